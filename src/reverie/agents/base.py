@@ -15,7 +15,7 @@ from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout, Observations
 from reverie.core.state import Stateful
 from reverie.core.transition import Transition
-from reverie.nn.encoders import Tensors
+from reverie.nn.encoders import Tensors, to_tensors
 
 COMPILED_PATH = "compiled path"
 
@@ -41,15 +41,38 @@ class PolicyModule(nn.Module, ABC):
     def __init__(self, config: Any, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__()
         self.config, self.observation_layout, self.action_layout = config, observations, actions
-        self.frame_stack: int = config.frame_stack
+        self.frame_stack: int = getattr(config, "frame_stack", 1)
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def blank_memory(self, count: int) -> Tensors:
+        """By default, the frames of the stack. Where a row's `length` is 0, the rest of that row is ignored."""
+        if self.frame_stack == 1:
+            return {}
+        frames = self.observation_layout.zeros(count, stack=self.frame_stack - 1)
+        return to_tensors(frames | {"length": np.zeros(count, np.int64)}, self.device)
+
+    def recall(self, observations: Tensors, memory: Tensors) -> Tensors:
+        """The policy's inputs: here a stack, in which an episode's first frame stands in for those before it."""
+        if not memory:
+            return observations
+        stacks = {}
+        for key, frame in observations.items():
+            has_begun = (memory["length"] > 0).reshape(-1, *[1] * (frame.ndim - 1))
+            earlier = torch.where(has_begun, memory[key], torch.cat([frame] * (self.frame_stack - 1), 1))
+            stacks[key] = torch.cat([earlier, frame], 1)
+        return stacks
+
+    def remember(self, inputs: Tensors, actions: Tensor) -> Tensors:
+        """The memory after taking `actions`."""
+        frames = {key: inputs[key][:, shape[0] :] for key, (shape, _) in self.observation_layout.arrays.items()}
+        return frames | {"length": torch.ones_like(actions[:, 0], dtype=torch.int64)}
+
     @abstractmethod
     def forward(self, observations: Tensors) -> Tensor:
-        """The greedy action row for each stacked observation."""
+        """The greedy action row for each row of what `recall` gave."""
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
         raise InputError("This agent's policy is always greedy. Leave out greedy=False.")
@@ -99,6 +122,13 @@ class Agent(Stateful, ABC):
     @abstractmethod
     def abandon(self, env: int, observations: Observations) -> None:
         """That environment's episode is cut short at its row of `observations`, as by a truncation."""
+
+
+def warn_if_too_short(setup: Setup, learning_starts: int) -> None:
+    if setup.total_steps <= learning_starts:
+        setup.warn(
+            f"steps is {setup.total_steps:,}, but learning_starts is {learning_starts:,}, so nothing will be learned."
+        )
 
 
 def pick_path(setup: Setup, obstacle: str) -> tuple[bool, str]:

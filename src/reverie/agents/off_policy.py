@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.base import Agent, PolicyModule, Setup
+from reverie.agents.base import Agent, PolicyModule, Setup, warn_if_too_short
 from reverie.agents.off_policy_config import OffPolicyConfig
 from reverie.agents.support import EdgeWatch, RewardSurvey
 from reverie.core.actions import ActionLayout
@@ -61,11 +61,7 @@ class OffPolicyAgent(Agent):
         waiting = math.ceil(NORMALISER_STEPS / setup.num_envs) if width else 0
         self.unfitted = np.zeros((waiting, setup.num_envs, width), np.float32)
         self.unfitted_count = self.fitted_rows = 0
-        if setup.total_steps <= config.learning_starts:
-            setup.warn(
-                f"steps is {setup.total_steps:,}, but learning_starts is {config.learning_starts:,}, "
-                "so nothing will be learned."
-            )
+        warn_if_too_short(setup, config.learning_starts)
 
     def _new_replay(self, action_size: int, capacity: int, envs: int, alpha: float = 0.0) -> Replay:
         config = self.config

@@ -9,6 +9,7 @@ from typing import Any
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.ppo.config import PPOConfig
 from reverie.agents.rainbow.config import RainbowConfig
+from reverie.agents.storm.config import STORMConfig
 from reverie.core.config import Config
 from reverie.core.errors import InputError, suggest
 
@@ -68,6 +69,7 @@ AGENTS = {
         AgentKind("ppo", PPOConfig, "PPO", "ActorCritic"),
         AgentKind("rainbow", RainbowConfig, "Rainbow", "QPolicy"),
         AgentKind("cqn", CQNConfig, "CQN", "CQNPolicy"),
+        AgentKind("storm", STORMConfig, "STORM", "STORMPolicy"),
     ]
 }
 

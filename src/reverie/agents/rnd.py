@@ -14,7 +14,7 @@ from reverie.core.seeds import derive_seed
 from reverie.core.state import Stateful
 from reverie.nn.encoders import Encoder, Tensors, to_tensors
 from reverie.nn.flat import FlatAdam
-from reverie.nn.layers import initialise_orthogonally, seeded_initialisation
+from reverie.nn.layers import initialise_orthogonally, seeded_torch
 from reverie.nn.normalizers import RunningMoments
 
 INPUT_CLIP = 5.0
@@ -28,7 +28,7 @@ class RND(Stateful):
 
     def __init__(self, config: RNDConfig, setup: Setup) -> None:
         self.config, self.device = config, setup.device
-        with seeded_initialisation(derive_seed(setup.seed, "rnd")):
+        with seeded_torch(derive_seed(setup.seed, "rnd")):
             self.target, self.predictor = self._network(setup).requires_grad_(False), self._network(setup)
         self.optimiser = FlatAdam([self.predictor.parameters()], eps=1e-8)
         self.input_moments = {

@@ -4,14 +4,17 @@ That form is a flat dict: `vector` holds every non-image leaf side by side as fl
 values one-hot), and `image0`, `image1`... hold each image with its channels first.
 """
 
+import contextlib
+import functools
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from reverie.core.errors import InputError
-from reverie.core.spaces import Leaf, Path, Space, leaves, path_name
+from reverie.core.spaces import Leaf, Path, Space, leaves, map_leaves, path_name
 
 Observations = dict[str, np.ndarray]
 
@@ -121,6 +124,26 @@ class ObservationLayout:
 def rows_of(batch: Observations, count: int) -> list[Observations]:
     """Each row of a batch, as views."""
     return [{key: array[row] for key, array in batch.items()} for row in range(count)]
+
+
+def unbatch(space: Space, batch: Any) -> list[Any]:
+    """The raw observations in a batch, or none if it is not one.
+
+    A batch is a sequence of observations, or one nest of arrays that all have an extra first axis.
+    """
+    arrays = {}
+    with contextlib.suppress(LookupError, TypeError, ValueError, RuntimeError):
+        for path, leaf in leaves(space):
+            array = np.asarray(functools.reduce(operator.getitem, path, batch))
+            if array.ndim and array.shape[1:] == leaf.shape:
+                arrays[path] = array
+    counts = {len(array) for array in arrays.values()}
+    # A list is never a Tuple's nest: it could not be told from a list of observations.
+    is_nest = isinstance(space, Leaf) or not isinstance(batch, list)
+    if is_nest and len(arrays) == len(list(leaves(space))) and len(counts) == 1:
+        rows = ({path: array[row] for path, array in arrays.items()} for row in range(counts.pop()))
+        return [map_leaves(space, row.__getitem__) for row in rows]
+    return list(batch) if isinstance(batch, list | tuple) and not isinstance(space, Leaf) else []
 
 
 def checked_leaf(observation: Any, path: Path, leaf: Leaf) -> np.ndarray:

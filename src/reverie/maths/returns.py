@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
+from torch import Tensor
 
 Scan = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
@@ -50,3 +52,17 @@ def explained_variance(prediction: np.ndarray, target: np.ndarray) -> float:
     """1 - Var(target - prediction) / Var(target), or 0 where the target is constant."""
     variance = target.var()
     return float(1 - (target - prediction).var() / variance) if variance > 0 else 0.0
+
+
+def lambda_returns(
+    reward: Tensor,  # [T, ...]
+    discount: Tensor,  # [T, ...]: γ times the chance that the episode goes on after step t
+    value: Tensor,  # [T + 1, ...]
+    mix: float,
+) -> Tensor:  # [T, ...]
+    """G[t] = r[t] + discount[t] ((1 - λ) V[t+1] + λ G[t+1]), with G[T] = V[T] and λ = `mix`."""
+    immediate, carried = reward + discount * (1 - mix) * value[1:], discount * mix
+    returns = [value[-1]]
+    for t in reversed(range(len(reward))):
+        returns.append(torch.addcmul(immediate[t], carried[t], returns[-1]))
+    return torch.stack(returns[:0:-1])

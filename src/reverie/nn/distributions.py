@@ -64,8 +64,13 @@ class ActionHead(nn.Module):
         if self.state_dependent_std:
             low, high = LOG_STD_RANGE
             log_std = low + (high - low) / 2 * (torch.tanh(raw_log_std + self.log_std_offset) + 1)
-        table = logits[:, self.columns].masked_fill(self.padding, _IMPOSSIBLE)
-        return ActionDistribution(self, table.log_softmax(-1), mean, log_std.expand_as(mean))
+        return ActionDistribution(self, self.choice_log_probs(logits), mean, log_std.expand_as(mean))
+
+    def choice_log_probs(self, logits: Tensor) -> Tensor:
+        """[batch, choices, widest]."""
+        if len(self.choices) == 1:
+            return logits[:, None].log_softmax(-1)
+        return logits[:, self.columns].masked_fill(self.padding, _IMPOSSIBLE).log_softmax(-1)
 
 
 class ActionDistribution:

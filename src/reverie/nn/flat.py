@@ -54,6 +54,14 @@ class FlatAdam(Stateful):
             self.gradients *= (max_norm / (norm + 1e-6)).clamp(max=1)
         return norm
 
+    def descend(self, loss: Tensor, max_norm: float, learning_rate: float) -> Tensor:
+        """One whole update of every group. Returns the gradient's norm."""
+        self.gradients.zero_()
+        loss.backward()
+        norm = self.clip(max_norm)
+        self.step([learning_rate] * len(self.steps))
+        return norm
+
     def step(self, learning_rates: Sequence[float | None]) -> None:
         """One step for each group whose learning rate is not None."""
         for group, learning_rate in enumerate(learning_rates):

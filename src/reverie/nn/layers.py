@@ -1,10 +1,12 @@
-"""Multilayer perceptrons, and how weights start."""
+"""Multilayer perceptrons, actions as inputs, and how weights start."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+
+from reverie.core.actions import ActionLayout
 
 ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
 
@@ -25,6 +27,27 @@ class MLP(nn.Module):
         return features
 
 
+class ActionFeatures(nn.Module):
+    """Action rows as a network's input: each choice one-hot, then the continuous values."""
+
+    columns: Tensor
+    options: Tensor
+
+    def __init__(self, layout: ActionLayout) -> None:
+        super().__init__()
+        self.choices, self.size = len(layout.choices), sum(layout.choices) + layout.continuous_size
+        pairs = [(column, option) for column, count in enumerate(layout.choices) for option in range(count)]
+        columns, options = torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T.contiguous()
+        self.register_buffer("columns", columns, persistent=False)
+        self.register_buffer("options", options.float(), persistent=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if not self.choices:
+            return rows
+        one_hot = (rows.index_select(-1, self.columns) == self.options).float()
+        return one_hot if rows.shape[-1] == self.choices else torch.cat([one_hot, rows[..., self.choices :]], -1)
+
+
 def initialise_orthogonally(module: nn.Module, gain: float) -> None:
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
@@ -34,8 +57,11 @@ def initialise_orthogonally(module: nn.Module, gain: float) -> None:
 
 
 @contextlib.contextmanager
-def seeded_initialisation(seed: int) -> Iterator[None]:
-    """Modules made inside draw their weights from `seed`; the user's global generator is left alone."""
-    with torch.random.fork_rng(devices=[]):
+def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Inside, new weights, dropout and other draws follow `seed`; the user's global generators are left alone."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
         yield

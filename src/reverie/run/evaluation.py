@@ -7,14 +7,13 @@ import numpy as np
 import torch
 
 from reverie.agents.base import PolicyModule
+from reverie.agents.policy_memory import PolicyMemory
 from reverie.core.errors import InputError
 from reverie.core.seeds import derive_seed
 from reverie.envs.episode import Episode
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import EnvInfo
-from reverie.memory.frames import FrameStack
-from reverie.nn.encoders import to_tensors
 from reverie.run.config import DEFAULT_STEP_CAP
 
 
@@ -49,18 +48,18 @@ def play_episodes(
     """Episode k always has the same seed, and every episode is played out: short ones are not favoured."""
     _require_fit(policy, pool)
     cap = step_cap(max_steps, pool.info, pool.source)
-    frames = FrameStack(pool.observation_layout, pool.count, policy.frame_stack)
+    memory = PolicyMemory(policy, pool.count)
     played: list[Episode] = []
     running: list[int] = []
     idle = list(range(pool.count))
-    device, was_training = policy.device, policy.training
+    was_training = policy.training
     policy.eval()
     try:
         while True:
             while idle and len(played) < episodes:
                 index = idle.pop()
                 pool.reset(index, derive_seed(seed, "evaluation", len(played)))
-                frames.restart(index)
+                memory.restart(index)
                 played.append(pool.episodes[index])
                 running = sorted([*running, index])
             if not running:
@@ -68,7 +67,8 @@ def play_episodes(
             if should_stop():
                 raise EvaluationStopped
             with torch.inference_mode():
-                actions = policy(to_tensors(frames.push(pool.observations), device)).cpu().numpy()
+                actions = policy(memory.push(pool.observations)).cpu().numpy()
+            memory.record(actions)
             pool.step(actions, running)
             idle = [index for index in running if index in pool.finished or pool.episodes[index].length >= cap]
             running = [index for index in running if index not in idle]

@@ -16,7 +16,7 @@ from reverie.core.errors import InputError, describe
 from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import space_from_json, space_to_json
 from reverie.core.state import capture_module, restore_module
-from reverie.nn.layers import seeded_initialisation
+from reverie.nn.layers import seeded_torch
 from reverie.run.checkpoints import contiguous
 from reverie.run.files import FORMAT_VERSION, check_version, write_atomically
 
@@ -56,7 +56,7 @@ def load_policy(path: Path) -> PolicyModule:
     kind = find_agent(header["agent"])
     observations = ObservationLayout(space_from_json(header["observation_space"]))
     actions = ActionLayout(space_from_json(header["action_space"]))
-    with seeded_initialisation(0):
+    with seeded_torch(0):
         policy: PolicyModule = kind.policy_class()(kind.config_class(**header["config"]), observations, actions)
     restore_module(policy, arrays)
     return policy.eval().requires_grad_(False)

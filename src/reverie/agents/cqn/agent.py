@@ -23,7 +23,7 @@ from reverie.maths.schedules import ramp
 from reverie.memory.replay import Replay
 from reverie.nn.augmentation import random_shift
 from reverie.nn.flat import FlatAdam, flatten
-from reverie.nn.layers import seeded_initialisation
+from reverie.nn.layers import seeded_torch
 
 RANGE_WIDENING = 0.2
 NARROWEST_RANGE = 0.1  # for a dimension that the demonstrations hardly move
@@ -43,7 +43,7 @@ class CQN(OffPolicyAgent):
     policy: CQNPolicy
 
     def __init__(self, config: CQNConfig, setup: Setup) -> None:
-        with seeded_initialisation(derive_seed(setup.seed, "weights")):
+        with seeded_torch(derive_seed(setup.seed, "weights")):
             self.policy = CQNPolicy(config, setup.observations, setup.actions).to(setup.device)
         super().__init__(config, setup, action_size=setup.actions.size + 1)
         self.demos: Replay | None = None

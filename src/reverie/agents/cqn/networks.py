@@ -146,7 +146,14 @@ class CQNPolicy(SupportedPolicy):
         projected = actor.project(self.features(observations))
         code, q_values = actor.search(projected, self.support)
         hidden = actor.advantage.hidden(projected[1], centres_along(code, actor.bins)[-2], actor.level_codes[-1])
-        return {"value": q_values[-1].amax(-1).mean(-1), "q_values": q_values.transpose(0, 1), "hidden": hidden}
+        value, advantage = actor.along(projected, code)
+        return {
+            "value": q_values[-1].amax(-1).mean(-1),
+            "q_values": q_values.transpose(0, 1),
+            "hidden": hidden,
+            "return_probabilities": (value + advantage).softmax(-1).transpose(0, 1),
+            "support": self.support,
+        }
 
     def describe(self) -> list[str]:
         return self.encoder.describe()

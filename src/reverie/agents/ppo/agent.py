@@ -21,7 +21,7 @@ from reverie.memory.frames import FrameStack
 from reverie.memory.rollout import Rollout, merge_steps
 from reverie.nn.distributions import draw_noise
 from reverie.nn.flat import FlatAdam
-from reverie.nn.layers import seeded_initialisation
+from reverie.nn.layers import seeded_torch
 
 _MINIBATCH_METRICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
 _ROLLOUT_METRICS = ("entropy_loss", "value_error", "explained_variance", "learning_rate")
@@ -36,7 +36,7 @@ class PPO(Agent):
         self.rollout = Rollout(
             setup.observations, setup.actions.size, config.n_steps, setup.num_envs, config.frame_stack
         )
-        with seeded_initialisation(derive_seed(setup.seed, "weights")):
+        with seeded_torch(derive_seed(setup.seed, "weights")):
             self.policy = ActorCritic(config, setup.observations, setup.actions).to(setup.device)
         self.optimiser = FlatAdam(self.policy.parameter_groups(), eps=config.adam_eps)
         self.frames = FrameStack(setup.observations, setup.num_envs, config.frame_stack)

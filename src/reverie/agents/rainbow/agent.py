@@ -24,7 +24,7 @@ from reverie.core.transition import Transition
 from reverie.maths.schedules import ramp
 from reverie.memory.replay import Replay
 from reverie.nn.flat import FlatAdam, flatten
-from reverie.nn.layers import seeded_initialisation
+from reverie.nn.layers import seeded_torch
 from reverie.nn.noisy import draw_factors
 
 _EDGE_SHARE = UPDATE_METRICS.index("edge_share")
@@ -36,7 +36,7 @@ class Rainbow(OffPolicyAgent):
     policy: QPolicy
 
     def __init__(self, config: RainbowConfig, setup: Setup) -> None:
-        with seeded_initialisation(derive_seed(setup.seed, "weights")):
+        with seeded_torch(derive_seed(setup.seed, "weights")):
             self.policy = QPolicy(config, setup.observations, setup.actions).to(setup.device)
         network = self.policy.network
         super().__init__(config, setup, action_size=1, alpha=config.priority_alpha if config.prioritized else 0.0)

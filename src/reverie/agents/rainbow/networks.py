@@ -103,13 +103,14 @@ class QPolicy(SupportedPolicy):
         return np.ravel_multi_index(tuple(rows.T.astype(np.int64)), self.action_layout.choices)
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
-        q_values, network = self.q_values(observations), self.network
-        features = network.trunk(network.encoder(self.prepare(observations)), None)
-        return {
-            "value": q_values.amax(1),
-            "q_values": q_values,
-            "hidden": network.advantage.last_hidden(features, None),
-        }
+        network, inputs = self.network, self.prepare(observations)
+        outputs = network(inputs)
+        q_values = expected_values(outputs, self.support)
+        hidden = network.advantage.last_hidden(network.trunk(network.encoder(inputs), None), None)
+        found = {"value": q_values.amax(1), "q_values": q_values, "hidden": hidden}
+        if self.config.distributional:
+            found |= {"return_probabilities": outputs.softmax(-1), "support": self.support}
+        return found
 
     def describe(self) -> list[str]:
         return self.network.encoder.describe()

@@ -1,0 +1,86 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from reverie.core.config import Config, setting
+from reverie.core.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class STORMConfig(Config):
+    """STORM: learns a transformer model of the world, and trains an actor and a critic in its imagination."""
+
+    buffer_size: int = setting(100_000, "Frames in the replay memory.", low=1)
+    learning_starts: int = setting(1000, "Random steps before the first update.", low=0)
+    train_freq: int = setting(4, "Environment steps for each gradient_steps updates.", low=1)
+    gradient_steps: int = setting(1, "Updates for each train_freq steps.", low=1, high=1000)
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "Of the updates' products. auto is bfloat16 where the hardware has it and width is 256 or more."
+    )
+
+    batch_size: int = setting(16, "Windows in an update of the world model.", low=1, high=65_536)
+    sequence_length: int = setting(
+        16, "Steps in a window, and the most that the transformer can see.", low=2, high=1024
+    )
+    learning_rate: float = setting(1e-3, "Adam's step size for the world model.", above=0)
+    max_grad_norm: float = setting(1000.0, "Limit on the world model's gradient; 0 is off.", low=0, zero_is_off=True)
+    vector_weight: float = setting(10.0, "Weight of the squared error on non-image observations.", low=0)
+    dynamics_weight: float = setting(0.5, "Weight of the KL term that trains the prior.", low=0)
+    representation_weight: float = setting(0.1, "Weight of the KL term that trains the encoder.", low=0)
+    free_bits: float = setting(1.0, "A mean KL below this many nats is not trained.", low=0)
+    normalize_observations: bool = setting(True, "Standardise non-image observations, and clip them to ±10.")
+
+    latent_variables: int = setting(16, "Categorical variables that describe one observation.", low=1, high=256)
+    latent_classes: int = setting(16, "Classes of each variable.", low=2, high=256)
+    uniform_mix: float = setting(0.01, "Share of a uniform distribution in each variable's.", above=0, high=1)
+    width: int = setting(128, "Of the transformer.", low=1, high=8192)
+    layers: int = setting(1, "Of the transformer.", low=1, high=64)
+    heads: int = setting(4, "Attention heads; they must divide width.", low=1, high=256)
+    dropout: float = setting(0.0, "In the transformer.", low=0, high=0.9)
+    hidden_sizes: tuple[int, ...] = setting(
+        (128,), "Hidden layers of the reward and termination heads, the actor and the critic.", low=1, high=8192
+    )
+    codec_sizes: tuple[int, ...] = setting(
+        (128, 128), "Hidden layers that encode vectors and grids; reversed, they decode.", low=1, high=8192
+    )
+    image_size: int = setting(64, "Pictures are resized to this side: 8, 16, 32, 64 or 128.", low=8, high=128)
+    cnn_channels: int = setting(32, "Of the first convolution; each later one doubles them.", low=1, high=256)
+    n_bins: int = setting(255, "Bins in which rewards and values are predicted.", low=3, high=4096)
+
+    imagination_batch_size: int = setting(128, "Rollouts imagined for an update of the agent.", low=1, high=65_536)
+    imagination_context: int = setting(4, "Real steps that come before each rollout.", low=1, high=1023)
+    horizon: int = setting(12, "Steps in an imagined rollout.", low=1, high=1023)
+    soft_termination: bool = setting(True, "Discount by the chance of an end; otherwise it is rounded to 0 or 1.")
+    gamma: float = setting(0.985, "Weight of a reward one step later.", low=0, high=1)
+    gae_lambda: float = setting(0.95, "0 trusts the critic, 1 trusts imagined returns.", low=0, high=1)
+    ent_coef: float = setting(3e-4, "Weight of the entropy bonus.", low=0)
+    actor_learning_rate: float = setting(3e-4, "Adam's step size for the actor and the critic.", above=0)
+    actor_max_grad_norm: float = setting(100.0, "Limit on their gradient's norm; 0 is off.", low=0, zero_is_off=True)
+    tau: float = setting(0.02, "How far the slow critic moves towards the critic at each update.", above=0, high=1)
+
+    acting_context: int = setting(8, "Earlier steps of its episode that the policy sees.", low=1, high=1024)
+    act_on: Literal["posterior", "prior"] = setting(
+        "posterior", "The newest observation's latent, or the model's prediction of it."
+    )
+
+    demo_buffer_size: int = setting(100_000, "Frames of demonstrations that can be held.", low=1)
+    demo_batch_size: int = setting(4, "Windows of demonstrations added to each batch.", low=0, high=65_536)
+    demo_imagination_batch_size: int = setting(32, "Rollouts added that start from demonstrations.", low=0, high=65_536)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % self.heads:
+            raise InputError(f"heads must divide width, got {self.heads} and {self.width}.")
+        if self.image_size & (self.image_size - 1):
+            raise InputError(f"image_size must be 8, 16, 32, 64 or 128, got {self.image_size}.")
+        if not self.hidden_sizes or not self.codec_sizes:
+            raise InputError("hidden_sizes and codec_sizes each need at least one layer.")
+        needs = {
+            "imagination_context + horizon": self.imagination_context + self.horizon,
+            "acting_context": self.acting_context,
+        }
+        for name, steps in needs.items():
+            if steps > self.sequence_length:
+                raise InputError(
+                    f"{name} is {steps}, but the transformer learns only {self.sequence_length} positions. "
+                    "Lower it, or raise sequence_length."
+                )

@@ -1,0 +1,134 @@
+"""STORM's policy: the world model, which turns a context into a state, and the actor and critic that read it."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reverie.agents.base import PolicyModule
+from reverie.agents.storm.config import STORMConfig
+from reverie.agents.storm.layers import StateMLP, zeroed_linear
+from reverie.agents.storm.transformer import context_positions
+from reverie.agents.storm.world_model import WorldModel
+from reverie.core.actions import ActionLayout
+from reverie.core.observations import ObservationLayout
+from reverie.maths import two_hot
+from reverie.nn.distributions import ActionDistribution, ActionHead, draw_noise
+from reverie.nn.encoders import Tensors, to_tensors
+from reverie.nn.layers import initialise_orthogonally
+
+SMALLEST_STD = 0.1  # of half an action's range; a narrower policy gives the score function too much variance
+
+
+class Actor(nn.Module):
+    limits: Tensor
+
+    def __init__(self, config: STORMConfig, layout: ActionLayout) -> None:
+        super().__init__()
+        self.body = StateMLP(config)
+        self.head = ActionHead(config.hidden_sizes[-1], layout, squash=True, state_dependent_std=True, log_std_init=0.0)
+        initialise_orthogonally(self.head, 0.01)
+        limits = [*layout.choices, *(1 if is_bounded else math.inf for is_bounded in layout.bounded)]
+        self.register_buffer("limits", torch.tensor(limits, dtype=torch.float32), persistent=False)
+
+    def forward(self, latent: Tensor, summary: Tensor) -> ActionDistribution:
+        """Continuous values are Gaussian, with a mean within their bounds and a std from 0.1 to 1."""
+        head = self.head
+        logits, mean, spread = head.linear(self.body(latent, summary)).float().split(head.widths, dim=1)
+        if head.continuous_size:
+            mean = torch.where(head.squashed, mean.tanh(), mean)
+            spread = (SMALLEST_STD + (1 - SMALLEST_STD) * (spread + 2).sigmoid()).log()
+        return ActionDistribution(head, head.choice_log_probs(logits), mean, spread)
+
+    def clip(self, raw: Tensor) -> Tensor:
+        return raw.clamp(-self.limits, self.limits) if self.head.continuous_size else raw
+
+
+class Critic(nn.Module):
+    def __init__(self, config: STORMConfig) -> None:
+        super().__init__()
+        self.body, self.head = StateMLP(config), zeroed_linear(config.hidden_sizes[-1], config.n_bins)
+
+    def forward(self, latent: Tensor, summary: Tensor) -> Tensor:
+        return self.head(self.body(latent, summary))
+
+
+class STORMPolicy(PolicyModule):
+    """Its inputs are contexts, as `memory.sequences.draw_contexts` gives them. They are encoded afresh each time."""
+
+    config: STORMConfig
+
+    def __init__(self, config: STORMConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
+        super().__init__(config, observations, actions)
+        self.world = WorldModel(config, observations, actions)
+        self.actor, self.critic = Actor(config, actions), Critic(config)
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.eval()  # only the world model's own update leaves this mode
+
+    def blank_memory(self, count: int) -> Tensors:
+        slots = self.config.acting_context
+        actions, length = np.zeros((count, slots, self.action_layout.size), np.float32), np.zeros(count, np.int64)
+        return to_tensors(
+            self.observation_layout.zeros(count, slots) | {"actions": actions, "length": length}, self.device
+        )
+
+    def recall(self, observations: Tensors, memory: Tensors) -> Tensors:
+        return memory | {key: torch.cat([memory[key], frame[:, None]], 1) for key, frame in observations.items()}
+
+    def remember(self, inputs: Tensors, actions: Tensor) -> Tensors:
+        return {key: inputs[key][:, 1:] for key in self.observation_layout.arrays} | {
+            "actions": torch.cat([inputs["actions"][:, 1:], actions[:, None]], 1),
+            "length": (inputs["length"] + 1).clamp(max=self.config.acting_context),
+        }
+
+    def frames_of(self, contexts: Tensors) -> Tensors:
+        """The observations that are encoded, as single rows: on the prior, all but the newest."""
+        stop = None if self.config.act_on == "posterior" else -1
+        return {key: contexts[key][:, :stop].flatten(0, 1) for key in self.observation_layout.arrays}
+
+    def read(self, contexts: Tensors, uniform: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """One-hot latents for all of a context's observations, and the summary of the steps before the newest.
+
+        `uniform`, [batch, observations, variables], samples the latents; without it they are the most likely.
+        """
+        world, latents, slots = self.world, self.world.latents, contexts["actions"].shape[1]
+        on_prior = self.config.act_on == "prior"
+        logits = world.codec.encode(world.codec.prepare(self.frames_of(contexts))).unflatten(
+            0, (-1, slots + 1 - on_prior)
+        )
+        latent = latents.one_hot(latents.pick(logits, None if uniform is None else uniform[:, : logits.shape[1]]))
+        tokens = world.tokens(latent[:, :slots], contexts["actions"])
+        summary = world.transformer(tokens, context_positions(contexts["length"], slots))[:, -1]
+        summary = torch.where(contexts["length"][:, None] > 0, summary, world.start)
+        if on_prior:
+            code = latents.pick(world.prior(summary), None if uniform is None else uniform[:, -1])
+            latent = torch.cat([latent, latents.one_hot(code)[:, None]], 1)
+        return latent, summary
+
+    def forward(self, observations: Tensors) -> Tensor:
+        latent, summary = self.read(observations)
+        return self.actor(latent[:, -1], summary).mode()
+
+    def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
+        count, slots = observations["actions"].shape[:2]
+        uniform = generator.random((count, slots + 1, self.config.latent_variables), np.float32)
+        latent, summary = self.read(observations, torch.from_numpy(uniform).to(self.device))
+        noise = torch.from_numpy(draw_noise(generator, self.action_layout, count)).to(self.device)
+        return self.actor.clip(self.actor(latent[:, -1], summary).sample(noise))
+
+    def inspect(self, observations: Tensors) -> dict[str, Tensor]:
+        latent, summary = self.read(observations)
+        logits = self.critic(latent[:, -1], summary)
+        found = {
+            "value": two_hot.decode(logits),
+            "hidden": self.actor.body(latent[:, -1], summary),
+            "return_probabilities": logits.softmax(-1),
+            "support": two_hot.symexp(two_hot.bin_centres(self.config.n_bins, self.device)),
+        }
+        if self.action_layout.choices:
+            found["probabilities"] = self.actor(latent[:, -1], summary).log_probs.exp().squeeze(1)
+        return found
+
+    def describe(self) -> list[str]:
+        return self.world.codec.describe()

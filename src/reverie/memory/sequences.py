@@ -1,0 +1,64 @@
+"""Runs of consecutive steps, from a replay memory of single frames and single steps."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from reverie.core.observations import Observations
+from reverie.kernels import sum_tree
+from reverie.kernels.replay import TERMINATED
+from reverie.memory.replay import Replay
+
+
+class Windows(NamedTuple):
+    """All [batch, length, ...]. A window may hold several stretches, each from one episode."""
+
+    observations: Observations
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+    has_step: np.ndarray  # False where an observation is its episode's last, or the newest: the three above are 0
+    is_first: np.ndarray  # of its episode
+    positions: np.ndarray  # how many rows before this one belong to its stretch
+
+
+def _draw_steps(replay: Replay, uniform: np.ndarray) -> np.ndarray:
+    rows = np.zeros(len(uniform), np.int64)
+    sum_tree.find(replay.tree, uniform * replay.tree[1], rows)
+    return rows
+
+
+def draw_windows(replay: Replay, uniform: np.ndarray, length: int) -> Windows:
+    """Each starts at a uniformly drawn step. Past the newest row it goes on at the oldest, in a new stretch."""
+    arrays, envs, leaves = replay.arrays, replay.envs, sum_tree.leaves_of(replay.tree)
+    capacity, starts = len(arrays["ages"]), _draw_steps(replay, uniform)
+    env = starts % envs
+    last = capacity - envs + env
+    has_wrapped = (leaves[last] > 0) | (arrays["ages"][last] > 0) | (starts > replay.heads[env])
+    filled = np.where(has_wrapped, capacity, replay.heads[env] - env + envs)
+    rows = (starts[:, None] + envs * np.arange(length)) % filled[:, None]
+    has_step, places = leaves[rows] > 0, np.arange(length)
+    begins = np.pad(~has_step[:, :-1], ((0, 0), (1, 0)), constant_values=True)
+    return Windows(
+        observations={key: frames[rows] for key, frames in replay.frames.items()},
+        actions=arrays["actions"][rows] * has_step[..., None],
+        rewards=arrays["rewards"][rows] * has_step,
+        terminated=(arrays["endings"][rows] == TERMINATED) & has_step,
+        has_step=has_step,
+        is_first=(arrays["ages"][rows] == 0) & has_step,
+        positions=places - np.maximum.accumulate(places * begins, axis=1),
+    )
+
+
+def draw_contexts(replay: Replay, uniform: np.ndarray, length: int) -> dict[str, np.ndarray]:
+    """Uniformly drawn observations that were acted on, each after up to `length` earlier steps of its episode.
+
+    Observations are [batch, length + 1, ...] and `actions` [batch, length, size], oldest first. Only the last
+    `length[n]` steps of row n are real; the rest repeat the oldest real one.
+    """
+    capacity, newest = len(replay.arrays["ages"]), _draw_steps(replay, uniform)
+    earlier = (newest[:, None] - replay.envs * np.arange(1, length + 1)) % capacity
+    lengths = np.logical_and.accumulate(sum_tree.leaves_of(replay.tree)[earlier] > 0, axis=1).sum(1)
+    rows = (newest[:, None] - replay.envs * np.minimum(np.arange(length, -1, -1), lengths[:, None])) % capacity
+    observations = {key: frames[rows] for key, frames in replay.frames.items()}
+    return observations | {"actions": replay.arrays["actions"][rows[:, :-1]], "length": lengths}
