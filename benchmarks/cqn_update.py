@@ -10,38 +10,21 @@ import argparse
 import contextlib
 import itertools
 import os
-import statistics
 import sys
-import time
 import types
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import torch
+from updates import compare, print_header, print_profile, warmed_agent
 
-from reverie.agents.base import Setup
-from reverie.envs.pool import EnvPool
-from reverie.run.plan import plan_new_run
 from reverie.run.process import thread_limit
 
-ENV, ACTIONS, ROUNDS = "dm_control/walker-walk-v0", 6, 3
+ENV, ACTIONS = "dm_control/walker-walk-v0", 6
 
 
 def our_update(preset: str, *, batched: bool) -> Callable[[], None]:
-    plan, source, _ = plan_new_run("cqn", ENV, None, {"preset": preset, "buffer_size": 1000, "learning_starts": 300})
-    with EnvPool(source, 1) as pool:
-        layouts = {"observations": pool.observation_layout, "actions": pool.action_layout}
-        setup = Setup(
-            **layouts, num_envs=1, total_steps=10**6, seed=1, device=torch.device("cpu"), allow_compiled=batched
-        )
-        agent = plan.kind.agent_class()(plan.agent, setup)
-        pool.reset(0)
-        for _ in range(300):
-            agent.observe(pool.step(agent.act(pool.observations)))
-            pool.reset_finished()
-            agent.update()
-    return agent._learn
+    return warmed_agent("cqn", ENV, {"preset": preset, "compiled": batched})._learn
 
 
 def their_update(checkout: Path) -> Callable[[], None]:
@@ -60,39 +43,27 @@ def their_update(checkout: Path) -> Callable[[], None]:
     return lambda: agent.update(batches, 0)
 
 
-def compare(label: str, ours: Callable[[], None], baseline: Callable[[], None], repeats: int, target: int) -> None:
-    def seconds(update: Callable[[], None]) -> float:
-        started = time.perf_counter()
-        for _ in range(repeats):
-            update()
-        return (time.perf_counter() - started) / repeats
-
-    _, *rounds = [(seconds(ours), seconds(baseline)) for _ in range(1 + ROUNDS)]
-    mine, theirs = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
-    verdict = "met" if theirs / mine >= target else "MISSED"
-    print(f"| {label} | {mine:,.1f} | {theirs:,.1f} | {theirs / mine:.1f}x | {target}x, {verdict} |", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--cqn", type=Path, help="without it, the comparison from pixels is left out")
     parser.add_argument("--profile", action="store_true", help="also list where reverie's updates spend their time")
     options = parser.parse_args()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    print("| Update | reverie, ms | Baseline, ms | Lead | Target |\n|---|---|---|---|---|")
+    print_header()
     with thread_limit(1):
         ours = our_update("vector", batched=True)
-        compare("`vector` preset, from state", ours, our_update("vector", batched=False), 50, 3)
+        compare("7: CQN, preset `vector`, from state", ours, our_update("vector", batched=False), 50, 3)
         if options.cqn:
             compare(
-                "`control` preset, from pixels", our_update("control", batched=True), their_update(options.cqn), 1, 2
+                "7: CQN, preset `control`, from pixels",
+                our_update("control", batched=True),
+                their_update(options.cqn),
+                1,
+                2,
             )
         if options.profile:
             for update, repeats in ((ours, 20), (our_update("control", batched=True), 1)):
-                with torch.profiler.profile() as profile:
-                    for _ in range(repeats):
-                        update()
-                print(profile.key_averages().table(sort_by="self_cpu_time_total", row_limit=10))
+                print_profile(update, repeats)
 
 
 if __name__ == "__main__":

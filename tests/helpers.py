@@ -35,6 +35,24 @@ SMALL = {
         "n_atoms": 11,
         "train_freq": 8,
     },
+    "storm": {
+        "learning_starts": 40,
+        "buffer_size": 150,
+        "train_freq": 20,
+        "batch_size": 3,
+        "sequence_length": 5,
+        "imagination_batch_size": 4,
+        "imagination_context": 2,
+        "acting_context": 3,
+        "horizon": 3,
+        "width": 8,
+        "hidden_sizes": (8,),
+        "codec_sizes": (8,),
+        "latent_variables": 3,
+        "latent_classes": 4,
+        "cnn_channels": 2,
+        "image_size": 16,
+    },
 }
 
 

@@ -6,6 +6,7 @@ import pytest
 from toy_envs import Toy
 
 import reverie
+from reverie.agents.registry import AGENTS
 from reverie.cli.commands import COMMANDS
 from reverie.cli.main import main
 
@@ -43,7 +44,7 @@ def test_the_robot_example_runs_as_the_docs_give_it():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "benchmarks.md"], ids=lambda page: page.name)
 def test_every_flag_and_link_in_the_docs_exists(page, capsys):
-    for words in [["train", "ppo"], ["train", "rainbow"], ["train", "cqn"], *([name] for name in COMMANDS)]:
+    for words in [*(["train", agent] for agent in AGENTS), *([name] for name in COMMANDS)]:
         with pytest.raises(SystemExit):
             main([*words, "--help"])
     flag, text = r"(?<![\w-])--[a-z][a-z0-9-]+", page.read_text()

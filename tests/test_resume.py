@@ -18,6 +18,7 @@ from reverie.run.checkpoints import CheckpointStore
 EVERYTHING = {
     "ppo": {"frame_stack": 2, "normalize_rewards": True, "lr_schedule": "linear", "actor_update_every": 3, "rnd": True},
     "cqn": {"frame_stack": 2, "act_with_target": True, "weight_decay": 0.1},
+    "storm": {"dropout": 0.1},
     "rainbow": {"frame_stack": 2, "exploration": "mirl", "lr_schedule": "linear", "rnd": True},
 }
 every_agent = pytest.mark.parametrize("agent", SMALL)
@@ -48,6 +49,8 @@ def broken_copy(env, agent="ppo", **settings):
 def test_resume_is_exact(agent, env, settings, capsys):
     if agent == "ppo" and env == "Match":
         settings = settings | {"crop_size": 8}
+    if agent == "storm" and env == "Match":
+        settings = {"env_args": {"image": [24, 30, 3]}}
     if agent == "rainbow" and env == "Match":
         settings = settings | {"image_encoder": "impala", "impala_width": 1}
     run = broken_copy(toy(env), agent, **EVERYTHING[agent], **settings)
@@ -91,10 +94,11 @@ def test_restoring_by_reset_replays_nothing():
 
 @every_agent
 def test_extending_a_run_without_schedules_equals_the_longer_run(agent):
-    unscheduled = {"log_every": 64, "lr_schedule": "constant"} | {
-        "ppo": {},
-        "rainbow": {"priority_beta": 1},
-        "cqn": {"noise_fraction": 0},
+    unscheduled = {"log_every": 64} | {
+        "ppo": {"lr_schedule": "constant"},
+        "rainbow": {"lr_schedule": "constant", "priority_beta": 1},
+        "cqn": {"lr_schedule": "constant", "noise_fraction": 0},
+        "storm": {},
     }[agent]
     train(Toy, "extended", agent, steps=192, **unscheduled)
     assert_same_run(

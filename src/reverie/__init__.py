@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from reverie.core.errors import InputError, ReverieError, RunError
 
 if TYPE_CHECKING:
-    from reverie.api import Policy, Run, evaluate, load, make_env, record, resume, train
+    from reverie.api import Policy, Run, dream, evaluate, load, make_env, record, resume, train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "ReverieError",
     "Run",
     "RunError",
+    "dream",
     "evaluate",
     "load",
     "make_env",

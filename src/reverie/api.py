@@ -12,6 +12,7 @@ from reverie.envs.source import EnvLike, EnvSource, find_env, find_function
 from reverie.run.config import RunConfig
 from reverie.run.console import Console
 from reverie.run.evaluation import Evaluation, play_episodes
+from reverie.run.filming import MAX_DREAM_STEPS, film_dream, film_episodes
 from reverie.run.folder import RunFolder
 from reverie.run.launch import Run, resume_run, start_run
 from reverie.run.policy import Policy
@@ -19,7 +20,7 @@ from reverie.run.policy_file import load_policy
 from reverie.run.process import pick_threads, thread_limit
 from reverie.run.record import EXPERT, record_episodes
 
-__all__ = ["Policy", "Run", "evaluate", "load", "make_env", "record", "resume", "train"]
+__all__ = ["Policy", "Run", "dream", "evaluate", "load", "make_env", "record", "resume", "train"]
 
 PathLike = str | os.PathLike[str]
 
@@ -79,19 +80,49 @@ def evaluate(
     max_episode_steps: int | None = None,
     env: EnvLike | None = None,
     env_args: dict[str, Any] | None = None,
+    video: PathLike | None = None,
 ) -> Evaluation:
-    """Plays greedy episodes. The result has `mean_return`, `returns`, `lengths` and `success_rate`."""
+    """Plays greedy episodes, and films them if `video` names an .mp4 or .gif file.
+
+    The result has `mean_return`, `returns`, `lengths` and `success_rate`.
+    """
     episodes, seed, cap = _episode_options(episodes, seed, max_episode_steps)
     folder = RunFolder(run)
     settings = folder.read_plan().run
     policy = load_policy(_policy_path(run, best))
-    with (
-        EnvPool(
-            _source(folder, env, env_args or {}), min(episodes, settings.num_envs), workers=settings.workers
-        ) as pool,
-        thread_limit(min(settings.threads or 1, pick_threads(policy.observation_layout))),
-    ):
-        return play_episodes(policy, pool, episodes=episodes, seed=seed, max_steps=cap or settings.eval_max_steps)
+    source = _source(folder, env, env_args or {})
+    options: dict[str, Any] = {"episodes": episodes, "seed": seed, "max_steps": cap or settings.eval_max_steps}
+    with thread_limit(min(settings.threads or 1, pick_threads(policy.observation_layout))):
+        if video is not None:
+            return film_episodes(policy, source, Path(video).expanduser(), Console(), **options)
+        with EnvPool(source, min(episodes, settings.num_envs), workers=settings.workers) as pool:
+            return play_episodes(policy, pool, **options)
+
+
+def dream(
+    run: PathLike,
+    *,
+    out: PathLike,
+    steps: int = 200,
+    horizon: int | None = None,
+    seed: int = 0,
+    best: bool = False,
+    env: EnvLike | None = None,
+    quiet: bool = False,
+) -> Path:
+    """Films up to `steps` steps of a STORM policy's episode, beside its model's prediction of them from the actions.
+
+    The model is shown the truth every `horizon` steps: by default, the length of the rollouts that it trained on.
+    """
+    options = {
+        "seed": coerce(fields_of(RunConfig)["seed"], seed),
+        "steps": coerce(Field("steps", int, 200, Rule("", low=1, high=MAX_DREAM_STEPS)), steps),
+        "horizon": coerce(Field("horizon", int, None, Rule("", low=1)), horizon),
+    }
+    policy, path = load_policy(_policy_path(run, best)), Path(out).expanduser()
+    with thread_limit(pick_threads(policy.observation_layout)):
+        film_dream(policy, _source(RunFolder(run), env, {}), path, Console(quiet=quiet), **options)
+    return path
 
 
 def record(

@@ -17,6 +17,7 @@ from reverie.run.config_file import read_config_file
 _RUN_FIELDS = fields_of(RunConfig)
 _ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:factory."
 _MOVED_ENV_HELP = "Stands in for the run's own environment, if that has moved or has no name."
+_BEST_HELP = "Use the best evaluated policy, not the latest."
 _QUIET_HELP = "Print only warnings and errors."
 
 
@@ -74,6 +75,7 @@ def evaluate(words: Sequence[str]) -> None:
     parser.add_argument("run", metavar="DIR", help="The run folder.")
     _add_episode_flags(parser)
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_argument("--video", metavar="FILE", help="Film the episodes, as .mp4 or .gif.")
     parser.add_argument("--env", metavar="ENV", help=_MOVED_ENV_HELP)
     options = parser.read(words)
     as_json = options.pop("json", False)
@@ -88,6 +90,23 @@ def evaluate(words: Sequence[str]) -> None:
         f"Mean return {result.mean_return:.5g} (std {statistics.pstdev(result.returns):.3g}) over "
         f"{len(result.returns)} episodes, mean length {statistics.fmean(result.lengths):.5g}{success}"
     )
+
+
+def dream(words: Sequence[str]) -> None:
+    """Film a STORM run's episode beside its world model's prediction."""
+    parser = Parser("reverie dream", dream.__doc__)
+    parser.add_argument("run", metavar="DIR", help="The run folder.")
+    parser.add_argument("--out", metavar="FILE", required=True, help="An .mp4 or .gif file.")
+    parser.add_argument("--steps", metavar="N", help="The most steps to film. [200]")
+    parser.add_argument(
+        "--horizon", metavar="N", help="Steps predicted between looks at the truth. By default the run's."
+    )
+    parser.add_argument("--seed", metavar="S", help="Determines the episode. [0]")
+    parser.add_argument("--best", action="store_true", help=_BEST_HELP)
+    parser.add_argument("--env", metavar="ENV", help=_MOVED_ENV_HELP)
+    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
+    options = parser.read(words)
+    reverie.dream(**options)
 
 
 def record(words: Sequence[str]) -> None:
@@ -106,7 +125,7 @@ def record(words: Sequence[str]) -> None:
 def _add_episode_flags(parser: Parser) -> None:
     parser.add_argument("--episodes", metavar="N", help="How many. [10]")
     parser.add_argument("--seed", metavar="S", help="Determines the episodes. [0]")
-    parser.add_argument("--best", action="store_true", help="Use the best evaluated policy, not the latest.")
+    parser.add_argument("--best", action="store_true", help=_BEST_HELP)
     parser.add_argument("--max-episode-steps", metavar="N", help=_RUN_FIELDS["eval_max_steps"].rule.help)
     parser.add_fields("environment", [_RUN_FIELDS["env_args"]])
 
@@ -148,4 +167,4 @@ def presets(words: Sequence[str]) -> None:
             print(f"  {preset.name:<20}{preset.description}")
 
 
-COMMANDS = {command.__name__: command for command in (train, resume, evaluate, record, check, presets)}
+COMMANDS = {command.__name__: command for command in (train, resume, evaluate, dream, record, check, presets)}

@@ -78,6 +78,19 @@ class CheckedEnv:
             return reward, terminated, truncated, info.get(LIFE_LOST) is True, _success(info)
         return reward, terminated, truncated, False, None
 
+    @property
+    def frames_per_second(self) -> float | None:
+        fps = getattr(self.env, "metadata", {}).get("render_fps")
+        return float(fps) if isinstance(fps, numbers.Real) and 1 <= float(fps) <= 1000 else None
+
+    def render(self) -> np.ndarray:
+        """[height, width, 3] bytes."""
+        frame = np.asarray(self.env.render())
+        if frame.ndim != 3 or frame.shape[2] not in (3, 4):
+            raise ValueError("render() did not return an RGB array")
+        is_fractions = frame.dtype.kind == "f" and frame.max() <= 1
+        return (frame[..., :3] * 255 if is_fractions else frame[..., :3]).astype(np.uint8, order="C")
+
     def snapshot(self) -> Snapshot:
         return self._snapshotter.take()
 

@@ -127,7 +127,13 @@ def _make_dm_control(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
 FAMILIES = (
     Family("classic", "gymnasium.envs.classic_control"),
     Family("box2d", "gymnasium.envs.box2d", ("Box2D", "pygame")),
-    Family("mujoco", "gymnasium.envs.mujoco", ("mujoco", "imageio"), register=_route_mujoco_warnings),
+    Family(
+        "mujoco",
+        "gymnasium.envs.mujoco",
+        ("mujoco", "imageio"),
+        prepare=choose_backend,
+        register=_route_mujoco_warnings,
+    ),
     Family(
         "atari",
         "ale_py",

@@ -11,6 +11,7 @@ from reverie.core.errors import InputError
 from reverie.envs.rendering import Cameras
 
 META_WORLD_TIME_LIMIT = 200
+VIDEO_SIZE = 384
 
 
 class ActionRepeat(gym.Wrapper):
@@ -56,7 +57,12 @@ class MetaWorldTask(gym.Env):
     The observation is the full state, or with `cameras` their images and the hand's position and opening.
     """
 
-    def __init__(self, task: str, reward: str = "sparse", cameras: Any = (), image_size: int = 84) -> None:
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 40}  # noqa: RUF012  Gymnasium's own declaration
+
+    def __init__(
+        self, task: str, reward: str = "sparse", cameras: Any = (), image_size: int = 84, render_mode: str | None = None
+    ) -> None:
+        self.render_mode = render_mode
         if reward not in ("sparse", "dense"):
             raise InputError(f"reward must be sparse or dense, got {reward!r}.")
         self.task, self.is_sparse = task, reward == "sparse"
@@ -66,6 +72,7 @@ class MetaWorldTask(gym.Env):
         simulator._set_task_called, simulator._partially_observable = True, False
         vars(simulator).pop("sawyer_observation_space", None)
         self.cameras = None if cameras in ((), [], "") else Cameras(simulator.model, cameras, image_size)
+        self.viewer: Cameras | None = None
         self.action_space = gym.spaces.Box(-1, 1, (4,), np.float32)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, simulator.observation_space.shape, np.float64)
         if self.cameras:
@@ -89,6 +96,10 @@ class MetaWorldTask(gym.Env):
             return self.state.copy()
         return self.cameras.look(self.simulator.model, self.simulator.data) | {"proprioception": self.state[:4].copy()}
 
+    def render(self) -> Any:
+        self.viewer = self.viewer or Cameras(self.simulator.model, "corner", VIDEO_SIZE)
+        return self.viewer.look(self.simulator.model, self.simulator.data)["corner"][::-1, ::-1]  # it hangs upside down
+
     def expert_action(self) -> np.ndarray:
         """What Meta-World's scripted expert, which sees the full state, would do now."""
         expert = importlib.import_module("metaworld.policies").ENV_POLICY_MAP[self.task]()
@@ -96,8 +107,8 @@ class MetaWorldTask(gym.Env):
             return np.clip(expert.get_action(self.state.copy()), -1, 1).astype(np.float32)
 
     def close(self) -> None:
-        if self.cameras:
-            self.cameras.close()
+        for cameras in filter(None, (self.cameras, self.viewer)):
+            cameras.close()
         self.simulator.close()
 
 

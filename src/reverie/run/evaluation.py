@@ -44,6 +44,7 @@ def play_episodes(
     seed: int,
     max_steps: int | None,
     should_stop: Callable[[], bool] = lambda: False,
+    on_frame: Callable[[], None] = lambda: None,  # called after each reset and each step
 ) -> Evaluation:
     """Episode k always has the same seed, and every episode is played out: short ones are not favoured."""
     _require_fit(policy, pool)
@@ -62,6 +63,7 @@ def play_episodes(
                 memory.restart(index)
                 played.append(pool.episodes[index])
                 running = sorted([*running, index])
+                on_frame()
             if not running:
                 break
             if should_stop():
@@ -70,6 +72,7 @@ def play_episodes(
                 actions = policy(memory.push(pool.observations)).cpu().numpy()
             memory.record(actions)
             pool.step(actions, running)
+            on_frame()
             idle = [index for index in running if index in pool.finished or pool.episodes[index].length >= cap]
             running = [index for index in running if index not in idle]
     finally:

@@ -44,6 +44,15 @@ def write_atomically(path: Path, data: bytes) -> None:
             os.close(folder)
 
 
+def require_suffix(path: Path, *suffixes: str) -> str:
+    """Checked before the work that fills the file."""
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"Cannot write {path}: name a file that ends in {' or '.join(suffixes)}.")
+    if (parent := next(folder for folder in path.absolute().parents if folder.exists())).is_file():
+        raise InputError(f"Cannot write {path}: {parent} is a file. Choose another folder.")
+    return path.suffix.lower()
+
+
 def check_version(header: dict[str, Any], path: Path) -> None:
     version = header["format_version"]
     if not isinstance(version, int) or version > FORMAT_VERSION:

@@ -104,7 +104,8 @@ class Codec(nn.Module):
         features = sum(picture.size for picture in self.pictures.values())
         if flat_size := sum(map(math.prod, self.flat_shapes.values())):
             sizes = config.codec_sizes
-            self.flat_encoder = blocks(flat_size, sizes)
+            # Without a bias, the norm after the first layer would hide a vector's length.
+            self.flat_encoder = blocks(flat_size, sizes, bias=True)
             self.flat_decoder = nn.Sequential(*blocks(latent_size, sizes[::-1]), nn.Linear(sizes[0], flat_size))
             features += sizes[-1]
         self.posterior = nn.Linear(features, latent_size)

@@ -62,10 +62,10 @@ class LatentLinear(nn.Module):
         return nn.functional.embedding_bag(rows, self.table, mode="sum").view(rest.shape) + rest
 
 
-def blocks(inputs: int, sizes: Sequence[int]) -> nn.Sequential:
+def blocks(inputs: int, sizes: Sequence[int], *, bias: bool = False) -> nn.Sequential:
     stack = nn.Sequential()
     for size in sizes:
-        stack.extend(nn.Sequential(nn.Linear(inputs, size, bias=False), nn.LayerNorm(size), nn.ReLU(inplace=True)))
+        stack.extend(nn.Sequential(nn.Linear(inputs, size, bias=bias), nn.LayerNorm(size), nn.ReLU(inplace=True)))
         inputs = size
     return stack
 

@@ -37,7 +37,8 @@ class Actor(nn.Module):
         head = self.head
         logits, mean, spread = head.linear(self.body(latent, summary)).float().split(head.widths, dim=1)
         if head.continuous_size:
-            mean = torch.where(head.squashed, mean.tanh(), mean)
+            # Like tanh, but a mean that an early, wrong model drove to a bound keeps a gradient to come back by.
+            mean = torch.where(head.squashed, mean * (1 + mean.square()).rsqrt(), mean)
             spread = (SMALLEST_STD + (1 - SMALLEST_STD) * (spread + 2).sigmoid()).log()
         return ActionDistribution(head, head.choice_log_probs(logits), mean, spread)
 
