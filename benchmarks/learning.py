@@ -34,6 +34,7 @@ class Task:
     seeds: tuple[int, ...] = (1, 2, 3)
     episodes: int = 20
     demos: int = 0  # successful episodes of the environment's scripted expert
+    expert: str = ""  # or else of this task's first seed, which is trained first
 
 
 TASKS = {
@@ -42,6 +43,9 @@ TASKS = {
     "ppo-halfcheetah": Task("ppo", "HalfCheetah-v5", 1_000_000),
     "ppo-hopper": Task("ppo", "Hopper-v5", 1_000_000),
     "ppo-walker2d": Task("ppo", "Walker2d-v5", 1_000_000),
+    "imitation-gail": Task("ppo", "Hopper-v5", 500_000, {"gail": True}, demos=10, expert="ppo-hopper"),
+    "imitation-cloning": Task("ppo", "Hopper-v5", 100_000, demos=10, expert="ppo-hopper"),
+    "imitation-scratch": Task("ppo", "Hopper-v5", 100_000),
     "rainbow-cartpole": Task("rainbow", "CartPole-v1", 50_000),
     "rainbow-minatar": Task("rainbow", "MinAtar/Breakout-v1", 1_000_000, seeds=(1,), episodes=100),
     "dqn-minatar": Task("rainbow", "MinAtar/Breakout-v1", 1_000_000, {"preset": "dqn"}, seeds=(1,), episodes=100),
@@ -53,6 +57,11 @@ TASKS = {
     "cqn-button-demos": Task("cqn", "metaworld/button-press-v3", 5000, episodes=50, demos=20),
     "cqn-button-alone": Task("cqn", "metaworld/button-press-v3", 5000, episodes=50),
     "cqn-button-cameras": Task("cqn", "metaworld/button-press-v3", 5000, {"env_args": CAMERAS}, (1,), demos=20),
+    "storm-cartpole": Task("storm", "CartPole-v1", 20_000),
+    "breakout-storm": Task("storm", "MinAtar/Breakout-v1", 50_000, episodes=100),
+    # Of three presets each, these did best at this budget on seeds 11 and 12.
+    "breakout-ppo": Task("ppo", "MinAtar/Breakout-v1", 50_000, {"preset": "classic"}, episodes=100),
+    "breakout-rainbow": Task("rainbow", "MinAtar/Breakout-v1", 50_000, {"preset": "image"}, episodes=100),
 }
 # The speed rows' settings must learn too. Those of rows 5 and 6 are the presets above.
 TASKS |= {
@@ -85,7 +94,10 @@ def run_seed(name: str, seed: int, root: Path) -> tuple[float, float, float]:
             fixed["demos"] = demos = root / f"{name}-{seed}-demos"
             shutil.rmtree(demos, ignore_errors=True)  # from a start that was cut short
             env = {"env": task.env, "env_args": task.settings.get("env_args")}
-            reverie.record("expert", **env, episodes=task.demos, successes_only=True, seed=seed, out=demos, quiet=True)
+            source = root / f"{task.expert}-1" if task.expert else "expert"
+            reverie.record(
+                source, **env, episodes=task.demos, successes_only=not task.expert, seed=seed, out=demos, quiet=True
+            )
         reverie.train(task.agent, task.env, out=out, quiet=True, **fixed, **task.settings)
     with (out / "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
@@ -109,6 +121,8 @@ def main() -> None:
     names = [name for prefix in options.prefixes for name in TASKS if name.startswith(prefix)]
     if not names:
         parser.error(f"no such task; choose from {', '.join(TASKS)}")
+    for expert in {TASKS[name].expert for name in names} - {""}:
+        print(f"The expert, {expert} with seed 1, has a greedy return of {run_seed(expert, 1, options.out)[0]:.4g}.")
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = {name: [pool.submit(run_seed, name, seed, options.out) for seed in TASKS[name].seeds] for name in names}
         print("| Task | Steps | Greedy return | Training return | Seconds |\n|---|---|---|---|---|", flush=True)

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 from reverie.core.errors import InputError, ReverieError, RunError
 
 if TYPE_CHECKING:
-    from reverie.api import Policy, Run, dream, evaluate, load, make_env, record, resume, train
+    from reverie.api import Learner, Policy, Run, dream, evaluate, load, make_env, online, record, resume, train
 
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
+    "Learner",
     "Policy",
     "ReverieError",
     "Run",
@@ -18,6 +19,7 @@ __all__ = [
     "evaluate",
     "load",
     "make_env",
+    "online",
     "record",
     "resume",
     "train",

@@ -14,13 +14,15 @@ from reverie.run.console import Console
 from reverie.run.evaluation import Evaluation, play_episodes
 from reverie.run.filming import MAX_DREAM_STEPS, film_dream, film_episodes
 from reverie.run.folder import RunFolder
+from reverie.run.hooks import Callback, Callbacks
 from reverie.run.launch import Run, resume_run, start_run
+from reverie.run.online import Learner
 from reverie.run.policy import Policy
 from reverie.run.policy_file import load_policy
 from reverie.run.process import pick_threads, thread_limit
 from reverie.run.record import EXPERT, record_episodes
 
-__all__ = ["Policy", "Run", "dream", "evaluate", "load", "make_env", "record", "resume", "train"]
+__all__ = ["Learner", "Policy", "Run", "dream", "evaluate", "load", "make_env", "online", "record", "resume", "train"]
 
 PathLike = str | os.PathLike[str]
 
@@ -33,15 +35,25 @@ def train(
     preset: str | None = None,
     config: PathLike | None = None,
     quiet: bool = False,
+    on_metrics: Callback | None = None,
+    on_evaluation: Callback | None = None,
     **settings: Any,
 ) -> Run:
     """Trains `agent` on `env`: an id, `module:Id-v0`, `file.py:factory`, or a function that makes one.
 
     `settings` are the flags of `reverie train AGENT --help`, such as `steps=50_000` or `gamma=0.9`.
     They override the `config` file, which overrides the `preset`. The file may name the agent and env.
+    `on_metrics` and `on_evaluation` are given each row of those logs as a dict, and return True to stop early.
     """
     named = {name: value for name, value in {"out": out, "preset": preset}.items() if value is not None}
-    return start_run(agent, env, None if config is None else Path(config), settings | named, Console(quiet=quiet))
+    return start_run(
+        agent,
+        env,
+        None if config is None else Path(config),
+        settings | named,
+        Console(quiet=quiet),
+        Callbacks(on_metrics, on_evaluation),
+    )
 
 
 def resume(
@@ -50,6 +62,8 @@ def resume(
     steps: int | str | None = None,
     env: EnvLike | None = None,
     quiet: bool = False,
+    on_metrics: Callback | None = None,
+    on_evaluation: Callback | None = None,
     **settings: Any,
 ) -> Run:
     """Continues a run from its latest checkpoint, up to `steps` in all if that is given.
@@ -58,7 +72,17 @@ def resume(
     flags of `reverie resume --help`.
     """
     changes = settings if steps is None else settings | {"steps": steps}
-    return resume_run(RunFolder(run), env, changes, Console(quiet=quiet))
+    return resume_run(RunFolder(run), env, changes, Console(quiet=quiet), Callbacks(on_metrics, on_evaluation))
+
+
+def online(
+    agent: str, observation_space: Any, action_space: Any, *, preset: str | None = None, **settings: Any
+) -> Learner:
+    """An agent for a loop of your own. `settings` are its fields, `seed`, and `steps`, the length of its schedules.
+
+    `demos`, `init_from`, `device`, `threads` and `compiled` work as for `train`.
+    """
+    return Learner._start(agent, observation_space, action_space, settings | ({"preset": preset} if preset else {}))
 
 
 def load(run: PathLike, *, best: bool = False, seed: int | None = None) -> Policy:

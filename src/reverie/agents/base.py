@@ -13,9 +13,11 @@ from reverie.core.actions import ActionLayout
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout, Observations
+from reverie.core.seeds import derive_generator
 from reverie.core.state import Stateful
 from reverie.core.transition import Transition
 from reverie.nn.encoders import Tensors, to_tensors
+from reverie.nn.team import ALONE, Team
 
 COMPILED_PATH = "compiled path"
 
@@ -33,6 +35,11 @@ class Setup:
     allow_compiled: bool = True
     has_demos: bool = False  # `learn_from` is called at the run's start, but not when it resumes
     warn: Callable[[str], None] = print
+    team: Team = ALONE  # `num_envs` and `total_steps` are this rank's own
+
+    def generator(self, name: str) -> np.random.Generator:
+        """A stream of this rank's own."""
+        return derive_generator(self.seed, f"{name}/{self.team.rank}" if self.team.rank else name)
 
 
 class PolicyModule(nn.Module, ABC):
@@ -77,13 +84,13 @@ class PolicyModule(nn.Module, ABC):
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
         raise InputError("This agent's policy is always greedy. Leave out greedy=False.")
 
-    @abstractmethod
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
         """Batched values for the fields of `Inspection` that this agent has."""
+        raise InputError("This agent's policy has nothing to inspect.")
 
-    @abstractmethod
     def describe(self) -> list[str]:
         """Which encoder each key of the observation has."""
+        return []
 
 
 class Agent(Stateful, ABC):
@@ -93,13 +100,26 @@ class Agent(Stateful, ABC):
 
     setup: Setup
     policy: PolicyModule
-    metric_names: tuple[str, ...]
-    log_every: int  # a fitting number of steps between rows of metrics
-    path: str  # COMPILED_PATH, or the reason for the reference path
+    metric_names: tuple[str, ...] = ()
+    log_every: int = 1000  # a fitting number of steps between rows of metrics
+    path: str = "plain path"  # COMPILED_PATH, or the reason for the reference path
+    updates: int = 0  # how many `update` has made
 
     def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
         """Takes in demonstrations, before the first step. What it keeps of them is part of its state."""
-        raise InputError("This agent cannot learn from demonstrations. Leave out demos, or use cqn or rainbow.")
+        raise InputError("This agent cannot learn from demonstrations. Leave out demos.")
+
+    def start_from(self, policy: PolicyModule) -> None:
+        """Takes over what it can of a policy with the same spaces and `network_fields`."""
+        raise InputError("Only ppo can start from another run's policy. Leave out init_from.")
+
+    @property
+    def needs_pretraining(self) -> bool:
+        return False
+
+    def pretrain(self) -> dict[str, float]:
+        """One epoch of the phase that comes before the first step. Returns its diagnostics."""
+        raise NotImplementedError
 
     def warm_up(self) -> None:
         """Compiles or loads kernels now, so that no step waits for them. Changes no state."""
@@ -108,6 +128,9 @@ class Agent(Stateful, ABC):
     def act(self, observations: Observations) -> np.ndarray:
         """One action row for each environment. The array may be reused."""
 
+    def override(self, actions: np.ndarray) -> None:
+        """Between `act` and `observe`: these rows were executed instead. The transition holds them too."""
+
     @abstractmethod
     def observe(self, transition: Transition) -> None: ...
 
@@ -115,9 +138,9 @@ class Agent(Stateful, ABC):
     def update(self) -> None:
         """Learns, if it is time to."""
 
-    @abstractmethod
     def take_metrics(self) -> dict[str, float]:
         """Diagnostics of the updates since the last call; empty if there were none."""
+        return {}
 
     @abstractmethod
     def abandon(self, env: int, observations: Observations) -> None:

@@ -105,7 +105,9 @@ class OffPolicyAgent(Agent):
 
     def _fit_normaliser(self) -> None:
         if self.unfitted_count:
-            self.policy.normalizer.update(torch.from_numpy(merge_steps(self.unfitted[: self.unfitted_count])))
+            self.policy.normalizer.update(
+                torch.from_numpy(merge_steps(self.unfitted[: self.unfitted_count])), self.setup.team
+            )
             self.fitted_rows += self.unfitted_count * self.setup.num_envs
             self.unfitted_count = 0
 
@@ -125,13 +127,17 @@ class OffPolicyAgent(Agent):
 
     def update(self) -> None:
         config = self.config
-        if self.steps < config.learning_starts or not self.replay.can_sample:
-            return
         if self.learning_since is None:
-            self.learning_since = self.steps
-            low, high = self.survey.support(config.gamma, config.v_min, config.v_max)
+            if self.steps < config.learning_starts or not all(self.setup.team.gather(self.replay.can_sample)):
+                return
+            self.learning_since, survey = self.steps, RewardSurvey()
+            for part in self.setup.team.gather(self.survey):
+                survey.merge(part)
+            low, high = survey.support(config.gamma, config.v_min, config.v_max)
             self.policy.support.copy_(torch.linspace(low, high, config.n_atoms))
             self._fit_normaliser()
+        if self.setup.team.size == 1 and not self.replay.can_sample:
+            return
         while self.updates < (self.steps - self.learning_since) * config.gradient_steps // config.train_freq:
             self._learn()
             self.updates += 1

@@ -20,6 +20,7 @@ class OffPolicyConfig(Config):
     gradient_steps: int = setting(1, "Updates for each train_freq steps.", low=1, high=1000)
     normalize_observations: bool = setting(True, "Standardise non-image observations, and clip them to ±10.")
     frame_stack: int = setting(1, "How many of the latest observations the policy sees.", low=1, high=64)
+    encoder: str = setting("", "An encoder of your own, by the name that it was registered under.")
     n_atoms: int = setting(51, "Atoms in the value support.", low=2, high=1024)
     v_min: float | None = setting(None, "The support's low end. By default from the warm-up.", low=-1e30, high=1e30)
     v_max: float | None = setting(None, "The support's high end. By default from the warm-up.", low=-1e30, high=1e30)

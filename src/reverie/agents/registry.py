@@ -63,6 +63,24 @@ class AgentKind:
         )
 
 
+@dataclass(frozen=True)
+class CustomKind(AgentKind):
+    """An agent that a user registered."""
+
+    agent: Any
+    policy: Any
+    defaults: dict[str, Any]
+
+    def agent_class(self) -> Any:
+        return self.agent
+
+    def policy_class(self) -> Any:
+        return self.policy
+
+    def presets(self) -> dict[str, Preset]:
+        return {"default": Preset("default", "The agent's own defaults.", self.defaults, [{}], False)}
+
+
 AGENTS = {
     kind.name: kind
     for kind in [
@@ -72,10 +90,13 @@ AGENTS = {
         AgentKind("storm", STORMConfig, "STORM", "STORMPolicy"),
     ]
 }
+BUILT_IN = tuple(AGENTS)
 
 
 def find_agent(name: object) -> AgentKind:
     key = str(name).lower()
     if key not in AGENTS:
-        raise InputError(f"Unknown agent '{name}'.{suggest(key, AGENTS)}")
+        raise InputError(
+            f"Unknown agent '{name}'.{suggest(key, AGENTS)} For one of your own, pass its file with --plugin."
+        )
     return AGENTS[key]

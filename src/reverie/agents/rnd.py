@@ -24,13 +24,13 @@ RND_METRICS = ("rnd_error", "rnd_bonus")
 class RND(Stateful):
     """A predictor chases a frozen random network. Its error is large where it has not been trained."""
 
-    transient = ("device",)
+    transient = ("device", "team")
 
     def __init__(self, config: RNDConfig, setup: Setup) -> None:
-        self.config, self.device = config, setup.device
+        self.config, self.device, self.team = config, setup.device, setup.team
         with seeded_torch(derive_seed(setup.seed, "rnd")):
             self.target, self.predictor = self._network(setup).requires_grad_(False), self._network(setup)
-        self.optimiser = FlatAdam([self.predictor.parameters()], eps=1e-8)
+        self.optimiser = FlatAdam([self.predictor.parameters()], eps=1e-8, team=setup.team)
         self.input_moments = {
             key: RunningMoments(*shape).to(setup.device) for key, (shape, _) in setup.observations.arrays.items()
         }
@@ -54,17 +54,15 @@ class RND(Stateful):
         """Scores one step's newest frames, then takes one training step on them."""
         observations = to_tensors(next_observations, self.device)
         for key, moments in self.input_moments.items():
-            moments.update(observations[key])
+            moments.update(observations[key], self.team)
         errors = self.errors(observations)
-        self.optimiser.gradients.zero_()
-        errors.mean().backward()
-        self.optimiser.step([self.config.rnd_learning_rate])
+        self.optimiser.descend(errors.mean(), 0, self.config.rnd_learning_rate)
         errors = errors.detach().cpu().double()
         if not errors.isfinite().all():
             raise diverged("RND's error")
         # The very first observation standardises to zeros, whose error of 0 would say nothing of the scale.
-        if errors.any():
-            self.error_moments.update(errors)
+        if self.error_moments.count or any(part.any() for part in self.team.stack(errors)):
+            self.error_moments.update(errors, self.team)
         bonus = self.config.rnd_coef * errors.numpy() / self.error_moments.floored_std()
         self.metrics.add(np.array([errors.numpy().mean(), bonus.mean()]))
         return bonus

@@ -36,6 +36,14 @@ class RewardSurvey(Stateful):
         self.total_recurring += (sides * ~terminated).sum(1)
         self.task_range[:] = min(self.task_range[0], task_rewards.min()), max(self.task_range[1], task_rewards.max())
 
+    def merge(self, other: "RewardSurvey") -> None:
+        self.count += other.count
+        self.paid_count += other.paid_count
+        self.largest[:] = np.maximum(self.largest, other.largest)
+        self.largest_recurring[:] = np.maximum(self.largest_recurring, other.largest_recurring)
+        self.total_recurring += other.total_recurring
+        self.task_range[:] = min(self.task_range[0], other.task_range[0]), max(self.task_range[1], other.task_range[1])
+
     def support(self, gamma: float, v_min: float | None, v_max: float | None) -> tuple[float, float]:
         """The ends of the support; one that is given is kept."""
         horizon = 1 / max(1 - gamma, 1 / LONGEST_HORIZON)

@@ -10,7 +10,7 @@ from pathlib import Path
 import reverie
 from reverie.agents.registry import AGENTS, AgentKind, find_agent
 from reverie.cli.flags import Parser
-from reverie.core.config import coerce, fields_of
+from reverie.core.config import Field, Rule, coerce, fields_of
 from reverie.run.config import RESUME_FIELDS, RunConfig
 from reverie.run.config_file import read_config_file
 
@@ -145,7 +145,10 @@ def check(words: Sequence[str]) -> None:
     if "replay" in options:
         replay_fault(env, env_args, Path(options["replay"]), print)
     else:
-        steps, seed = (coerce(_RUN_FIELDS[name], options[name]) for name in ("steps", "seed"))
+        steps, seed = (
+            coerce(Field("steps", int, 1000, Rule("", low=1)), options["steps"]),
+            coerce(_RUN_FIELDS["seed"], options["seed"]),
+        )
         check_env(env, env_args, steps, seed, print)
 
 

@@ -20,6 +20,7 @@ class Parser(argparse.ArgumentParser):
             prog, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS, **options
         )
         self.add_argument("--debug", action="store_true", help="Show the traceback of an error.")
+        self.add_argument("--plugin", metavar="FILE.py", help="Import this first, for your own encoders and agents.")
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See: {self.prog} --help")
@@ -58,7 +59,7 @@ class Parser(argparse.ArgumentParser):
                 group.add_argument(flag, nargs="*", metavar="N", help=text)
             else:
                 metavar = "|".join(field.choices) or {int: "N", float: "X"}.get(field.kind, "TEXT")
-                group.add_argument(flag, metavar=metavar, help=text)
+                group.add_argument(flag, metavar="TIME" if field.rule.is_duration else metavar, help=text)
 
 
 class _KeyValue(argparse.Action):

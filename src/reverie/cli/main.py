@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     debug = "--debug" in words
     try:
-        _dispatch([word for word in words if word != "--debug"])
+        _dispatch(_load_plugins([word for word in words if word != "--debug"]))
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -24,6 +24,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {message}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return 0
+
+
+def _load_plugins(words: list[str]) -> list[str]:
+    """Before any other flag is read, as a plugin may add an agent. Returns the other words."""
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--plugin=") else [word])]
+    while "--plugin" in words[:-1]:
+        from reverie.run.plugins import load_plugin
+
+        place = words.index("--plugin")
+        load_plugin(words[place + 1])
+        del words[place : place + 2]
+    return words
 
 
 def _dispatch(words: list[str]) -> None:

@@ -13,7 +13,7 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from reverie.core.errors import InputError, suggest
 
@@ -33,6 +33,7 @@ class Rule:
     high: float | None = None
     above: float | None = None
     zero_is_off: bool = False
+    is_duration: bool = False  # in seconds, which may be written as 90m, 2h or 1:30:00
 
     def allows(self, value: float) -> bool:
         return (
@@ -89,6 +90,8 @@ def fields_of(config_class: type) -> dict[str, Field]:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    network_fields: ClassVar[tuple[str, ...]] = ()  # what a run must share with one that it starts from
+
     def __post_init__(self) -> None:
         for name, field in fields_of(type(self)).items():
             object.__setattr__(self, name, coerce(field, getattr(self, name)))
@@ -121,6 +124,8 @@ def coerce(field: Field, value: Any) -> Any:
         if isinstance(value, str | os.PathLike):
             return os.fspath(value)
         raise InputError(f"{field.name} must be text, got {_shown(value)}.")
+    if field.rule.is_duration and isinstance(value, str):
+        value = _seconds(field, value)
     return _in_range(field, parse_count(field.name, value) if field.kind is int else _real(field, value))
 
 
@@ -133,6 +138,14 @@ def parse_count(name: str, value: Any) -> int:
         if count == count.to_integral_value():
             return int(count)
     raise InputError(f"{name} must be a whole number, such as 100000, 1e5 or 100k, got {_shown(value)}.")
+
+
+def _seconds(field: Field, text: str) -> float:
+    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text.strip()):
+        return 3600.0 * float(match[1]) + 60 * int(match[2]) + int(match[3])
+    if match := re.fullmatch(r"(\d*\.?\d+(?:e\d)?) ?([smhd]?)", text.strip().lower()):
+        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2]]
+    raise InputError(f"{field.name} must be a length of time, such as 600, 90m, 2h or 1:30:00, got {_shown(text)}.")
 
 
 def _real(field: Field, value: Any) -> float:

@@ -34,6 +34,7 @@ class Page:
 
 class Stateful:
     transient: ClassVar[tuple[str, ...]] = ()
+    optional: ClassVar[tuple[str, ...]] = ()  # older checkpoints lack these, which then keep their first value
 
     def _saved_names(self) -> list[str]:
         skipped = {name for base in type(self).__mro__ for name in vars(base).get("transient", ())}
@@ -46,6 +47,8 @@ class Stateful:
 
     def set_state(self, state: State) -> None:
         for name in self._saved_names():
+            if name not in state and (getattr(self, name) is None or name in self.optional):
+                continue  # a part that is newer than the checkpoint
             if name not in state:
                 raise StateMismatch(f"{name} was not saved")
             setattr(self, name, _restore(getattr(self, name), state[name], name))

@@ -69,11 +69,11 @@ class CheckedEnv:
         except BadObservation as error:
             raise Misbehaviour(str(error)) from None
         if not (isinstance(reward, float) and -MAX_REWARD <= reward <= MAX_REWARD):
-            reward = _as_reward(reward)
+            reward = as_reward(reward)
         if terminated is not False:
-            terminated = _as_flag("terminated", terminated)
+            terminated = as_flag("terminated", terminated)
         if truncated is not False:
-            truncated = _as_flag("truncated", truncated) and not terminated
+            truncated = as_flag("truncated", truncated) and not terminated
         if isinstance(info, dict) and info:
             return reward, terminated, truncated, info.get(LIFE_LOST) is True, _success(info)
         return reward, terminated, truncated, False, None
@@ -123,7 +123,7 @@ def _scalar(value: Any) -> Any:
         return value
 
 
-def _as_reward(value: Any) -> float:
+def as_reward(value: Any) -> float:
     reward = _scalar(value)
     if not isinstance(reward, numbers.Real):
         shape = f" of shape {value.shape}" if isinstance(value, np.ndarray) else ""
@@ -135,7 +135,7 @@ def _as_reward(value: Any) -> float:
     return float(reward)
 
 
-def _as_flag(name: str, value: Any) -> bool:
+def as_flag(name: str, value: Any) -> bool:
     flag = _scalar(value)
     if not isinstance(flag, numbers.Real) or flag not in (0, 1):
         raise Misbehaviour(f"{name} must be True or False, but is {str(value)[:40]}")

@@ -35,9 +35,17 @@ class EnvPool:
     """Call `step`, use its transition, then `reset_finished` if `finished` is not empty."""
 
     def __init__(
-        self, source: EnvSource, count: int, *, workers: int = 0, seed: int = 0, life_loss_ends: bool = False
+        self,
+        source: EnvSource,
+        count: int,
+        *,
+        workers: int = 0,
+        seed: int = 0,
+        life_loss_ends: bool = False,
+        first: int = 0,
     ) -> None:
-        self.source, self.count = source, count
+        """`first` is the number of its first environment among those of all ranks."""
+        self.source, self.count, self.first = source, count, first
         self._seed, self._life_loss_ends = seed, life_loss_ends
         self.envs: list[Env] = []
         self._workers: list[Worker] = []
@@ -88,7 +96,7 @@ class EnvPool:
     def reset(self, index: int, seed: int | None = None) -> None:
         """Starts an episode, by default with the next seed of that environment's own stream."""
         if seed is None:
-            seed = derive_seed(self._seed, "episode", index, self._episodes_begun[index])
+            seed = derive_seed(self._seed, "episode", self.first + index, self._episodes_begun[index])
         self._episodes_begun[index] += 1
         self.episodes[index] = Episode(seed)
         try:

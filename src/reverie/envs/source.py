@@ -24,6 +24,7 @@ EnvLike = str | Callable[..., Any]
 # Functions that no other process could import, such as lambdas, by the name that their runs store.
 _unnamed_factories: dict[str, Callable[..., Any]] = {}
 _UNNAMED = "<python>:"
+NO_ENV = "<online>"  # what a step-by-step learner's folder stores
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,11 @@ def find_env(env: EnvLike, args: dict[str, Any] | None = None) -> EnvSource:
             f"env must be an id such as 'CartPole-v1' or a function that makes an environment, "
             f"not a {type(env).__name__}: training and evaluation each need their own."
         )
+    if env == NO_ENV:
+        raise InputError(
+            "This folder holds a step-by-step learner, which has no environment. To go on learning, use "
+            "reverie.Learner.load; to evaluate it, name one with --env."
+        )
     if env.startswith(_UNNAMED):
         if env not in _unnamed_factories:
             raise InputError(
@@ -84,10 +90,15 @@ def find_env(env: EnvLike, args: dict[str, Any] | None = None) -> EnvSource:
     return EnvSource(env, args, spec=found if isinstance(found, EnvSpec) else None)
 
 
+def import_code(where: str) -> ModuleType:
+    """`file.py`, or a module's name."""
+    return _import_file(Path(where).expanduser().resolve()) if where.endswith(".py") else _import_module(where)
+
+
 def find_function(name: str) -> Callable[..., Any]:
     """The function that `file.py:function` or `module:function` names."""
     where, _, function = name.rpartition(":")
-    module = _import_file(Path(where).expanduser().resolve()) if where.endswith(".py") else _import_module(where)
+    module = import_code(where)
     if not callable(getattr(module, function, None)):
         raise _no_such_function(module, where, function)
     return getattr(module, function)

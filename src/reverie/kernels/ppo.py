@@ -244,6 +244,18 @@ def compute_gradients(
 
 
 @kernel
+def clip_and_step(
+    optimiser: adam.AdamArrays, with_actor: bool, actor_rate: float, critic_rate: float, max_grad_norm: float
+) -> float:
+    """Returns the gradients' norm."""
+    norm, factor = adam.clip_factor(optimiser.gradients, max_grad_norm)
+    for group in range(CRITIC + 1):
+        if group != ACTOR or with_actor:
+            adam.step(optimiser, group, critic_rate if group == CRITIC else actor_rate, factor)
+    return norm
+
+
+@kernel
 def train_epoch(
     optimiser: adam.AdamArrays,
     network: Network,
@@ -269,7 +281,6 @@ def train_epoch(
             with_actor[index],
             stats[index],
         )
-        stats[index, GRADIENT_NORM], factor = adam.clip_factor(optimiser.gradients, max_grad_norm)
-        for group in range(CRITIC + 1):
-            if group != ACTOR or with_actor[index]:
-                adam.step(optimiser, group, critic_rate if group == CRITIC else actor_rate, factor)
+        stats[index, GRADIENT_NORM] = clip_and_step(
+            optimiser, with_actor[index], actor_rate, critic_rate, max_grad_norm
+        )

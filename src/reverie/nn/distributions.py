@@ -25,6 +25,11 @@ def tanh_log_slope(raw: Tensor) -> Tensor:
     return 2 * (math.log(2) - raw - nn.functional.softplus(-2 * raw))
 
 
+def _unsquashed(log_std: float) -> float:
+    low, high = LOG_STD_RANGE
+    return math.atanh(min(max(2 * (log_std - low) / (high - low) - 1, -0.999), 0.999))
+
+
 class ActionHead(nn.Module):
     """One linear layer that gives every choice's logits, the means, and optionally the log-stds."""
 
@@ -46,9 +51,8 @@ class ActionHead(nn.Module):
         self.state_dependent_std = state_dependent_std
         self.widths = [sum(self.choices), self.continuous_size, self.continuous_size * state_dependent_std]
         self.linear = nn.Linear(inputs, sum(self.widths))
-        low, high = LOG_STD_RANGE
         # Added before the squashing of a state-dependent log-std, so that it too starts at `log_std_init`.
-        self.log_std_offset = math.atanh(min(max(2 * (log_std_init - low) / (high - low) - 1, -0.999), 0.999))
+        self.log_std_offset = _unsquashed(log_std_init)
         self.log_std = nn.Parameter(torch.full((self.continuous_size * (not state_dependent_std),), log_std_init))
         # Choices of different sizes are padded into one [choices, widest] table.
         counts = torch.tensor(self.choices, dtype=torch.long)[:, None]
@@ -57,6 +61,13 @@ class ActionHead(nn.Module):
         self.register_buffer("columns", columns, persistent=False)
         self.register_buffer("padding", places >= counts, persistent=False)
         self.register_buffer("squashed", torch.from_numpy(layout.bounded & squash), persistent=False)
+
+    @torch.no_grad()
+    def set_log_std(self, log_std: float) -> None:
+        """For every state."""
+        self.log_std.fill_(log_std)
+        self.linear.weight[sum(self.widths[:2]) :] = 0
+        self.linear.bias[sum(self.widths[:2]) :] = _unsquashed(log_std) - self.log_std_offset
 
     def forward(self, features: Tensor) -> "ActionDistribution":
         logits, mean, raw_log_std = self.linear(features).split(self.widths, dim=1)
@@ -94,6 +105,11 @@ class ActionDistribution:
     def squash(self, raw: Tensor) -> Tensor:
         choice, value = raw.split(self.split, dim=1)
         return torch.cat([choice, torch.where(self.head.squashed, value.tanh(), value)], dim=1)
+
+    def unsquash(self, rows: Tensor) -> Tensor:
+        """The bounds themselves, which no raw value reaches, count as 0.1% within."""
+        choice, value = rows.split(self.split, dim=1)
+        return torch.cat([choice, torch.where(self.head.squashed, value.clamp(-0.999, 0.999).atanh(), value)], dim=1)
 
     def log_prob(self, raw: Tensor) -> Tensor:
         """The log-probability of the raw row. Ratios use this: the tanh's slope would cancel."""

@@ -11,6 +11,7 @@ from reverie.core.actions import PLACEHOLDER_BOUND
 from reverie.core.errors import InputError
 from reverie.core.observations import VECTOR, ImagePart, ObservationLayout, Observations
 from reverie.core.spaces import path_name
+from reverie.maths.two_hot import symlog
 from reverie.nn.cnns import ARCHITECTURES, pick_architecture
 
 Tensors = dict[str, Tensor]
@@ -18,6 +19,14 @@ Tensors = dict[str, Tensor]
 
 def to_tensors(observations: Observations, device: torch.device) -> Tensors:
     return {key: torch.from_numpy(array).to(device) for key, array in observations.items()}
+
+
+def scale_image(image: ImagePart, values: Tensor) -> Tensor:
+    """To [0, 1] by its space's bounds, or where it has none, to its symlog."""
+    low, high = image.bounds
+    if not -PLACEHOLDER_BOUND < low < high < PLACEHOLDER_BOUND:
+        return symlog(values.float())
+    return (values.float() - low) / (high - low) if low else values / high
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -76,7 +85,7 @@ class ImageEncoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         pixels = images.to(torch.float32, memory_format=torch.channels_last, copy=True)
         if not self.is_bounded:
-            pixels = pixels.sign() * pixels.abs().log1p()
+            pixels = symlog(pixels)
         elif (self.low, self.range) != (0, 1):
             pixels = (pixels.sub_(self.low) if self.low else pixels).div_(self.range)
         return self.projection(self._convolve(pixels))

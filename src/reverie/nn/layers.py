@@ -49,11 +49,13 @@ class ActionFeatures(nn.Module):
 
 
 def initialise_orthogonally(module: nn.Module, gain: float) -> None:
-    for layer in module.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d):
-            nn.init.orthogonal_(layer.weight, gain)
-            if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
+    if isinstance(module, nn.Linear | nn.Conv2d):
+        nn.init.orthogonal_(module.weight, gain)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
+    elif not getattr(module, "keeps_its_weights", False):
+        for child in module.children():
+            initialise_orthogonally(child, gain)
 
 
 @contextlib.contextmanager

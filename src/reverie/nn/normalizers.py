@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from reverie.nn.team import ALONE, Team
+
 OBSERVATION_CLIP = 10.0
 
 
@@ -19,14 +21,15 @@ class RunningMoments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.zeros(shape, dtype=torch.float64))
 
-    def update(self, rows: Tensor) -> None:
+    def update(self, rows: Tensor, team: Team = ALONE) -> None:
+        """Each rank brings as many rows, and all end with the same statistics."""
         rows = rows.to(self.mean)
-        mean = rows.mean(0)
-        variance = (rows - mean).square().mean(0)
-        self.count += len(rows)
-        share, gap = len(rows) / self.count, mean - self.mean
-        self.mean += share * gap
-        self.variance.copy_((1 - share) * (self.variance + share * gap.square()) + share * variance)
+        own_mean = rows.mean(0)
+        for mean, variance in team.stack(torch.stack([own_mean, (rows - own_mean).square().mean(0)])):
+            self.count += len(rows)
+            share, gap = len(rows) / self.count, mean - self.mean
+            self.mean += share * gap
+            self.variance.copy_((1 - share) * (self.variance + share * gap.square()) + share * variance)
 
     def floored_std(self) -> float:
         """Of scalars. The floor is relative to the mean, so that it too is free of their scale."""
@@ -47,9 +50,9 @@ class ObservationNormalizer(nn.Module):
         self.register_buffer("shift", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
 
-    def update(self, rows: Tensor) -> None:
+    def update(self, rows: Tensor, team: Team = ALONE) -> None:
         if self.enabled:
-            self.moments.update(rows)
+            self.moments.update(rows, team)
             self.shift.copy_(self.moments.mean)
             self.scale.copy_((self.moments.variance + 1e-8).rsqrt())
 

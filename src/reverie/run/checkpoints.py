@@ -33,12 +33,24 @@ class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._pages: dict[str, tuple[int, str]] = {}  # place in the state -> revision, segment
+        self.loaded = -1  # the number of the manifest that `load_latest` chose
 
     def manifests(self) -> list[Path]:
         """Oldest first."""
         return sorted(path for path in self.folder.glob("step-*.json") if re.fullmatch(r"step-\d+", path.stem))
 
-    def save(self, step: int, state: State) -> None:
+    def newest(self) -> int:
+        return max(map(_number, self.manifests()), default=-1)
+
+    def drop_after(self, number: int) -> None:
+        """For checkpoints that another rank never completed."""
+        with writing(self.folder):
+            for path in self.manifests():
+                if _number(path) > number:
+                    path.unlink()
+
+    def save(self, step: int, state: State, *, number: int | None = None) -> None:
+        """`number` orders the manifests. It is the step, unless the state can move on while that stands still."""
         arrays: dict[str, np.ndarray] = {}
         pages: dict[str, tuple[int, str]] = {}
 
@@ -66,19 +78,24 @@ class CheckpointStore:
             "state": tree,
         }
         manifest = {"format_version": FORMAT_VERSION, "sha256": _checksum(body), "body": body}
-        write_atomically(self.folder / f"step-{step:016d}.json", json.dumps(manifest).encode())
+        write_atomically(
+            self.folder / f"step-{step if number is None else number:016d}.json", json.dumps(manifest).encode()
+        )
         self._pages = pages
         self._prune()
 
-    def load_latest(self, warn: Callable[[str], None]) -> State | None:
-        """The newest whole checkpoint, or None if there never was one.
+    def load_latest(self, warn: Callable[[str], None], at_most: int | None = None) -> State | None:
+        """The newest whole checkpoint whose number is `at_most`, or None if there never was one.
 
         Damage to a page that all checkpoints share costs that page, not the run.
         """
         problem = functools.cache(self._problem)
         damaged: dict[Path, str] = {}
         usable: list[tuple[Path, dict[str, Any]]] = []  # whole, but perhaps for pages
+        self.loaded = -1
         for path in reversed(self.manifests()):
+            if at_most is not None and _number(path) > at_most:
+                continue
             try:
                 body = _read_manifest(path)
             except _Damaged as error:
@@ -99,6 +116,7 @@ class CheckpointStore:
         if not usable:
             return None
         chosen, body = usable[0]
+        self.loaded = _number(chosen)
         for path, why in damaged.items():
             if path > chosen:
                 warn(f"Checkpoint {path} is damaged ({why}); falling back to the one at step {body['step']}.")
@@ -107,7 +125,7 @@ class CheckpointStore:
         self._pages = {place: tuple(page) for place, page in body["pages"].items() if not problem(page[1])}
         if lost := len(body["pages"]) - len(self._pages):
             warn(
-                f"{lost} of the replay memory's {len(body['pages'])} pages are damaged in every checkpoint. "
+                f"{lost} of the memory's {len(body['pages'])} pages are damaged in every checkpoint. "
                 "The run goes on without their rows, so this resume is not exact."
             )
         return self._unpack(body)
@@ -166,6 +184,10 @@ class CheckpointStore:
 def contiguous(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """safetensors copies an array's memory as it lies, whatever its strides."""
     return {name: np.asarray(array, order="C") for name, array in arrays.items()}
+
+
+def _number(manifest: Path) -> int:
+    return int(manifest.stem.removeprefix("step-"))
 
 
 def _checksum(body: dict[str, Any]) -> str:

@@ -19,17 +19,22 @@ RESUME_FIELDS = (
     "checkpoint_every",
     "eval_every",
     "restore_env",
+    "stop_at_return",
+    "time_limit",
+    "rank_timeout",
+    "wandb",
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Config):
-    steps: int = setting(100_000, "Environment steps, over all environments: 100000, 1e5 or 100k.", low=1)
+    steps: int = setting(100_000, "Environment steps, over all environments: 100000, 1e5 or 100k.", low=0)
     seed: int = setting(0, "Determines the whole run.", low=0, high=2**63 - 1)
     num_envs: int = setting(8, "Environments stepped together.", low=1, high=MAX_ENVS)
     workers: int = setting(0, "Processes that share the environments; 0 keeps them in this one.", low=0, high=256)
     env_args: dict[str, Any] = setting({}, "An argument for the environment's constructor; may be repeated.")
     demos: str = setting("", "Demonstrations to start from: a Minari dataset or a robomimic file.")
+    init_from: str = setting("", "A PPO run folder or policy file, whose actor this run starts from.")
     life_loss_ends_episode: bool = setting(False, "In training, treat a lost life (Atari) as a termination.")
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto uses a GPU, if there is one, for camera images.")
@@ -54,3 +59,20 @@ class RunConfig(Config):
     eval_max_steps: int | None = setting(
         None, f"Cap on an evaluation episode. By default the time limit, or else {DEFAULT_STEP_CAP}.", low=1
     )
+
+    stop_at_return: float | None = setting(
+        None,
+        "Finish once an evaluation's mean reaches this; with eval_every 0, a logged training return.",
+        low=-1e38,
+        high=1e38,
+    )
+    time_limit: float | None = setting(
+        None,
+        "Checkpoint and exit after this long, as in 600, 90m or 2h. Each resume gets as long.",
+        above=0,
+        is_duration=True,
+    )
+    rank_timeout: float = setting(
+        1800.0, "Under torchrun, how long a rank waits for a silent one.", low=1, high=1e6, is_duration=True
+    )
+    wandb: str = setting("", "Also log to this Weights & Biases project.")

@@ -1,5 +1,6 @@
 """What a run prints: a live bar on a terminal, and plain lines anywhere else."""
 
+import collections
 import contextlib
 import datetime
 import sys
@@ -11,6 +12,7 @@ from rich.console import Console as RichConsole
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 LINE_SECONDS = 10.0
+_REFRESH_SECONDS = 0.25
 
 
 class Console:
@@ -19,6 +21,7 @@ class Console:
         self._bar: Progress | None = None
         self._total = 0
         self._next_line = 0.0
+        self._marks: collections.deque[tuple[int, float]] = collections.deque(maxlen=40)  # the speed is over these
 
     def say(self, message: str) -> None:
         if not self.quiet:
@@ -49,15 +52,28 @@ class Console:
                 self._bar.stop()
             self._bar = None
 
-    def advance(self, step: int, speed: float, recent_return: float | None) -> None:
-        left = datetime.timedelta(seconds=min(round(max(self._total - step, 0) / speed), 10**9)) if speed else "?"
+    def now_and_then(self, message: str, *, force: bool = False) -> None:
+        if force or time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + LINE_SECONDS
+            self.say(message)
+
+    def advance(self, step: int, seconds: float, recent_return: float | None) -> None:
+        """`seconds` of training have led to `step`."""
+        marks = self._marks
+        if marks and seconds - marks[-1][1] < _REFRESH_SECONDS and step < self._total:
+            return
+        marks.append((step, seconds))
+        first_step, first_time = marks[0] if len(marks) > 1 else (0, 0.0)
+        if step == first_step or seconds <= first_time:
+            return
+        speed = (step - first_step) / (seconds - first_time)
+        left = datetime.timedelta(seconds=min(round(max(self._total - step, 0) / speed), 10**9))
         recent = "-" if recent_return is None else f"{recent_return:.5g}"
         text = f"{step:,}/{self._total:,} | {speed:,.0f} steps/s | {left} left | return {recent}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step, description=text)
-        elif time.monotonic() >= self._next_line or step >= self._total:
-            self._next_line = time.monotonic() + LINE_SECONDS
-            self.say(f"step {text}")
+        else:
+            self.now_and_then(f"step {text}", force=step >= self._total)
 
 
 def _print(message: str, stream: TextIO) -> None:

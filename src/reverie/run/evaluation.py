@@ -85,13 +85,14 @@ def play_episodes(
     )
 
 
-def _require_fit(policy: PolicyModule, pool: EnvPool) -> None:
-    def summary(owner: PolicyModule | EnvPool) -> str:
-        shapes = {key: shape for key, (shape, _) in owner.observation_layout.arrays.items()}
-        return f"observations {shapes} and {owner.action_layout}"
+def spaces_of(owner: PolicyModule | EnvPool) -> str:
+    shapes = {key: shape for key, (shape, _) in owner.observation_layout.arrays.items()}
+    return f"observations {shapes} and {owner.action_layout}"
 
-    if summary(policy) != summary(pool):
+
+def _require_fit(policy: PolicyModule, pool: EnvPool) -> None:
+    if spaces_of(policy) != spaces_of(pool):
         raise InputError(
-            f"The policy was trained on {summary(policy)}, but {pool.source.name} has {summary(pool)}. "
+            f"The policy was trained on {spaces_of(policy)}, but {pool.source.name} has {spaces_of(pool)}. "
             "Use an environment with the same spaces."
         )

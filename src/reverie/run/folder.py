@@ -6,9 +6,11 @@ import json
 import os
 import platform
 import re
+import uuid
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import filelock
 import torch
@@ -18,6 +20,7 @@ from reverie.core.limits import machine_memory
 from reverie.run.config_file import decode_text
 from reverie.run.files import FORMAT_VERSION, PARTIAL_SUFFIX, check_version, write_atomically
 from reverie.run.plan import Plan, read_plan
+from reverie.run.policy_file import POLICY_NAME
 
 _LOCK = ".lock"
 _PACKAGES = ("reverie", "numpy", "numba", "scipy", "gymnasium", "mujoco", "ale-py", "minatar", "minigrid")
@@ -30,11 +33,15 @@ class RunFolder:
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.csv"
         self.evaluations = self.path / "evaluations.csv"
+        self.cloning = self.path / "cloning.csv"
         self.events = self.path / "events.out.tfevents.reverie"
-        self.policy = self.path / "policy.safetensors"
+        self.policy = self.path / POLICY_NAME
         self.best_policy = self.path / "best.safetensors"
         self.checkpoints = self.path / "checkpoints"
         self.faults = self.path / "faults"
+
+    def checkpoints_of(self, rank: int) -> Path:
+        return self.checkpoints / f"rank-{rank}" if rank else self.checkpoints
 
     @classmethod
     def unused(cls, plan: Plan) -> "RunFolder":
@@ -90,20 +97,36 @@ class RunFolder:
         finally:
             lock.release()
 
+    def _read_record(self) -> dict[str, Any]:
+        """Only a newer version is an error: a run can go on without its record."""
+        with contextlib.suppress(OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError, RecursionError):
+            record: dict[str, Any] = json.loads(decode_text(self.record.read_bytes()))
+            check_version(record, self.record)
+            return record
+        return {}
+
+    def world_size(self) -> int | None:
+        """None where nothing tells."""
+        size = self._read_record().get("world_size")
+        if isinstance(size, int):
+            return size
+        return 1 + len(list(self.checkpoints.glob("rank-*"))) if self.checkpoints.exists() else None
+
+    def identity(self) -> str | None:
+        return self._read_record().get("id")
+
     def read_plan(self) -> Plan:
         self.require_run()
-        # Only a newer version matters here: nothing else in the record is needed to go on.
-        with contextlib.suppress(OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError, RecursionError):
-            check_version(json.loads(decode_text(self.record.read_bytes())), self.record)
+        self._read_record()
         return read_plan(self.config)
 
-    def write_plan(self, plan: Plan, device: torch.device) -> None:
+    def write_plan(self, plan: Plan, device: torch.device, world_size: int) -> None:
         write_atomically(self.config, plan.to_toml().encode())
         if not self.record.exists():
-            write_atomically(self.record, json.dumps(_record(plan, device), indent=2).encode() + b"\n")
+            write_atomically(self.record, json.dumps(_record(plan, device, world_size), indent=2).encode() + b"\n")
 
 
-def _record(plan: Plan, device: torch.device) -> dict[str, object]:
+def _record(plan: Plan, device: torch.device, world_size: int) -> dict[str, object]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -111,7 +134,8 @@ def _record(plan: Plan, device: torch.device) -> dict[str, object]:
     return {
         "format_version": FORMAT_VERSION,
         "agent": plan.kind.name,
-        "world_size": 1,
+        "id": uuid.uuid4().hex[:16],
+        "world_size": world_size,
         "versions": versions,
         "hardware": {
             "system": platform.system(),

@@ -3,7 +3,7 @@
 import io
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -87,25 +87,39 @@ class Logs:
         columns = (*RUN_COLUMNS, *agent_columns, *TIMING_COLUMNS)
         self._metrics = _Table(folder.metrics, columns, marks.get("metrics_rows", 0))
         self._evaluations = _Table(folder.evaluations, EVALUATION_COLUMNS, marks.get("evaluation_rows", 0))
+        self._folder, self._pretraining_rows = folder, marks.get("pretraining_rows", 0)
+        self._pretraining: _Table | None = None  # opened by its first row, which names its columns
+        self.listener: Callable[[str, Row], None] = lambda prefix, row: None
         self._events = _Events(folder.events, marks.get("event_bytes", 0))
 
     def add_metrics(self, row: Row) -> None:
         self._metrics.add(row)
         self._events.add("", row)
+        self.listener("", row)
 
     def add_evaluation(self, row: Row) -> None:
         self._evaluations.add(row)
         self._events.add("evaluation/", row)
+        self.listener("evaluation/", row)
+
+    def add_pretraining(self, row: Row) -> None:
+        self._pretraining = self._pretraining or _Table(self._folder.cloning, list(row), self._pretraining_rows)
+        self._pretraining.add(row)
+        self._pretraining_rows += 1
+
+    def _open_logs(self) -> list[_Appender]:
+        return [log for log in (self._metrics, self._evaluations, self._pretraining, self._events) if log]
 
     def sync(self) -> dict[str, int]:
-        for log in (self._metrics, self._evaluations, self._events):
+        for log in self._open_logs():
             log.sync()
         return {
             "metrics_rows": self._metrics.rows,
             "evaluation_rows": self._evaluations.rows,
+            "pretraining_rows": self._pretraining_rows,
             "event_bytes": self._events.size,
         }
 
     def close(self) -> None:
-        for log in (self._metrics, self._evaluations, self._events):
+        for log in self._open_logs():
             log.file.close()

@@ -1,10 +1,10 @@
 """The one training loop."""
 
-import collections
 import contextlib
 import math
 import shlex
 import time
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,40 +15,67 @@ from reverie.envs.pool import EnvFault, EnvPool
 from reverie.run.checkpoints import CheckpointStore
 from reverie.run.config import CHECKPOINT_SECONDS
 from reverie.run.console import Console
-from reverie.run.evaluation import EvaluationStopped, play_episodes
+from reverie.run.evaluation import Evaluation, EvaluationStopped, play_episodes
 from reverie.run.faults import report_fault
 from reverie.run.folder import RunFolder
-from reverie.run.logs import Logs
+from reverie.run.hooks import Callback, Callbacks, asks_to_stop, wandb_listener
+from reverie.run.logs import Logs, Row
 from reverie.run.plan import Plan
 from reverie.run.policy_file import save_policy
 from reverie.run.process import StopRequest
-from reverie.run.tally import Tally
+from reverie.run.tally import Tally, mean_over_ranks
 
 _TICK_SECONDS = 0.25
-_SPEED_TICKS = 40
+
+
+class _Vote(NamedTuple):
+    """What depends on a clock, a signal or the first rank alone, and so must be agreed between ticks."""
+
+    signal: int
+    reason: str  # to stop early without a signal
+    checkpoint_is_old: bool
+    tick_steps: int
 
 
 class Trainer:
-    """Each duty falls due by the step count alone, so a resumed run does each at the same step."""
+    """Each duty falls due by the step count alone, so a resumed run does each at the same step.
 
-    def __init__(self, plan: Plan, agent: Agent, pool: EnvPool, folder: RunFolder, console: Console) -> None:
+    Every rank steps, learns and checkpoints. Only the first one logs, evaluates and writes policies.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        agent: Agent,
+        pool: EnvPool,
+        folder: RunFolder,
+        console: Console,
+        callbacks: Callbacks,
+        started: float,
+    ) -> None:
         self.plan, self.agent, self.pool, self.folder, self.console = plan, agent, pool, folder, console
+        self.callbacks, self.team = callbacks, agent.setup.team
         self.tally = Tally()
-        self.store = CheckpointStore(folder.checkpoints)
+        self.store = CheckpointStore(folder.checkpoints_of(self.team.rank))
         self.stop = StopRequest()
+        self.logs: Logs | None = None
         self.saved_step: int | None = None
+        self.stop_reason = ""
+        self._deadline = started + (plan.run.time_limit or math.inf)
         self._log_marks: dict[str, int] = {}
         self._needs_reset = list(range(pool.count))
         self._finished_envs: State | None = None
+        self._callback_error: Exception | None = None
         self._saved_at = self._clock = time.monotonic()
-        self._recent: collections.deque[tuple[int, float]] = collections.deque(maxlen=_SPEED_TICKS)
+        self._tick_steps, self._has_stepped = 1, False
 
     def restore(self, state: State) -> None:
         run = self.plan.run
         try:
             self.tally.set_state(state["tally"])
+            self.tally.follow_first_rank(self.team)
             self.agent.set_state(state["agent"])
-            lost = self.pool.restore(state["envs"], replay=run.restore_env == "replay" and self._has_steps_left())
+            lost = self.pool.restore(state["envs"], replay=run.restore_env == "replay" and not self.is_finished())
         except StateMismatch as error:
             raise InputError(
                 f"The checkpoint does not fit {self.folder.config} and its environment: {error}. "
@@ -56,42 +83,60 @@ class Trainer:
             ) from error
         self.saved_step, self._log_marks = self.tally.step, state["logs"]
         # A finished run leaves its environments alone, and its checkpoint with them.
-        self._needs_reset = lost if self._has_steps_left() else []
-        self._finished_envs = None if self._has_steps_left() else state["envs"]
+        self._needs_reset = [] if self.is_finished() else lost
+        self._finished_envs = state["envs"] if self.is_finished() else None
         for index in self._needs_reset:
             self.agent.abandon(index, self.pool.observations)
         if self._needs_reset and run.restore_env == "replay":
             self.console.warn(
-                f"Environments {lost} could not be restored: their seed and actions do not determine the episode, "
-                "or it outgrew the action log. They start new episodes, so this resume is not exact."
+                f"Environments {[self.pool.first + index for index in lost]} could not be restored: their seed and "
+                "actions do not determine the episode, or it outgrew the action log. They start new episodes, so "
+                "this resume is not exact."
             )
 
-    def _has_steps_left(self) -> bool:
-        return self.tally.step < self.plan.run.steps
+    def has_reached_its_return(self) -> bool:
+        run = self.plan.run
+        judged = self.tally.best_return if run.eval_every else self.tally.episode_return
+        return run.stop_at_return is not None and judged is not None and judged >= run.stop_at_return
+
+    def is_finished(self) -> bool:
+        return (
+            self.tally.step >= self.plan.run.steps and not self.agent.needs_pretraining
+        ) or self.has_reached_its_return()
 
     def run(self) -> None:
         try:
-            self.logs = Logs(self.folder, self.agent.metric_names, self._log_marks)
-            with (
-                contextlib.closing(self.logs),
-                self.stop.listening(),
-                self.console.progress(self.tally.step, self.plan.run.steps),
-            ):
+            with contextlib.ExitStack() as stack:
+                if not self.team.rank:
+                    self.logs = stack.enter_context(
+                        contextlib.closing(Logs(self.folder, self.agent.metric_names, self._log_marks))
+                    )
+                    if self.plan.run.wandb:
+                        self.logs.listener = stack.enter_context(
+                            wandb_listener(self.plan, self.folder, self.console.warn)
+                        )
+                stack.enter_context(self.stop.listening())
+                stack.enter_context(self.console.progress(self.tally.step, self.plan.run.steps))
                 try:
                     self._run_to_end()
                 except EnvFault as fault:
+                    fault.index += self.pool.first
                     step = self.tally.step + (fault.index + 1 if fault.episode.length else 0)
                     raise report_fault(fault, self.pool.source, self.folder.faults, step, "environment") from fault
         except RunError as error:
             if self.saved_step is None:
                 raise
             raise RunError(f"{error}\nThe checkpoint at step {self.saved_step} is intact. {self._advice()}") from error
-        if self.stop.signal:
-            self.console.say(f"Stopped, with a checkpoint at step {self.tally.step}. {self._advice()}")
-            self.stop.pass_on()
+        if self.stop.signal or not self.is_finished():
+            reason = f" {self.stop_reason}" if self.stop_reason else ""
+            self.console.say(f"Stopped{reason}, with a checkpoint at step {self.tally.step}. {self._advice()}")
+        if self._callback_error:
+            raise self._callback_error
+        self.stop.pass_on()
 
     def _advice(self) -> str:
-        return f"To go on: reverie resume {shlex.quote(str(self.folder.path))}"
+        command = "reverie" if self.team.size == 1 else f"torchrun --nproc-per-node {self.team.size} -m reverie"
+        return f"To go on: {command} resume {shlex.quote(str(self.folder.path))}"
 
     def _run_to_end(self) -> None:
         run, tally = self.plan.run, self.tally
@@ -101,103 +146,140 @@ class Trainer:
             self._checkpoint()
         else:
             self._save_latest_policy()
-        if self._has_steps_left():
+        if not self.is_finished():
             self.agent.warm_up()
-        self._clock = time.monotonic()
+        self._clock, unsaved = time.monotonic(), False
         while True:
-            finished = not self._has_steps_left()
-            unsaved = tally.step != self.saved_step
             if tally.step >= self._due(tally.logged_step, run.log_every):
-                self.logs.add_metrics(tally.take_row() | self.agent.take_metrics())
-            if tally.step >= self._due(tally.evaluated_step, run.eval_every):
+                self._log_metrics()
+            if self._evaluation_is_due():
                 unsaved = self._evaluate() or unsaved
-            stopping = bool(self.stop.signal)
-            if unsaved and (finished or stopping or self._checkpoint_is_due()):
+            vote = self._agree()
+            ending = self.is_finished() or bool(vote.signal or vote.reason)
+            due = self._due(self.saved_step or 0, run.checkpoint_every)
+            if unsaved and (ending or (vote.checkpoint_is_old if run.checkpoint_every is None else tally.step >= due)):
                 self._checkpoint()
-            self._show_progress()
-            if finished or stopping:
+                unsaved, due = False, self._due(tally.step, run.checkpoint_every)
+            self.console.advance(tally.step, tally.wall_time, tally.episode_return)
+            if ending:
                 return
-            self._collect(
-                until=min(
-                    self._due(tally.logged_step, run.log_every),
-                    self._due(tally.evaluated_step, run.eval_every),
-                    self._due(self.saved_step or 0, run.checkpoint_every),
-                    run.steps,
-                )
-            )
+            if self.agent.needs_pretraining:
+                self._pretrain()
+            else:
+                duties = (self._due(tally.logged_step, run.log_every), self._due(tally.evaluated_step, run.eval_every))
+                self._collect(min(*duties, due, run.steps), vote.tick_steps)
+            unsaved = self._has_stepped = True
+            before, self._clock = self._clock, time.monotonic()
+            tally.wall_time += self._clock - before
+
+    def _agree(self) -> _Vote:
+        now = time.monotonic()
+        reason = self.stop_reason or ("by the time limit" if self._is_out_of_time() else "")
+        votes = self.team.gather(
+            _Vote(self.stop.signal, reason, now - self._saved_at >= CHECKPOINT_SECONDS, self._tick_steps)
+        )
+        self.stop_reason = max(vote.reason for vote in votes)
+        return votes[0]._replace(signal=self.stop.adopt(max(vote.signal for vote in votes)), reason=self.stop_reason)
+
+    def _is_out_of_time(self) -> bool:
+        """Never before the first tick, so that any limit lets a run that is resumed again and again finish."""
+        return self._has_stepped and time.monotonic() >= self._deadline
 
     def _due(self, last: int, every: int | None) -> float:
         """The step at which a duty that was last done at `last` is next due: its period, or the end."""
         total = self.plan.run.steps
         return min((last // every + 1) * every, total) if every and last < total else math.inf
 
-    def _checkpoint_is_due(self) -> bool:
-        every = self.plan.run.checkpoint_every
-        if every is None:
-            return time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
-        return self.tally.step >= self._due(self.saved_step or 0, every)
+    def _evaluation_is_due(self) -> bool:
+        run, tally = self.plan.run, self.tally
+        if tally.pretraining_epochs and not (tally.step or self.agent.needs_pretraining):
+            return bool(run.eval_every) and tally.best_return is None
+        return tally.step >= self._due(tally.evaluated_step, run.eval_every)
 
-    def _collect(self, until: float) -> None:
+    def _collect(self, until: float, tick_steps: int) -> None:
         """Steps until a duty is due or the display should refresh. This is the hot loop."""
         agent, pool, tally, stop, now = self.agent, self.pool, self.tally, self.stop, time.monotonic
-        deadline = now() + _TICK_SECONDS
-        while tally.step < until and not stop.signal and now() < deadline:
+        stride, is_alone, started = pool.count * self.team.size, self.team.size == 1, now()
+        deadline = started + _TICK_SECONDS
+        if not is_alone:  # ranks must leave at the same step, which no clock could promise
+            until = min(until, tally.step + tick_steps * stride)
+        while tally.step < until:
             agent.observe(pool.step(agent.act(pool.observations)))
-            tally.step += pool.count
+            tally.step += stride
             if pool.finished:
                 for index in pool.finished:
                     tally.add(pool.episodes[index])
                 pool.reset_finished()
             agent.update()
-        before, self._clock = self._clock, now()
-        tally.wall_time += self._clock - before
+            if is_alone and (stop.signal or now() >= deadline):
+                break
+        self._tick_steps = min(2 * tick_steps, 1024) if now() < deadline + _TICK_SECONDS else max(tick_steps // 2, 1)
 
-    def _show_progress(self) -> None:
-        tally, recent = self.tally, self._recent
-        if recent and tally.wall_time - recent[-1][1] < _TICK_SECONDS and self._has_steps_left():
-            return
-        recent.append((tally.step, tally.wall_time))
-        first_step, first_time = recent[0] if len(recent) > 1 else (0, 0.0)
-        if tally.wall_time > first_time:
-            speed = (tally.step - first_step) / (tally.wall_time - first_time)
-            self.console.advance(tally.step, speed, tally.episode_return)
+    def _pretrain(self) -> None:
+        self.tally.pretraining_epochs += 1
+        row = {"epoch": self.tally.pretraining_epochs} | mean_over_ranks(self.agent.pretrain(), self.team)
+        if self.logs:
+            self.logs.add_pretraining(row)
+        losses = ", ".join(f"{name} {value:.4g}" for name, value in row.items() if name.endswith("loss"))
+        self.console.now_and_then(f"Cloning, epoch {row['epoch']}: {losses}", force=not self.agent.needs_pretraining)
+
+    def _log_metrics(self) -> None:
+        row = self.tally.take_row(self.team) | mean_over_ranks(self.agent.take_metrics(), self.team)
+        if self.logs:
+            self.logs.add_metrics(row)
+            self._call(self.callbacks.on_metrics, row)
+
+    def _call(self, callback: Callback | None, row: Row) -> None:
+        try:
+            if asks_to_stop(callback, row):
+                self.stop_reason = "by a callback"
+        except Exception as error:  # raised again once there is a checkpoint
+            self.stop_reason, self._callback_error = "by an error in a callback", error
 
     def _evaluate(self) -> bool:
-        """Returns False if a signal cut it short; it is then still due when the run resumes."""
-        run, tally, source = self.plan.run, self.tally, self.pool.source
-        try:
-            # Made afresh, so that no evaluation depends on the ones before it.
-            with EnvPool(source, min(run.eval_episodes, run.num_envs), workers=run.workers) as pool:
-                result = play_episodes(
-                    self.agent.policy,
-                    pool,
-                    episodes=run.eval_episodes,
-                    seed=run.seed,
-                    max_steps=run.eval_max_steps,
-                    should_stop=lambda: bool(self.stop.signal),
-                )
-        except EvaluationStopped:
-            return False
-        except (EnvFault, InputError) as error:
-            self._checkpoint()  # training itself is sound up to here
-            if isinstance(error, EnvFault):
-                raise report_fault(error, source, self.folder.faults, tally.step, "evaluation environment") from error
-            raise RunError(f"Cannot evaluate, which --eval-every 0 turns off: {error}") from error
-        tally.evaluated_step = tally.step
-        if is_best := tally.best_return is None or result.mean_return >= tally.best_return:
-            tally.best_return = result.mean_return
-            save_policy(self.folder.best_policy, self.plan.kind.name, self.agent.policy, tally.step)
-        self.logs.add_evaluation(
-            {
+        """Returns False if a signal or the time limit cut it short; it is then still due when the run resumes."""
+        tally, result = self.tally, self._play() if self.logs else None
+        if self.logs and result:
+            if is_best := tally.best_return is None or result.mean_return >= tally.best_return:
+                tally.best_return = result.mean_return
+                save_policy(self.folder.best_policy, self.plan.kind.name, self.agent.policy, tally.step)
+            tally.evaluated_step = tally.step
+            row = {
                 "step": tally.step,
                 "mean_return": result.mean_return,
                 "std_return": float(np.std(result.returns)),
                 "mean_length": float(np.mean(result.lengths)),
                 "success_rate": result.success_rate,
             }
-        )
-        self.console.say(f"Evaluation at step {tally.step:,}: {result.mean_return:.5g}{' (best)' * is_best}")
-        return True
+            self.logs.add_evaluation(row)
+            self.console.say(f"Evaluation at step {tally.step:,}: {result.mean_return:.5g}{' (best)' * is_best}")
+            self._call(self.callbacks.on_evaluation, row)
+        tally.follow_first_rank(self.team)
+        return not self._evaluation_is_due()
+
+    def _play(self) -> Evaluation | None:
+        run, source = self.plan.run, self.pool.source
+        try:
+            # Made afresh, so that no evaluation depends on the ones before it.
+            with EnvPool(source, min(run.eval_episodes, run.num_envs), workers=run.workers) as pool:
+                return play_episodes(
+                    self.agent.policy,
+                    pool,
+                    episodes=run.eval_episodes,
+                    seed=run.seed,
+                    max_steps=run.eval_max_steps,
+                    should_stop=lambda: bool(self.stop.signal) or (self._is_out_of_time() and not self.is_finished()),
+                )
+        except EvaluationStopped:
+            return None
+        except (EnvFault, InputError) as error:
+            if self.team.size == 1:
+                self._checkpoint()  # training itself is sound up to here
+            if isinstance(error, EnvFault):
+                raise report_fault(
+                    error, source, self.folder.faults, self.tally.step, "evaluation environment"
+                ) from error
+            raise RunError(f"Cannot evaluate, which --eval-every 0 turns off: {error}") from error
 
     def _checkpoint(self) -> None:
         if not all(weight.isfinite().all() for weight in self.agent.policy.parameters()):
@@ -206,12 +288,14 @@ class Trainer:
             "tally": self.tally.get_state(),
             "agent": self.agent.get_state(),
             "envs": self._finished_envs or self.pool.get_state(),
-            "logs": self.logs.sync(),
+            "logs": self.logs.sync() if self.logs else {},
         }
-        self.store.save(self.tally.step, state)
+        self.store.save(self.tally.step, state, number=self.tally.step + self.tally.pretraining_epochs)
+        self.team.gather(None)  # it is whole only once every rank has written its part
         self.saved_step = self.tally.step
         self._save_latest_policy()
         self._saved_at = time.monotonic()
 
     def _save_latest_policy(self) -> None:
-        save_policy(self.folder.policy, self.plan.kind.name, self.agent.policy, self.tally.step)
+        if not self.team.rank:
+            save_policy(self.folder.policy, self.plan.kind.name, self.agent.policy, self.tally.step)

@@ -20,6 +20,7 @@ from reverie.nn.layers import seeded_torch
 from reverie.run.checkpoints import contiguous
 from reverie.run.files import FORMAT_VERSION, check_version, write_atomically
 
+POLICY_NAME = "policy.safetensors"
 # All in one entry: safetensors writes several in no fixed order, and equal policies should be equal files.
 _HEADER_KEY = "reverie"
 

@@ -35,15 +35,23 @@ def pick_threads(layout: ObservationLayout) -> int:
     return min(cores, torch.get_num_threads(), MAX_AUTOMATIC_THREADS) if _is_heavy(layout) else 1
 
 
-@contextlib.contextmanager
-def thread_limit(threads: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        with threadpoolctl.threadpool_limits(threads, user_api="blas"):
-            yield
-    finally:
-        torch.set_num_threads(before)
+class thread_limit:
+    """Limits PyTorch and every BLAS that is loaded by now. Entering it again costs only microseconds."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+        self._pools = [(torch.get_num_threads, torch.set_num_threads)]
+        self._pools += [(library.get_num_threads, library.set_num_threads) for library in libraries]
+
+    def __enter__(self) -> None:
+        self._before = [(set_count, count) for get, set_count in self._pools if (count := get()) != self._threads]
+        for set_count, _ in self._before:
+            set_count(self._threads)
+
+    def __exit__(self, *_: object) -> None:
+        for set_count, count in self._before:
+            set_count(count)
 
 
 class StopRequest:
@@ -69,6 +77,11 @@ class StopRequest:
             raise KeyboardInterrupt
         if not self.signal:
             self.signal, self._requested_at = number, time.monotonic()
+
+    def adopt(self, number: int) -> int:
+        """Takes on a signal that the ranks have agreed on, and returns it."""
+        self.signal = self.signal or number
+        return number
 
     def pass_on(self) -> None:
         if self.signal == signal.SIGINT:

@@ -1,12 +1,25 @@
 """What a run has done so far."""
 
+import statistics
+
 from reverie.core.state import Stateful
 from reverie.envs.episode import Episode
+from reverie.nn.team import Team
+
+
+def mean_over_ranks(metrics: dict[str, float], team: Team) -> dict[str, float]:
+    if team.size == 1:
+        return metrics
+    parts = team.gather(metrics)
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: statistics.fmean(part[name] for part in parts if name in part) for name in names}
 
 
 class Tally(Stateful):
+    optional = ("pretraining_epochs",)
+
     def __init__(self) -> None:
-        self.step = 0
+        self.step = self.pretraining_epochs = 0
         self.wall_time = 0.0
         self.episodes = 0
         self.logged_step, self.logged_time = 0, 0.0
@@ -20,7 +33,6 @@ class Tally(Stateful):
         self.unlogged = {"episodes": 0, "return": 0.0, "length": 0, "successes": 0}
 
     def add(self, episode: Episode) -> None:
-        self.episodes += 1
         self.unlogged["episodes"] += 1
         self.unlogged["return"] += float(episode.total_reward)
         self.unlogged["length"] += episode.length
@@ -28,8 +40,15 @@ class Tally(Stateful):
             self.reports_success = True
             self.unlogged["successes"] += episode.success
 
-    def take_row(self) -> dict[str, float | None]:
+    def follow_first_rank(self, team: Team) -> None:
+        """It alone evaluates."""
+        self.evaluated_step, self.best_return = team.gather((self.evaluated_step, self.best_return))[0]
+
+    def take_row(self, team: Team) -> dict[str, float | None]:
+        sums, reports = zip(*team.gather((self.unlogged, self.reports_success)), strict=True)
+        self.unlogged, self.reports_success = {name: sum(part[name] for part in sums) for name in sums[0]}, any(reports)
         if count := self.unlogged["episodes"]:
+            self.episodes += int(count)
             self.episode_return = self.unlogged["return"] / count
             self.episode_length = self.unlogged["length"] / count
             self.success_rate = self.unlogged["successes"] / count if self.reports_success else None

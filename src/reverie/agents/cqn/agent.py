@@ -16,7 +16,7 @@ from reverie.agents.off_policy import OffPolicyAgent
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.observations import Observations
-from reverie.core.seeds import derive_generator, derive_seed
+from reverie.core.seeds import derive_seed
 from reverie.core.transition import Transition
 from reverie.maths import zoom
 from reverie.maths.schedules import ramp
@@ -51,9 +51,10 @@ class CQN(OffPolicyAgent):
             self.demos = self._new_replay(setup.actions.size + 1, config.demo_buffer_size, envs=1)
         # In this order, the weights that decay lie together, and so do the critic's.
         encoder, critic, target = map(_split_by_decay, (self.policy.encoder, self.policy.critic, self.policy.target))
-        self.optimiser = FlatAdam([encoder[0], critic[0], critic[1], encoder[1]], eps=1e-8)
+        encoder[0][:] = [weight for weight in encoder[0] if weight.requires_grad]  # a user's frozen ones must not decay
+        self.optimiser = FlatAdam([encoder[0], critic[0], critic[1], encoder[1]], eps=1e-8, team=setup.team)
         self.target_weights = flatten([*target[0], *target[1]])
-        self.generator = derive_generator(setup.seed, "cqn")
+        self.generator = setup.generator("cqn")
         self.episode_lengths = np.zeros(setup.num_envs, np.int64)
         self.successes_added = 0
         self.stored_actions = np.zeros((setup.num_envs, setup.actions.size + 1), np.float32)
@@ -109,6 +110,9 @@ class CQN(OffPolicyAgent):
         actions = zoom.snap(actions, self.config.levels, self.config.bins)
         self.stored_actions[:, :-1] = actions.cpu().numpy()
         return self.policy.to_rows(actions).cpu().numpy()
+
+    def override(self, actions: np.ndarray) -> None:
+        self.stored_actions[:, :-1] = self.policy.from_rows(self._tensor(actions)).cpu().numpy()
 
     def observe(self, transition: Transition) -> None:
         if self.config.always_bootstrap:

@@ -10,6 +10,7 @@ from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
 from reverie.maths.zoom import centres_along, zoom_in
+from reverie.nn.custom import CustomEncoder
 from reverie.nn.encoders import Encoder, Tensors
 from reverie.nn.layers import initialise_orthogonally
 
@@ -112,7 +113,11 @@ class CQNPolicy(SupportedPolicy):
                 f"cqn needs continuous actions, but this environment has discrete ones ({actions}). "
                 "Use rainbow, or ppo for a mix."
             )
-        self.encoder = Encoder(observations, f"cqn_{config.image_encoder}", stack=config.frame_stack, centred=True)
+        self.encoder = (
+            CustomEncoder(config.encoder, observations, stack=config.frame_stack)
+            if config.encoder
+            else Encoder(observations, f"cqn_{config.image_encoder}", stack=config.frame_stack, centred=True)
+        )
         initialise_orthogonally(self.encoder, math.sqrt(2))
         self.critic = Critic(config, self.encoder.part_sizes, actions.size)
         self.target = copy.deepcopy(self.critic).requires_grad_(False)

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
+from reverie.agents.ppo.imitation_config import ImitationConfig
 from reverie.agents.rnd_config import RNDConfig
 from reverie.core.config import setting
 from reverie.core.errors import InputError
@@ -8,8 +9,22 @@ from reverie.maths.schedules import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(RNDConfig):
+class PPOConfig(RNDConfig, ImitationConfig):
     """Proximal Policy Optimization: on-policy, for discrete, continuous and mixed actions."""
+
+    network_fields: ClassVar[tuple[str, ...]] = (
+        "hidden_sizes",
+        "activation",
+        "distribution",
+        "state_dependent_std",
+        "log_std_init",
+        "normalize_observations",
+        "encoder",
+        "image_encoder",
+        "image_features",
+        "frame_stack",
+        "crop_size",
+    )
 
     n_steps: int = setting(128, "Steps taken in each environment between updates.", low=1)
     batch_size: int = setting(128, "Rows in a minibatch; an epoch's last one may be smaller.", low=1)
@@ -51,6 +66,7 @@ class PPOConfig(RNDConfig):
     state_dependent_std: bool = setting(False, "The network gives the log-std; otherwise it is a parameter.")
     log_std_init: float = setting(0.0, "Starting log-std, where 1 is half an action's range.", low=-10, high=2)
 
+    encoder: str = setting("", "An encoder of your own, by the name that it was registered under.")
     image_encoder: Literal["auto", "nature", "robot", "small", "grid", "flatten"] = setting(
         "auto", "The CNN for each image; auto picks by its size."
     )

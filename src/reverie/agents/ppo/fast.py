@@ -20,7 +20,7 @@ class FastPath:
     scan = staticmethod(linear_scan)
 
     def __init__(self, policy: ActorCritic, optimiser: FlatAdam, rollout: Rollout) -> None:
-        self.rollout, self.config = rollout, policy.config
+        self.rollout, self.config, self.optimiser = rollout, policy.config, optimiser
         self.adam = adam_arrays(optimiser)
         head, table = policy.actor_head, mlp.LayerTable()
         hidden = add_mlp(table, optimiser, policy.torso.mlp, mlp.NETWORK_INPUT)
@@ -101,6 +101,9 @@ class FastPath:
 
     def train_epoch(self, epoch: Epoch) -> np.ndarray:
         stats = np.zeros((len(epoch.with_actor), ppo.GRADIENT_NORM + 1))
+        if self.optimiser.team.size > 1:
+            self._train_with_other_ranks(epoch, stats)
+            return stats
         ppo.train_epoch(
             self.adam,
             self.network,
@@ -115,3 +118,15 @@ class FastPath:
             stats,
         )
         return stats
+
+    def _train_with_other_ranks(self, epoch: Epoch, stats: np.ndarray) -> None:
+        """The fused loop, opened up so that gradients can be averaged before each step."""
+        adam, size, objective = self.adam, self.config.batch_size, self.objective(epoch.clip_range)
+        rates = (epoch.actor_rate, epoch.critic_rate, self.config.max_grad_norm)
+        for index, with_actor in enumerate(epoch.with_actor.tolist()):
+            rows = epoch.order[index * size : (index + 1) * size]
+            ppo.compute_gradients(
+                adam.weights, adam.gradients, self.network, self.batch, rows, objective, with_actor, stats[index]
+            )
+            self.optimiser.team.average(self.optimiser.gradients)
+            stats[index, ppo.GRADIENT_NORM] = ppo.clip_and_step(adam, with_actor, *rates)

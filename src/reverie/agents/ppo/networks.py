@@ -12,6 +12,7 @@ from reverie.core.actions import ActionLayout
 from reverie.core.observations import VECTOR, ObservationLayout
 from reverie.nn.augmentation import centre_crop, random_crop
 from reverie.nn.cnns import initialise_centre_taps
+from reverie.nn.custom import CustomEncoder
 from reverie.nn.distributions import ActionDistribution, ActionHead, draw_noise
 from reverie.nn.encoders import Encoder, Tensors
 from reverie.nn.layers import MLP, initialise_orthogonally
@@ -21,16 +22,20 @@ from reverie.nn.normalizers import ObservationNormalizer, ValueScale
 class Torso(nn.Module):
     def __init__(self, config: PPOConfig, layout: ObservationLayout) -> None:
         super().__init__()
-        self.encoder = Encoder(
-            layout,
-            config.image_encoder,
-            stack=config.frame_stack,
-            crop=config.crop_size,
-            features=config.image_features,
+        self.encoder = (
+            CustomEncoder(config.encoder, layout, stack=config.frame_stack, crop=config.crop_size)
+            if config.encoder
+            else Encoder(
+                layout,
+                config.image_encoder,
+                stack=config.frame_stack,
+                crop=config.crop_size,
+                features=config.image_features,
+            )
         )
         self.mlp = MLP(self.encoder.size, config.hidden_sizes, config.activation)
         initialise_orthogonally(self, math.sqrt(2))
-        if config.image_encoder == "robot":
+        if config.image_encoder == "robot" and not config.encoder:
             initialise_centre_taps(self)
 
     def forward(self, inputs: Tensors) -> Tensor:

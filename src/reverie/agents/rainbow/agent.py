@@ -19,7 +19,7 @@ from reverie.agents.rnd import RND, RND_METRICS
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.observations import Observations
-from reverie.core.seeds import derive_generator, derive_seed
+from reverie.core.seeds import derive_seed
 from reverie.core.transition import Transition
 from reverie.maths.schedules import ramp
 from reverie.memory.replay import Replay
@@ -42,10 +42,10 @@ class Rainbow(OffPolicyAgent):
         super().__init__(config, setup, action_size=1, alpha=config.priority_alpha if config.prioritized else 0.0)
         self.target = copy.deepcopy(network).requires_grad_(False)
         self.target_weights = flatten(list(self.target.parameters()))
-        self.optimiser = FlatAdam([network.parameters()], eps=config.adam_eps)
+        self.optimiser = FlatAdam([network.parameters()], eps=config.adam_eps, team=setup.team)
         self.exploration = make_exploration(config, network.options, setup.num_envs)
         self.rnd = RND(config, setup) if config.rnd else None
-        self.generator = derive_generator(setup.seed, "rainbow")
+        self.generator = setup.generator("rainbow")
         self.option_rows = self.policy.option_rows.cpu().numpy()
         self.noise_size, self.no_noise = network.noise_size, np.zeros((3, 0), np.float32)
 
@@ -103,6 +103,10 @@ class Rainbow(OffPolicyAgent):
                 raise diverged("a Q-value")
             self.chosen = self.exploration.choose(q_values, self.progress, self.generator)
         return self.option_rows.take(self.chosen, axis=0)
+
+    def override(self, actions: np.ndarray) -> None:
+        self.chosen = self.policy.options_of(actions)
+        self.exploration.penalties[:] = 0  # it was not the policy's choice
 
     def observe(self, transition: Transition) -> None:
         clipped = self._clipped(transition.reward)

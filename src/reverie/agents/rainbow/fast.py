@@ -12,17 +12,21 @@ from reverie.agents.rainbow.reference import UPDATE_METRICS, Draws
 from reverie.core.observations import Observations
 from reverie.kernels import adam, mlp, noisy, q_learning
 from reverie.memory.replay import Batch
+from reverie.nn.custom import CustomEncoder
 from reverie.nn.flat import FlatAdam
 from reverie.nn.noisy import NoisyLinear
 
 
 def obstacle(policy: QPolicy) -> str:
+    if isinstance(policy.network.encoder, CustomEncoder):
+        return "the encoder is your own"
     return "D2RL has no kernel" if policy.config.d2rl else encoder_obstacle(policy.network.encoder)
 
 
 class FastPath:
     def __init__(self, policy: QPolicy, target_weights: Tensor, optimiser: FlatAdam, num_envs: int) -> None:
-        self.config, network = policy.config, policy.network
+        self.config, self.optimiser, network = policy.config, optimiser, policy.network
+        assert not isinstance(network.encoder, CustomEncoder)
         self.adam, self.target_weights = adam_arrays(optimiser), target_weights.numpy()
         rows = max(self.config.batch_size, num_envs)
         self.encoder = CompiledEncoder(network.encoder, policy.normalizer, optimiser, rows)
@@ -92,6 +96,7 @@ class FastPath:
         adam.clip_and_step(*self.adam._replace(bounds=self.adam.bounds[:1]), 0.0, 0.0)  # no groups
 
     def step(self, learning_rate: float) -> float:
+        self.optimiser.team.average(self.optimiser.gradients)
         return adam.clip_and_step(*self.adam, self.config.max_grad_norm, learning_rate)
 
 

@@ -11,6 +11,7 @@ from reverie.agents.rainbow.config import RainbowConfig
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
+from reverie.nn.custom import CustomEncoder
 from reverie.nn.encoders import Encoder, Tensors
 from reverie.nn.noisy import NoisyLinear, share_out_noise
 
@@ -50,7 +51,11 @@ class QNetwork(nn.Module):
         sigma = config.noisy_sigma if config.noisy else None
         impala = {"width": config.impala_width, "largest_side": config.impala_pooling}
         cnn_options = impala if config.image_encoder == "impala" else {}
-        self.encoder = Encoder(layout, config.image_encoder, stack=config.frame_stack, cnn_options=cnn_options)
+        self.encoder = (
+            CustomEncoder(config.encoder, layout, stack=config.frame_stack)
+            if config.encoder
+            else Encoder(layout, config.image_encoder, stack=config.frame_stack, cnn_options=cnn_options)
+        )
         self.trunk = Stream(self.encoder.size, config.hidden_sizes, 0, sigma, dense=False)
         sizes = (config.d2rl_width,) * D2RL_LAYERS if config.d2rl else config.stream_sizes
         self.advantage = Stream(self.trunk.size, sizes, options * self.atoms, sigma, config.d2rl)

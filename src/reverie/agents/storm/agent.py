@@ -19,7 +19,7 @@ from reverie.agents.storm.world_model import WorldLosses
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.observations import VECTOR, Observations
-from reverie.core.seeds import derive_generator, derive_seed
+from reverie.core.seeds import derive_seed
 from reverie.core.transition import Transition
 from reverie.memory.replay import Replay
 from reverie.memory.sequences import draw_contexts, draw_windows
@@ -45,11 +45,13 @@ class STORM(Agent):
             self.policy = policy = STORMPolicy(config, setup.observations, setup.actions).to(setup.device)
         self.slow_critic = copy.deepcopy(policy.critic).requires_grad_(False)
         self.slow_weights = flatten(list(self.slow_critic.parameters()))
-        self.world_optimiser = FlatAdam([policy.world.parameters()], eps=1e-8)
-        self.optimiser = FlatAdam([itertools.chain(policy.critic.parameters(), policy.actor.parameters())], eps=1e-5)
+        self.world_optimiser = FlatAdam([policy.world.parameters()], eps=1e-8, team=setup.team)
+        self.optimiser = FlatAdam(
+            [itertools.chain(policy.critic.parameters(), policy.actor.parameters())], eps=1e-5, team=setup.team
+        )
         self.percentiles = torch.zeros(2, device=setup.device)
         self.memory = PolicyMemory(policy, setup.num_envs)
-        self.generator = derive_generator(setup.seed, "storm")
+        self.generator = setup.generator("storm")
         self.steps = self.updates = 0
         self.learning_since: int | None = None
 
@@ -125,7 +127,7 @@ class STORM(Agent):
     def _learn(self) -> None:
         windows, contexts = self.draw_windows(), self.draw_contexts()
         if VECTOR in windows:
-            self.policy.world.codec.normalizer.update(windows[VECTOR].flatten(0, 1))
+            self.policy.world.codec.normalizer.update(windows[VECTOR].flatten(0, 1), self.setup.team)
         with seeded_torch(int(self.generator.integers(2**63)), self.setup.device):
             stats = torch.cat([self.update_world(windows), self.update_agent(contexts)]).cpu().numpy()
         if not np.isfinite(stats).all():
@@ -139,6 +141,9 @@ class STORM(Agent):
         with autocast(device, self.uses_bfloat16):
             losses = world.losses(windows, uniform)
         world.eval()
+        for picture in world.codec.pictures.values():
+            for statistics in filter(Tensor.is_floating_point, [*picture.norms.buffers(), *picture.decoder.buffers()]):
+                self.setup.team.average(statistics)
         norm = self.world_optimiser.descend(losses.world_loss, config.max_grad_norm, config.learning_rate)
         return torch.stack([*losses, norm]).detach()
 
@@ -155,7 +160,9 @@ class STORM(Agent):
         """Moves the running 5th and 95th percentiles towards this batch's, and returns their distance."""
         ordered = returns.flatten().sort().values
         tail = round(0.05 * (len(ordered) - 1))
-        self.percentiles.lerp_(torch.stack([ordered[tail], ordered[-1 - tail]]), 1 - PERCENTILE_DECAY)
+        percentiles = torch.stack([ordered[tail], ordered[-1 - tail]])
+        self.setup.team.average(percentiles)
+        self.percentiles.lerp_(percentiles, 1 - PERCENTILE_DECAY)
         return self.percentiles[1] - self.percentiles[0]
 
     def take_metrics(self) -> dict[str, float]:

@@ -1,18 +1,16 @@
 """From one observation to its latent's logits, and from a latent back to the observation."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.layers import Latents, blocks
-from reverie.core.actions import PLACEHOLDER_BOUND
 from reverie.core.observations import VECTOR, ImagePart, ObservationLayout
 from reverie.core.spaces import path_name
-from reverie.maths.two_hot import symlog
-from reverie.nn.encoders import Tensors
+from reverie.nn.encoders import Tensors, scale_image
 from reverie.nn.normalizers import ObservationNormalizer
 
 LARGEST_GRID = 400  # cells; a larger image is a picture, and gets a CNN
@@ -24,11 +22,10 @@ def is_binary(image: ImagePart) -> bool:
     return image.dtype.kind == "u" and image.bounds == (0, 1)
 
 
-def _scaled(image: ImagePart, values: Tensor) -> Tensor:
-    low, high = image.bounds
-    if not -PLACEHOLDER_BOUND < low < high < PLACEHOLDER_BOUND:
-        return symlog(values.float())
-    return (values.float() - low) / (high - low) if low else values / high
+def _folded(convolution: Any, norm: Any) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one convolution that does what both do in evaluation mode."""
+    scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+    return convolution.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
 
 
 class PictureCodec(nn.Module):
@@ -58,8 +55,8 @@ class PictureCodec(nn.Module):
 
     def prepare(self, frames: Tensor) -> Tensor:
         if self.is_resized:
-            return (self.down_rows.T @ _scaled(self.image, frames) @ self.down_columns).float()
-        return _scaled(self.image, frames)
+            return (self.down_rows.T @ scale_image(self.image, frames) @ self.down_columns).float()
+        return scale_image(self.image, frames)
 
     def encode(self, pixels: Tensor) -> Tensor:
         maps = pixels.contiguous(memory_format=torch.channels_last)
@@ -69,12 +66,7 @@ class PictureCodec(nn.Module):
 
     def encode_frozen(self, frames: Tensor) -> Tensor:
         """`encode(prepare(frames))` in evaluation mode, with each norm folded into its convolution."""
-        layers = [
-            fuse_conv_bn_weights(
-                conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-            )  # type: ignore[arg-type]
-            for conv, norm in zip(self.convolutions, self.norms, strict=True)
-        ]
+        layers = [_folded(*pair) for pair in zip(self.convolutions, self.norms, strict=True)]
         features = []
         for part in frames.split(_CACHED_FRAMES if frames.is_cpu else len(frames)):
             maps = self.prepare(part).contiguous(memory_format=torch.channels_last)
@@ -112,7 +104,9 @@ class Codec(nn.Module):
 
     def _prepare_flat(self, observations: Tensors) -> Tensors:
         return {
-            key: self.normalizer(observations[key]) if key == VECTOR else _scaled(self.grids[key], observations[key])
+            key: self.normalizer(observations[key])
+            if key == VECTOR
+            else scale_image(self.grids[key], observations[key])
             for key in self.flat_shapes
         }
 

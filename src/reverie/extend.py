@@ -1,0 +1,36 @@
+"""What is needed to bring an encoder or an agent of one's own. See docs/extending.md."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from reverie.agents.base import Agent, PolicyModule, Setup
+from reverie.agents.registry import AGENTS, BUILT_IN, CustomKind
+from reverie.core.config import Config, setting
+from reverie.core.errors import InputError
+from reverie.core.transition import Transition
+from reverie.nn.custom import FACTORIES, EncoderFactory
+
+__all__ = ["Agent", "Config", "PolicyModule", "Setup", "Transition", "register_agent", "register_encoder", "setting"]
+
+
+def register_encoder(name: str, factory: EncoderFactory) -> None:
+    """Makes `encoder=name` work for ppo, rainbow and cqn.
+
+    `factory` takes each input's shape by key (`vector`, `image0`...), and returns a module that maps
+    a dict of such batches to [batch, features].
+    """
+    FACTORIES[name] = factory
+
+
+def register_agent(
+    name: str,
+    config: type[Config],
+    agent: type[Agent],
+    policy: type[PolicyModule],
+    defaults: Mapping[str, Any] | None = None,
+) -> None:
+    """Makes `name` an agent like the others. `defaults` are its one preset, such as `{"num_envs": 4}`."""
+    if name in BUILT_IN or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+        raise InputError(f"An agent's name must be new, and one lower-case word, got '{name}'.")
+    AGENTS[name] = CustomKind(name, config, "", "", agent, policy, dict(defaults or {}))

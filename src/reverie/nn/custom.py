@@ -1,0 +1,54 @@
+"""Encoders that users bring."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from reverie.core.errors import InputError, describe, suggest
+from reverie.core.observations import ObservationLayout
+from reverie.nn.encoders import Tensors, scale_image, to_tensors
+
+EncoderFactory = Callable[[dict[str, tuple[int, ...]]], nn.Module]
+FACTORIES: dict[str, EncoderFactory] = {}
+
+
+class CustomEncoder(nn.Module):
+    """Stands in for `Encoder`. Its weights start as its factory made them."""
+
+    keeps_its_weights = True
+
+    def __init__(self, name: str, layout: ObservationLayout, *, stack: int, crop: int = 0) -> None:
+        super().__init__()
+        if name not in FACTORIES:
+            raise InputError(
+                f"Unknown encoder '{name}'.{suggest(name, FACTORIES)} Import the file that registers it, "
+                "or pass that file with --plugin."
+            )
+        self.name, self.layout = name, layout
+        blank = to_tensors(layout.zeros(2, stack=stack), torch.device("cpu"))
+        blank |= {image.key: blank[image.key][..., :crop, :crop] for image in layout.images if crop}
+        try:
+            self.module = FACTORIES[name]({key: tuple(rows.shape[1:]) for key, rows in blank.items()}).eval()
+            with torch.no_grad():
+                shape = tuple(self(blank).shape)
+        except Exception as error:
+            raise InputError(f"The encoder '{name}' failed on blank observations: {describe(error)}") from error
+        if len(shape) != 2 or shape[0] != 2:
+            raise InputError(f"The encoder '{name}' must return [batch, features], but gave {shape} for a batch of 2.")
+        self.size, self.part_sizes = shape[1], [shape[1]]
+
+    def train(self, mode: bool = True) -> "CustomEncoder":
+        """Dropout and batch statistics would make PPO's ratios and a resumed run differ."""
+        return super().train(False)
+
+    def forward(self, observations: Tensors) -> Tensor:
+        return self.module(
+            observations | {image.key: scale_image(image, observations[image.key]) for image in self.layout.images}
+        )
+
+    def parts(self, observations: Tensors) -> list[Tensor]:
+        return [self(observations)]
+
+    def describe(self) -> list[str]:
+        return [f"observation -> your encoder '{self.name}', {self.size} features"]
