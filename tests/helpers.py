@@ -1,6 +1,7 @@
 import csv
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -148,3 +149,16 @@ def collect(agent, pool, steps, *, learn=False):
         pool.reset_finished()
         if learn:
             agent.update()
+
+
+def rows_in(run):
+    path = Path(run) / "metrics.csv"
+    return path.read_text().count("\n") - 1 if path.exists() else 0
+
+
+def wait_for_rows(child, run, rows):
+    deadline = time.monotonic() + 240
+    while rows_in(run) < rows:
+        assert child.poll() is None, child.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)

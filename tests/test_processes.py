@@ -13,7 +13,20 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import COMMAND, SMALL, assert_same_run, cli, flags, process, suited, table, toy, train, weights
+from helpers import (
+    COMMAND,
+    SMALL,
+    assert_same_run,
+    cli,
+    flags,
+    process,
+    suited,
+    table,
+    toy,
+    train,
+    wait_for_rows,
+    weights,
+)
 
 import reverie
 
@@ -48,23 +61,10 @@ def start(*words):
     return subprocess.Popen([*COMMAND, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def rows_in(run):
-    path = Path(run) / "metrics.csv"
-    return path.read_text().count("\n") - 1 if path.exists() else 0
-
-
-def wait_for_rows(child, run, rows):
-    deadline = time.monotonic() + 240
-    while rows_in(run) < rows:
-        assert child.poll() is None, child.communicate()
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
 @pytest.mark.parametrize("agent", SMALL)
 def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(agent):
     settings = SMALL[agent] | {"steps": 12_000, "log_every": 100, "checkpoint_every": 170, "eval_every": 2500}
-    if agent == "cqn":  # its steps take longer
+    if agent in ("cqn", "storm"):  # their steps take longer
         settings |= {"steps": 2400, "log_every": 20, "eval_every": 500, "eval_max_steps": 20}
     words = ["train", agent, suited(agent)[0], "--num-envs", 2, *flags(settings), "--out", "killed"]
     chance = random.Random(0)

@@ -1,11 +1,27 @@
 """Deep reinforcement learning that is right, fast, and never loses a run."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from reverie.core.errors import InputError, ReverieError, RunError
 
 if TYPE_CHECKING:
-    from reverie.api import Learner, Policy, Run, dream, evaluate, load, make_env, online, record, resume, train
+    from reverie.analysis.report import report
+    from reverie.api import (
+        Learner,
+        Policy,
+        Run,
+        dream,
+        evaluate,
+        export,
+        load,
+        make_env,
+        online,
+        record,
+        resume,
+        sweep,
+        train,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,21 +33,22 @@ __all__ = [
     "RunError",
     "dream",
     "evaluate",
+    "export",
     "load",
     "make_env",
     "online",
     "record",
+    "report",
     "resume",
+    "sweep",
     "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `--help` and environment workers start without torch.
+    # Imported on first use, so that `--help`, reports and environment workers start without torch.
     if name in __all__:
-        from reverie import api
-
-        return getattr(api, name)
+        return getattr(importlib.import_module("reverie.analysis.report" if name == "report" else "reverie.api"), name)
     raise AttributeError(f"module 'reverie' has no attribute {name!r}")
 
 

@@ -9,6 +9,7 @@ from reverie.core.config import Field, Rule, coerce, fields_of
 from reverie.core.errors import InputError
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvLike, EnvSource, find_env, find_function
+from reverie.exporting.onnx_file import export_policy
 from reverie.run.config import RunConfig
 from reverie.run.console import Console
 from reverie.run.evaluation import Evaluation, play_episodes
@@ -21,8 +22,24 @@ from reverie.run.policy import Policy
 from reverie.run.policy_file import load_policy
 from reverie.run.process import pick_threads, thread_limit
 from reverie.run.record import EXPERT, record_episodes
+from reverie.sweeps.driver import SweepResult, run_sweep
+from reverie.sweeps.file import Sweep
 
-__all__ = ["Learner", "Policy", "Run", "dream", "evaluate", "load", "make_env", "online", "record", "resume", "train"]
+__all__ = [
+    "Learner",
+    "Policy",
+    "Run",
+    "dream",
+    "evaluate",
+    "export",
+    "load",
+    "make_env",
+    "online",
+    "record",
+    "resume",
+    "sweep",
+    "train",
+]
 
 PathLike = str | os.PathLike[str]
 
@@ -147,6 +164,26 @@ def dream(
     with thread_limit(pick_threads(policy.observation_layout)):
         film_dream(policy, _source(RunFolder(run), env, {}), path, Console(quiet=quiet), **options)
     return path
+
+
+def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = False) -> Path:
+    """Writes a run's greedy policy as an ONNX model, after checking it against the original."""
+    policy, path = load_policy(_policy_path(run, best)), Path(out).expanduser()
+    with thread_limit(1):
+        Console(quiet=quiet).say(export_policy(policy, path))
+    return path
+
+
+def sweep(
+    file: PathLike, *, engine: str = "local", jobs: int | None = None, out: PathLike | None = None, quiet: bool = False
+) -> SweepResult:
+    """Runs what is left of a sweep file's runs, `jobs` at a time. `out` stands in for the file's.
+
+    The result has `path`, `finished`, `failed` (why, by folder) and a search's `best` settings.
+    """
+    slots = coerce(Field("jobs", int, None, Rule("", low=1, high=10_000)), jobs)
+    described = Sweep.read(Path(file).expanduser(), None if out is None else Path(out))
+    return run_sweep(described, engine.lower(), slots, Console(quiet=quiet))
 
 
 def record(

@@ -109,6 +109,48 @@ def dream(words: Sequence[str]) -> None:
     reverie.dream(**options)
 
 
+def export(words: Sequence[str]) -> None:
+    """Write a run's policy as an ONNX model."""
+    parser = Parser("reverie export", f"{export.__doc__} It is checked against the original first.")
+    parser.add_argument("run", metavar="DIR", help="The run folder, or a policy file.")
+    parser.add_argument("--out", metavar="FILE.onnx", required=True, help="The model.")
+    parser.add_argument("--best", action="store_true", help=_BEST_HELP)
+    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
+    options = parser.read(words)
+    reverie.export(**options)
+
+
+def sweep(words: Sequence[str]) -> None:
+    """Train every run of a grid or a search."""
+    parser = Parser("reverie sweep", f"{sweep.__doc__} Run again, it skips finished runs and resumes the others.")
+    parser.add_argument("file", metavar="FILE.toml", help="A config file with a [grid], [variants] or [search].")
+    parser.add_argument("--engine", metavar="local|slurm", help="Where the runs go. [local]")
+    parser.add_argument("--jobs", metavar="N", help="Runs at once. By default one for each core, or Slurm's choice.")
+    parser.add_argument("--out", metavar="DIR", help="Stands in for the file's out.")
+    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
+    options = parser.read(words)
+    from reverie.sweeps.driver import require_success
+
+    require_success(reverie.sweep(**options))
+
+
+def report(words: Sequence[str]) -> None:
+    """Compare runs: tables, verdicts, a page and figures."""
+    parser = Parser("reverie report", f"{report.__doc__} Runs may still be going.")
+    parser.add_argument("runs", nargs="+", metavar="DIR", help="Run folders, or folders that hold them.")
+    parser.add_argument(
+        "--out", action="append", metavar="FILE", help="An .html, .csv, .svg, .pdf or .png file; may be repeated."
+    )
+    parser.add_argument(
+        "--score",
+        metavar="final|mean|evaluation",
+        help="The last tenth's or the whole run's training return, or the latest evaluation. [final]",
+    )
+    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
+    options = parser.read(words)
+    reverie.report(*options.pop("runs"), **options)
+
+
 def record(words: Sequence[str]) -> None:
     """Record demonstrations from a trained or scripted policy."""
     parser = Parser("reverie record", f"{record.__doc__} They are written as a Minari dataset.")
@@ -170,4 +212,7 @@ def presets(words: Sequence[str]) -> None:
             print(f"  {preset.name:<20}{preset.description}")
 
 
-COMMANDS = {command.__name__: command for command in (train, resume, evaluate, dream, record, check, presets)}
+COMMANDS = {
+    command.__name__: command
+    for command in (train, resume, evaluate, dream, export, record, sweep, report, check, presets)
+}

@@ -29,17 +29,17 @@ class ActionLayout:
     def __init__(self, space: Space) -> None:
         self.space = space
         self.choices: list[int] = []  # the number of options of each discrete choice
-        self._starts: dict[Path, int] = {}
+        self.starts: dict[Path, int] = {}
         continuous = []
         for path, leaf in leaves(space):
-            if _is_discrete(leaf):
-                self._starts[path] = len(self.choices)
+            if is_discrete(leaf):
+                self.starts[path] = len(self.choices)
                 self.choices += leaf.counts
             else:
                 continuous.append((path, leaf))
         self.size = len(self.choices)
         for path, leaf in continuous:
-            self._starts[path] = self.size
+            self.starts[path] = self.size
             self.size += leaf.size
         self.continuous_size = self.size - len(self.choices)
         outputs = sum(self.choices) + self.continuous_size
@@ -48,7 +48,7 @@ class ActionLayout:
                 f"The action space needs {outputs:,} network outputs; it must need 1 to {MAX_OUTPUTS:,}. "
                 "Split a very large choice into several with MultiDiscrete."
             )
-        self.bounded = np.array([flag for _, leaf in continuous for flag in _scaling(leaf)[2]], bool)
+        self.bounded = np.array([flag for _, leaf in continuous for flag in scaling(leaf)[2]], bool)
         self.decode: Decoder = self._decoder(space, ())
 
     def __str__(self) -> str:
@@ -68,7 +68,7 @@ class ActionLayout:
             low, high = (bound.reshape(-1).astype(np.float64) for bound in (leaf.low, leaf.high))
             # The slack lets a float64 recording of a float32 bound pass.
             wrong = np.abs(values - values.clip(low, high)) > 1e-6 * np.abs(values)
-            if _is_discrete(leaf):
+            if is_discrete(leaf):
                 wrong |= values % 1 != 0
             if wrong.any():
                 step, element = np.argwhere(wrong)[0]
@@ -76,23 +76,23 @@ class ActionLayout:
                     f"{path_name('actions', path)} holds {values[step, element]:g} at step {first_step + step}, "
                     f"outside its space ({leaf}, bounds {low[element]:g} to {high[element]:g})"
                 )
-            centre, scale = (low, np.ones(1)) if _is_discrete(leaf) else _scaling(leaf)[:2]
-            start = self._starts[path]
+            centre, scale = (low, np.ones(1)) if is_discrete(leaf) else scaling(leaf)[:2]
+            start = self.starts[path]
             rows[:, start : start + leaf.size] = (values - centre) / np.where(scale > 0, scale, 1)
         return rows
 
     def _decoder(self, space: Space, path: Path) -> Decoder:
         """A function from a row to a fresh action that lies in `space`."""
         if isinstance(space, Leaf):
-            make = _discrete_decoder if _is_discrete(space) else _continuous_decoder
-            return make(space, self._starts[path])
+            make = _discrete_decoder if is_discrete(space) else _continuous_decoder
+            return make(space, self.starts[path])
         parts = {key: self._decoder(part, (*path, key)) for key, part in space.parts.items()}
         if space.kind == "Tuple":
             return lambda row: tuple(decode(row) for decode in parts.values())
         return lambda row: {key: decode(row) for key, decode in parts.items()}
 
 
-def _is_discrete(leaf: Leaf) -> bool:
+def is_discrete(leaf: Leaf) -> bool:
     if leaf.kind != "Box":
         return True
     return leaf.dtype.kind != "f" and max(leaf.counts, default=0) <= MAX_BOX_CHOICES
@@ -108,7 +108,7 @@ def _discrete_decoder(leaf: Leaf, start: int) -> Decoder:
     return lambda row: (row[span].astype(np.int64) + low).astype(leaf.dtype).reshape(leaf.shape)
 
 
-def _scaling(leaf: Leaf) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def scaling(leaf: Leaf) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Centre, scale and boundedness of each element. A range open at one end starts at -1 or 1."""
     low, high = (bound.reshape(-1).astype(np.float64) for bound in (leaf.low, leaf.high))
     has_low, has_high = low > -PLACEHOLDER_BOUND, high < PLACEHOLDER_BOUND
@@ -120,7 +120,7 @@ def _scaling(leaf: Leaf) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _continuous_decoder(leaf: Leaf, start: int) -> Decoder:
     span, shape, dtype = slice(start, start + leaf.size), leaf.shape, leaf.dtype
-    centre, scale, _ = _scaling(leaf)
+    centre, scale, _ = scaling(leaf)
     is_float = dtype.kind == "f"
     largest = float(np.finfo(dtype).max) if is_float else 2.0**62
     low, high = (bound.reshape(-1).astype(np.float64).clip(-largest, largest) for bound in (leaf.low, leaf.high))

@@ -4,6 +4,7 @@ Flags, config files and Python arguments all pass through `coerce`, so they acce
 """
 
 import dataclasses
+import functools
 import math
 import numbers
 import os
@@ -77,6 +78,11 @@ class Field:
 
 
 def fields_of(config_class: type) -> dict[str, Field]:
+    return dict(_read_fields(config_class))
+
+
+@functools.cache
+def _read_fields(config_class: type) -> dict[str, Field]:
     hints = typing.get_type_hints(config_class)
     found = {}
     for field in dataclasses.fields(config_class):

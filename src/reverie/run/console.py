@@ -33,6 +33,7 @@ class Console:
     @contextlib.contextmanager
     def progress(self, step: int, total: int) -> Iterator[None]:
         self._total, self._next_line = total, 0.0
+        self._marks.clear()
         if self.quiet or not sys.stdout.isatty() or RichConsole().is_dumb_terminal:
             yield
             return
@@ -57,7 +58,7 @@ class Console:
             self._next_line = time.monotonic() + LINE_SECONDS
             self.say(message)
 
-    def advance(self, step: int, seconds: float, recent_return: float | None) -> None:
+    def advance(self, step: int, seconds: float, note: str) -> None:
         """`seconds` of training have led to `step`."""
         marks = self._marks
         if marks and seconds - marks[-1][1] < _REFRESH_SECONDS and step < self._total:
@@ -68,8 +69,7 @@ class Console:
             return
         speed = (step - first_step) / (seconds - first_time)
         left = datetime.timedelta(seconds=min(round(max(self._total - step, 0) / speed), 10**9))
-        recent = "-" if recent_return is None else f"{recent_return:.5g}"
-        text = f"{step:,}/{self._total:,} | {speed:,.0f} steps/s | {left} left | return {recent}"
+        text = f"{step:,}/{self._total:,} | {speed:,.0f} steps/s | {left} left | {note}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step, description=text)
         else:

@@ -160,7 +160,8 @@ class Trainer:
             if unsaved and (ending or (vote.checkpoint_is_old if run.checkpoint_every is None else tally.step >= due)):
                 self._checkpoint()
                 unsaved, due = False, self._due(tally.step, run.checkpoint_every)
-            self.console.advance(tally.step, tally.wall_time, tally.episode_return)
+            recent = "-" if tally.episode_return is None else f"{tally.episode_return:.5g}"
+            self.console.advance(tally.step, tally.wall_time, f"return {recent}")
             if ending:
                 return
             if self.agent.needs_pretraining:

@@ -30,9 +30,12 @@ def pick_device(name: str, layout: ObservationLayout) -> torch.device:
     return torch.device("cuda" if use_gpu else "cpu")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def pick_threads(layout: ObservationLayout) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, torch.get_num_threads(), MAX_AUTOMATIC_THREADS) if _is_heavy(layout) else 1
+    return min(usable_cores(), torch.get_num_threads(), MAX_AUTOMATIC_THREADS) if _is_heavy(layout) else 1
 
 
 class thread_limit:

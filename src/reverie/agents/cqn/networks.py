@@ -82,7 +82,7 @@ class Critic(nn.Module):
 
         Where the bins are worth the same, `tie_bins` picks one, or else the middle one is taken.
         """
-        centres, head = projected[0].new_zeros(len(projected[0]), self.dimensions), self._centred_head()
+        centres, head = projected[0].new_zeros(projected[0].shape[0], self.dimensions), self._centred_head()
         code, q_values = [], []
         for level in range(self.levels):
             value, advantage = self._streams(projected, centres, self.level_codes[level], head)

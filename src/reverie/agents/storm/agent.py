@@ -141,10 +141,10 @@ class STORM(Agent):
         with autocast(device, self.uses_bfloat16):
             losses = world.losses(windows, uniform)
         world.eval()
+        norm = self.world_optimiser.descend(losses.world_loss, config.max_grad_norm, config.learning_rate)
         for picture in world.codec.pictures.values():
             for statistics in filter(Tensor.is_floating_point, [*picture.norms.buffers(), *picture.decoder.buffers()]):
                 self.setup.team.average(statistics)
-        norm = self.world_optimiser.descend(losses.world_loss, config.max_grad_norm, config.learning_rate)
         return torch.stack([*losses, norm]).detach()
 
     def update_agent(self, contexts: Tensors) -> Tensor:

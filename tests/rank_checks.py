@@ -1,0 +1,59 @@
+"""Run by each rank of `test_ranks.py`. It leaves what it found in files."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from helpers import SMALL, toy, train
+from toy_envs import Toy
+
+from reverie.agents.ppo.agent import PPO
+from reverie.core.state import capture_module
+from reverie.run.loop import Trainer
+
+# One minibatch holds the whole rollout, so that two ranks' and one process's hold the same rows.
+JOINED = {
+    "steps": 128,
+    "n_steps": 16,
+    "batch_size": 64,
+    "n_epochs": 3,
+    "advantage_scope": "rollout",
+    "normalize_rewards": True,
+}
+CASES = {agent: (agent, "Toy", {"rnd": True} if agent in ("ppo", "rainbow") else {}) for agent in SMALL}
+CASES["storm"] = ("storm", "Match", {"env_args": {"image": [24, 24, 1]}})
+CASES["imitation"] = ("ppo", "Toy", {"demos": "demos", "gail": True, "bc_epochs": 2, "target_kl": 1e-4})
+
+
+def without_action_noise():
+    """Each rank draws its own, which one process could not repeat. With these, actions follow from observations."""
+    start = PPO._start_rollout
+
+    def start_rollout(self):
+        start(self)
+        self.rollout.noise[:] = 0.5
+
+    return start_rollout
+
+
+def main():
+    run = Trainer.run
+
+    def run_and_keep(self):
+        run(self)
+        np.savez(f"{self.folder.path.name}-{self.team.rank}.npz", **capture_module(self.agent.policy))
+        Path(f"{self.folder.path.name}-{self.team.rank}.json").write_text(
+            json.dumps([e.seed for e in self.pool.episodes])
+        )
+
+    Trainer.run = run_and_keep
+    for name, (agent, env, settings) in CASES.items():
+        if name != "imitation" or Path("demos").exists():
+            train(toy(env), name, agent, steps=400, eval_every=200, **settings)
+    PPO._start_rollout = without_action_noise()
+    for compiled in (True, False):
+        train(Toy, f"joined-{compiled}", compiled=compiled, **JOINED)
+
+
+if __name__ == "__main__":
+    main()
