@@ -29,7 +29,7 @@ class Controller:
         }
 
     def __call__(self, observation: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Both are by name (`observation` or `observation.KEY`, `action` or `action.KEY`), with the batch axis first."""
+        """By name (`observation` or `observation.KEY`, `action` or `action.KEY`), with the batch axis first."""
         names = [each.name for each in self.session.get_outputs()]
         outputs = dict(zip(names, self.session.run(names, observation | self.memory), strict=True))
         self.memory = {name: outputs.pop(f"next_{name}") for name in self.memory}

@@ -124,9 +124,7 @@ def process(*words, **options):
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, timeout=300, **options)
 
 
-def make_agent(
-    agent_class, config, env, *, num_envs=3, compiled=True, total_steps=10_000, device="cpu", has_demos=False
-):
+def make_agent(agent_class, config, env, *, num_envs=3, compiled=True, total_steps=10_000, device="cpu", **facts):
     pool = EnvPool(find_env(env), num_envs)
     for index in range(num_envs):
         pool.reset(index)
@@ -138,7 +136,7 @@ def make_agent(
         seed=0,
         device=torch.device(device),
         allow_compiled=compiled,
-        has_demos=has_demos,
+        **facts,
     )
     return agent_class(config, setup), pool
 

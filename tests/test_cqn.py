@@ -19,6 +19,7 @@ from reverie.agents.cqn.reference import level_by_level_losses
 from reverie.core.demonstration import Demonstration
 from reverie.maths import zoom
 from reverie.nn.augmentation import random_shift
+from reverie.nn.encoders import to_tensors
 
 ZERO = np.zeros(2, np.float32)
 ARM = spaces.Box(-1, 1, (3,))
@@ -80,7 +81,7 @@ def gradients_of(agent, losses):
 def test_the_losses_start_at_their_known_values():
     agent, pool = agent_for(lambda: Sampled(CAMERAS, ARM), demos=[[[0.5, 0, 0]]], v_min=0, v_max=10, train_freq=1000)
     collect(agent, pool, 8, learn=True)
-    losses = batched_losses(agent.policy, agent.draw_rows())
+    losses = batched_losses(agent.policy, agent.rows_of(to_tensors(agent.draw_inputs(), "cpu")))
     assert [loss.item() for loss in losses[:3]] == pytest.approx([math.log(51), 0, 0.01 * 4 / 5], abs=1e-6)
     assert losses.q_values.tolist() == pytest.approx([5] * 3)
     gradients_of(agent, sum(losses[:3]))
@@ -93,6 +94,7 @@ def test_the_losses_start_at_their_known_values():
     ("seen", "demos", "settings"),
     [
         (ARM, (), {}),
+        (ARM, (), {"batch_size": 64}),  # enough rows to be grouped by their bins
         (ARM, [[[0.5, -0.2, 0.9]] * 4], {"levels": 2, "bins": 4, "n_steps": 1}),
         (CAMERAS, [[[0.5, -0.2, 0.9]] * 4], {"frame_stack": 2, "image_encoder": "manipulation"}),
         (CAMERAS["front"], (), {"image_encoder": "control", "v_min": -0.1, "v_max": 0.1}),
@@ -104,7 +106,7 @@ def test_batched_levels_equal_level_by_level_in_losses_and_gradients(seen, demos
     generator = torch.Generator().manual_seed(0)
     for weights in (agent.optimiser.weights, agent.target_weights):
         weights += 0.1 * torch.randn(len(weights), generator=generator)
-    rows = agent.draw_rows()
+    rows = agent.rows_of(to_tensors(agent.draw_inputs(), "cpu"))
     fast, plain = batched_losses(agent.policy, rows), level_by_level_losses(agent.policy, rows)
     torch.testing.assert_close(fast, plain, rtol=1e-4, atol=1e-6)
     for index in range(3 if demos else 1):

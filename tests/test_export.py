@@ -73,7 +73,8 @@ def test_a_plain_policy_has_one_input_and_one_output_for_any_batch(capsys):
     (actions,) = runtime.InferenceSession("models/policy.onnx").run(["action"], {"observation": observations})
     np.testing.assert_allclose(actions, list(map(reverie.load(run), observations)), atol=1e-5)
     assert all(map(gym.make("Pendulum-v1").action_space.contains, actions))
-    alone = "import runpy, sys; sys.modules.update(torch=None, reverie=None); del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    alone = "import runpy, sys; sys.modules.update(torch=None, reverie=None); "
+    alone += "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
     assert (
         subprocess.check_output([sys.executable, "-c", alone, EXAMPLE, "models/policy.onnx"], text=True).count("action")
         == 3

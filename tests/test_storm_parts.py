@@ -172,7 +172,8 @@ def test_an_agent_update_leaves_the_world_model_alone_and_moves_the_slow_critic(
 def test_bfloat16_gives_nearly_the_same_losses():
     stats = []
     for precision in ("float32", "bfloat16"):
-        agent = trained(steps=13, precision=precision)
+        agent, pool = make_agent(STORM, CONFIG, lambda: Sampled(EVERY_KIND, Aim.action_space), precision=precision)
+        collect(agent, pool, 13)
         with seeded_torch(1):
             stats.append(
                 torch.cat([agent.update_world(agent.draw_windows()), agent.update_agent(agent.draw_contexts())])

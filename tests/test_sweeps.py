@@ -88,7 +88,7 @@ def test_a_mistake_is_named_before_any_run(text, message, capsys):
 
 
 def test_a_failure_stops_no_other_run_and_a_second_sweep_does_only_what_is_left(capsys):
-    variants = f"[variants]\nbroken = {{ env = '{toy('Faulty')}', env_args = {{ fault = 'raise' }}, steps = 2000 }}\nsound = {{}}"
+    variants = f"[variants.broken]\nenv = '{toy('Faulty')}'\nenv_args.fault = 'raise'\nsteps = 2000\n[variants.sound]"
     status, printed, errors = cli(capsys, "sweep", write(toy("Toy"), variants, checkpoint_every=50), "--jobs", 1)
     assert status == 1
     assert "1 of 2 runs are finished" in printed
@@ -144,7 +144,8 @@ def test_a_search_finds_the_better_setting_and_repeats_its_own_choices(monkeypat
             yield [job]
 
     monkeypatch.setattr(driver.LocalEngine, "run", in_this_process)
-    space = "[grid]\nseed = [1, 2]\n[search]\ntrials = 12\nenv_args.reward = { low = 0.0, high = 1.0 }\nhidden_sizes = [[4], [4, 4]]\nn_epochs = { low = 1, high = 3 }"
+    space = "[grid]\nseed = [1, 2]\n[search]\ntrials = 12\nenv_args.reward = { low = 0.0, high = 1.0 }\n"
+    space += "hidden_sizes = [[4], [4, 4]]\nn_epochs = { low = 1, high = 3 }"
     first = reverie.sweep(write(toy("Constant"), space, steps=32), quiet=True)
     rewards = [
         float(line[9:])

@@ -16,7 +16,9 @@ from reverie.core.observations import ObservationLayout, Observations
 from reverie.core.seeds import derive_generator
 from reverie.core.state import Stateful
 from reverie.core.transition import Transition
-from reverie.nn.encoders import Tensors, to_tensors
+from reverie.nn.encoders import Tensors, convolve_in_bfloat16, to_tensors
+from reverie.nn.graphs import Graphed
+from reverie.nn.precision import has_bfloat16
 from reverie.nn.team import ALONE, Team
 
 COMPILED_PATH = "compiled path"
@@ -33,9 +35,21 @@ class Setup:
     seed: int
     device: torch.device
     allow_compiled: bool = True
+    precision: str = "float32"
     has_demos: bool = False  # `learn_from` is called at the run's start, but not when it resumes
     warn: Callable[[str], None] = print
     team: Team = ALONE  # `num_envs` and `total_steps` are this rank's own
+
+    def uses_bfloat16(self, *, pays: bool) -> bool:
+        return pays and has_bfloat16(self.device) if self.precision == "auto" else self.precision == "bfloat16"
+
+    def mix_precision(self, *modules: nn.Module) -> None:
+        if self.uses_bfloat16(pays=self.device.type == "cuda"):
+            convolve_in_bfloat16(*modules)
+
+    def graphed(self, update: Callable[..., Tensor]) -> Graphed:
+        """Ranks talk to each other in the middle of an update, so they do not record it."""
+        return Graphed(update, self.device, record=self.allow_compiled and self.team.size == 1, warn=self.warn)
 
     def generator(self, name: str) -> np.random.Generator:
         """A stream of this rank's own."""
@@ -159,7 +173,9 @@ def pick_path(setup: Setup, obstacle: str) -> tuple[bool, str]:
     if not setup.allow_compiled:
         obstacle = "compiled is off"
     elif setup.device.type != "cpu":
-        obstacle = "the kernels run on the CPU"
+        return False, "CUDA graphs" if setup.team.size == 1 else "reference path (the kernels run on the CPU)"
+    elif setup.precision == "bfloat16" and setup.observations.images:
+        obstacle = "the kernels run in float32"
     return not obstacle, f"reference path ({obstacle})" if obstacle else COMPILED_PATH
 
 

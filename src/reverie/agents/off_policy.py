@@ -74,6 +74,7 @@ class OffPolicyAgent(Agent):
             n_steps=config.n_steps,
             gamma=config.gamma,
             alpha=alpha,
+            device=self.setup.device,
         )
 
     @property

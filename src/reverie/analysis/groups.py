@@ -37,24 +37,23 @@ def _varying(settings: dict[RunLog, Settings], within: Callable[[RunLog], Any]) 
 def _labels(runs: Sequence[RunLog]) -> dict[RunLog, str]:
     """Of one agent's runs. What only the environment or the preset decides is no difference of its own."""
     settings = {run: _settings(run) for run in runs}
-    keys = ["preset"] * ("preset" in _varying(settings, lambda run: run.config["env"]))
-    keys += sorted(_varying(settings, lambda run: (run.config["env"], run.config.get("preset"))))
-    rows = {run: tuple(settings[run].get(key, "default") for key in keys) for run in runs}
-    distinct = dict.fromkeys(rows.values())
-    usual: tuple[str, ...] = tuple(
-        collections.Counter(column).most_common(1)[0][0] for column in zip(*distinct, strict=True)
-    )
-    is_ablation = len(keys) > _KEYS_ALWAYS_SHOWN and usual in distinct and len(distinct) > 2
+    presets_differ = "preset" in _varying(settings, lambda run: run.config["env"])
+    differences: dict[RunLog, Settings] = {}
+    for preset in {own.get("preset") for own in settings.values()} if presets_differ else [None]:
+        alike = {run: own for run, own in settings.items() if not presets_differ or own.get("preset") == preset}
+        keys = ["preset"] * presets_differ + sorted(_varying(alike, lambda run: run.config["env"]))
+        differences |= {run: {key: own.get(key, "default") for key in keys} for run, own in alike.items()}
+    # Where many settings are each changed in few groups, a group is named by how it departs from the usual.
+    distinct = sorted({tuple(own.items()) for own in differences.values()})
+    counts = collections.Counter(pair for pairs in distinct for pair in pairs)
+    usual = dict(reversed([pair for pair, _ in counts.most_common()]))
+    is_ablation = len(usual) > _KEYS_ALWAYS_SHOWN and len(distinct) > 2 and usual in differences.values()
 
-    def label(row: tuple[str, ...]) -> str:
-        shown = [
-            f"{key}={value}"
-            for key, value, other in zip(keys, row, usual, strict=True)
-            if not is_ablation or value != other
-        ]
+    def label(own: Settings) -> str:
+        shown = [f"{key}={value}" for key, value in own.items() if not is_ablation or value != usual[key]]
         return ", ".join(shown) or BASELINE * is_ablation
 
-    return {run: label(row) for run, row in rows.items()}
+    return {run: label(differences[run]) for run in runs}
 
 
 def group_runs(runs: Sequence[RunLog], warn: Callable[[str], None]) -> dict[str, list[RunLog]]:

@@ -3,9 +3,10 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
@@ -15,6 +16,7 @@ from reverie.core.state import Page, State, Stateful, StateMismatch
 from reverie.core.transition import Transition
 from reverie.kernels import replay as kernels
 from reverie.kernels import sum_tree
+from reverie.memory import device_frames
 
 PAGE_BYTES = 8 * 2**20
 _STEP_ARRAYS = ("ages", "endings", "actions", "rewards")
@@ -22,11 +24,11 @@ _STEP_ARRAYS = ("ages", "endings", "actions", "rewards")
 
 class Batch(NamedTuple):
     rows: np.ndarray
-    observations: Observations  # stacked
+    observations: dict[str, Any]  # stacked; tensors where the frames are on a GPU
     actions: np.ndarray  # [batch, action size]
     returns: np.ndarray  # Σ γᵏ rₖ over the window: n steps, or up to the episode's end
     discounts: np.ndarray  # γ to the window's length, or 0 after a termination
-    next_observations: Observations  # where the window ends
+    next_observations: dict[str, Any]  # where the window ends
     weights: np.ndarray  # importance weights, over the batch's largest
 
 
@@ -55,6 +57,7 @@ class Replay(Stateful):
         "page_rows",
         "_add_step",
         "_drawn",
+        "on_device",
     )
 
     def __init__(
@@ -68,6 +71,7 @@ class Replay(Stateful):
         n_steps: int,
         gamma: float,
         alpha: float,
+        device: torch.device | None = None,
     ) -> None:
         smallest = envs * 2 * (n_steps + stack + 1)
         if capacity < smallest:
@@ -87,6 +91,8 @@ class Replay(Stateful):
             "actions": np.zeros((rows, action_size), np.float32),
             "rewards": np.zeros(rows, np.float32),
         }
+        is_copied = device is not None and layout.images and device_frames.fits(device, rows * layout.nbytes)
+        self.on_device = device_frames.DeviceFrames(self.frames, device) if device and is_copied else None
         self.tree = sum_tree.new_tree(rows)
         self.page_rows = max(PAGE_BYTES // (nbytes // capacity), 1)
         self.revisions = np.zeros(math.ceil(rows / self.page_rows), np.int64)
@@ -123,6 +129,8 @@ class Replay(Stateful):
         self._add_step(actions, rewards, transition.terminated, transition.truncated, priority, 0)
         for key, frames in self.frames.items():
             frames[self.heads] = transition.next_observation[key]
+        if self.on_device:
+            self.on_device.changed.update(self.heads.tolist())
         if transition.any_ended:
             self.starting = np.flatnonzero(transition.terminated | transition.truncated).tolist()
 
@@ -130,8 +138,13 @@ class Replay(Stateful):
         ages = self.arrays["ages"]
         kernels.claim_row(self.tree, self.heads, env, len(ages), self.stack)
         ages[self.heads[env]] = 0
+        self._write_head(env, observations, row)
+
+    def _write_head(self, env: int, observations: Observations, row: int) -> None:
         for key, frames in self.frames.items():
             frames[self.heads[env]] = observations[key][row]
+        if self.on_device:
+            self.on_device.changed.add(int(self.heads[env]))
 
     def add_episode(self, episode: Demonstration, env: int = 0) -> None:
         """Stores a whole episode in the ring of an environment that is between episodes."""
@@ -142,8 +155,7 @@ class Replay(Stateful):
         for t in range(len(episode.rewards)):
             now = slice(t, t + 1)
             self._add_step(episode.actions[now], episode.rewards[now], terminated[now], truncated[now], priority, env)
-            for key, frames in self.frames.items():
-                frames[self.heads[env]] = episode.observations[key][t + 1]
+            self._write_head(env, episode.observations, t + 1)
 
     def preload(self, episodes: Sequence[Demonstration], size_name: str) -> None:
         """Shares episodes out among the rings, and refuses if any of them would be overwritten at once."""
@@ -194,9 +206,18 @@ class Replay(Stateful):
             self._drawn = _Drawn(self, len(uniform))
         drawn = self._drawn
         drawn.fill(uniform, beta)
+        if self.on_device:
+            stacks = self.on_device.take(drawn.frame_rows)
+            first, last = ({key: stack[end].flatten(1, 2) for key, stack in stacks.items()} for end in (0, 1))
+            return drawn.batch._replace(observations=first, next_observations=last)
         for key, frames in self.frames.items():
             frames.take(drawn.frame_rows, 0, drawn.stacks[key], "clip")
         return drawn.batch
+
+    def frames_at(self, rows: np.ndarray) -> dict[str, Any]:
+        return (
+            self.on_device.take(rows) if self.on_device else {key: frames[rows] for key, frames in self.frames.items()}
+        )
 
     def reprioritise(self, rows: np.ndarray, priorities: np.ndarray) -> None:
         largest = kernels.reprioritise(self.tree, rows, priorities, self.alpha)
@@ -230,6 +251,8 @@ class Replay(Stateful):
             if saved:
                 for name, array in self._page(int(number)).items():
                     array[...] = saved[name]
+                if self.on_device:
+                    self.on_device.changed.update(range(start, min(start + self.page_rows, rows)))
             else:  # lost to damage: no window or stack may touch it
                 leaves[np.arange(start - reach, min(start + self.page_rows, rows) + reach) % rows] = 0
         sum_tree.rebuild(self.tree)

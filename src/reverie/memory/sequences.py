@@ -40,7 +40,7 @@ def draw_windows(replay: Replay, uniform: np.ndarray, length: int) -> Windows:
     has_step, places = leaves[rows] > 0, np.arange(length)
     begins = np.pad(~has_step[:, :-1], ((0, 0), (1, 0)), constant_values=True)
     return Windows(
-        observations={key: frames[rows] for key, frames in replay.frames.items()},
+        observations=replay.frames_at(rows),
         actions=arrays["actions"][rows] * has_step[..., None],
         rewards=arrays["rewards"][rows] * has_step,
         terminated=(arrays["endings"][rows] == TERMINATED) & has_step,
@@ -60,5 +60,5 @@ def draw_contexts(replay: Replay, uniform: np.ndarray, length: int) -> dict[str,
     earlier = (newest[:, None] - replay.envs * np.arange(1, length + 1)) % capacity
     lengths = np.logical_and.accumulate(sum_tree.leaves_of(replay.tree)[earlier] > 0, axis=1).sum(1)
     rows = (newest[:, None] - replay.envs * np.minimum(np.arange(length, -1, -1), lengths[:, None])) % capacity
-    observations = {key: frames[rows] for key, frames in replay.frames.items()}
+    observations = replay.frames_at(rows)
     return observations | {"actions": replay.arrays["actions"][rows[:, :-1]], "length": lengths}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
@@ -73,7 +74,14 @@ class Impala(nn.Module):
         maps = self.stages(pixels).relu()
         if not self.largest_side:
             return maps
-        return nn.functional.adaptive_max_pool2d(maps, [min(side, self.largest_side) for side in maps.shape[2:]])
+        sides = [min(side, self.largest_side) for side in maps.shape[2:]]
+        if not torch.compiler.is_exporting():
+            return nn.functional.adaptive_max_pool2d(maps, sides)
+        for axis, count in enumerate(sides, 2):  # ONNX has no adaptive pooling
+            side = maps.shape[axis]
+            spans = [(n * side // count, math.ceil((n + 1) * side / count)) for n in range(count)]
+            maps = torch.stack([maps.narrow(axis, start, stop - start).amax(axis) for start, stop in spans], axis)
+        return maps
 
 
 ARCHITECTURES = {

@@ -1,6 +1,7 @@
 """From a dict of observations to one row of features."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,16 +10,32 @@ from torch import Tensor, nn
 
 from reverie.core.actions import PLACEHOLDER_BOUND
 from reverie.core.errors import InputError
-from reverie.core.observations import VECTOR, ImagePart, ObservationLayout, Observations
+from reverie.core.observations import VECTOR, ImagePart, ObservationLayout
 from reverie.core.spaces import path_name
 from reverie.maths.two_hot import symlog
 from reverie.nn.cnns import ARCHITECTURES, pick_architecture
+from reverie.nn.precision import autocast
 
 Tensors = dict[str, Tensor]
 
+_CACHED_FEATURES = 400_000  # a batch whose feature maps are no larger stays in a CPU's cache between layers
 
-def to_tensors(observations: Observations, device: torch.device) -> Tensors:
-    return {key: torch.from_numpy(array).to(device) for key, array in observations.items()}
+
+def to_tensors(arrays: Mapping[str, np.ndarray | Tensor], device: torch.device) -> Tensors:
+    return {
+        key: (array if isinstance(array, Tensor) else torch.from_numpy(array)).to(device)
+        for key, array in arrays.items()
+    }
+
+
+def join_batches(batches: Sequence[Mapping[str, Any]], device: torch.device) -> dict[str, Any]:
+    """Their rows, one after the other: on the device, where some of them are already."""
+    if len(batches) == 1:
+        return dict(batches[0])
+    if not any(isinstance(array, Tensor) for batch in batches for array in batch.values()):
+        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+    parts = [to_tensors(batch, device) for batch in batches]
+    return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
 
 def scale_image(image: ImagePart, values: Tensor) -> Tensor:
@@ -68,8 +85,11 @@ class ImageEncoder(nn.Module):
         self.is_bounded = -PLACEHOLDER_BOUND < low < high < PLACEHOLDER_BOUND
         self.low, self.range = (low + high) / 2 if centred else low, high - low
         self.cnn = architecture.build(channels * stack, **(cnn_options or {}))
+        self.uses_bfloat16 = False
         with torch.no_grad():
             self.size = self._convolve(torch.zeros(1, channels * stack, height, width)).shape[1]
+        # Impala's spectral norms take a step at every call, so it must see a batch whole.
+        self.rows_at_once = 0 if self.name in ("impala", "flatten") else max(_CACHED_FEATURES // self.size, 1)
         self.projection = nn.Sequential()
         if features and self.name != "flatten":
             squash = [nn.LayerNorm(features), nn.Tanh()] if self.name == "robot" else [nn.ReLU()]
@@ -79,16 +99,33 @@ class ImageEncoder(nn.Module):
     def _convolve(self, pixels: Tensor) -> Tensor:
         if self.pooling != [1, 1]:
             pixels = nn.functional.avg_pool2d(pixels, self.pooling)
-        # Flattened in memory order, which needs no copy.
-        return self.cnn(pixels).permute(0, 2, 3, 1).flatten(1)
+        if self.uses_bfloat16:
+            with autocast(pixels.device, True):
+                maps = self.cnn(pixels).float()
+        else:
+            maps = self.cnn(pixels)
+        return maps.permute(0, 2, 3, 1).flatten(1)  # in memory order, which needs no copy
 
-    def forward(self, images: Tensor) -> Tensor:
+    def features(self, images: Tensor) -> Tensor:
         pixels = images.to(torch.float32, memory_format=torch.channels_last, copy=True)
         if not self.is_bounded:
             pixels = symlog(pixels)
         elif (self.low, self.range) != (0, 1):
             pixels = (pixels.sub_(self.low) if self.low else pixels).div_(self.range)
-        return self.projection(self._convolve(pixels))
+        return self._convolve(pixels)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.is_cpu and not torch.compiler.is_exporting() and 0 < self.rows_at_once < len(images):
+            return self.projection(torch.cat([self.features(part) for part in images.split(self.rows_at_once)]))
+        return self.projection(self.features(images))
+
+
+def convolve_in_bfloat16(*modules: nn.Module) -> None:
+    """Heads stay in float32, as small differences between Q-values or log-probabilities matter."""
+    for module in modules:
+        for part in module.modules():
+            if isinstance(part, ImageEncoder):
+                part.uses_bfloat16 = True
 
 
 class Encoder(nn.Module):

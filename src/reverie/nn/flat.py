@@ -60,7 +60,7 @@ class FlatAdam(Stateful):
         for history in (self.first_moments, self.second_moments, self.steps):
             history.zero_()
 
-    def descend(self, loss: Tensor, max_norm: float, learning_rate: float) -> Tensor:
+    def descend(self, loss: Tensor, max_norm: float, learning_rate: float | Tensor) -> Tensor:
         """One whole update of every group. Returns the gradient's norm."""
         self.gradients.zero_()
         loss.backward()
@@ -68,7 +68,7 @@ class FlatAdam(Stateful):
         self.step([learning_rate] * len(self.steps))
         return norm
 
-    def step(self, learning_rates: Sequence[float | None]) -> None:
+    def step(self, learning_rates: Sequence[float | Tensor | None]) -> None:
         """One step for each group whose learning rate is not None."""
         for group, learning_rate in enumerate(learning_rates):
             span = slice(self.bounds[group], self.bounds[group + 1])
@@ -81,6 +81,7 @@ class FlatAdam(Stateful):
                     [],
                     [self.steps[group]],
                     fused=True,
+                    capturable=self.weights.is_cuda,
                     amsgrad=False,
                     beta1=BETAS[0],
                     beta2=BETAS[1],

@@ -31,6 +31,7 @@ def build_agent(
         seed=run.seed,
         device=pick_device(run.device, observations),
         allow_compiled=run.compiled,
+        precision=run.precision,
         has_demos=bool(run.demos),
         warn=(lambda _: None) if team.rank else console.warn,
         team=team,

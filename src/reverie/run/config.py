@@ -41,6 +41,9 @@ class RunConfig(Config):
     threads: int | None = setting(
         None, "CPU threads. By default 1, or up to 8 for camera images on the reference path.", low=1, high=1024
     )
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "Of convolutions, and of all STORM's products. auto is bfloat16 where the hardware has it and it pays."
+    )
     compiled: bool = setting(True, "Use the fast path where there is one; off is the plain reference.")
 
     checkpoint_every: int | None = setting(

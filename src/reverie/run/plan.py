@@ -25,7 +25,7 @@ from reverie.run.config_file import read_config_file, with_plain_keys
 from reverie.run.policy_file import POLICY_NAME, load_policy
 
 _NAMES = ("agent", "env", "preset", "out")
-_LEARNER_FIELDS = {"preset", "steps", "seed", "demos", "init_from", "device", "threads", "compiled"}
+_LEARNER_FIELDS = {"preset", "steps", "seed", "demos", "init_from", "device", "threads", "compiled", "precision"}
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +23,9 @@ from reverie.maths import zoom
 from reverie.maths.schedules import ramp
 from reverie.memory.replay import Replay
 from reverie.nn.augmentation import random_shift
+from reverie.nn.encoders import Tensors, join_batches
 from reverie.nn.flat import FlatAdam, flatten
+from reverie.nn.graphs import prefixed, scalars, under
 from reverie.nn.layers import seeded_torch
 
 RANGE_WIDENING = 0.2
@@ -38,7 +41,7 @@ def _split_by_decay(module: nn.Module) -> tuple[list[nn.Parameter], list[nn.Para
 class CQN(OffPolicyAgent):
     """A stored action is the critic's own, in [-1, 1], followed by 1 if the row counts as a demonstration."""
 
-    transient = ("losses", "target_weights", "stored_actions")
+    transient = ("losses", "target_weights", "stored_actions", "graphed")
     config: CQNConfig
     policy: CQNPolicy
 
@@ -62,6 +65,8 @@ class CQN(OffPolicyAgent):
         self.metrics = MetricMeans((*_LOSS_METRICS, *(f"q_level_{level}" for level in range(config.levels))))
         self.metric_names = (*self.metrics.names, *self._schedules())
         self.losses = batched_losses if setup.allow_compiled else level_by_level_losses
+        self.graphed = setup.graphed(self._update)
+        setup.mix_precision(self.policy)
         self.path = "batched path" if setup.allow_compiled else "reference path (compiled is off)"
 
     def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
@@ -88,9 +93,8 @@ class CQN(OffPolicyAgent):
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.setup.device)
 
-    def _tie_bins(self, rows: int) -> Tensor:
-        shape = (self.config.levels, rows, self.setup.actions.size)
-        return self._tensor(self.generator.integers(self.config.bins, size=shape))
+    def _tie_bins(self, rows: int) -> np.ndarray:
+        return self.generator.integers(self.config.bins, size=(self.config.levels, rows, self.setup.actions.size))
 
     def _noise_std(self) -> float:
         config = self.config
@@ -103,7 +107,7 @@ class CQN(OffPolicyAgent):
             actions = self._tensor(self.generator.uniform(-1, 1, shape))
         else:
             inputs = {key: self._tensor(array) for key, array in stacked.items()}
-            actions, q_values = self.policy.greedy(inputs, self._tie_bins(shape[0]))
+            actions, q_values = self.policy.greedy(inputs, self._tensor(self._tie_bins(shape[0])))
             if not q_values.isfinite().all():
                 raise diverged("a Q-value")
             actions = actions + self._tensor(self.generator.normal(0, self._noise_std(), shape))
@@ -132,55 +136,65 @@ class CQN(OffPolicyAgent):
         super().abandon(env, observations)
         self.episode_lengths[env] = 0
 
-    def _joined(self, arrays: Sequence[np.ndarray]) -> Tensor:
-        return self._tensor(arrays[0] if len(arrays) == 1 else np.concatenate(arrays))
-
-    def _features(self, batches: Sequence[Observations]) -> Features:
-        """Each image of each row is shifted by its own amount, which its stacked frames share."""
-        observations = {key: self._joined([batch[key] for batch in batches]) for key in batches[0]}
-        for image in self.setup.observations.images if self.config.shift_pixels else ():
-            uniform = self._tensor(self.generator.random((len(observations[image.key]), 2), np.float32))
-            # On a small grid, the usual 4 pixels would push most of the picture out.
-            pixels = min(self.config.shift_pixels, min(image.shape[1:]) // 12)
-            observations[image.key] = random_shift(observations[image.key], pixels, uniform)
-        return self.policy.features(observations)
-
-    def draw_rows(self) -> Rows:
+    def draw_inputs(self) -> dict[str, Any]:
+        """A batch, and every random number that its update needs."""
         config = self.config
         batches = [self.replay.sample(self.generator.random(config.batch_size), 0.0)]
         if self.demos:
             batches.append(self.demos.sample(self.generator.random(config.demo_batch_size), 0.0))
-        _, observations, actions, returns, discounts, next_observations, _ = zip(*batches, strict=True)
-        stored = self._joined(actions)
-        with torch.no_grad():
-            next_features = self._features(next_observations)
-        return Rows(
-            features=self._features(observations),
-            code=zoom.encode(stored[:, :-1], config.levels, config.bins),
-            returns=self._joined(returns),
-            discounts=self._joined(discounts),
-            next_features=next_features,
-            tie_bins=self._tie_bins(len(stored)),
-            demonstrated=stored[:, -1] if self.demos else None,
+        parts = [
+            prefixed("now", batch.observations)
+            | prefixed("next", batch.next_observations)
+            | {"actions": batch.actions, "returns": batch.returns, "discounts": batch.discounts}
+            for batch in batches
+        ]
+        inputs = join_batches(parts, self.setup.device)
+        rows, images = len(inputs["actions"]), len(self.setup.observations.images) if config.shift_pixels else 0
+        shifts = self.generator.random((2, images, rows, 2), np.float32)
+        return (
+            inputs | {"shifts": shifts, "tie_bins": self._tie_bins(rows)} | scalars(learning_rate=self._learning_rate())
         )
 
-    def _learn(self) -> None:
-        config, optimiser, rate = self.config, self.optimiser, self._learning_rate()
-        rows = self.draw_rows()
+    def _features(self, observations: Tensors, shifts: Tensor) -> Features:
+        """Each image of each row is shifted by its own amount, which its stacked frames share."""
+        for index, image in enumerate(self.setup.observations.images[: len(shifts)]):
+            # On a small grid, the usual 4 pixels would push most of the picture out.
+            pixels = min(self.config.shift_pixels, min(image.shape[1:]) // 12)
+            observations[image.key] = random_shift(observations[image.key], pixels, shifts[index])
+        return self.policy.features(observations)
+
+    def rows_of(self, inputs: Tensors) -> Rows:
+        with torch.no_grad():
+            next_features = self._features(under("next", inputs), inputs["shifts"][0])
+        return Rows(
+            features=self._features(under("now", inputs), inputs["shifts"][1]),
+            code=zoom.encode(inputs["actions"][:, :-1], self.config.levels, self.config.bins),
+            returns=inputs["returns"],
+            discounts=inputs["discounts"],
+            next_features=next_features,
+            tie_bins=inputs["tie_bins"],
+            demonstrated=inputs["actions"][:, -1] if self.demos else None,
+        )
+
+    def _update(self, inputs: Tensors) -> Tensor:
+        config, optimiser, rate, rows = self.config, self.optimiser, inputs["learning_rate"], self.rows_of(inputs)
         losses = self.losses(self.policy, rows)
         loss = config.td_weight * losses.td + config.dominance_weight * losses.dominance
         loss = loss + config.margin_weight * losses.margin
         optimiser.gradients.zero_()
         loss.backward()
-        demo_share = loss.new_zeros(()) if rows.demonstrated is None else rows.demonstrated.mean()
-        scalars = torch.stack([loss, *losses[:4], demo_share, optimiser.clip(0)])
-        stats = torch.cat([scalars, losses.q_values]).detach().cpu().numpy()
-        if not np.isfinite(stats).all():
-            raise diverged("the loss or its gradient")
+        norm = optimiser.clip(0)
         if config.weight_decay:
             optimiser.weights[: optimiser.bounds[2]] *= 1 - rate * config.weight_decay
         optimiser.step([rate] * 4)
         self.target_weights.lerp_(optimiser.weights[optimiser.bounds[1] : optimiser.bounds[3]], config.tau)
+        demo_share = loss.new_zeros(()) if rows.demonstrated is None else rows.demonstrated.mean()
+        return torch.cat([torch.stack([loss, *losses[:4], demo_share, norm]), losses.q_values]).detach()
+
+    def _learn(self) -> None:
+        stats = self.graphed(self.draw_inputs()).cpu().numpy()
+        if not np.isfinite(stats).all():
+            raise diverged("the loss or its gradient")
         self.metrics.add(stats)
         self._watch_edges(float(stats[_LOSS_METRICS.index("edge_share")]))
 

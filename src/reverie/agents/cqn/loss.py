@@ -5,8 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reverie.agents.cqn.networks import CQNPolicy, Features, Pair
+from reverie.agents.cqn.networks import CQNPolicy, Critic, Features, Pair
 from reverie.maths.categorical import beyond_support, project
+
+ROWS_WORTH_GROUPING = 192  # over all levels; with fewer, the calls cost more than the products that they save
 
 
 class Rows(NamedTuple):
@@ -36,6 +38,13 @@ def _logits_of(streams: Pair, code: Tensor) -> Tensor:
     return (streams[0] + pick(streams[1], code)).squeeze(-2)
 
 
+def _taken_logits(critic: Critic, features: Features, code: Tensor) -> Tensor:
+    projected = critic.project(features)
+    if code.is_cpu and code[..., 0].numel() >= ROWS_WORTH_GROUPING:
+        return critic.taken(projected, code)
+    return _logits_of(critic.along(projected, code), code)
+
+
 def imitation_losses(probabilities: Tensor, code: Tensor, support: Tensor, margin: float) -> Pair:
     """For [..., bins, atoms] with cumulative sums F, and the demonstrated bin k*, the means over bins k of
 
@@ -52,16 +61,18 @@ def batched_losses(policy: CQNPolicy, rows: Rows) -> Losses:
     critic, target, support = policy.critic, policy.target, policy.support
     with torch.no_grad():
         next_code, _ = critic.search(critic.project(rows.next_features), support, rows.tie_bins)
-        ahead = _logits_of(target.along(target.project(rows.next_features), next_code), next_code).softmax(-1)
+        ahead = _taken_logits(target, rows.next_features, next_code).softmax(-1)
         wanted = project(ahead, rows.returns[:, None], rows.discounts[:, None], support)
         beyond = beyond_support(rows.returns[:, None] + rows.discounts[:, None] * (ahead @ support), support)
-    streams = critic.along(critic.project(rows.features), rows.code)
-    log_probabilities = _logits_of(streams, rows.code).log_softmax(-1)
-    td = -(wanted * log_probabilities).sum() / rows.code.numel()
-    dominance = margin = td.new_zeros(())
-    if rows.demonstrated is not None:
-        shares = rows.demonstrated / rows.demonstrated.sum().clamp(min=1)
+    if rows.demonstrated is None:
+        logits = _taken_logits(critic, rows.features, rows.code)
+        dominance = margin = logits.new_zeros(())
+    else:
+        streams = critic.along(critic.project(rows.features), rows.code)
+        logits, shares = _logits_of(streams, rows.code), rows.demonstrated / rows.demonstrated.sum().clamp(min=1)
         both = imitation_losses((streams[0] + streams[1]).softmax(-1), rows.code, support, policy.config.margin)
         dominance, margin = (loss.mean((0, 2)) @ shares for loss in both)
+    log_probabilities = logits.log_softmax(-1)
+    td = -(wanted * log_probabilities).sum() / rows.code.numel()
     q_values = (log_probabilities.detach().exp() @ support).mean((1, 2))
     return Losses(td, dominance, margin, beyond.float().mean(), q_values)

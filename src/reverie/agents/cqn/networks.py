@@ -76,6 +76,20 @@ class Critic(nn.Module):
         """On the path of `code`: [levels, batch, dimensions, 1 and bins, atoms], which add up to the logits."""
         return self._streams(projected, centres_along(code, self.bins)[:-1], self.level_codes, self._centred_head())
 
+    def taken(self, projected: Pair, code: Tensor) -> Tensor:
+        """The logits of `code`'s own bins, [levels, batch, dimensions, atoms]: one bin's share of `along`'s work.
+
+        Rows are grouped by the bin that they took. The groups' sizes vary, so this is for the CPU alone.
+        """
+        centres, groups = centres_along(code, self.bins)[:-1], self.dimensions * self.bins
+        value = self.value.head(self.value.hidden(projected[0], centres, self.level_codes))
+        hidden = self.advantage.hidden(projected[1], centres, self.level_codes).flatten(0, 1)
+        group, order = (code + self.bins * torch.arange(self.dimensions)).flatten().sort(stable=True)
+        members = hidden.index_select(0, order // self.dimensions).split(group.bincount(minlength=groups).tolist())
+        weights, biases = (part.chunk(groups) for part in self._centred_head())
+        advantage = torch.cat(list(map(nn.functional.linear, members, weights, biases)))
+        return value.view(-1, self.atoms).index_add(0, order, advantage).view(*code.shape, self.atoms)
+
     @torch.no_grad()
     def search(self, projected: Pair, support: Tensor, tie_bins: Tensor | None = None) -> Pair:
         """The greedy bins, [levels, batch, dimensions], and the Q-values of all bins on their path.

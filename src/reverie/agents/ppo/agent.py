@@ -63,7 +63,9 @@ class PPO(Agent):
         self.log_every = config.n_steps * setup.num_envs
         obstacle = "the observation has images" if setup.observations.images else ""
         compiled, self.path = pick_path(setup, "the encoder is your own" if config.encoder else obstacle)
-        self.compute = (FastPath if compiled else ReferencePath)(self.policy, self.optimiser, self.rollout)
+        parts = (self.policy, self.optimiser, self.rollout)
+        self.compute: FastPath | ReferencePath = FastPath(*parts) if compiled else ReferencePath(*parts, setup)
+        setup.mix_precision(self.policy)
         self._start_rollout()
         if 0 < setup.total_steps < self.log_every:
             setup.warn(

@@ -28,7 +28,7 @@ def ppo_losses(
     value: Tensor,
     old_value: Tensor,
     target: Tensor,
-    clip_range: float,
+    clip_range: float | Tensor,
     clip_range_vf: float,
 ) -> Losses:
     """With ρ = π / π_old and ε = clip_range:
@@ -39,7 +39,8 @@ def ppo_losses(
     """
     log_ratio = log_prob - old_log_prob
     ratio = log_ratio.exp()
-    surrogate = torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage)
+    clipped_ratio = ratio.clamp(1 - clip_range, 1 + clip_range)  # type: ignore[arg-type]
+    surrogate = torch.minimum(ratio * advantage, clipped_ratio * advantage)
     squared_error = (value - target).square()
     if clip_range_vf:
         clipped = value.clamp(old_value - clip_range_vf, old_value + clip_range_vf)

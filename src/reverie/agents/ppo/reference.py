@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reverie.agents.base import Setup
 from reverie.agents.ppo.loss import ppo_losses, standardise
 from reverie.agents.ppo.networks import ActorCritic
 from reverie.agents.ppo.targets import Targets
@@ -14,8 +15,9 @@ from reverie.core.errors import diverged
 from reverie.core.observations import Observations
 from reverie.maths.returns import linear_scan
 from reverie.memory.rollout import Rollout, merge_steps
-from reverie.nn.encoders import to_tensors
+from reverie.nn.encoders import Tensors, to_tensors
 from reverie.nn.flat import FlatAdam
+from reverie.nn.graphs import scalars
 
 
 class Epoch(NamedTuple):
@@ -32,10 +34,12 @@ class Epoch(NamedTuple):
 class ReferencePath:
     scan = staticmethod(linear_scan)
 
-    def __init__(self, policy: ActorCritic, optimiser: FlatAdam, rollout: Rollout) -> None:
+    def __init__(self, policy: ActorCritic, optimiser: FlatAdam, rollout: Rollout, setup: Setup) -> None:
         self.policy, self.optimiser, self.rollout, self.config = policy, optimiser, rollout, policy.config
         self.device = policy.device
         self.old_policy: ActorCritic | None = None
+        self.batch: Tensors = {}
+        self.graphed = setup.graphed(self._update)
 
     @torch.no_grad()
     def act(self, observations: Observations, t: int) -> np.ndarray:
@@ -58,28 +62,30 @@ class ReferencePath:
     def load(self, targets: Targets) -> None:
         """Takes the full rollout as the batch of the epochs that follow."""
         rollout = self.rollout
-        self.observations = to_tensors(
-            {key: merge_steps(array) for key, array in rollout.observations.items()}, self.device
-        )
-        arrays = (merge_steps(rollout.actions), merge_steps(rollout.log_probs), *targets[:3])
-        self.actions, self.log_probs, self.advantages, self.values, self.targets = (
-            torch.from_numpy(array).to(self.device) for array in arrays
-        )
+        arrays = rollout.observations | {"actions": rollout.actions, "log_probs": rollout.log_probs}
+        arrays = {name: merge_steps(array) for name, array in arrays.items()}
+        arrays |= {"advantages": targets.advantages, "values": targets.values, "targets": targets.targets}
+        if self.batch and self.device.type != "cpu":  # a CUDA graph reads the same memory each time
+            for name, array in arrays.items():
+                self.batch[name].copy_(torch.from_numpy(array))
+        else:
+            self.batch = to_tensors(arrays, self.device)
         if self.config.crop_size and self.config.rescore_crops and self.policy.observation_layout.images:
             self.old_policy = self.old_policy or copy.deepcopy(self.policy)
             self.old_policy.load_state_dict(self.policy.state_dict())
 
     def compute_gradients(
-        self, rows: Tensor, clip_range: float, with_actor: bool, crop_noise: Tensor | None = None
+        self, rows: Tensor, clip_range: float | Tensor, with_actor: bool, crop_noise: Tensor | None = None
     ) -> Tensor:
         """Leaves one minibatch's gradients in the optimiser, and returns its `Losses` as a row."""
-        config, actions = self.config, self.actions[rows]
-        inputs = self.policy.prepare({key: tensor[rows] for key, tensor in self.observations.items()}, crop_noise)
-        old_log_prob = self.log_probs[rows]
+        config, batch = self.config, {name: tensor[rows] for name, tensor in self.batch.items()}
+        actions = batch["actions"]
+        inputs = self.policy.prepare({key: batch[key] for key in self.rollout.observations}, crop_noise)
+        old_log_prob = batch["log_probs"]
         if self.old_policy is not None:
             with torch.no_grad():
                 old_log_prob = self.old_policy.distribution(inputs).log_prob(actions)
-        advantage = self.advantages[rows]
+        advantage = batch["advantages"]
         if config.normalize_advantage and config.advantage_scope == "minibatch":
             advantage = standardise(advantage)
         distribution, value = self.policy.evaluate(inputs)
@@ -89,8 +95,8 @@ class ReferencePath:
             entropy=distribution.entropy(),
             advantage=advantage,
             value=value,
-            old_value=self.values[rows],
-            target=self.targets[rows],
+            old_value=batch["values"],
+            target=batch["targets"],
             clip_range=clip_range,
             clip_range_vf=config.clip_range_vf,
         )
@@ -101,14 +107,18 @@ class ReferencePath:
         loss.backward()
         return torch.stack(losses).detach()
 
+    def _update(self, inputs: Tensors, with_actor: bool) -> Tensor:
+        losses = self.compute_gradients(inputs["rows"], inputs["clip_range"], with_actor, inputs.get("crop_noise"))
+        norm, actor_rate = self.optimiser.clip(self.config.max_grad_norm), inputs["actor_rate"]
+        self.optimiser.step([actor_rate, actor_rate if with_actor else None, inputs["critic_rate"]])
+        return torch.cat([losses, norm[None]])
+
     def train_epoch(self, epoch: Epoch) -> np.ndarray:
         """Returns a row for each minibatch: its `Losses`, then the gradient's norm."""
-        order = torch.from_numpy(epoch.order).to(self.device)
-        noise = None if epoch.crop_noise is None else torch.from_numpy(epoch.crop_noise).to(self.device)
-        stats = []
-        for rows, with_actor in zip(order.split(self.config.batch_size), epoch.with_actor, strict=True):
-            losses = self.compute_gradients(rows, epoch.clip_range, with_actor, None if noise is None else noise[rows])
-            norm = self.optimiser.clip(self.config.max_grad_norm)
-            self.optimiser.step([epoch.actor_rate, epoch.actor_rate if with_actor else None, epoch.critic_rate])
-            stats.append(torch.cat([losses, norm[None]]))
+        schedules = scalars(clip_range=epoch.clip_range, actor_rate=epoch.actor_rate, critic_rate=epoch.critic_rate)
+        stats, size = [], self.config.batch_size
+        for index, with_actor in enumerate(epoch.with_actor.tolist()):
+            rows = epoch.order[index * size : (index + 1) * size]
+            crops = {} if epoch.crop_noise is None else {"crop_noise": epoch.crop_noise[rows]}
+            stats.append(self.graphed(schedules | crops | {"rows": rows}, with_actor))
         return torch.stack(stats).cpu().numpy().astype(np.float64)

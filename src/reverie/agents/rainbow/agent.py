@@ -37,7 +37,9 @@ class Rainbow(OffPolicyAgent):
 
     def __init__(self, config: RainbowConfig, setup: Setup) -> None:
         with seeded_torch(derive_seed(setup.seed, "weights")):
-            self.policy = QPolicy(config, setup.observations, setup.actions).to(setup.device)
+            self.policy = QPolicy(config, setup.observations, setup.actions)
+        self.option_rows = self.policy.option_rows.numpy()
+        self.policy.to(setup.device)
         network = self.policy.network
         super().__init__(config, setup, action_size=1, alpha=config.priority_alpha if config.prioritized else 0.0)
         self.target = copy.deepcopy(network).requires_grad_(False)
@@ -46,7 +48,6 @@ class Rainbow(OffPolicyAgent):
         self.exploration = make_exploration(config, network.options, setup.num_envs)
         self.rnd = RND(config, setup) if config.rnd else None
         self.generator = setup.generator("rainbow")
-        self.option_rows = self.policy.option_rows.cpu().numpy()
         self.noise_size, self.no_noise = network.noise_size, np.zeros((3, 0), np.float32)
 
         self.metrics, self.behaviour = MetricMeans(UPDATE_METRICS), BehaviourLog(network.options, setup.num_envs)
@@ -55,8 +56,9 @@ class Rainbow(OffPolicyAgent):
         self.compute: fast.FastPath | ReferencePath = (
             fast.FastPath(self.policy, self.target_weights, self.optimiser, setup.num_envs)
             if compiled
-            else ReferencePath(self.policy, self.target, self.optimiser)
+            else ReferencePath(self.policy, self.target, self.optimiser, setup)
         )
+        setup.mix_precision(self.policy, self.target)
 
     def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
         """They are replayed like the agent's own steps, until the memory overwrites them."""
@@ -135,9 +137,8 @@ class Rainbow(OffPolicyAgent):
         beta = self._priority_beta() if config.prioritized else 0.0
         batch = self.replay.sample(self.generator.random(config.batch_size), beta)
         draws = Draws(self._noise(3), self.exploration.prior, self.exploration.target_beta(progress))
-        priorities, stats = self.compute.compute_gradients(batch, draws)
-        stats[-1] = norm = self.compute.step(self._learning_rate())
-        if not math.isfinite(stats.item(0) + norm):
+        priorities, stats = self.compute.learn(batch, draws, self._learning_rate())
+        if not math.isfinite(stats.item(0) + stats.item(-1)):
             raise diverged("the loss or its gradient")
         if config.prioritized:
             self.replay.reprioritise(batch.rows, priorities)

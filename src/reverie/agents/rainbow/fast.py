@@ -95,9 +95,11 @@ class FastPath:
     def warm_up_step(self) -> None:
         adam.clip_and_step(*self.adam._replace(bounds=self.adam.bounds[:1]), 0.0, 0.0)  # no groups
 
-    def step(self, learning_rate: float) -> float:
+    def learn(self, batch: Batch, draws: Draws, learning_rate: float) -> tuple[np.ndarray, np.ndarray]:
+        priorities, stats = self.compute_gradients(batch, draws)
         self.optimiser.team.average(self.optimiser.gradients)
-        return adam.clip_and_step(*self.adam, self.config.max_grad_norm, learning_rate)
+        stats[-1] = adam.clip_and_step(*self.adam, self.config.max_grad_norm, learning_rate)
+        return priorities, stats
 
 
 def _add_stream(table: mlp.LayerTable, optimiser: FlatAdam, stream: Stream, source: int) -> int:

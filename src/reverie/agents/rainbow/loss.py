@@ -16,14 +16,14 @@ class RowLosses(NamedTuple):
     beyond_support: Tensor  # bool: the target's mean lies outside
 
 
-def next_policy(q_values: Tensor, prior: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+def next_policy(q_values: Tensor, prior: Tensor, beta: float | Tensor) -> tuple[Tensor, Tensor]:
     """The policy that targets follow, and what it costs. With `beta` 0 it is greedy, and free.
 
     MIRL's is π ∝ prior exp(β Q), at the cost KL(π ‖ prior) / β. Its mean Q less that cost is the
     soft value ln(Σ prior exp(β Q)) / β (Grau-Moya et al., 2019). Split so, it also serves double Q,
     where another network values π, and distributions, which π mixes and the cost shifts.
     """
-    if not beta:
+    if not isinstance(beta, Tensor) and not beta:
         greedy = torch.zeros_like(q_values).scatter_(1, q_values.argmax(1, keepdim=True), 1)
         return greedy, q_values.new_zeros(len(q_values))
     # In float64: at a small β, the cost is a tiny difference times a huge factor.

@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from reverie.agents.base import Setup
 from reverie.agents.rainbow.loss import next_policy, q_losses
 from reverie.agents.rainbow.networks import QNetwork, QPolicy, expected_values
 from reverie.core.observations import Observations
 from reverie.memory.replay import Batch
-from reverie.nn.encoders import to_tensors
+from reverie.nn.encoders import Tensors, to_tensors
 from reverie.nn.flat import FlatAdam
+from reverie.nn.graphs import prefixed, scalars, under
 
 UPDATE_METRICS = (
     "loss",
@@ -35,9 +38,9 @@ class Draws(NamedTuple):
 
 
 class ReferencePath:
-    def __init__(self, policy: QPolicy, target: QNetwork, optimiser: FlatAdam) -> None:
+    def __init__(self, policy: QPolicy, target: QNetwork, optimiser: FlatAdam, setup: Setup) -> None:
         self.policy, self.target, self.optimiser, self.config = policy, target, optimiser, policy.config
-        self.device = policy.device
+        self.device, self.graphed = policy.device, setup.graphed(self._update)
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -46,24 +49,30 @@ class ReferencePath:
     def q_values(self, observations: Observations, noise: np.ndarray) -> np.ndarray:
         return self.policy.q_values(to_tensors(observations, self.device), self._tensor(noise)).cpu().numpy()
 
-    def compute_gradients(self, batch: Batch, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
-        """Leaves the gradients in the optimiser. Returns the priorities, and `UPDATE_METRICS` less the norm."""
-        policy, noise, weights = self.policy, self._tensor(draws.noise), self._tensor(batch.weights)
+    @staticmethod
+    def _inputs(batch: Batch, draws: Draws) -> dict[str, np.ndarray | Tensor]:
+        numbers = {name: getattr(batch, name) for name in ("actions", "returns", "discounts", "weights")}
+        soft = {"beta": np.array(draws.beta)} if draws.beta else {}
+        frames = prefixed("now", batch.observations) | prefixed("next", batch.next_observations)
+        return frames | numbers | soft | {"noise": draws.noise, "prior": draws.prior}
+
+    def _gradients(self, inputs: Tensors) -> Tensor:
+        """Leaves them in the optimiser. Returns the priorities, then `UPDATE_METRICS` less the norm."""
+        policy, noise, weights, discounts = self.policy, inputs["noise"], inputs["weights"], inputs["discounts"]
         with torch.no_grad():
-            next_inputs = policy.prepare(to_tensors(batch.next_observations, self.device))
+            next_inputs = policy.prepare(under("next", inputs))
             target_outputs = self.target(next_inputs, noise[2])
             choosing = policy.network(next_inputs, noise[1]) if self.config.double else target_outputs
             followed, cost = next_policy(
-                expected_values(choosing, policy.support), self._tensor(draws.prior), draws.beta
+                expected_values(choosing, policy.support), inputs["prior"], inputs.get("beta", 0.0)
             )
         policy.network.encoder.train()
-        outputs = policy.network(policy.prepare(to_tensors(batch.observations, self.device)), noise[0])
+        outputs = policy.network(policy.prepare(under("now", inputs)), noise[0])
         policy.network.encoder.eval()
-        discounts = self._tensor(batch.discounts)
         rows = q_losses(
             outputs=outputs,
-            actions=self._tensor(batch.actions)[:, 0].long(),
-            returns=self._tensor(batch.returns) - discounts * cost,
+            actions=inputs["actions"][:, 0].long(),
+            returns=inputs["returns"] - discounts * cost,
             discounts=discounts,
             target_outputs=target_outputs,
             policy=followed,
@@ -75,11 +84,19 @@ class ReferencePath:
         loss.backward()
         stats = [loss, rows.losses.min(), rows.losses.max(), rows.q_values.mean(), rows.priorities.mean()]
         stats += [rows.priorities.max(), weights.mean(), weights.min(), rows.beyond_support.float().mean()]
-        found = torch.cat([rows.priorities, torch.stack(stats), loss.new_zeros(1)]).detach().cpu().double().numpy()
-        return found[: len(weights)], found[len(weights) :]
+        return torch.cat([rows.priorities, torch.stack(stats)]).detach()
 
-    def step(self, learning_rate: float) -> float:
-        """Clips and applies the gradients, and returns their norm."""
-        norm = self.optimiser.clip(self.config.max_grad_norm)
-        self.optimiser.step([learning_rate])
-        return float(norm)
+    def _update(self, inputs: Tensors) -> Tensor:
+        found, norm = self._gradients(inputs), self.optimiser.clip(self.config.max_grad_norm)
+        self.optimiser.step([inputs["learning_rate"]])
+        return torch.cat([found, norm[None]])
+
+    def compute_gradients(self, batch: Batch, draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+        """`learn` without the step; the norm is left at 0."""
+        found = self._gradients(to_tensors(self._inputs(batch, draws), self.device)).cpu().double().numpy()
+        return found[: len(batch.rows)], np.append(found[len(batch.rows) :], 0)
+
+    def learn(self, batch: Batch, draws: Draws, learning_rate: float) -> tuple[np.ndarray, np.ndarray]:
+        """One update. Returns the priorities and `UPDATE_METRICS`."""
+        found = self.graphed(self._inputs(batch, draws) | scalars(learning_rate=learning_rate)).cpu().double().numpy()
+        return found[: len(batch.rows)], found[len(batch.rows) :]

@@ -23,10 +23,11 @@ from reverie.core.seeds import derive_seed
 from reverie.core.transition import Transition
 from reverie.memory.replay import Replay
 from reverie.memory.sequences import draw_contexts, draw_windows
-from reverie.nn.encoders import Tensors, to_tensors
+from reverie.nn.encoders import Tensors, join_batches, to_tensors
 from reverie.nn.flat import FlatAdam, flatten
+from reverie.nn.graphs import prefixed, under
 from reverie.nn.layers import seeded_torch
-from reverie.nn.precision import autocast, has_bfloat16
+from reverie.nn.precision import autocast
 
 PERCENTILE_DECAY = 0.99
 NARROWEST_FOR_BFLOAT16 = 256
@@ -34,7 +35,7 @@ _METRICS = (*WorldLosses._fields, "world_gradient_norm", *AgentLosses._fields, "
 
 
 class STORM(Agent):
-    transient = ("slow_weights", "imagine", "uses_bfloat16")
+    transient = ("slow_weights", "imagine", "uses_bfloat16", "graphed")
     policy: STORMPolicy
 
     def __init__(self, config: STORMConfig, setup: Setup) -> None:
@@ -57,15 +58,25 @@ class STORM(Agent):
 
         self.metrics, self.metric_names, self.log_every = MetricMeans(_METRICS), _METRICS, 500
         self.imagine = imagine if setup.allow_compiled else imagine_plainly
-        pays = config.width >= NARROWEST_FOR_BFLOAT16 and has_bfloat16(setup.device)
-        self.uses_bfloat16 = pays if config.precision == "auto" else config.precision == "bfloat16"
+        self.uses_bfloat16 = setup.uses_bfloat16(pays=config.width >= NARROWEST_FOR_BFLOAT16)
+        self.graphed = setup.graphed(self._update)
         self.path = "cached path" if setup.allow_compiled else "reference path (compiled is off)"
         self.path += ", bfloat16" * self.uses_bfloat16
         warn_if_too_short(setup, config.learning_starts)
 
     def _new_replay(self, capacity: int, envs: int) -> Replay:
         layout, size = self.setup.observations, self.setup.actions.size
-        return Replay(layout, action_size=size, capacity=capacity, envs=envs, stack=1, n_steps=1, gamma=1.0, alpha=0.0)
+        return Replay(
+            layout,
+            action_size=size,
+            capacity=capacity,
+            envs=envs,
+            stack=1,
+            n_steps=1,
+            gamma=1.0,
+            alpha=0.0,
+            device=self.setup.device,
+        )
 
     def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
         assert self.demos
@@ -103,11 +114,10 @@ class STORM(Agent):
             self.updates += 1
 
     def _draw(self, draw: Callable[[Replay, np.ndarray], dict[str, Any]], own: int, demonstrated: int) -> Tensors:
-        batch = draw(self.replay, self.generator.random(own))
+        batches = [draw(self.replay, self.generator.random(own))]
         if self.demos and demonstrated:
-            more = draw(self.demos, self.generator.random(demonstrated))
-            batch = {name: np.concatenate([array, more[name]]) for name, array in batch.items()}
-        return to_tensors(batch, self.setup.device)
+            batches.append(draw(self.demos, self.generator.random(demonstrated)))
+        return to_tensors(join_batches(batches, self.setup.device), self.setup.device)
 
     def draw_windows(self) -> Tensors:
         def flat_windows(replay: Replay, uniform: np.ndarray) -> dict[str, Any]:
@@ -129,10 +139,13 @@ class STORM(Agent):
         if VECTOR in windows:
             self.policy.world.codec.normalizer.update(windows[VECTOR].flatten(0, 1), self.setup.team)
         with seeded_torch(int(self.generator.integers(2**63)), self.setup.device):
-            stats = torch.cat([self.update_world(windows), self.update_agent(contexts)]).cpu().numpy()
+            stats = self.graphed(prefixed("window", windows) | prefixed("context", contexts)).cpu().numpy()
         if not np.isfinite(stats).all():
             raise diverged("the loss or its gradient")
         self.metrics.add(stats)
+
+    def _update(self, inputs: Tensors) -> Tensor:
+        return torch.cat([self.update_world(under("window", inputs)), self.update_agent(under("context", inputs))])
 
     def update_world(self, windows: Tensors) -> Tensor:
         config, world, device = self.config, self.policy.world, self.setup.device

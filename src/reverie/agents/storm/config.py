@@ -13,9 +13,6 @@ class STORMConfig(Config):
     learning_starts: int = setting(1000, "Random steps before the first update.", low=0)
     train_freq: int = setting(4, "Environment steps for each gradient_steps updates.", low=1)
     gradient_steps: int = setting(1, "Updates for each train_freq steps.", low=1, high=1000)
-    precision: Literal["auto", "float32", "bfloat16"] = setting(
-        "auto", "Of the updates' products. auto is bfloat16 where the hardware has it and width is 256 or more."
-    )
 
     batch_size: int = setting(16, "Windows in an update of the world model.", low=1, high=65_536)
     sequence_length: int = setting(

@@ -1,0 +1,137 @@
+"""What a CUDA graph needs of an update, checked without a GPU; and, with one, the graphs themselves."""
+
+import copy
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import SMALL, assert_same_run, collect, drop_checkpoints_after, make_agent, train
+from torch.fx.experimental.proxy_tensor import make_fx
+from toy_envs import Aim, Match, Sampled
+
+import reverie
+from reverie.agents.registry import AGENTS
+from reverie.memory import device_frames
+from reverie.nn import encoders
+from reverie.nn.encoders import to_tensors
+from reverie.nn.graphs import Graphed
+from reverie.nn.layers import seeded_torch
+
+SEEN = spaces.Dict(camera=spaces.Box(0, 255, (24, 24, 3), np.uint8), joints=spaces.Box(-1, 1, (3,)))
+ACTIONS = {"rainbow": spaces.Discrete(3), "cqn": spaces.Box(-1, 1, (2,))}
+SETTINGS = {
+    "ppo": {"crop_size": 20, "lr_schedule": "linear", "clip_schedule": "linear", "clip_range_vf": 0.1},
+    "rainbow": {"exploration": "mirl", "lr_schedule": "linear", "train_freq": 8},
+    "cqn": {"weight_decay": 0.1, "lr_schedule": "linear"},
+    "storm": {"dropout": 0.1},
+}
+every_agent = pytest.mark.parametrize("name", SMALL)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def build(name, **facts):
+    kind = AGENTS[name]
+    config = kind.config_class(**SMALL[name] | SETTINGS[name])
+    env = lambda: Sampled(SEEN, ACTIONS.get(name, Aim.action_space))  # noqa: E731
+    agent, pool = make_agent(
+        kind.agent_class(), config, env, total_steps=200, compiled=name != "rainbow" or "device" in facts, **facts
+    )
+    return agent, pool, getattr(agent, "compute", agent).graphed
+
+
+def trained_with_calls(name, monkeypatch):
+    calls, call = [], Graphed.__call__
+
+    def record(self, inputs, *options):
+        calls.append(({key: tensor.clone() for key, tensor in to_tensors(inputs, "cpu").items()}, options))
+        return call(self, inputs, *options)
+
+    monkeypatch.setattr(Graphed, "__call__", record)
+    agent, pool, graphed = build(name)
+    collect(agent, pool, 34, learn=True)
+    return agent, graphed.function, calls[0], calls[-1]
+
+
+@every_agent
+def test_an_update_traced_on_one_batch_is_right_for_another(name, monkeypatch):
+    agent, update, (first, options), (last, _) = trained_with_calls(name, monkeypatch)
+    start, results = copy.deepcopy(agent.policy.state_dict()), []
+    optimisers = [part for part in vars(agent).values() if hasattr(part, "first_moments")]
+    saved = copy.deepcopy([part.get_state() for part in optimisers])
+    extras = {key: getattr(agent, key).clone() for key in ("percentiles", "slow_weights") if hasattr(agent, key)}
+    with seeded_torch(0):
+        graph = make_fx(lambda inputs: update(inputs, *options))(first)  # which refuses to read a value on the host
+    assert not [node for node in graph.graph.nodes if "lift_fresh" in str(node.target)]  # nor is one sent from it
+    for function in (graph, lambda inputs: update(inputs, *options)):
+        agent.policy.load_state_dict(start)
+        for part, state in zip(optimisers, saved, strict=True):
+            part.set_state(state)
+        for key, tensor in extras.items():
+            getattr(agent, key).copy_(tensor)
+        with seeded_torch(1), torch.set_grad_enabled(function is not graph):
+            results.append([function(last), copy.deepcopy(agent.policy.state_dict())])
+    torch.testing.assert_close(*results)
+    assert any(not torch.equal(start[key], weight) for key, weight in results[0][1].items())
+
+
+@every_agent
+def test_an_update_keeps_to_its_device(name, monkeypatch):
+    """The meta device holds no values, and refuses to meet a tensor from the CPU."""
+    source, _, (inputs, options), _ = trained_with_calls(name, monkeypatch)
+    monkeypatch.setattr("reverie.agents.off_policy.OffPolicyAgent._support_ends", lambda _: (0, 1))
+    agent, _, graphed = build(name, device="meta")
+    monkeypatch.setattr(
+        "reverie.nn.flat.adam", lambda *parts, lr, **_: [lr + tensor for part in parts for tensor in part]
+    )
+    monkeypatch.setattr("reverie.agents.storm.agent.autocast", lambda *_: torch.enable_grad())
+    if name == "ppo":
+        agent.compute.batch = to_tensors(source.compute.batch, "meta")
+    assert graphed.function(to_tensors(inputs, "meta"), *options).is_meta
+
+
+@pytest.mark.parametrize("name", ["rainbow", "cqn", "storm"])
+def test_frames_on_the_device_give_the_same_run_also_after_a_resume(name, monkeypatch):
+    settings = {"env_args": {"image": [8, 8, 2]}, "compiled": False, "checkpoint_every": 100}
+    settings |= {} if name == "storm" else {"frame_stack": 2, "train_freq": 8}
+    plain = train(Match, "plain", name, **settings)
+    asked = []
+    monkeypatch.setattr(device_frames, "fits", lambda *facts: asked.append(facts) or True)
+    copied = train(Match, "copied", name, **settings)
+    assert asked
+    assert_same_run(plain, copied)
+    drop_checkpoints_after(copied, 200)
+    assert_same_run(plain, reverie.resume(copied, quiet=True))
+
+
+def test_convolving_a_batch_in_parts_or_in_bfloat16_changes_little():
+    agent, pool, _ = build("ppo")
+    (encoder,), images = (
+        agent.policy.torso.encoder.encoders.values(),
+        torch.from_numpy(pool.observations["image0"])[..., :20, :20],
+    )
+    whole, encoder.rows_at_once = encoder(images), 2
+    torch.testing.assert_close(encoder(images), whole)
+    encoders.convolve_in_bfloat16(agent.policy)
+    assert 0 < (encoder(images) - whole).abs().max() < 0.03
+
+
+@needs_gpu
+@every_agent
+def test_cuda_graphs_agree_with_eager_updates(name):
+    weights = []
+    for records in (True, False):
+        agent, pool, graphed = build(name, device="cuda", warn=pytest.fail)
+        graphed.records = records
+        collect(agent, pool, 66, learn=True)
+        weights.append(agent.optimiser.weights)
+    torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-2)
+
+
+@needs_gpu
+@every_agent
+def test_a_checkpoint_moves_between_devices(name):
+    run = train(Match, "run", name, device="cuda", env_args={"image": [24, 24, 3]})
+    assert reverie.resume(shutil.copytree(run, "moved"), steps=400, device="cpu", quiet=True).finished
+    assert reverie.resume("moved", steps=600, device="cuda", quiet=True).finished
