@@ -4,6 +4,7 @@ import csv
 import importlib
 import json
 import math
+import resource
 import statistics
 import sys
 import time
@@ -84,5 +85,27 @@ def run(library: str, row: Row, cleanrl: str) -> dict[str, Any]:
     return run_tianshou(row, SEED) if library == "tianshou" else run_cleanrl(row, SEED, Path(cleanrl))
 
 
+def note_first_step(facts: dict[str, float]) -> None:
+    """Every library makes its environments through Gymnasium. After one call, the original is back in place."""
+    from gymnasium.wrappers import OrderEnforcing
+
+    original = OrderEnforcing.step
+
+    def step(self: Any, action: Any) -> Any:
+        facts["first_step_at"], OrderEnforcing.step = time.time(), original
+        return original(self, action)
+
+    OrderEnforcing.step = step
+
+
 if __name__ == "__main__":
-    print(json.dumps(run(sys.argv[1], ROWS[int(sys.argv[2])], sys.argv[3])))
+    library, row, facts = sys.argv[1], ROWS[int(sys.argv[2])], {}
+    if library == "limit":
+        from speed_limit import limit
+
+        facts["speed"] = limit(row)
+    else:
+        note_first_step(facts)
+        result = run(library, row, sys.argv[3])
+        facts |= result | {"peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000}
+    print(json.dumps(facts))

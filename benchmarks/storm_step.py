@@ -4,6 +4,7 @@
 
 A step is a world update, imagination and an agent update, in float32. The checkout names CUDA throughout,
 so it is loaded with that word replaced, and without mixed precision. It is handed ready batches.
+It needs einops: pip install einops
 """
 
 import argparse
@@ -52,7 +53,7 @@ def main() -> None:
     parser.add_argument("--storm", type=Path, help="without it, the baseline is reverie's own reference path")
     parser.add_argument("--profile", action="store_true", help="also list where reverie's step spends its time")
     options = parser.parse_args()
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     print_header()
     with thread_limit(1), tempfile.TemporaryDirectory() as scratch:
         settings = {"preset": "atari-100k", "precision": "float32"}

@@ -25,7 +25,7 @@ SETTINGS = {
     "ppo": {"crop_size": 20, "lr_schedule": "linear", "clip_schedule": "linear", "clip_range_vf": 0.1},
     "rainbow": {"exploration": "mirl", "lr_schedule": "linear", "train_freq": 8},
     "cqn": {"weight_decay": 0.1, "lr_schedule": "linear"},
-    "storm": {"dropout": 0.1},
+    "storm": {"dropout": 0.1, "lr_schedule": "linear"},
 }
 every_agent = pytest.mark.parametrize("name", SMALL)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -98,7 +98,7 @@ def test_extending_a_run_without_schedules_equals_the_longer_run(agent):
         "ppo": {"lr_schedule": "constant"},
         "rainbow": {"lr_schedule": "constant", "priority_beta": 1},
         "cqn": {"lr_schedule": "constant", "noise_fraction": 0},
-        "storm": {},
+        "storm": {"lr_schedule": "constant"},
     }[agent]
     train(Toy, "extended", agent, steps=192, **unscheduled)
     assert_same_run(

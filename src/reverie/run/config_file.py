@@ -31,18 +31,18 @@ def read_config_file(path: Path) -> dict[str, Any]:
     return with_plain_keys(values, f" in {path}")
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32")
+        text = data.decode("utf-32", errors)
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
+        text = data.decode("utf-16", errors)
     elif 0 in data[:2]:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
+        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors)
     else:
         try:
             text = data.decode("utf-8-sig")
         except UnicodeDecodeError:
-            text = data.decode("cp1252")
+            text = data.decode("cp1252", errors)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -42,7 +42,7 @@ class _Table(_Appender):
     def __init__(self, path: Path, columns: Sequence[str], keep_rows: int) -> None:
         header = ",".join(columns)
         with writing(path):
-            text = decode_text(path.read_bytes()) if keep_rows and path.exists() else ""
+            text = decode_text(path.read_bytes(), "replace") if keep_rows and path.exists() else ""
         old_header, *rows = text.splitlines() or [header]
         rows = rows[:keep_rows]
         # The file's own header rules, so that a run from an older release keeps its columns.

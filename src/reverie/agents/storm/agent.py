@@ -21,11 +21,12 @@ from reverie.core.errors import diverged
 from reverie.core.observations import VECTOR, Observations
 from reverie.core.seeds import derive_seed
 from reverie.core.transition import Transition
+from reverie.maths.schedules import schedule_factor
 from reverie.memory.replay import Replay
 from reverie.memory.sequences import draw_contexts, draw_windows
 from reverie.nn.encoders import Tensors, join_batches, to_tensors
 from reverie.nn.flat import FlatAdam, flatten
-from reverie.nn.graphs import prefixed, under
+from reverie.nn.graphs import prefixed, scalars, under
 from reverie.nn.layers import seeded_torch
 from reverie.nn.precision import autocast
 
@@ -138,34 +139,40 @@ class STORM(Agent):
         windows, contexts = self.draw_windows(), self.draw_contexts()
         if VECTOR in windows:
             self.policy.world.codec.normalizer.update(windows[VECTOR].flatten(0, 1), self.setup.team)
+        rate_factor = scalars(rate_factor=schedule_factor(self.config.lr_schedule, self.steps / self.setup.total_steps))
         with seeded_torch(int(self.generator.integers(2**63)), self.setup.device):
-            stats = self.graphed(prefixed("window", windows) | prefixed("context", contexts)).cpu().numpy()
+            stats = (
+                self.graphed(prefixed("window", windows) | prefixed("context", contexts) | rate_factor).cpu().numpy()
+            )
         if not np.isfinite(stats).all():
             raise diverged("the loss or its gradient")
         self.metrics.add(stats)
 
     def _update(self, inputs: Tensors) -> Tensor:
-        return torch.cat([self.update_world(under("window", inputs)), self.update_agent(under("context", inputs))])
+        world = self.update_world(under("window", inputs), inputs["rate_factor"])
+        return torch.cat([world, self.update_agent(under("context", inputs), inputs["rate_factor"])])
 
-    def update_world(self, windows: Tensors) -> Tensor:
+    def update_world(self, windows: Tensors, rate_factor: Tensor | float = 1.0) -> Tensor:
         config, world, device = self.config, self.policy.world, self.setup.device
         uniform = torch.rand(*windows["positions"].shape, config.latent_variables, device=device)
         world.train()
         with autocast(device, self.uses_bfloat16):
             losses = world.losses(windows, uniform)
         world.eval()
-        norm = self.world_optimiser.descend(losses.world_loss, config.max_grad_norm, config.learning_rate)
+        norm = self.world_optimiser.descend(losses.world_loss, config.max_grad_norm, config.learning_rate * rate_factor)
         for picture in world.codec.pictures.values():
             for statistics in filter(Tensor.is_floating_point, [*picture.norms.buffers(), *picture.decoder.buffers()]):
                 self.setup.team.average(statistics)
         return torch.stack([*losses, norm]).detach()
 
-    def update_agent(self, contexts: Tensors) -> Tensor:
+    def update_agent(self, contexts: Tensors, rate_factor: Tensor | float = 1.0) -> Tensor:
         config, policy = self.config, self.policy
         noise = Noise.draw(policy, len(contexts["length"]))
         with autocast(self.setup.device, self.uses_bfloat16):
             losses = agent_losses(policy, self.slow_critic, self.imagine(policy, contexts, noise), self._return_scale)
-        norm = self.optimiser.descend(losses.agent_loss, config.actor_max_grad_norm, config.actor_learning_rate)
+        norm = self.optimiser.descend(
+            losses.agent_loss, config.actor_max_grad_norm, config.actor_learning_rate * rate_factor
+        )
         self.slow_weights.lerp_(self.optimiser.weights[: len(self.slow_weights)], config.tau)
         return torch.stack([*losses, norm]).detach()
 

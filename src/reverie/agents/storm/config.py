@@ -3,6 +3,7 @@ from typing import Literal
 
 from reverie.core.config import Config, setting
 from reverie.core.errors import InputError
+from reverie.maths.schedules import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,7 @@ class STORMConfig(Config):
         16, "Steps in a window, and the most that the transformer can see.", low=2, high=1024
     )
     learning_rate: float = setting(1e-3, "Adam's step size for the world model.", above=0)
+    lr_schedule: Schedule = setting("constant", "Of both step sizes. linear falls to 0; step halves after each fifth.")
     max_grad_norm: float = setting(1000.0, "Limit on the world model's gradient; 0 is off.", low=0, zero_is_off=True)
     vector_weight: float = setting(10.0, "Weight of the squared error on non-image observations.", low=0)
     dynamics_weight: float = setting(0.5, "Weight of the KL term that trains the prior.", low=0)

@@ -1,0 +1,29 @@
+"""The most steps per second that this core could reach on a row: its bare environment, plus its matrix products."""
+
+import time
+
+from speed_rows import Row
+from torch.utils.flop_counter import FlopCounterMode
+from updates import new_agent, peak_flops, step
+
+from reverie.run.plan import plan_new_run
+
+
+def limit(row: Row) -> float:
+    settings = {"preset": row.preset, "compiled": False, **row.settings}
+    env = plan_new_run(row.agent, row.env, None, settings)[1].make()
+    actions = [env.action_space.sample() for _ in range(3000)]
+    env.reset(seed=0)
+    started = time.perf_counter()
+    for action in actions:
+        if any(env.step(action)[2:4]):
+            env.reset()
+    env_seconds = (time.perf_counter() - started) / len(actions)
+
+    is_ppo = row.agent == "ppo"
+    agent, pool = new_agent(row.agent, row.env, settings | ({} if is_ppo else {"learning_starts": 100}))
+    step(agent, pool, 0 if is_ppo else 100)
+    counted = row.settings["n_steps"] if is_ppo else 8
+    with FlopCounterMode(display=False) as counter:
+        step(agent, pool, counted)
+    return 1 / (env_seconds + counter.get_total_flops() / (counted * pool.count) / peak_flops())
