@@ -90,7 +90,16 @@ def test_an_own_encoder_trains_resumes_and_keeps_its_frozen_weights(agent, monke
 
     register_encoder("mine", Mine)
     decay = {"weight_decay": 0.5} if agent == "cqn" else {}
-    run = train(Match, "whole", agent, encoder="mine", env_args={"image": [6, 6, 2]}, checkpoint_every=100, **decay)
+    run = train(
+        Match,
+        "whole",
+        agent,
+        encoder="mine",
+        env_args={"image": [6, 6, 2]},
+        checkpoint_every=100,
+        frame_stack=1,
+        **decay,
+    )
     drop_checkpoints_after(shutil.copytree(run, "broken"), 100)
     assert_same_run(run, reverie.resume("broken", quiet=True))
     mine = next(module for module in reverie.load(run)._module.modules() if isinstance(module, Mine))

@@ -1,0 +1,117 @@
+"""What earlier releases promised: their stored files open, and their names and flags stay.
+
+The files in `fixtures/` are never written again. A new format version adds a folder, and a new name is added to
+`public_surface.json` by hand.
+"""
+
+import inspect
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import cli, table
+
+import reverie
+import reverie.extend
+from reverie.agents.registry import AGENTS, BUILT_IN
+from reverie.cli.commands import COMMANDS
+from reverie.cli.main import main
+from reverie.core.config import fields_of
+from reverie.run.config import RunConfig
+
+HERE = Path(__file__).parent
+STORED = HERE / "fixtures/format-1"
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def public_surface(help_of):
+    found = {"reverie": list(reverie.__all__), "reverie.extend": list(reverie.extend.__all__)}
+    for module in (reverie, reverie.extend):
+        for name in module.__all__:
+            thing = getattr(module, name)
+            if inspect.isfunction(thing):
+                found[name] = [signature(thing)]
+            elif name in ("Policy", "Learner"):
+                members = {key: getattr(thing, key) for key in vars(thing) if key == "__call__" or key[0] != "_"}
+                found[name] = [key + (signature(member) if callable(member) else "") for key, member in members.items()]
+    for command in COMMANDS:
+        found[f"reverie {command}"] = re.findall(r"(?m)(?:^  |, )(--[a-z-]+)", help_of(command))
+    found["run settings"] = list(fields_of(RunConfig))
+    for agent in BUILT_IN:
+        found[f"{agent} settings"] = list(fields_of(AGENTS[agent].config_class))
+        found[f"{agent} presets"] = list(AGENTS[agent].presets())
+    return {name: " ".join(sorted(set(items))) for name, items in found.items()}
+
+
+def test_the_public_surface_is_the_pinned_one(capsys):
+    def help_of(command):
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        return capsys.readouterr().out
+
+    assert public_surface(help_of) == json.loads((HERE / "public_surface.json").read_text())
+
+
+@pytest.mark.parametrize("agent", BUILT_IN)
+def test_a_version_1_run_loads_reports_and_resumes(agent, capsys):
+    run, expected = shutil.copytree(STORED / agent, "run"), json.loads((STORED / "expected.json").read_text())[agent]
+    policy, rows = reverie.load(run), table(run)
+    for observation, action, value in zip(*expected.values(), strict=True):
+        assert policy.inspect(observation).value == pytest.approx(value, rel=1e-3, abs=1e-5)
+        assert policy(observation) == pytest.approx(action, abs=1e-4)
+    assert cli(capsys, "report", run)[0] == 0
+    status, printed, errors = cli(capsys, "resume", run, "--steps", 320)
+    assert (status, "Resuming from step 220\n" in printed, "damaged" in errors) == (0, True, False)
+    assert table(run)[: len(rows)] == rows
+    assert reverie.load(run).inspect(expected["observations"][0]).value != pytest.approx(
+        expected["values"][0], rel=1e-6
+    )
+
+
+def test_version_1_learners_and_demonstrations_load():
+    learner = reverie.Learner.load(STORED / "learner")
+    assert learner.steps == 15
+    learner.act(np.zeros(4))
+    assert "policy_loss" in learner.observe(1.0, np.zeros(4))
+    pytest.importorskip("h5py")
+    assert reverie.train("ppo", "CartPole-v1", demos=STORED / "demos", steps=0, bc_epochs=1, quiet=True).finished
+
+
+@pytest.mark.parametrize(
+    ("extra", "module", "words"),
+    [
+        ("video", "av", "evaluate run --video a.mp4"),
+        ("video", "PIL.Image", "dream storm --out a.gif"),
+        ("export", "onnxruntime", "export run --out a.onnx"),
+        ("report", "matplotlib", "report run --out a.html"),
+        ("search", "optuna", "sweep search.toml"),
+        ("slurm", "submitit", "sweep search.toml --engine slurm"),
+        ("wandb", "wandb", "train ppo CartPole-v1 --wandb project"),
+        ("demos", "h5py", "train ppo CartPole-v1 --demos demos"),
+    ],
+)
+def test_a_feature_without_its_extra_names_it(extra, module, words, monkeypatch, capsys):
+    for name, source in {"run": "ppo", "storm": "storm", "demos": "demos"}.items():
+        shutil.copytree(STORED / source, name)
+    Path("search.toml").write_text('agent = "ppo"\nenv = "CartPole-v1"\n[search]\ngamma = [0.9]')
+    monkeypatch.setitem(sys.modules, module, None)
+    status, _, errors = cli(capsys, *words.split())
+    assert (status, f"reverie[{extra}]" in errors) == (2, True)
+
+
+def test_mangled_files_load_or_are_refused_clearly():
+    pytest.importorskip("minari")
+    done = subprocess.run(
+        [sys.executable, HERE.parent / "benchmarks/fuzz.py", "--cases", "8"], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("refused") >= 4
