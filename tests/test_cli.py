@@ -10,7 +10,7 @@ import reverie
 from reverie.agents.registry import AGENTS
 from reverie.core.config import fields_of, parse_count
 from reverie.run.config import RunConfig
-from reverie.run.config_file import read_config_file
+from reverie.storage.config_file import read_config_file
 
 TRAIN = ["train", "ppo", "CartPole-v1"]
 TINY = ["--steps", "64", "--n-steps", "4", "--eval-every", "0", "--out", "run"]

@@ -6,24 +6,35 @@ import pytest
 from toy_envs import Toy
 
 import reverie
-from reverie.agents.registry import AGENTS
+from reverie.agents.registry import BUILT_IN
 from reverie.cli.commands import COMMANDS
 from reverie.cli.main import main
+from reverie.sweeps.file import Sweep
+from reverie.sweeps.search import Search
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/guide.md").read_text(), re.DOTALL)
+def blocks(language, page="docs/guide.md"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_guides_python_example_runs():
-    (example,) = blocks("python")
-    names = {}
-    exec(example, names)
-    assert names["run"].steps == 20_000
-    assert names["env"].action_space.contains(names["action"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks("python", page)], ids=lambda page: page.name)
+def test_the_python_examples_run(page):
+    for example in blocks("python", page):
+        exec(example, {})
+    assert list(Path("runs").glob("*/policy.safetensors"))
+
+
+def test_the_sweep_files_are_valid():
+    pytest.importorskip("optuna")
+    counts = []
+    for text in [*blocks("toml", "docs/experiments.md"), (ROOT / "benchmarks/ablations.toml").read_text()]:
+        Path("sweep.toml").write_text(text)
+        sweep = Sweep.read(Path("sweep.toml"))
+        counts.append(len(sweep.plans()) * (Search(sweep).trials if sweep.search else 1))
+    assert counts == [20, 80, 40]
 
 
 def test_the_guides_config_file_is_valid():
@@ -44,9 +55,9 @@ def test_the_robot_example_runs_as_the_docs_give_it():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "benchmarks.md"], ids=lambda page: page.name)
 def test_every_flag_and_link_in_the_docs_exists(page, capsys):
-    for words in [*(["train", agent] for agent in AGENTS), *([name] for name in COMMANDS)]:
+    for words in [*(["train", agent] for agent in BUILT_IN), *([name] for name in COMMANDS)]:
         with pytest.raises(SystemExit):
             main([*words, "--help"])
     flag, text = r"(?<![\w-])--[a-z][a-z0-9-]+", page.read_text()
-    assert set(re.findall(flag, text)) <= {*re.findall(flag, capsys.readouterr().out), "--logdir"}
+    assert set(re.findall(flag, text)) <= {*re.findall(flag, capsys.readouterr().out), "--logdir", "--nproc-per-node"}
     assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#:]+)[#)]", text))

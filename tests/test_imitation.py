@@ -129,7 +129,7 @@ def test_cloning_fits_the_action_as_executed_and_sets_the_spread(settings):
 
 def test_cloning_then_gail_resume_exactly_from_any_checkpoint_without_the_file(monkeypatch):
     monkeypatch.setattr("reverie.run.loop.CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr("reverie.run.checkpoints.KEPT", 100)
+    monkeypatch.setattr("reverie.storage.checkpoints.KEPT", 100)
     settings = {
         "bc_epochs": 3,
         "gail": True,
@@ -180,6 +180,11 @@ def test_a_run_starts_from_anothers_actor_with_its_network_and_a_fresh_critic():
         reverie.train("cqn", Bandit, init_from=source, out="refused")
     assert weights(source) == before
     assert not Path("refused").exists()
+
+
+def test_only_ppo_can_train_for_no_steps():
+    with pytest.raises(reverie.InputError, match="at least 1"):
+        train(Toy, "run", "rainbow", steps=0, demos=demos(lambda _: 0, Toy, 1))
 
 
 @pytest.mark.parametrize(

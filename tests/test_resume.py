@@ -13,7 +13,7 @@ from toy_envs import Toy
 import reverie
 from reverie.core.state import Page, Stateful
 from reverie.envs import episode
-from reverie.run.checkpoints import CheckpointStore
+from reverie.storage.checkpoints import CheckpointStore
 
 EVERYTHING = {
     "ppo": {"frame_stack": 2, "normalize_rewards": True, "lr_schedule": "linear", "actor_update_every": 3, "rnd": True},

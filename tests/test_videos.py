@@ -9,7 +9,7 @@ import reverie
 from reverie.agents.storm.agent import STORM
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.dreaming import predict
-from reverie.run import video
+from reverie.filming import video
 
 av = pytest.importorskip("av")
 

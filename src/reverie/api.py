@@ -10,18 +10,18 @@ from reverie.core.errors import InputError
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvLike, EnvSource, find_env, find_function
 from reverie.exporting.onnx_file import export_policy
+from reverie.filming.episodes import MAX_DREAM_STEPS, film_dream, film_episodes
 from reverie.run.config import RunConfig
 from reverie.run.console import Console
 from reverie.run.evaluation import Evaluation, play_episodes
-from reverie.run.filming import MAX_DREAM_STEPS, film_dream, film_episodes
 from reverie.run.folder import RunFolder
 from reverie.run.hooks import Callback, Callbacks
 from reverie.run.launch import Run, resume_run, start_run
 from reverie.run.online import Learner
 from reverie.run.policy import Policy
-from reverie.run.policy_file import load_policy
 from reverie.run.process import pick_threads, thread_limit
 from reverie.run.record import EXPERT, record_episodes
+from reverie.storage.policy_file import load_policy
 from reverie.sweeps.driver import SweepResult, run_sweep
 from reverie.sweeps.file import Sweep
 

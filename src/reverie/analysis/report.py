@@ -9,7 +9,7 @@ from reverie.analysis.runs import SCORES, read_runs
 from reverie.analysis.tables import as_csv, as_text, printable
 from reverie.core.errors import InputError, suggest
 from reverie.run.console import Console
-from reverie.run.files import require_suffix, write_atomically
+from reverie.storage.files import require_suffix, write_atomically
 
 PathLike = str | os.PathLike[str]
 _RUN_TABLES = ("metrics.csv", "evaluations.csv", "cloning.csv")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from reverie.core.errors import InputError, describe
-from reverie.run.config_file import decode_text, read_config_file
-from reverie.run.files import check_version
+from reverie.storage.config_file import decode_text, read_config_file
+from reverie.storage.files import check_version
 
 MAX_RUNS = 10_000
 SCORES = {

@@ -12,7 +12,7 @@ from reverie.agents.registry import AGENTS, AgentKind, find_agent
 from reverie.cli.flags import Parser
 from reverie.core.config import Field, Rule, coerce, fields_of
 from reverie.run.config import RESUME_FIELDS, RunConfig
-from reverie.run.config_file import read_config_file
+from reverie.storage.config_file import read_config_file
 
 _RUN_FIELDS = fields_of(RunConfig)
 _ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:factory."

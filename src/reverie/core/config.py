@@ -97,6 +97,7 @@ def _read_fields(config_class: type) -> dict[str, Field]:
 @dataclass(frozen=True, kw_only=True)
 class Config:
     network_fields: ClassVar[tuple[str, ...]] = ()  # what a run must share with one that it starts from
+    can_pretrain: ClassVar[bool] = False  # so a run of no steps makes sense
 
     def __post_init__(self) -> None:
         for name, field in fields_of(type(self)).items():

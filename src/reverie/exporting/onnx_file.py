@@ -18,8 +18,8 @@ from reverie.core.actions import PLACEHOLDER_BOUND, is_discrete, scaling
 from reverie.core.errors import RunError, describe, import_extra
 from reverie.core.spaces import Leaf, leaves, map_leaves
 from reverie.exporting.graph import DeployedPolicy, input_dtype
-from reverie.run.files import FORMAT_VERSION, require_suffix, write_atomically
 from reverie.run.policy import Policy
+from reverie.storage.files import FORMAT_VERSION, require_suffix, write_atomically
 
 OPSET = 18
 TOLERANCE = 1e-3  # of half an action's range

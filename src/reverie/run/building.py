@@ -12,8 +12,8 @@ from reverie.nn.team import ALONE, Team
 from reverie.run.console import Console
 from reverie.run.evaluation import spaces_of
 from reverie.run.plan import Plan
-from reverie.run.policy_file import load_policy
 from reverie.run.process import pick_device, pick_threads, thread_limit
+from reverie.storage.policy_file import load_policy
 
 
 def build_agent(
@@ -21,7 +21,7 @@ def build_agent(
 ) -> tuple[Plan, Agent]:
     """The agent, and the plan with what was left to it filled in."""
     run = plan.run
-    if not run.steps and not (run.demos or run.init_from):
+    if not run.steps and not (run.demos and plan.agent.can_pretrain):
         raise InputError("steps must be at least 1, unless ppo is only to clone demos.")
     setup = Setup(
         observations=observations,

@@ -11,8 +11,8 @@ import numpy as np
 from reverie.core.errors import InputError, RunError, describe
 from reverie.envs.pool import EnvFault
 from reverie.envs.source import EnvSource
-from reverie.run.config_file import decode_text
-from reverie.run.files import FORMAT_VERSION, check_version, write_atomically
+from reverie.storage.config_file import decode_text
+from reverie.storage.files import FORMAT_VERSION, check_version, write_atomically
 
 MAX_BYTES = 200_000_000
 

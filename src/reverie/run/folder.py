@@ -17,10 +17,10 @@ import torch
 
 from reverie.core.errors import InputError
 from reverie.core.limits import machine_memory
-from reverie.run.config_file import decode_text
-from reverie.run.files import FORMAT_VERSION, PARTIAL_SUFFIX, check_version, write_atomically
 from reverie.run.plan import Plan, read_plan
-from reverie.run.policy_file import POLICY_NAME
+from reverie.storage.config_file import decode_text
+from reverie.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX, check_version, write_atomically
+from reverie.storage.policy_file import POLICY_NAME
 
 _LOCK = ".lock"
 _PACKAGES = ("reverie", "numpy", "numba", "scipy", "gymnasium", "mujoco", "ale-py", "minatar", "minigrid")

@@ -16,7 +16,6 @@ from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvLike, EnvSource, find_env
 from reverie.nn.team import Team
 from reverie.run.building import build_agent, give_head_start
-from reverie.run.checkpoints import CheckpointStore
 from reverie.run.config import RESUME_FIELDS
 from reverie.run.console import Console
 from reverie.run.folder import RunFolder
@@ -25,6 +24,7 @@ from reverie.run.loop import Trainer
 from reverie.run.plan import Plan, plan_new_run
 from reverie.run.process import thread_limit
 from reverie.run.ranks import all_or_none, join_team
+from reverie.storage.checkpoints import CheckpointStore
 
 _SHARED_FOLDER_SECONDS = 60  # a network file system may be this slow to show another machine's new file
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from reverie.run.config_file import decode_text
-from reverie.run.files import write_atomically, writing
 from reverie.run.folder import RunFolder
+from reverie.storage.config_file import decode_text
+from reverie.storage.files import write_atomically, writing
 
 Row = Mapping[str, float | int | None]
 

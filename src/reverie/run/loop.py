@@ -12,7 +12,6 @@ from reverie.agents.base import Agent
 from reverie.core.errors import InputError, RunError, diverged
 from reverie.core.state import State, StateMismatch
 from reverie.envs.pool import EnvFault, EnvPool
-from reverie.run.checkpoints import CheckpointStore
 from reverie.run.config import CHECKPOINT_SECONDS
 from reverie.run.console import Console
 from reverie.run.evaluation import Evaluation, EvaluationStopped, play_episodes
@@ -21,9 +20,10 @@ from reverie.run.folder import RunFolder
 from reverie.run.hooks import Callback, Callbacks, asks_to_stop, wandb_listener
 from reverie.run.logs import Logs, Row
 from reverie.run.plan import Plan
-from reverie.run.policy_file import save_policy
 from reverie.run.process import StopRequest
 from reverie.run.tally import Tally, mean_over_ranks
+from reverie.storage.checkpoints import CheckpointStore
+from reverie.storage.policy_file import save_policy
 
 _TICK_SECONDS = 0.25
 

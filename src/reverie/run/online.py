@@ -23,13 +23,13 @@ from reverie.envs.checked import Misbehaviour, as_flag, as_reward, counts_as_suc
 from reverie.envs.source import NO_ENV
 from reverie.envs.spaces import describe_env
 from reverie.run.building import build_agent, give_head_start
-from reverie.run.checkpoints import CheckpointStore
 from reverie.run.console import Console
 from reverie.run.folder import RunFolder
 from reverie.run.plan import Plan, plan_learner
 from reverie.run.policy import Inspection, inspect
-from reverie.run.policy_file import save_policy
 from reverie.run.process import thread_limit
+from reverie.storage.checkpoints import CheckpointStore
+from reverie.storage.policy_file import save_policy
 
 
 class _Progress(Stateful):

@@ -21,8 +21,8 @@ from reverie.envs.datasets.read import locate
 from reverie.envs.source import NO_ENV, EnvLike, EnvSource, find_env
 from reverie.envs.spaces import EnvInfo
 from reverie.run.config import RunConfig
-from reverie.run.config_file import read_config_file, with_plain_keys
-from reverie.run.policy_file import POLICY_NAME, load_policy
+from reverie.storage.config_file import read_config_file, with_plain_keys
+from reverie.storage.policy_file import POLICY_NAME, load_policy
 
 _NAMES = ("agent", "env", "preset", "out")
 _LEARNER_FIELDS = {"preset", "steps", "seed", "demos", "init_from", "device", "threads", "compiled", "precision"}

@@ -17,7 +17,7 @@ from reverie.envs.datasets.fit import Episode
 from reverie.envs.datasets.write import DatasetWriter, require_writer
 from reverie.envs.source import EnvSource
 from reverie.run.evaluation import step_cap
-from reverie.run.files import writing
+from reverie.storage.files import writing
 
 EXPERT = "expert"
 ATTEMPTS_PER_SUCCESS = 20

@@ -13,11 +13,11 @@ from reverie.analysis.runs import read_run
 from reverie.core.errors import InputError, RunError, suggest
 from reverie.run.config import RESUME_FIELDS
 from reverie.run.console import Console
-from reverie.run.files import write_atomically
 from reverie.run.folder import RunFolder
 from reverie.run.plan import Plan
 from reverie.run.plugins import LOADED
 from reverie.run.process import StopRequest, usable_cores
+from reverie.storage.files import write_atomically
 from reverie.sweeps.engines import LocalEngine, SlurmEngine
 from reverie.sweeps.file import Sweep
 from reverie.sweeps.job import NOTES, Job

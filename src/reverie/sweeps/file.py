@@ -15,8 +15,8 @@ from reverie.core.config import fields_of
 from reverie.core.errors import InputError
 from reverie.envs.source import EnvSource
 from reverie.run.config import RunConfig
-from reverie.run.config_file import read_config_file, with_plain_keys
 from reverie.run.plan import Plan, env_traits, plan_new_run
+from reverie.storage.config_file import read_config_file, with_plain_keys
 
 MAX_RUNS = 5000
 _LONGEST_NAME = 120

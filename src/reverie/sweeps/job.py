@@ -12,8 +12,8 @@ from pathlib import Path
 
 from reverie.core.errors import ReverieError, describe
 from reverie.run.config import RESUME_FIELDS
-from reverie.run.config_file import read_config_file
-from reverie.run.files import FORMAT_VERSION, write_atomically
+from reverie.storage.config_file import read_config_file
+from reverie.storage.files import FORMAT_VERSION, write_atomically
 
 NOTES = ".sweep"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}

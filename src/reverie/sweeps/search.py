@@ -7,7 +7,7 @@ from reverie.agents.registry import AGENTS
 from reverie.core.config import Field, Rule, coerce, fields_of, parse_count
 from reverie.core.errors import InputError, import_extra
 from reverie.run.config import RunConfig
-from reverie.run.config_file import with_plain_keys
+from reverie.storage.config_file import with_plain_keys
 from reverie.sweeps.file import Sweep
 
 Settings = dict[str, Any]

@@ -194,7 +194,7 @@ class PPO(Agent):
 
     def _progress(self) -> float:
         """Measured at the rollout's start, so that a linear schedule's last update still moves."""
-        return self.updates * self.rollout.values.size / self.setup.total_steps
+        return self.updates * self.rollout.values.size / max(self.setup.total_steps, 1)
 
     def _plan_epoch(self) -> Epoch:
         config, rows, progress = self.config, self.rollout.values.size, self._progress()

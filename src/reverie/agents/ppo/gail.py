@@ -65,7 +65,7 @@ def discriminator_losses(
 
 
 class Discriminator(nn.Module):
-    """Its normaliser is fitted once, to the demonstrations (Orsini et al., 2021, arXiv:2106.00672)."""
+    """Its normaliser is fitted once, to the demonstrations, so that its inputs do not drift as the policy does."""
 
     def __init__(self, config: PPOConfig, setup: Setup) -> None:
         super().__init__()

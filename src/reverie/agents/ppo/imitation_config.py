@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from reverie.core.config import Config, setting
 from reverie.core.errors import InputError
@@ -10,6 +10,8 @@ DEFAULT_CLONING_EPOCHS = 100
 @dataclass(frozen=True, kw_only=True)
 class ImitationConfig(Config):
     """What PPO does with demonstrations."""
+
+    can_pretrain: ClassVar[bool] = True
 
     demo_every: int = setting(1, "Use every k-th demonstrated step, from a random offset.", low=1)
     demo_start: float = setting(0.0, "Use each demonstration from this share of its length.", low=0, high=1)

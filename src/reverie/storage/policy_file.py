@@ -17,8 +17,8 @@ from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import space_from_json, space_to_json
 from reverie.core.state import capture_module, restore_module
 from reverie.nn.layers import seeded_torch
-from reverie.run.checkpoints import contiguous
-from reverie.run.files import FORMAT_VERSION, check_version, write_atomically
+from reverie.storage.checkpoints import contiguous
+from reverie.storage.files import FORMAT_VERSION, check_version, write_atomically
 
 POLICY_NAME = "policy.safetensors"
 # All in one entry: safetensors writes several in no fixed order, and equal policies should be equal files.

@@ -14,11 +14,11 @@ from reverie.core.observations import VECTOR, Observations
 from reverie.envs.checked import CheckedEnv
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvSource
+from reverie.filming.drawing import captioned, draw_observation
+from reverie.filming.video import video_writer
 from reverie.nn.encoders import Tensors, to_tensors
 from reverie.run.console import Console
-from reverie.run.drawing import captioned, draw_observation
 from reverie.run.evaluation import Evaluation, play_episodes
-from reverie.run.video import video_writer
 
 MAX_DREAM_STEPS = 5000
 DREAM_FPS = 8

@@ -19,7 +19,7 @@ import safetensors.numpy
 
 from reverie.core.errors import InputError
 from reverie.core.state import Page, State
-from reverie.run.files import FORMAT_VERSION, PARTIAL_SUFFIX, check_version, write_atomically, writing
+from reverie.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX, check_version, write_atomically, writing
 
 KEPT = 3
 _SEGMENT_SUFFIX = ".safetensors"

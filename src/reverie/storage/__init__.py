@@ -1,0 +1,1 @@
+"""The file formats: atomic writes, config files, checkpoints and policies."""
