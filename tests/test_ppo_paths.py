@@ -44,7 +44,7 @@ def test_paths_agree_on_losses_and_gradients(case):
     collect(agent, pool, 19, learn=True)
     collect(agent, pool, 1)
     fast, optimiser = agent.compute, agent.optimiser
-    reference = ReferencePath(agent.policy, optimiser, agent.rollout)
+    reference = ReferencePath(agent.policy, optimiser, agent.rollout, agent.setup)
     targets = agent.target_maker.make(agent.rollout, agent.policy.value_scale, fast.scan)
     fast.load(targets)
     reference.load(targets)

@@ -38,7 +38,7 @@ def assert_gradients_agree(agent, beta=0.0):
     optimiser.weights += 0.02 * torch.randn(len(optimiser.weights), generator=torch.Generator().manual_seed(0))
     batch = agent.replay.sample(np.random.default_rng(0).random(9), 0.7)
     draws = Draws(agent._noise(3), np.array([0.1, 0.2, 0.3, 0.4]), beta)
-    expected = ReferencePath(agent.policy, agent.target, optimiser).compute_gradients(batch, draws)
+    expected = ReferencePath(agent.policy, agent.target, optimiser, agent.setup).compute_gradients(batch, draws)
     gradients = optimiser.gradients.clone()
     optimiser.gradients.fill_(np.nan)
     for found, wanted in zip(fast.compute_gradients(batch, draws), expected, strict=True):
@@ -98,7 +98,7 @@ def test_paths_agree_on_other_networks(seen, settings):
     collect(agent, pool, 8, learn=True)
     assert_gradients_agree(agent)
     stacked, noise = agent.frames.preview(pool.observations), agent._noise(1)[0]
-    expected = ReferencePath(agent.policy, agent.target, agent.optimiser).q_values(stacked, noise)
+    expected = ReferencePath(agent.policy, agent.target, agent.optimiser, agent.setup).q_values(stacked, noise)
     np.testing.assert_allclose(agent.compute.q_values(stacked, noise), expected, rtol=1e-4, atol=1e-5)
 
 

@@ -237,3 +237,8 @@ def test_only_the_posterior_sees_the_newest_observation(act_on):
 def test_sizes_that_do_not_fit_are_refused(changes, message):
     with pytest.raises(reverie.InputError, match=message):
         dataclasses.replace(CONFIG, **changes)
+
+
+def test_a_model_too_large_for_the_machine_is_refused_before_it_is_built():
+    with pytest.raises(reverie.InputError, match="GB of RAM"):
+        reverie.train("storm", Toy, width=8192, layers=64, batch_size=65_536)

@@ -137,7 +137,7 @@ class OffPolicyAgent(Agent):
             low, high = survey.support(config.gamma, config.v_min, config.v_max)
             self.policy.support.copy_(torch.linspace(low, high, config.n_atoms))
             self._fit_normaliser()
-        if self.setup.team.size == 1 and not self.replay.can_sample:
+        if self.setup.team.size == 1 and not self.replay.can_sample:  # after damage; a rank cannot sit one out
             return
         while self.updates < (self.steps - self.learning_since) * config.gradient_steps // config.train_freq:
             self._learn()

@@ -18,6 +18,7 @@ from reverie.agents.storm.networks import STORMPolicy
 from reverie.agents.storm.world_model import WorldLosses
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
+from reverie.core.limits import require_memory
 from reverie.core.observations import VECTOR, Observations
 from reverie.core.seeds import derive_seed
 from reverie.core.transition import Transition
@@ -35,12 +36,27 @@ NARROWEST_FOR_BFLOAT16 = 256
 _METRICS = (*WorldLosses._fields, "world_gradient_norm", *AgentLosses._fields, "agent_gradient_norm")
 
 
+def _least_bytes(config: STORMConfig, frame_bytes: int) -> int:
+    """The largest weights with their optimiser, and the largest activations of an update."""
+    latent, width, hidden = config.latent_variables * config.latent_classes, config.width, sum(config.hidden_sizes)
+    weights = 8 * config.layers * width**2 + 2 * latent * (width + config.hidden_sizes[0])
+    windows = config.batch_size * config.sequence_length * (frame_bytes + 6 * latent + 16 * config.layers * width)
+    imagined = config.horizon * (2 * config.layers * width + 4 * hidden + 3 * config.n_bins)
+    contexts = config.imagination_context * (frame_bytes // 4 + latent)
+    return 16 * weights + 4 * (windows + config.imagination_batch_size * (imagined + contexts))
+
+
 class STORM(Agent):
     transient = ("slow_weights", "imagine", "uses_bfloat16", "graphed")
     policy: STORMPolicy
 
     def __init__(self, config: STORMConfig, setup: Setup) -> None:
         self.config, self.setup = config, setup
+        require_memory(
+            "An update of this size",
+            _least_bytes(config, setup.observations.nbytes),
+            "Use smaller batches, or a smaller model.",
+        )
         self.replay = self._new_replay(config.buffer_size, setup.num_envs)
         self.demos = self._new_replay(config.demo_buffer_size, 1) if setup.has_demos else None
         with seeded_torch(derive_seed(setup.seed, "weights")):
