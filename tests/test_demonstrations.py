@@ -151,7 +151,7 @@ def test_a_cut_off_or_foreign_file_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("agent", "settings", "message"),
     [
-        ("ppo", {}, "cannot learn from demonstrations"),
+        ("ppo", {"bc_epochs": 0}, "no use for demos"),
         ("cqn", {"demos": "nowhere"}, "no demonstrations at nowhere"),
         ("cqn", {"demo_buffer_size": 8, "n_steps": 1}, "demo_buffer_size must be at least 9"),
     ],
