@@ -2,7 +2,7 @@
 
     python examples/maze.py [maze.png] [--seed S] [--steps N]
 
-The seed picks the maze, which then stays the same. The learner sees only the 7x7 cells in front of it.
+The seed picks the maze, which then stays the same. The learner is told only its cell and its heading.
 """
 
 import argparse
@@ -11,18 +11,22 @@ import gymnasium as gym
 import numpy as np
 from matplotlib.figure import Figure
 from minigrid.core.constants import DIR_TO_VEC
-from minigrid.wrappers import ImgObsWrapper, OneHotPartialObsWrapper
 
 import reverie
 
 ACTIONS = gym.spaces.Discrete(3)  # left, right, forward; a maze needs none of MiniGrid's others
 FORWARD = 2
+SIDE = 9
 
 
 def make_maze() -> gym.Env:
-    return gym.wrappers.FlattenObservation(
-        ImgObsWrapper(OneHotPartialObsWrapper(gym.make("MiniGrid-SimpleCrossingS9N2-v0")))
-    )
+    env = gym.make("MiniGrid-SimpleCrossingS9N2-v0", max_steps=2000)  # long enough for a random walk to arrive
+    maze, space = env.unwrapped, gym.spaces.MultiDiscrete([SIDE * SIDE, 4])
+    return gym.wrappers.TransformObservation(env, lambda _: observation_at(maze.agent_pos, maze.agent_dir), space)
+
+
+def observation_at(cell: tuple[int, int], direction: int) -> np.ndarray:
+    return np.array([cell[0] * SIDE + cell[1], direction])
 
 
 def play(learner: reverie.Learner, env: gym.Env, seed: int) -> float:
@@ -34,17 +38,11 @@ def play(learner: reverie.Learner, env: gym.Env, seed: int) -> float:
             return float(reward)
 
 
-def view_from(env: gym.Env, cell: tuple[int, int], direction: int) -> np.ndarray:
-    maze = env.unwrapped
-    maze.agent_pos, maze.agent_dir = cell, direction
-    return env.env.env.observation(maze.gen_obs())["image"].reshape(-1)
-
-
 def draw(learner: reverie.Learner, env: gym.Env, seed: int, out: str) -> None:
     env.reset(seed=seed)
     grid = env.unwrapped.grid
     cells = [(x, y) for x in range(grid.width) for y in range(grid.height) if grid.get(x, y) is None]
-    seen = learner.inspect(np.stack([view_from(env, cell, direction) for cell in cells for direction in range(4)]))
+    seen = learner.inspect(np.stack([observation_at(cell, direction) for cell in cells for direction in range(4)]))
     x, y = np.transpose(cells)
 
     def as_map(per_cell: np.ndarray) -> np.ndarray:
@@ -58,6 +56,7 @@ def draw(learner: reverie.Learner, env: gym.Env, seed: int, out: str) -> None:
     # In each cell, the direction in which it is most willing to walk on.
     heading = np.array(DIR_TO_VEC)[seen.probabilities[:, FORWARD].reshape(-1, 4).argmax(1)]
     axes["v"].quiver(x, y, *heading.T, angles="xy", pivot="middle", color="white", edgecolor="black", linewidth=0.5)
+    axes["v"].plot(SIDE - 2, SIDE - 2, "*", color="green", markersize=18)  # the goal
     axes["v"].set_title("Value and policy")
     fields = seen.hidden.reshape(len(cells), 4, -1).mean(1)
     for name, unit in zip("abcdefghi", np.argsort(-fields.std(0)), strict=False):
