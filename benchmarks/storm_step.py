@@ -16,6 +16,7 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import torch
 from updates import compare, print_header, print_profile, warmed_agent
@@ -31,6 +32,7 @@ def their_step(checkout: Path, scratch: Path) -> Callable[[], None]:
         text = file.read_text().replace('"cuda"', '"cpu"').replace("'cuda'", "'cpu'").replace(".cuda()", "")
         file.write_text(text.replace("use_amp = True", "use_amp = False"))
     sys.path.insert(0, str(copy))
+    sys.modules.update(dict.fromkeys(["tensorboardX", "yacs", "yacs.config"], mock.Mock()))  # for its logs and configs
     with warnings.catch_warnings(action="ignore"):
         world = importlib.import_module("sub_models.world_models").WorldModel(3, ACTIONS, 64, 512, 2, 8)
         agent = importlib.import_module("agents").ActorCriticAgent(32 * 32 + 512, 2, 512, ACTIONS, 0.985, 0.95, 3e-4)
