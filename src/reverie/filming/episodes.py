@@ -74,7 +74,9 @@ def film_dream(
 
         play_episodes(policy, pool, episodes=1, seed=seed, max_steps=steps, on_frame=keep_frame)
         episode = {key: np.concatenate([frame[key] for frame in frames]) for key in frames[0]}
-        tensors = to_tensors(episode | {"actions": pool.episodes[0].actions(policy.action_layout.size)}, policy.device)
+        tensors = to_tensors(
+            episode | {"actions": pool.episodes[0].actions(policy.action_layout.size).copy()}, policy.device
+        )
         actions = tensors.pop("actions")
         dream = predict(policy, tensors, actions, horizon or policy.config.horizon)
         for t, reward in enumerate(np.diff(totals)):
