@@ -94,7 +94,7 @@ def test_the_losses_start_at_their_known_values():
     ("seen", "demos", "settings"),
     [
         (ARM, (), {}),
-        (ARM, (), {"batch_size": 64}),  # enough rows to be grouped by their bins
+        (ARM, (), {"batch_size": 128, "hidden_sizes": (64,), "n_atoms": 51}),  # enough work to be grouped by their bins
         (ARM, [[[0.5, -0.2, 0.9]] * 4], {"levels": 2, "bins": 4, "n_steps": 1}),
         (CAMERAS, [[[0.5, -0.2, 0.9]] * 4], {"frame_stack": 2, "image_encoder": "manipulation"}),
         (CAMERAS["front"], (), {"image_encoder": "control", "v_min": -0.1, "v_max": 0.1}),

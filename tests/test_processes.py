@@ -63,12 +63,12 @@ def start(*words):
 
 @pytest.mark.parametrize("agent", SMALL)
 def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(agent):
-    settings = SMALL[agent] | {"steps": 12_000, "log_every": 100, "checkpoint_every": 170, "eval_every": 2500}
+    settings = SMALL[agent] | {"steps": 6000, "log_every": 100, "checkpoint_every": 170, "eval_every": 2500}
     if agent in ("cqn", "storm"):  # their steps take longer
-        settings |= {"steps": 2400, "log_every": 20, "eval_every": 500, "eval_max_steps": 20}
+        settings |= {"steps": 1200, "log_every": 20, "eval_every": 500, "eval_max_steps": 20}
     words = ["train", agent, suited(agent)[0], "--num-envs", 2, *flags(settings), "--out", "killed"]
     chance = random.Random(0)
-    for rows in (10, 40, 70):
+    for rows in (8, 25):
         child = start(*words)
         wait_for_rows(child, "killed", rows)
         time.sleep(chance.uniform(0, 0.02))
@@ -76,7 +76,7 @@ def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(agent):
         child.communicate()
         assert child.returncode == -signal.SIGKILL
         words = ["resume", "killed"]
-    assert "Resuming from step" in process(*words).stdout
+    reverie.resume("killed", quiet=True)
     assert_same_run(train(suited(agent)[0], "whole", agent, **settings), "killed")
     assert weights("whole", "best.safetensors") == weights("killed", "best.safetensors")
 

@@ -185,6 +185,6 @@ def test_damage_to_a_page_that_every_checkpoint_shares_costs_only_its_rows(paged
     assert reverie.resume("run", steps=510).steps == 510
     printed = capsys.readouterr()
     assert "Resuming from step 500" in printed.out
-    assert "1 of the replay memory's 20 pages are damaged" in printed.err
+    assert "1 of the memory's 20 pages are damaged" in printed.err
     state = store.load_latest(pytest.fail)
     assert 330 < np.count_nonzero(state["agent"]["replay"]["priorities"]) < 365  # of 379 in an undamaged ring

@@ -41,7 +41,8 @@ def test_a_run_folder_holds_its_config_record_metrics_and_events():
 
 @every_agent
 def test_the_saved_config_trains_the_same_run_again(agent):
-    first = train(suited(agent)[0], "first", agent, seed=5, env_args={"max_episode_steps": 9}, frame_stack=2)
+    changed = {"act_on": "prior"} if agent == "storm" else {"frame_stack": 2}
+    first = train(suited(agent)[0], "first", agent, seed=5, env_args={"max_episode_steps": 9}, **changed)
     assert_same_run(first, reverie.train(config="first/config.toml", out="second", quiet=True))
     assert weights(first) != weights(reverie.train(config="first/config.toml", out="third", seed=6, quiet=True))
 
@@ -142,4 +143,4 @@ def test_a_run_from_a_newer_release_is_refused():
 )
 def test_every_preset_trains(agent, preset):
     run = train(suited(agent)[0], "run", agent, preset=preset)
-    assert table(run)[-1]["gradient_norm"]
+    assert table(run)[-1]["world_gradient_norm" if agent == "storm" else "gradient_norm"]

@@ -8,7 +8,8 @@ from torch import Tensor
 from reverie.agents.cqn.networks import CQNPolicy, Critic, Features, Pair
 from reverie.maths.categorical import beyond_support, project
 
-ROWS_WORTH_GROUPING = 192  # over all levels; with fewer, the calls cost more than the products that they save
+# Multiplications that scoring one bin takes. With fewer, grouping rows by their bins costs more than it saves.
+WORTH_GROUPING = 1_200_000
 
 
 class Rows(NamedTuple):
@@ -40,7 +41,7 @@ def _logits_of(streams: Pair, code: Tensor) -> Tensor:
 
 def _taken_logits(critic: Critic, features: Features, code: Tensor) -> Tensor:
     projected = critic.project(features)
-    if code.is_cpu and code[..., 0].numel() >= ROWS_WORTH_GROUPING:
+    if code.is_cpu and code[..., 0].numel() * critic.advantage.head.in_features * critic.atoms >= WORTH_GROUPING:
         return critic.taken(projected, code)
     return _logits_of(critic.along(projected, code), code)
 
