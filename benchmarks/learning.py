@@ -59,7 +59,7 @@ TASKS = {
     "cqn-button-cameras": Task("cqn", "metaworld/button-press-v3", 5000, {"env_args": CAMERAS}, (1,), demos=20),
     "storm-cartpole": Task("storm", "CartPole-v1", 20_000),
     "breakout-storm": Task("storm", "MinAtar/Breakout-v1", 50_000, episodes=100),
-    # Of three presets each, these did best at this budget on seeds 11 and 12.
+    # Of the presets tried, these did best at this budget on seeds 11 and 12.
     "breakout-ppo": Task("ppo", "MinAtar/Breakout-v1", 50_000, {"preset": "classic"}, episodes=100),
     "breakout-rainbow": Task("rainbow", "MinAtar/Breakout-v1", 50_000, {"preset": "image"}, episodes=100),
 }
