@@ -38,7 +38,7 @@ def _short(label: str) -> str:
 
 class Figures:
     def __init__(self, comparison: Comparison) -> None:
-        self.comparison, self.matplotlib = comparison, import_extra("matplotlib", "report", "A report's figures")
+        self.comparison, self.matplotlib = comparison, import_extra("matplotlib", "report", "Plotting a report")
         best = sorted(comparison.iqm, key=lambda name: -float(comparison.iqm[name].value))
         self.ranked = best[:MOST_PLOTTED]
         shown = [name for name in comparison.groups if name in self.ranked or len(comparison.groups) <= MOST_PLOTTED]
