@@ -55,7 +55,6 @@ class OffPolicyAgent(Agent):
         self.steps = 0
         self.learning_since: int | None = None
         self.updates = 0
-        self.log_every = 1000
         # Observations wait here for the normaliser, which is too slow to update at every step.
         width = setup.observations.vector_size * config.frame_stack * config.normalize_observations
         waiting = math.ceil(NORMALISER_STEPS / setup.num_envs) if width else 0

@@ -19,12 +19,8 @@ class PolicyMemory(Stateful):
         self.tensors = policy.blank_memory(count)
         self.inputs: Tensors = {}
 
-    def preview(self, observations: Observations) -> Tensors:
-        """The policy's inputs, were these observations to come next."""
-        return self.policy.recall(to_tensors(observations, self.device), self.tensors)
-
     def push(self, observations: Observations) -> Tensors:
-        self.inputs = self.preview(observations)
+        self.inputs = self.policy.recall(to_tensors(observations, self.device), self.tensors)
         return self.inputs
 
     def record(self, actions: np.ndarray) -> None:

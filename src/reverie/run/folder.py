@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import re
+import shlex
 import uuid
 from collections.abc import Iterator
 from importlib import metadata
@@ -111,6 +112,10 @@ class RunFolder:
         if isinstance(size, int):
             return size
         return 1 + len(list(self.checkpoints.glob("rank-*"))) if self.checkpoints.exists() else None
+
+    def resume_command(self, world_size: int) -> str:
+        launcher = "reverie" if world_size == 1 else f"torchrun --nproc-per-node {world_size} -m reverie"
+        return f"{launcher} resume {shlex.quote(str(self.path))}"
 
     def identity(self) -> str | None:
         return self._read_record().get("id")

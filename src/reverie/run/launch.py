@@ -132,11 +132,10 @@ def _wait_until_visible(folder: RunFolder) -> None:
 
 def _require_world_size(folder: RunFolder, team: Team) -> None:
     size = folder.world_size()
-    if size not in (None, team.size):
-        command = "reverie" if size == 1 else f"torchrun --nproc-per-node {size} -m reverie"
+    if size is not None and size != team.size:
         raise InputError(
             f"{folder.path} has world size {size}, and can go on only with the same, not {team.size}. "
-            f"Run: {command} resume {folder.path}"
+            f"Run: {folder.resume_command(size)}"
         )
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import shlex
 import time
 from typing import NamedTuple
 
@@ -135,8 +134,7 @@ class Trainer:
         self.stop.pass_on()
 
     def _advice(self) -> str:
-        command = "reverie" if self.team.size == 1 else f"torchrun --nproc-per-node {self.team.size} -m reverie"
-        return f"To go on: {command} resume {shlex.quote(str(self.folder.path))}"
+        return f"To go on: {self.folder.resume_command(self.team.size)}"
 
     def _run_to_end(self) -> None:
         run, tally = self.plan.run, self.tally

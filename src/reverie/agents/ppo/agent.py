@@ -36,7 +36,7 @@ _LARGEST_SURPRISE = 10.0
 
 
 class PPO(Agent):
-    transient = ("compute", "env_weight", "has_acted")
+    transient = ("compute", "has_acted")
     policy: ActorCritic
 
     def __init__(self, config: PPOConfig, setup: Setup) -> None:
@@ -57,7 +57,7 @@ class PPO(Agent):
         self.demos = demos = DemonstratedSteps(config.frame_stack) if setup.has_demos else None
         self.cloning = Cloning(self.policy, self.optimiser, demos, epochs, setup) if demos and epochs else None
         self.gail = GAIL(config, setup, demos) if demos and config.gail else None
-        self.env_weight, self.has_acted = config.gail_env_weight if config.gail else 1.0, False
+        self.has_acted = False
         self.metrics = MetricMeans(_MINIBATCH_METRICS + _ROLLOUT_METRICS)
         self.metric_names = self.metrics.names + RND_METRICS * config.rnd + GAIL_METRICS * config.gail
         self.log_every = config.n_steps * setup.num_envs
@@ -128,7 +128,7 @@ class PPO(Agent):
         rollout.filled, self.has_acted = t + 1, False
         rollout.rewards[t] = transition.reward.clip(-1, 1) if self.config.clip_rewards else transition.reward
         if self.gail:
-            rollout.rewards[t] *= self.env_weight
+            rollout.rewards[t] *= self.config.gail_env_weight
         if self.rnd:
             rollout.rewards[t] += self.rnd.bonus(transition.next_observation)
         if rollout.filled == self.config.n_steps or (transition.any_ended and transition.truncated.any()):
@@ -190,7 +190,7 @@ class PPO(Agent):
         rewards = gail.score_and_learn(
             observations, executed, schedule_factor(self.config.lr_schedule, self._progress())
         )
-        rollout.rewards += (1 - self.env_weight) * rewards.reshape(rollout.rewards.shape)
+        rollout.rewards += (1 - self.config.gail_env_weight) * rewards.reshape(rollout.rewards.shape)
 
     def _progress(self) -> float:
         """Measured at the rollout's start, so that a linear schedule's last update still moves."""
