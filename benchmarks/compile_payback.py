@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from updates import warmed_agent
 
-from reverie.run.process import thread_limit
+from reverie.run.process import fixed_arithmetic
 
 
 def seconds(agent: Any, repeats: int) -> float:
@@ -22,7 +22,7 @@ def seconds(agent: Any, repeats: int) -> float:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Update | Eager, ms | Compiled, ms | Compiling, s | Updates to pay back |\n|---|---|---|---|---|")
-    with thread_limit(1), tempfile.TemporaryDirectory() as cache:
+    with fixed_arithmetic(1), tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         storm = warmed_agent("storm", "CartPole-v1", {})
         cqn = warmed_agent("cqn", "dm_control/cartpole-swingup-v0", {"preset": "image", "env_args": {"cameras": [0]}})

@@ -68,7 +68,7 @@ TASKS |= {
     f"row-{number}": Task(
         ROWS[number].agent, ROWS[number].env, steps, {"preset": ROWS[number].preset, **ROWS[number].settings}, (1,)
     )
-    for number, steps in {1: 100_000, 2: 300_000, 3: 300_000, 4: 50_000}.items()
+    for number, steps in {"1": 100_000, "2": 300_000, "3": 300_000, "4": 50_000}.items()
 }
 
 

@@ -1,13 +1,15 @@
-"""Steps per second beside other libraries, on the same work.
+"""Speed beside other libraries, on the same work.
 
     python benchmarks/speed.py --cleanrl PATH --cqn PATH --storm PATH    # every row; each PATH is a peer's checkout
     python benchmarks/speed.py 1 3 --peer-python OTHER_VENV/bin/python
 
-Each measurement is a fresh process on one pinned core. The libraries take turns, and each figure
+Each library has a process of its own, on one pinned core. The libraries take turns, and each figure
 is the median of the rounds. The peers are installed apart, into .venv-peers, on first use.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
 import statistics
@@ -18,14 +20,15 @@ import time
 import venv
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from speed_rows import ROWS
+from speed_rows import ROWS, Row
 
 HERE = Path(__file__).resolve().parent
 # CleanRL assigns one-element arrays to scalars, which NumPy refuses from 2.4 on.
 PEER_PACKAGES = ("stable-baselines3", "sbx-rl", "tianshou", "tyro", "opencv-python-headless", "numpy<2.4")
 SHARED_PACKAGES = ("gymnasium", "mujoco", "ale-py", "minatar")
-UPDATE_ROWS = {7: ("cqn_update.py", "cqn"), 8: ("storm_step.py", "storm"), 9: ("gpu_update.py", "")}
+OURS = ("reverie", "plain", "eager", "limit")
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -50,81 +53,116 @@ def install_peers() -> Path:
     return python
 
 
-def measure(python: Path, library: str, row: int, core: int, cleanrl: Path | None) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        launched = time.time()
-        process = subprocess.run(
-            [python.absolute(), HERE / "speed_runners.py", library, str(row), str(cleanrl and cleanrl.resolve())],
-            cwd=folder,
-            env=os.environ | ONE_THREAD,
-            preexec_fn=lambda: os.sched_setaffinity(0, {core}),
-            capture_output=True,
-            text=True,
-        )
-    if process.returncode:
-        sys.exit(f"{library} failed on row {row}:\n{process.stderr}")
-    result = json.loads(process.stdout.splitlines()[-1])
-    return result | {name: value - launched for name, value in result.items() if name.endswith("_at")}
+def start(library: str, name: str, options: argparse.Namespace, folder: str) -> subprocess.Popen:
+    is_peer = library not in OURS and library not in ("cqn", "storm")  # those two need only what reverie has
+    python = options.peer_python if is_peer else Path(sys.executable)
+    script = "speed_runners.py" if isinstance(ROWS[name], Row) else "speed_updates.py"
+    checkout = vars(options).get(library)
+    return subprocess.Popen(
+        [python.absolute(), HERE / script, library, name, str(checkout and checkout.resolve())],
+        cwd=folder,
+        env=os.environ | ONE_THREAD,
+        preexec_fn=lambda: os.sched_setaffinity(0, {options.core}),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
 
 
-def compare_runs(number: int, peer_python: Path, options: argparse.Namespace) -> None:
-    targets = {peer: lead for peer, lead in ROWS[number].targets.items() if peer != "cleanrl" or options.cleanrl}
-    pythons = {"reverie": Path(sys.executable)} | dict.fromkeys(targets, peer_python)
-    rounds = [
-        {
-            library: measure(python, library, number, options.core, options.cleanrl)
-            for library, python in pythons.items()
-        }
-        for _ in range(options.rounds)
-    ]
-    limit = measure(Path(sys.executable), "limit", number, options.core, None)["speed"]
+def answer(process: subprocess.Popen, request: str = "") -> dict[str, Any]:
+    if request:
+        print(request, file=process.stdin, flush=True)
+    other_lines = []
+    for line in process.stdout or ():
+        if line.startswith('{"'):
+            return json.loads(line)
+        other_lines.append(line)
+    sys.exit(f"{process.args!s} failed:\n{''.join(other_lines)}")
 
-    def median(library: str, name: str) -> float:
-        return statistics.median(results[library][name] for results in rounds)
 
-    for library in pythons:
-        speeds, speed = [results[library]["speed"] for results in rounds], median(library, "speed")
-        lead = median("reverie", "speed") / speed
-        verdict = (
-            f"{lead:.1f}x ({targets[library]}x{', MISSED' * (lead < targets[library])})" if library in targets else ""
-        )
-        print(
-            f"| {number} | {library} {rounds[0][library]['version']} "
-            f"| {speed:,.0f} ({min(speeds):,.0f}-{max(speeds):,.0f}) | {verdict} | {speed / limit:.0%} "
-            f"| {median(library, 'first_step_at'):.1f} | {median(library, 'peak_mb'):,.0f} |",
-            flush=True,
-        )
+def measure(name: str, libraries: list[str], options: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
+    """Each round of a whole run is a fresh process. For updates, each library's process waits for its turns."""
+    is_run, results = isinstance(ROWS[name], Row), {library: [] for library in libraries}
+    with contextlib.ExitStack() as stack:
+        processes, facts = {}, {}
+        for _, library in itertools.product(range(options.rounds), libraries):
+            if is_run or library not in processes:
+                folder = stack.enter_context(tempfile.TemporaryDirectory())
+                launched = time.time()
+                processes[library] = stack.enter_context(start(library, name, options, folder))
+                facts[library] = answer(processes[library])
+                facts[library]["first_step"] = facts[library]["first_step_at"] - launched
+            if is_run:
+                processes[library].communicate()
+            results[library].append(facts[library] | ({} if is_run else answer(processes[library], "time")))
+        if options.profile and not is_run:
+            print(f"Profile of row {name}: {answer(processes['reverie'], 'profile')['profile']}", file=sys.stderr)
+    return results
+
+
+def compare(name: str, options: argparse.Namespace) -> None:
+    row = ROWS[name]
+    targets = {peer: lead for peer, lead in row.targets.items() if vars(options).get(peer, True)}
+    results = measure(name, ["reverie", *targets], options)
+    with tempfile.TemporaryDirectory() as folder, start("limit", name, options, folder) as process:
+        limit = answer(process)["speed"]
+
+    def median(library: str, figure: str) -> float:
+        return statistics.median(result[figure] for result in results[library])
+
+    for library, rounds in results.items():
+        speed, speeds = median(library, "speed"), [result["speed"] for result in rounds]
+        lead, target = median("reverie", "speed") / speed, targets.get(library)
+        if isinstance(row, Row):
+            pace = f"{speed:,.0f} steps/s ({min(speeds):,.0f}-{max(speeds):,.0f})"
+        else:
+            pace = f"{1000 / speed:,.1f} ms ({1000 / max(speeds):,.1f}-{1000 / min(speeds):,.1f})"
+        cells = [
+            name,
+            f"{library} {rounds[0].get('version', '')}".strip(),
+            pace,
+            f"{lead:.1f}x ({target}x{', **missed**' * (lead < target)})" if target else "",
+            f"{speed / limit:.0%}",
+            f"{median(library, 'first_step'):.1f}",
+            " + ".join(f"{median(library, key):,.0f}" for key in ("peak_mb", "gpu_mb") if key in rounds[0]),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("rows", nargs="*", type=int, default=[*ROWS, *UPDATE_ROWS])
+    parser.add_argument("rows", nargs="*", help=f"numbers, or any of: {', '.join(ROWS)}")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--core", type=int, default=min(os.sched_getaffinity(0)))
+    parser.add_argument(
+        "--profile", action="store_true", help="also list where reverie's single updates spend their time"
+    )
     parser.add_argument("--peer-python", type=Path, help="an interpreter that already has the peers")
     parser.add_argument(
         "--cleanrl", type=Path, help="a checkout of vwxyzjn/cleanrl; without one, that peer is left out"
     )
     parser.add_argument("--cqn", type=Path, help="a checkout of younggyoseo/CQN; likewise")
-    parser.add_argument("--storm", type=Path, help="a checkout of weipu-zhang/STORM; likewise")
+    parser.add_argument("--storm", type=Path, help="a checkout of weipu-zhang/STORM, which needs einops; likewise")
     options = parser.parse_args()
-    if unknown := set(options.rows) - {*ROWS, *UPDATE_ROWS}:
-        parser.error(f"no row {unknown.pop()}; choose from {[*ROWS, *UPDATE_ROWS]}")
-    if whole_runs := [number for number in options.rows if number in ROWS]:
-        peer_python = options.peer_python or install_peers()
-        print("| Row | Library | Steps/s (range) | reverie's lead (target) | Of the limit | First step, s | Peak, MB |")
-        print("|---|---|---|---|---|---|---|", flush=True)
-        for number in whole_runs:
-            compare_runs(number, peer_python, options)
-    for script, peer in (UPDATE_ROWS[number] for number in options.rows if number in UPDATE_ROWS):
-        words = [
-            sys.executable,
-            HERE / script,
-            *([f"--{peer}", checkout] if (checkout := vars(options).get(peer)) else []),
-        ]
-        subprocess.run(
-            words, env=os.environ | ONE_THREAD, preexec_fn=lambda: os.sched_setaffinity(0, {options.core}), check=True
-        )
+    if unknown := set(options.rows) - {*ROWS, *(name[0] for name in ROWS)}:
+        parser.error(f"no row {unknown.pop()}; choose from {', '.join(ROWS)}")
+    names = [name for name in ROWS if not options.rows or {name, name[0]} & set(options.rows)]
+    if not options.peer_python and any(ROWS[name].targets.keys() - {*OURS, "cqn", "storm"} for name in names):
+        options.peer_python = install_peers()
+    print("| Row | Library | Speed (range) | reverie's lead (target) | Of the limit | First step, s | Peak, MB |")
+    print("|---|---|---|---|---|---|---|", flush=True)
+    for name in names:
+        if ROWS[name].device == "cuda" and not has_gpu():
+            print(f"| {name} | not measured: PyTorch finds no GPU | | | | | |")
+        else:
+            compare(name, options)
 
 
 if __name__ == "__main__":

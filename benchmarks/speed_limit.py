@@ -1,12 +1,25 @@
-"""The most steps per second that this core could reach on a row: its bare environment, plus its matrix products."""
+"""The most steps per second that this machine could reach on a row: its bare environment, plus its matrix products."""
 
 import time
 
+import numpy as np
+import torch
 from speed_rows import Row
 from torch.utils.flop_counter import FlopCounterMode
-from updates import new_agent, peak_flops, step
+from updates import new_agent, step
 
 from reverie.run.plan import plan_new_run
+
+
+def peak_flops(device: str) -> float:
+    """In float32 on the CPU, and in bfloat16 on a GPU."""
+    square = np.ones((768, 768), np.float32) if device == "cpu" else torch.randn(8192, 8192, device=device).bfloat16()
+    seconds = []
+    for _ in range(20):
+        started = time.perf_counter()
+        float((square @ square)[0, 0])
+        seconds.append(time.perf_counter() - started)
+    return 2 * len(square) ** 3 / min(seconds)
 
 
 def limit(row: Row) -> float:
@@ -26,4 +39,4 @@ def limit(row: Row) -> float:
     counted = row.settings["n_steps"] if is_ppo else 8
     with FlopCounterMode(display=False) as counter:
         step(agent, pool, counted)
-    return 1 / (env_seconds + counter.get_total_flops() / (counted * pool.count) / peak_flops())
+    return 1 / (env_seconds + counter.get_total_flops() / (counted * pool.count) / peak_flops(row.device))

@@ -63,7 +63,7 @@ class Measurement:
     def result(self, version: str) -> dict[str, Any]:
         warm_at = self.times[self.row.warm_steps]
         speed = self.row.timed_steps / (self.times[self.total] - warm_at)
-        return {"speed": speed, "warm_at": warm_at, "return": statistics.fmean(self.returns[-5:]), "version": version}
+        return {"speed": speed, "return": statistics.fmean(self.returns[-5:]), "version": version}
 
 
 class Network(nn.Module):
@@ -104,20 +104,20 @@ def run_tianshou(row: Row, seed: int) -> dict[str, Any]:
 
     class Model(Network):
         def forward(self, observations: Any, state: Any = None, info: Any = None) -> Any:
-            return super().forward(torch.as_tensor(observations, dtype=torch.float32)), state
+            return super().forward(torch.as_tensor(observations, device=row.device).float()), state
 
     torch.manual_seed(seed)
     measurement, settings = Measurement(row), row.settings
     env, envs = measurement.make_env(), DummyVectorEnv([measurement.make_env] * settings["num_envs"])
     policy = C51Policy(
         Model(settings, env, NoisyLinear), env.action_space, v_min=settings["v_min"], v_max=settings["v_max"]
-    )
+    ).to(row.device)
     algorithm = RainbowDQN(
         policy=policy,
         optim=AdamOptimizerFactory(lr=settings["learning_rate"]),
         n_step_return_horizon=settings["n_steps"],
         target_update_freq=settings["target_update_interval"] // settings["train_freq"],
-    )
+    ).to(row.device)
     # Whole stacks are stored: more memory than Tianshou's one-frame mode, but faster to sample.
     buffer = PrioritizedVectorReplayBuffer(settings["buffer_size"], len(envs), alpha=0.5, beta=0.4)
     collector = Collector(algorithm, envs, buffer)
@@ -156,5 +156,6 @@ def run_cleanrl(row: Row, seed: int, checkout: Path) -> dict[str, Any]:
     # Its steps include one for each reset.
     flags |= {"target_network_frequency": settings["target_update_interval"], "total_timesteps": measurement.total + 50}
     sys.argv[1:] = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    sys.argv.append("--cuda" if row.device == "cuda" else "--no-cuda")
     exec(compile(ast.Module([main_block], []), script, "exec"), names)
     return measurement.result("rainbow_atari.py")

@@ -15,6 +15,19 @@ class Row:
     warm_steps: int  # not timed: they hold compilation and the first updates
     timed_steps: int
     targets: dict[str, float]  # peer -> the lead that reverie aims for
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class UpdateRow:
+    """Single updates, for work that is too slow to time as a whole run."""
+
+    agent: str
+    env: str
+    preset: str
+    repeats: int
+    targets: dict[str, float]  # `plain` is reverie with --no-compiled; `eager` is its fast path, untuned
+    device: str = "cpu"
 
 
 _SB3_DEFAULTS = {"num_envs": 1, "n_steps": 2048, "batch_size": 64, "n_epochs": 10}
@@ -35,12 +48,22 @@ def _preset(name: str, **defaults: Any) -> dict[str, Any]:
 _NOT_SETTINGS = ("description", "chosen_for", "family_env_args", "steps")
 _SHARED = {"buffer_size": 100_000, "learning_starts": 1000, "n_steps": 3, "noisy_sigma": 0.5, "stream_sizes": []}
 _MINATAR, _ATARI = _preset("minatar", image_encoder="grid", **_SHARED), _preset("atari-100k", **_SHARED)
+_WALKER = "dm_control/walker-walk-v0"
 
-ROWS = {
-    1: Row("ppo", "CartPole-v1", "sb3", _SB3_DEFAULTS, 4096, 20_480, {"sb3": 20, "sbx": 10}),
-    2: Row("ppo", "CartPole-v1", "sb3", _WIDE, 4096, 65_536, {"sb3": 4, "sbx": 4}),
-    3: Row("ppo", "HalfCheetah-v5", "sb3", _NORMALISED, 4096, 16_384, {"sb3": 8, "sbx": 8}),
-    4: Row("rainbow", "CartPole-v1", "dqn", _DQN, 2000, 5000, {"sb3": 8, "sbx": 8}),
-    5: Row("rainbow", "MinAtar/Breakout-v1", "minatar", _MINATAR, 2000, 4000, {"tianshou": 3}),
-    6: Row("rainbow", "ALE/Qbert-v5", "atari-100k", _ATARI, 1650, 400, {"tianshou": 2, "cleanrl": 2}),
+ROWS: dict[str, Row | UpdateRow] = {
+    "1": Row("ppo", "CartPole-v1", "sb3", _SB3_DEFAULTS, 4096, 20_480, {"sb3": 20, "sbx": 10}),
+    "2": Row("ppo", "CartPole-v1", "sb3", _WIDE, 4096, 65_536, {"sb3": 4, "sbx": 4}),
+    "3": Row("ppo", "HalfCheetah-v5", "sb3", _NORMALISED, 4096, 16_384, {"sb3": 8, "sbx": 8}),
+    "4": Row("rainbow", "CartPole-v1", "dqn", _DQN, 2000, 5000, {"sb3": 8, "sbx": 8}),
+    "5": Row("rainbow", "MinAtar/Breakout-v1", "minatar", _MINATAR, 2000, 4000, {"tianshou": 3}),
+    "6": Row("rainbow", "ALE/Qbert-v5", "atari-100k", _ATARI, 1650, 400, {"tianshou": 2, "cleanrl": 2}),
+    "7-state": UpdateRow("cqn", _WALKER, "vector", 100, {"plain": 3}),
+    "7-pixels": UpdateRow("cqn", _WALKER, "control", 1, {"cqn": 2}),
+    "8": UpdateRow("storm", "ALE/Boxing-v5", "atari-100k", 1, {"storm": 2}),
+    "9-rainbow": Row(
+        "rainbow", "ALE/Qbert-v5", "atari-100k", _ATARI, 1650, 400, {"tianshou": 3, "cleanrl": 3, "eager": 3}, "cuda"
+    ),
+    "9-ppo": UpdateRow("ppo", "ALE/Pong-v5", "atari", 5, {"sb3": 3, "eager": 3}, "cuda"),
+    "9-cqn": UpdateRow("cqn", _WALKER, "control", 20, {"cqn": 3, "eager": 3}, "cuda"),
+    "9-storm": UpdateRow("storm", "ALE/Boxing-v5", "atari-100k", 10, {"storm": 3, "eager": 3}, "cuda"),
 }

@@ -27,7 +27,7 @@ STABLE_BASELINES_SETTINGS = (
 )
 
 
-def run_reverie(row: Row) -> dict[str, Any]:
+def run_reverie(row: Row, **changes: Any) -> dict[str, Any]:
     """The user's real path: checks, logs and checkpoints are on, and the times are the run's own."""
     import reverie
 
@@ -35,14 +35,12 @@ def run_reverie(row: Row) -> dict[str, Any]:
     # A row of metrics must fall where the timing starts.
     log_every = None if row.agent == "ppo" else math.gcd(row.warm_steps, 1000)
     fixed = {"preset": row.preset, "steps": total, "seed": SEED, "eval_every": 0, "log_every": log_every}
-    run = reverie.train(row.agent, row.env, **fixed, **row.settings)
-    ended = time.time()
+    run = reverie.train(row.agent, row.env, **fixed, **row.settings, device=row.device, **changes)
     with (run.path / "metrics.csv").open() as file:
         times = {int(line["step"]): float(line["wall_time"]) for line in csv.DictReader(file)}
     seconds = times[total] - times[row.warm_steps]
     return {
         "speed": row.timed_steps / seconds,
-        "warm_at": ended - seconds,
         "return": run.episode_return,
         "version": reverie.__version__,
     }
@@ -68,7 +66,6 @@ def run_stable_baselines(row: Row, module: str, package: str) -> dict[str, Any]:
     model.learn(row.timed_steps, reset_num_timesteps=False)
     return {
         "speed": (model.num_timesteps - row.warm_steps) / (time.time() - warm_at),
-        "warm_at": warm_at,
         "return": statistics.fmean(float(episode["r"]) for episode in list(model.ep_info_buffer)[-5:]),
         "version": metadata.version(package),
     }
@@ -77,6 +74,8 @@ def run_stable_baselines(row: Row, module: str, package: str) -> dict[str, Any]:
 def run(library: str, row: Row, cleanrl: str) -> dict[str, Any]:
     if library == "reverie":
         return run_reverie(row)
+    if library == "eager":
+        return run_reverie(row, compiled=False, precision="float32")
     if library in ("sb3", "sbx"):
         module, package = ("sbx", "sbx-rl") if library == "sbx" else ("stable_baselines3", "stable-baselines3")
         return run_stable_baselines(row, module, package)
@@ -98,8 +97,15 @@ def note_first_step(facts: dict[str, float]) -> None:
     OrderEnforcing.step = step
 
 
+def peak_memory(device: str) -> dict[str, float]:
+    import torch
+
+    on_gpu = {"gpu_mb": torch.cuda.max_memory_reserved() / 1e6} if device == "cuda" else {}
+    return {"peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000} | on_gpu
+
+
 if __name__ == "__main__":
-    library, row, facts = sys.argv[1], ROWS[int(sys.argv[2])], {}
+    library, row, facts = sys.argv[1], ROWS[sys.argv[2]], {}
     if library == "limit":
         from speed_limit import limit
 
@@ -107,5 +113,5 @@ if __name__ == "__main__":
     else:
         note_first_step(facts)
         result = run(library, row, sys.argv[3])
-        facts |= result | {"peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000}
+        facts |= result | peak_memory(row.device)
     print(json.dumps(facts))

@@ -1,31 +1,15 @@
-"""Timing single updates, for the rows that are too slow to time as whole runs."""
+"""Agents outside a run, for the benchmarks that time single updates."""
 
-import functools
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from reverie.envs.pool import EnvPool
 from reverie.run.building import build_agent
 from reverie.run.console import Console
 from reverie.run.plan import plan_new_run
 
-ROUNDS = 3
-
-
-@functools.cache
-def peak_flops() -> float:
-    square, seconds = np.ones((768, 768), np.float32), []
-    for _ in range(20):
-        started = time.perf_counter()
-        square @ square
-        seconds.append(time.perf_counter() - started)
-    return 2 * len(square) ** 3 / min(seconds)
+WARM_UP = 500
 
 
 def new_agent(name: str, env: str, settings: dict[str, Any], device: str = "cpu") -> tuple[Any, EnvPool]:
@@ -43,40 +27,19 @@ def step(agent: Any, pool: EnvPool, times: int) -> None:
         agent.update()
 
 
-def warmed_agent(name: str, env: str, settings: dict[str, Any], device: str = "cpu") -> Any:
-    """An agent that has just ended its warm-up, so that `_learn` is one update."""
-    agent, pool = new_agent(name, env, settings | {"num_envs": 1, "buffer_size": 1000, "learning_starts": 500}, device)
+def ready_update(
+    name: str, env: str, settings: dict[str, Any], device: str = "cpu"
+) -> tuple[Any, Callable[[], None], float]:
+    """An agent with enough experience, its whole update, and the seconds that gathering the experience took."""
+    warm_up = {} if name == "ppo" else {"num_envs": 1, "buffer_size": 1000, "learning_starts": WARM_UP}
+    agent, pool = new_agent(name, env, settings | warm_up, device)
+    started = time.time()
     with pool:
-        step(agent, pool, 500)
-    return agent
+        step(agent, pool, agent.config.n_steps - 1 if name == "ppo" else WARM_UP)
+        agent.observe(pool.step(agent.act(pool.observations)))
 
+    def update_on_the_same_rollout() -> None:
+        agent.rollout.filled, agent.updates = agent.config.n_steps, 0
+        agent.update()
 
-def print_header() -> None:
-    print("| Row | reverie, ms | Baseline, ms | Lead (target) | Of the limit |\n|---|---|---|---|---|", flush=True)
-
-
-def compare(
-    label: str, ours: Callable[[], None], baseline: Callable[[], None], repeats: int, target: int, on_cpu: bool = True
-) -> None:
-    def seconds(update: Callable[[], None]) -> float:
-        started = time.perf_counter()
-        for _ in range(repeats):
-            update()
-        return (time.perf_counter() - started) / repeats
-
-    _, *rounds = [(seconds(ours), seconds(baseline)) for _ in range(1 + ROUNDS)]
-    mine, theirs = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
-    with FlopCounterMode(display=False) as counter:
-        ours()
-    share = f"{1000 * counter.get_total_flops() / peak_flops() / mine:.0%}" if on_cpu else ""
-    verdict = f"{theirs / mine:.1f}x ({target}x{', MISSED' * (theirs / mine < target)})"
-    print(f"| {label} | {mine:,.1f} | {theirs:,.1f} | {verdict} | {share} |", flush=True)
-
-
-def print_profile(update: Callable[[], None], repeats: int) -> None:
-    with torch.profiler.profile(with_flops=True) as profile:
-        for _ in range(repeats):
-            update()
-    events = sorted(profile.key_averages(), key=lambda event: -event.self_cpu_time_total)
-    total = sum(event.self_cpu_time_total for event in events)
-    print("Profile: " + ", ".join(f"{event.key} {event.self_cpu_time_total / total:.0%}" for event in events[:10]))
+    return agent, update_on_the_same_rollout if name == "ppo" else agent._learn, time.time() - started

@@ -4,6 +4,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from toy_envs import Sampled
 
@@ -18,6 +19,7 @@ from reverie.run.logs import TIMING_COLUMNS
 
 TOYS = Path(__file__).with_name("toy_envs.py")
 COMMAND = [sys.executable, "-m", "reverie"]
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SMALL = {
     "ppo": {"n_steps": 16, "batch_size": 24, "n_epochs": 2, "hidden_sizes": (16,), "image_features": 8},
     "rainbow": {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import collect, make_agent, table, train
+from helpers import collect, make_agent, needs_gpu, table, train
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Bandit, Constant, Corridor, Handover, Match, Sampled, Toy
@@ -216,7 +216,7 @@ def test_discrete_actions_are_refused_with_a_pointer():
         train("CartPole-v1", "run", "cqn")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_cuda_agrees_with_the_cpu():
     results = []
     for device in ("cpu", "cuda"):

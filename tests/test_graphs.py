@@ -1,7 +1,6 @@
-"""What a CUDA graph needs of an update, checked without a GPU; and, with one, the graphs themselves."""
+"""What a CUDA graph needs of an update, checked without a GPU. `test_cuda.py` runs the graphs themselves."""
 
 import copy
-import shutil
 
 import numpy as np
 import pytest
@@ -13,10 +12,11 @@ from toy_envs import Aim, Match, Sampled
 
 import reverie
 from reverie.agents.registry import AGENTS
+from reverie.maths.categorical import project, spread_densely
 from reverie.memory import device_frames
 from reverie.nn import encoders
 from reverie.nn.encoders import to_tensors
-from reverie.nn.graphs import Graphed
+from reverie.nn.graphs import Graphed, Slots
 from reverie.nn.layers import seeded_torch
 
 SEEN = spaces.Dict(camera=spaces.Box(0, 255, (24, 24, 3), np.uint8), joints=spaces.Box(-1, 1, (3,)))
@@ -28,12 +28,11 @@ SETTINGS = {
     "storm": {"dropout": 0.1, "lr_schedule": "linear"},
 }
 every_agent = pytest.mark.parametrize("name", SMALL)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def build(name, **facts):
+def build(name, settings=None, **facts):
     kind = AGENTS[name]
-    config = kind.config_class(**SMALL[name] | SETTINGS[name])
+    config = kind.config_class(**SMALL[name] | SETTINGS[name] | (settings or {}))
     env = lambda: Sampled(SEEN, ACTIONS.get(name, Aim.action_space))  # noqa: E731
     agent, pool = make_agent(
         kind.agent_class(), config, env, total_steps=200, compiled=name != "rainbow" or "device" in facts, **facts
@@ -45,7 +44,8 @@ def trained_with_calls(name, monkeypatch):
     calls, call = [], Graphed.__call__
 
     def record(self, inputs, *options):
-        calls.append(({key: tensor.clone() for key, tensor in to_tensors(inputs, "cpu").items()}, options))
+        if self is graphed:
+            calls.append(({key: tensor.clone() for key, tensor in to_tensors(inputs, "cpu").items()}, options))
         return call(self, inputs, *options)
 
     monkeypatch.setattr(Graphed, "__call__", record)
@@ -117,21 +117,34 @@ def test_convolving_a_batch_in_parts_or_in_bfloat16_changes_little():
     assert 0 < (encoder(images) - whole).abs().max() < 0.03
 
 
-@needs_gpu
 @every_agent
-def test_cuda_graphs_agree_with_eager_updates(name):
-    weights = []
-    for records in (True, False):
-        agent, pool, graphed = build(name, device="cuda", warn=pytest.fail)
-        graphed.records = records
-        collect(agent, pool, 66, learn=True)
-        weights.append(agent.optimiser.weights)
-    torch.testing.assert_close(*weights, atol=1e-3, rtol=1e-2)
+def test_acting_traced_on_one_step_is_right_for_another(name):
+    agent, pool, _ = build(name)
+    acting, calls = getattr(agent, "compute", agent).acting, []
+    function, acting.function = acting.function, lambda inputs: calls.append(copy.deepcopy(inputs)) or function(inputs)
+    collect(agent, pool, 20, learn=True)
+    graph = make_fx(lambda inputs: function(inputs))(calls[-2])
+    assert not [node for node in graph.graph.nodes if "lift_fresh" in str(node.target)]
+    with torch.no_grad():
+        torch.testing.assert_close(graph(calls[-1]), function(calls[-1]))
+    assert not torch.equal(function(calls[-2]), function(calls[-1]))
 
 
-@needs_gpu
-@every_agent
-def test_a_checkpoint_moves_between_devices(name):
-    run = train(Match, "run", name, device="cuda", env_args={"image": [24, 24, 3]})
-    assert reverie.resume(shutil.copytree(run, "moved"), steps=400, device="cpu", quiet=True).finished
-    assert reverie.resume("moved", steps=600, device="cuda", quiet=True).finished
+def test_slots_stay_in_place_and_hold_any_input():
+    def inputs(n):
+        arrays = {"scalar": np.array(n / 3), "none": np.zeros((3, 0), np.float32), "flags": np.arange(5) < n}
+        return arrays | {"strided": (n * np.arange(600).reshape(20, 30))[::2].T, "tensor": torch.full((2,), n)}
+
+    slots = Slots(inputs(1), torch.device("cpu"))
+    held = dict(slots.tensors)
+    slots.fill(inputs(2))
+    torch.testing.assert_close(held, to_tensors(inputs(2), "cpu"), rtol=0, atol=0)
+
+
+def test_a_gpus_projection_equals_the_cpus():
+    with seeded_torch(0):
+        probabilities, returns = torch.rand(2, 9, 3, 11).softmax(-1), 4 * torch.randn(9, 1)
+    support = torch.arange(11.0) - 5
+    place = (returns[..., None] + 0.9 * support + 5).clamp(0, 10)
+    expected = project(probabilities, returns, torch.full((9, 1), 0.9), support)
+    torch.testing.assert_close(spread_densely(probabilities, place), expected)

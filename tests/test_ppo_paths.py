@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import collect, make_agent
+from helpers import collect, make_agent, needs_gpu
 from toy_envs import Match, Sampled
 
 from reverie.agents.ppo.agent import PPO
@@ -122,7 +122,7 @@ def test_an_abandoned_episode_counts_as_truncated():
     assert agent.rollout.next_values()[1, 1] == agent.compute.critic_outputs(pool.observations)[1] != 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_cuda_agrees_with_the_cpu():
     config, results = PPOConfig(n_steps=10, batch_size=12, n_epochs=2), []
     for device in ("cpu", "cuda"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import collect, make_agent
+from helpers import collect, make_agent, needs_gpu
 from toy_envs import Sampled
 
 from reverie.agents.rainbow.agent import Rainbow
@@ -102,7 +102,7 @@ def test_paths_agree_on_other_networks(seen, settings):
     np.testing.assert_allclose(agent.compute.q_values(stacked, noise), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_cuda_agrees_with_the_cpu():
     results = []
     for device in ("cpu", "cuda"):

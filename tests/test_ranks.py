@@ -31,7 +31,9 @@ def ranks(*words):
     """What torchrun starts, without torchrun there to stop the survivors."""
     shared = loopback() | {"WORLD_SIZE": "2"}
     return [
-        subprocess.Popen(list(map(str, words)), env=shared | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            list(map(str, words)), env=shared | {"RANK": rank, "LOCAL_RANK": rank}, stderr=subprocess.PIPE, text=True
+        )
         for rank in "01"
     ]
 

@@ -21,6 +21,7 @@ from reverie.agents.storm.world_model import balanced_kl
 from reverie.maths import two_hot
 from reverie.maths.returns import lambda_returns
 from reverie.memory.sequences import draw_contexts, draw_windows
+from reverie.nn.encoders import to_tensors
 from reverie.nn.layers import seeded_torch
 
 CONFIG = STORMConfig(**SMALL["storm"] | {"layers": 2})
@@ -36,6 +37,10 @@ EVERY_KIND = spaces.Dict(
 def seeded():
     with seeded_torch(0):
         yield
+
+
+def on_cpu(arrays):
+    return to_tensors(arrays, "cpu")
 
 
 def trained(env=lambda: Sampled(EVERY_KIND, Aim.action_space), steps=60, **changes):
@@ -128,7 +133,7 @@ def test_the_cached_pass_equals_the_full_one():
 @pytest.mark.parametrize("rows", [1, 40])
 def test_fast_imagination_and_its_gradients_equal_the_reference(act_on, rows):
     agent = trained(act_on=act_on, imagination_batch_size=rows, learning_rate=0.01)
-    policy, contexts = agent.policy, agent.draw_contexts()
+    policy, contexts = agent.policy, on_cpu(agent.draw_contexts())
     noise, results = Noise.draw(policy, rows), []
     for function in (imagine, imagine_plainly):
         rollouts = function(policy, contexts, noise)
@@ -142,7 +147,7 @@ def test_fast_imagination_and_its_gradients_equal_the_reference(act_on, rows):
 
 def test_steps_after_an_imagined_end_have_no_weight():
     agent = trained(Toy)
-    rollouts = imagine(agent.policy, agent.draw_contexts(), Noise.draw(agent.policy, 4))
+    rollouts = imagine(agent.policy, on_cpu(agent.draw_contexts()), Noise.draw(agent.policy, 4))
     rollouts.going_on[0] = 0
     other = rollouts._replace(rewards=torch.cat([rollouts.rewards[:1], rollouts.rewards[1:] + 50]))
     first, second = (
@@ -164,7 +169,7 @@ def test_an_agent_update_leaves_the_world_model_alone_and_moves_the_slow_critic(
         {k: v.clone() for k, v in agent.policy.world.state_dict().items()},
         agent.slow_critic.head.bias.clone(),
     )
-    agent.update_agent(agent.draw_contexts())
+    agent.update_agent(on_cpu(agent.draw_contexts()))
     torch.testing.assert_close(agent.policy.world.state_dict(), before, atol=0, rtol=0)
     torch.testing.assert_close(agent.slow_critic.head.bias, 0.98 * slow + 0.02 * agent.policy.critic.head.bias)
 
@@ -176,7 +181,12 @@ def test_bfloat16_gives_nearly_the_same_losses():
         collect(agent, pool, 13)
         with seeded_torch(1):
             stats.append(
-                torch.cat([agent.update_world(agent.draw_windows()), agent.update_agent(agent.draw_contexts())])
+                torch.cat(
+                    [
+                        agent.update_world(on_cpu(agent.draw_windows())),
+                        agent.update_agent(on_cpu(agent.draw_contexts())),
+                    ]
+                )
             )
     assert not torch.equal(*stats)
     torch.testing.assert_close(stats[0][:7], stats[1][:7], rtol=0.1, atol=0.05)

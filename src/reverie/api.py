@@ -19,7 +19,7 @@ from reverie.run.hooks import Callback, Callbacks
 from reverie.run.launch import Run, resume_run, start_run
 from reverie.run.online import Learner
 from reverie.run.policy import Policy
-from reverie.run.process import pick_threads, thread_limit
+from reverie.run.process import fixed_arithmetic, pick_threads
 from reverie.run.record import EXPERT, record_episodes
 from reverie.storage.policy_file import load_policy
 from reverie.sweeps.driver import SweepResult, run_sweep
@@ -133,7 +133,7 @@ def evaluate(
     policy = load_policy(_policy_path(run, best))
     source = _source(folder, env, env_args or {})
     options: dict[str, Any] = {"episodes": episodes, "seed": seed, "max_steps": cap or settings.eval_max_steps}
-    with thread_limit(min(settings.threads or 1, pick_threads(policy.observation_layout))):
+    with fixed_arithmetic(min(settings.threads or 1, pick_threads(policy.observation_layout))):
         if video is not None:
             return film_episodes(policy, source, Path(video).expanduser(), Console(), **options)
         with EnvPool(source, min(episodes, settings.num_envs), workers=settings.workers) as pool:
@@ -161,7 +161,7 @@ def dream(
         "horizon": coerce(Field("horizon", int, None, Rule("", low=1)), horizon),
     }
     policy, path = load_policy(_policy_path(run, best)), Path(out).expanduser()
-    with thread_limit(pick_threads(policy.observation_layout)):
+    with fixed_arithmetic(pick_threads(policy.observation_layout)):
         film_dream(policy, _source(RunFolder(run), env, {}), path, Console(quiet=quiet), **options)
     return path
 
@@ -169,7 +169,7 @@ def dream(
 def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = False) -> Path:
     """Writes a run's greedy policy as an ONNX model, after checking it against the original."""
     policy, path = load_policy(_policy_path(run, best)), Path(out).expanduser()
-    with thread_limit(1):
+    with fixed_arithmetic(1):
         Console(quiet=quiet).say(export_policy(policy, path))
     return path
 
@@ -218,7 +218,7 @@ def record(
         policy = source if callable(source) else None if name == EXPERT else find_function(name)
         origin, made = "a scripted policy", find_env(env, env_args)
     folder, say = Path(out).expanduser(), Console(quiet=quiet).say
-    with thread_limit(1):
+    with fixed_arithmetic(1):
         record_episodes(
             policy,
             origin,

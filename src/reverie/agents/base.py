@@ -47,9 +47,10 @@ class Setup:
         if self.uses_bfloat16(pays=self.device.type == "cuda"):
             convolve_in_bfloat16(*modules)
 
-    def graphed(self, update: Callable[..., Tensor]) -> Graphed:
+    def graphed(self, function: Callable[..., Tensor], *, is_update: bool = True) -> Graphed:
         """Ranks talk to each other in the middle of an update, so they do not record it."""
-        return Graphed(update, self.device, record=self.allow_compiled and self.team.size == 1, warn=self.warn)
+        record = self.allow_compiled and not (is_update and self.team.size > 1)
+        return Graphed(function, self.device, record=record, warn=self.warn)
 
     def generator(self, name: str) -> np.random.Generator:
         """A stream of this rank's own."""

@@ -18,11 +18,19 @@ def project(
     last = len(support) - 1
     moved = returns[..., None] + discounts[..., None] * support
     place = ((moved - support[0]) / (support[-1] - support[0]) * last).nan_to_num().clamp(0, last)
+    if not place.is_cpu:  # a GPU scatters in no fixed order, and so would round differently each time
+        return spread_densely(probabilities, place)
     lower = place.floor().clamp(max=last - 1)
     upper_share, projected = place - lower, torch.zeros_like(probabilities)
     for index, share in ((lower, 1 - upper_share), (lower + 1, upper_share)):
         projected.scatter_add_(-1, index.long().expand_as(probabilities), probabilities * share)
     return projected
+
+
+def spread_densely(probabilities: Tensor, place: Tensor) -> Tensor:
+    """`project`'s second formula as it stands, with b as `place`."""
+    shares = (1 - (place[..., None] - torch.arange(place.shape[-1], device=place.device)).abs()).relu()
+    return torch.einsum("...j,...ji->...i", probabilities, shares)
 
 
 def beyond_support(values: Tensor, support: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from reverie.nn.team import ALONE, Team
 from reverie.run.console import Console
 from reverie.run.evaluation import spaces_of
 from reverie.run.plan import Plan
-from reverie.run.process import pick_device, pick_threads, thread_limit
+from reverie.run.process import fixed_arithmetic, pick_device, pick_threads
 from reverie.storage.policy_file import load_policy
 
 
@@ -37,7 +37,7 @@ def build_agent(
         team=team,
     )
     agent_class = plan.kind.agent_class()  # first, so that the limits reach the libraries that it loads
-    with thread_limit(1):
+    with fixed_arithmetic(1):
         agent: Agent = agent_class(plan.agent, setup)
     threads = run.threads or (1 if agent.path == COMPILED_PATH else pick_threads(observations))
     eval_every = max(run.steps // 10, 10_000) if run.eval_every is None else run.eval_every

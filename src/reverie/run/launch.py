@@ -22,7 +22,7 @@ from reverie.run.folder import RunFolder
 from reverie.run.hooks import Callbacks, import_wandb
 from reverie.run.loop import Trainer
 from reverie.run.plan import Plan, plan_new_run
-from reverie.run.process import thread_limit
+from reverie.run.process import fixed_arithmetic
 from reverie.run.ranks import all_or_none, join_team
 from reverie.storage.checkpoints import CheckpointStore
 
@@ -163,7 +163,7 @@ def _built(plan: Plan, source: EnvSource, console: Console, team: Team) -> Itera
         first=team.rank * run.num_envs,
     ) as pool:
         plan, agent = build_agent(plan, pool.observation_layout, pool.action_layout, console, team)
-        with thread_limit(plan.run.threads or 1):
+        with fixed_arithmetic(plan.run.threads or 1):
             yield plan, agent, pool
 
 

@@ -27,7 +27,7 @@ from reverie.run.console import Console
 from reverie.run.folder import RunFolder
 from reverie.run.plan import Plan, plan_learner
 from reverie.run.policy import Inspection, inspect
-from reverie.run.process import thread_limit
+from reverie.run.process import fixed_arithmetic
 from reverie.storage.checkpoints import CheckpointStore
 from reverie.storage.policy_file import save_policy
 
@@ -47,19 +47,19 @@ class Learner:
     def __init__(self, plan: Plan, observation_space: Space, action_space: Space) -> None:
         self._layout, self._actions = ObservationLayout(observation_space), ActionLayout(action_space)
         self._plan, self._agent = build_agent(plan, self._layout, self._actions, Console(quiet=True))
-        self._threads = thread_limit(self._plan.run.threads or 1)
+        self._arithmetic = fixed_arithmetic(self._plan.run.threads or 1)
         self._current = self._layout.zeros(1)
         self._progress = _Progress(plan, PolicyMemory(self._agent.policy, 1), self._layout.zeros(1))
         self._pending: np.ndarray | None = None  # the action row that waits for its outcome
         self._stores: dict[Path, CheckpointStore] = {}
-        with self._threads:
+        with self._arithmetic:
             self._agent.warm_up()
 
     @classmethod
     def _start(cls, agent: str, observation_space: Any, action_space: Any, given: Mapping[str, Any]) -> "Learner":
         info = describe_env(types.SimpleNamespace(observation_space=observation_space, action_space=action_space))
         learner = cls(plan_learner(agent, info, given), info.observation_space, info.action_space)
-        with learner._threads:
+        with learner._arithmetic:
             give_head_start(learner._plan, learner._agent, Console(quiet=True))
             while learner._agent.needs_pretraining:
                 learner._agent.pretrain()
@@ -84,7 +84,7 @@ class Learner:
         progress, policy = self._progress, self._agent.policy
         if progress.is_frozen or progress.memory.tensors:
             progress.memory.push(self._current)
-        with self._threads:
+        with self._arithmetic:
             if progress.is_frozen:
                 with torch.no_grad():
                     inputs = progress.memory.inputs
@@ -134,7 +134,7 @@ class Learner:
         succeeded = (0,) if ended and counts_as_success(success, terminated, reward) else ()
         outcome = (np.array([reward]), progress.latest, np.array([terminated]), np.array([truncated]), ended, succeeded)
         updates = agent.updates
-        with self._threads:
+        with self._arithmetic:
             if rows is executed:
                 agent.override(rows)
             agent.observe(Transition(self._current, rows, *outcome))
@@ -154,7 +154,7 @@ class Learner:
 
     def _cut_short(self) -> None:
         if self._progress.in_episode and not self.frozen:
-            with self._threads:
+            with self._arithmetic:
                 self._agent.abandon(0, self._progress.latest)
         self._pending = None
 

@@ -1,11 +1,12 @@
 """The process-wide settings that a run borrows, and gives back: threads, the device, and signals."""
 
 import contextlib
+import functools
 import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import threadpoolctl
@@ -38,23 +39,30 @@ def pick_threads(layout: ObservationLayout) -> int:
     return min(usable_cores(), torch.get_num_threads(), MAX_AUTOMATIC_THREADS) if _is_heavy(layout) else 1
 
 
-class thread_limit:
-    """Limits PyTorch and every BLAS that is loaded by now. Entering it again costs only microseconds."""
+class fixed_arithmetic:
+    """Pins what decides the order of a sum: the threads of PyTorch and of each loaded BLAS, and cuDNN's algorithms.
+
+    Entering it again costs only microseconds.
+    """
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads
         libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
-        self._pools = [(torch.get_num_threads, torch.set_num_threads)]
-        self._pools += [(library.get_num_threads, library.set_num_threads) for library in libraries]
+        self._settings: list[tuple[Callable[[], object], Callable[..., object], object]] = [
+            (torch.get_num_threads, torch.set_num_threads, threads),
+            *((library.get_num_threads, library.set_num_threads, threads) for library in libraries),
+        ]
+        for name, value in {"deterministic": True, "benchmark": False}.items() if torch.version.cuda else ():
+            flag = (torch.backends.cudnn, name)
+            self._settings.append((functools.partial(getattr, *flag), functools.partial(setattr, *flag), value))
 
     def __enter__(self) -> None:
-        self._before = [(set_count, count) for get, set_count in self._pools if (count := get()) != self._threads]
-        for set_count, _ in self._before:
-            set_count(self._threads)
+        self._changes = [(put, before, value) for get, put, value in self._settings if (before := get()) != value]
+        for put, _, value in self._changes:
+            put(value)
 
     def __exit__(self, *_: object) -> None:
-        for set_count, count in self._before:
-            set_count(count)
+        for put, before, _value in self._changes:
+            put(before)
 
 
 class StopRequest:

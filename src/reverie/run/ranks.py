@@ -20,10 +20,12 @@ def join_team(timeout: float) -> Team:
         if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
             return ALONE
         try:
-            has_gpus = torch.cuda.is_available() and torch.distributed.is_nccl_available()
-            if has_gpus:
-                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-            backend = "cpu:gloo,cuda:nccl" if has_gpus else "gloo"
+            gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+            if gpus:
+                torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+            # NCCL refuses ranks that share a GPU.
+            has_gpu_each = gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+            backend = "cpu:gloo,cuda:nccl" if has_gpu_each and torch.distributed.is_nccl_available() else "gloo"
             torch.distributed.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
         except (RuntimeError, ValueError) as error:
             raise RunError(

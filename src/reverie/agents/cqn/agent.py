@@ -41,7 +41,7 @@ def _split_by_decay(module: nn.Module) -> tuple[list[nn.Parameter], list[nn.Para
 class CQN(OffPolicyAgent):
     """A stored action is the critic's own, in [-1, 1], followed by 1 if the row counts as a demonstration."""
 
-    transient = ("losses", "target_weights", "stored_actions", "graphed")
+    transient = ("losses", "target_weights", "stored_actions", "graphed", "acting")
     config: CQNConfig
     policy: CQNPolicy
 
@@ -65,7 +65,7 @@ class CQN(OffPolicyAgent):
         self.metrics = MetricMeans((*_LOSS_METRICS, *(f"q_level_{level}" for level in range(config.levels))))
         self.metric_names = (*self.metrics.names, *self._schedules())
         self.losses = batched_losses if setup.allow_compiled else level_by_level_losses
-        self.graphed = setup.graphed(self._update)
+        self.graphed, self.acting = setup.graphed(self._update), setup.graphed(self._act, is_update=False)
         setup.mix_precision(self.policy)
         self.path = "batched path" if setup.allow_compiled else "reference path (compiled is off)"
 
@@ -101,19 +101,27 @@ class CQN(OffPolicyAgent):
         return ramp(config.noise_std_start, config.noise_std_end, self.progress, config.noise_fraction)
 
     @torch.no_grad()
+    def _act(self, inputs: Tensors) -> Tensor:
+        """The critic's actions, and the rows that they stand for. Both are NaN if a Q-value is not finite."""
+        actions, flaw = inputs["noise"], inputs["noise"].new_zeros((), dtype=torch.float32)
+        if "tie_bins" in inputs:
+            greedy, q_values = self.policy.greedy(under("now", inputs), inputs["tie_bins"])
+            actions, flaw = greedy + actions, (q_values * 0).sum()
+        actions = zoom.snap(actions, self.config.levels, self.config.bins) + flaw
+        return torch.stack([actions, self.policy.to_rows(actions)])
+
     def act(self, observations: Observations) -> np.ndarray:
         stacked, shape = self._stack(observations), (self.setup.num_envs, self.setup.actions.size)
+        inputs: dict[str, np.ndarray | Tensor]
         if self.learning_since is None:
-            actions = self._tensor(self.generator.uniform(-1, 1, shape))
+            inputs = {"noise": self.generator.uniform(-1, 1, shape)}
         else:
-            inputs = {key: self._tensor(array) for key, array in stacked.items()}
-            actions, q_values = self.policy.greedy(inputs, self._tensor(self._tie_bins(shape[0])))
-            if not q_values.isfinite().all():
-                raise diverged("a Q-value")
-            actions = actions + self._tensor(self.generator.normal(0, self._noise_std(), shape))
-        actions = zoom.snap(actions, self.config.levels, self.config.bins)
-        self.stored_actions[:, :-1] = actions.cpu().numpy()
-        return self.policy.to_rows(actions).cpu().numpy()
+            inputs = prefixed("now", stacked) | {"tie_bins": self._tie_bins(shape[0])}
+            inputs["noise"] = self.generator.normal(0, self._noise_std(), shape)
+        self.stored_actions[:, :-1], rows = self.acting(inputs).cpu().numpy()
+        if not np.isfinite(rows).all():
+            raise diverged("a Q-value")
+        return rows
 
     def override(self, actions: np.ndarray) -> None:
         self.stored_actions[:, :-1] = self.policy.from_rows(self._tensor(actions)).cpu().numpy()

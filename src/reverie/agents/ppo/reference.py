@@ -17,7 +17,7 @@ from reverie.maths.returns import linear_scan
 from reverie.memory.rollout import Rollout, merge_steps
 from reverie.nn.encoders import Tensors, to_tensors
 from reverie.nn.flat import FlatAdam
-from reverie.nn.graphs import scalars
+from reverie.nn.graphs import prefixed, scalars, under
 
 
 class Epoch(NamedTuple):
@@ -39,21 +39,24 @@ class ReferencePath:
         self.device = policy.device
         self.old_policy: ActorCritic | None = None
         self.batch: Tensors = {}
-        self.graphed = setup.graphed(self._update)
+        self.graphed, self.acting = setup.graphed(self._update), setup.graphed(self._act, is_update=False)
 
     @torch.no_grad()
+    def _act(self, inputs: Tensors) -> Tensor:
+        distribution, value = self.policy.evaluate(self.policy.prepare(under("now", inputs)))
+        raw = distribution.sample(inputs["noise"])
+        return torch.column_stack([distribution.log_prob(raw), value, raw, distribution.squash(raw)])
+
     def act(self, observations: Observations, t: int) -> np.ndarray:
         rollout = self.rollout
         for key, array in observations.items():
             rollout.observations[key][t] = array
-        distribution, value = self.policy.evaluate(self.policy.prepare(to_tensors(observations, self.device)))
-        raw = distribution.sample(torch.from_numpy(rollout.noise[t]).to(self.device))
-        rollout.actions[t] = raw.cpu().numpy()
-        rollout.log_probs[t] = distribution.log_prob(raw).cpu().numpy()
-        rollout.values[t] = value.cpu().numpy()
+        found = self.acting(prefixed("now", observations) | {"noise": rollout.noise[t]}).cpu().numpy()
+        rollout.log_probs[t], rollout.values[t] = found[:, :2].T
+        rollout.actions[t], actions = np.hsplit(found[:, 2:], 2)
         if not np.isfinite(rollout.log_probs[t]).all():
             raise diverged("the policy's output")
-        return distribution.squash(raw).cpu().numpy()
+        return actions.copy()
 
     @torch.no_grad()
     def critic_outputs(self, observations: Observations) -> np.ndarray:

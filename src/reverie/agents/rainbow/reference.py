@@ -40,14 +40,15 @@ class Draws(NamedTuple):
 class ReferencePath:
     def __init__(self, policy: QPolicy, target: QNetwork, optimiser: FlatAdam, setup: Setup) -> None:
         self.policy, self.target, self.optimiser, self.config = policy, target, optimiser, policy.config
-        self.device, self.graphed = policy.device, setup.graphed(self._update)
-
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
+        self.device = policy.device
+        self.graphed, self.acting = setup.graphed(self._update), setup.graphed(self._act, is_update=False)
 
     @torch.no_grad()
+    def _act(self, inputs: Tensors) -> Tensor:
+        return self.policy.q_values(under("now", inputs), inputs["noise"])
+
     def q_values(self, observations: Observations, noise: np.ndarray) -> np.ndarray:
-        return self.policy.q_values(to_tensors(observations, self.device), self._tensor(noise)).cpu().numpy()
+        return self.acting(prefixed("now", observations) | {"noise": noise}).cpu().numpy()
 
     @staticmethod
     def _inputs(batch: Batch, draws: Draws) -> dict[str, np.ndarray | Tensor]:

@@ -25,9 +25,9 @@ from reverie.core.transition import Transition
 from reverie.maths.schedules import schedule_factor
 from reverie.memory.replay import Replay
 from reverie.memory.sequences import draw_contexts, draw_windows
-from reverie.nn.encoders import Tensors, join_batches, to_tensors
+from reverie.nn.encoders import Tensors, join_batches
 from reverie.nn.flat import FlatAdam, flatten
-from reverie.nn.graphs import prefixed, scalars, under
+from reverie.nn.graphs import Inputs, prefixed, scalars, under
 from reverie.nn.layers import seeded_torch
 from reverie.nn.precision import autocast
 
@@ -47,7 +47,7 @@ def _least_bytes(config: STORMConfig, frame_bytes: int) -> int:
 
 
 class STORM(Agent):
-    transient = ("slow_weights", "imagine", "uses_bfloat16", "graphed")
+    transient = ("slow_weights", "imagine", "uses_bfloat16", "graphed", "acting")
     policy: STORMPolicy
 
     def __init__(self, config: STORMConfig, setup: Setup) -> None:
@@ -76,7 +76,7 @@ class STORM(Agent):
         self.metrics, self.metric_names, self.log_every = MetricMeans(_METRICS), _METRICS, 500
         self.imagine = imagine if setup.allow_compiled else imagine_plainly
         self.uses_bfloat16 = setup.uses_bfloat16(pays=config.width >= NARROWEST_FOR_BFLOAT16)
-        self.graphed = setup.graphed(self._update)
+        self.graphed, self.acting = setup.graphed(self._update), setup.graphed(self._act, is_update=False)
         self.path = "cached path" if setup.allow_compiled else "reference path (compiled is off)"
         self.path += ", bfloat16" * self.uses_bfloat16
         warn_if_too_short(setup, config.learning_starts)
@@ -100,11 +100,15 @@ class STORM(Agent):
         self.demos.preload(demonstrations, "demo_buffer_size")
 
     @torch.no_grad()
+    def _act(self, inputs: Tensors) -> Tensor:
+        return self.policy.sample_with(under("context", inputs), inputs["uniform"], inputs["noise"])
+
     def act(self, observations: Observations) -> np.ndarray:
         contexts = self.memory.push(observations)
         if self.learning_since is None:
             return self.setup.actions.random(self.generator, self.setup.num_envs)
-        actions = self.policy.sample(contexts, self.generator).cpu().numpy()
+        draws = self.policy.draws(self.generator, self.setup.num_envs)
+        actions = self.acting(prefixed("context", contexts) | draws).cpu().numpy()
         if not np.isfinite(actions).all():
             raise diverged("the policy's output")
         return actions
@@ -130,20 +134,20 @@ class STORM(Agent):
             self._learn()
             self.updates += 1
 
-    def _draw(self, draw: Callable[[Replay, np.ndarray], dict[str, Any]], own: int, demonstrated: int) -> Tensors:
+    def _draw(self, draw: Callable[[Replay, np.ndarray], dict[str, Any]], own: int, demonstrated: int) -> Inputs:
         batches = [draw(self.replay, self.generator.random(own))]
         if self.demos and demonstrated:
             batches.append(draw(self.demos, self.generator.random(demonstrated)))
-        return to_tensors(join_batches(batches, self.setup.device), self.setup.device)
+        return join_batches(batches, self.setup.device)
 
-    def draw_windows(self) -> Tensors:
+    def draw_windows(self) -> Inputs:
         def flat_windows(replay: Replay, uniform: np.ndarray) -> dict[str, Any]:
             fields = draw_windows(replay, uniform, self.config.sequence_length)._asdict()
             return fields.pop("observations") | fields
 
         return self._draw(flat_windows, self.config.batch_size, self.config.demo_batch_size)
 
-    def draw_contexts(self) -> Tensors:
+    def draw_contexts(self) -> Inputs:
         config = self.config
         return self._draw(
             lambda replay, uniform: draw_contexts(replay, uniform, config.imagination_context),
@@ -154,7 +158,7 @@ class STORM(Agent):
     def _learn(self) -> None:
         windows, contexts = self.draw_windows(), self.draw_contexts()
         if VECTOR in windows:
-            self.policy.world.codec.normalizer.update(windows[VECTOR].flatten(0, 1), self.setup.team)
+            self.policy.world.codec.normalizer.update(torch.as_tensor(windows[VECTOR]).flatten(0, 1), self.setup.team)
         rate_factor = scalars(rate_factor=schedule_factor(self.config.lr_schedule, self.steps / self.setup.total_steps))
         with seeded_torch(int(self.generator.integers(2**63)), self.setup.device):
             stats = (

@@ -111,12 +111,18 @@ class STORMPolicy(PolicyModule):
         latent, summary = self.read(observations)
         return self.actor(latent[:, -1], summary).mode()
 
-    def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
-        count, slots = observations["actions"].shape[:2]
-        uniform = generator.random((count, slots + 1, self.config.latent_variables), np.float32)
-        latent, summary = self.read(observations, torch.from_numpy(uniform).to(self.device))
-        noise = torch.from_numpy(draw_noise(generator, self.action_layout, count)).to(self.device)
+    def draws(self, generator: np.random.Generator, count: int) -> dict[str, np.ndarray]:
+        """The random numbers that `sample_with` takes."""
+        uniform = generator.random((count, self.config.acting_context + 1, self.config.latent_variables), np.float32)
+        return {"uniform": uniform, "noise": draw_noise(generator, self.action_layout, count)}
+
+    def sample_with(self, contexts: Tensors, uniform: Tensor, noise: Tensor) -> Tensor:
+        latent, summary = self.read(contexts, uniform)
         return self.actor.clip(self.actor(latent[:, -1], summary).sample(noise))
+
+    def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
+        draws = self.draws(generator, len(observations["length"]))
+        return self.sample_with(observations, **to_tensors(draws, self.device))
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
         latent, summary = self.read(observations)
