@@ -20,12 +20,15 @@ def our_update(library: str, row: UpdateRow, stack: contextlib.ExitStack) -> tup
     """It includes drawing the batch from replay, while the peers are handed a ready one."""
     from updates import ready_update
 
+    from reverie.agents.cqn.torch_path import TorchPath
     from reverie.run.process import fixed_arithmetic
 
     settings = {"preset": row.preset, "compiled": library != "plain"}
     if library != "reverie" or row.device == "cpu":
         settings["precision"] = "float32"
     agent, update, gathering = ready_update(row.agent, row.env, settings, row.device)
+    if library == "limit" and row.agent == "cqn":  # the kernels' products cannot be counted, but their twin's can
+        agent.compute = TorchPath(agent.policy, agent.target_weights, agent.optimiser, agent.setup)
     if library != "reverie":
         getattr(agent, "compute", agent).graphed.records = False
     stack.enter_context(fixed_arithmetic(1))

@@ -1,5 +1,7 @@
 """CQN's action code, losses and memories against hand-computed values, and what it learns on known environments."""
 
+import copy
+import dataclasses
 import math
 
 import numpy as np
@@ -16,6 +18,7 @@ from reverie.agents.cqn.agent import CQN
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.loss import batched_losses, imitation_losses
 from reverie.agents.cqn.reference import level_by_level_losses
+from reverie.agents.cqn.torch_path import TorchPath
 from reverie.core.demonstration import Demonstration
 from reverie.maths import zoom
 from reverie.nn.augmentation import random_shift
@@ -72,6 +75,11 @@ def agent_for(env, *, demos=(), device="cpu", **settings):
     return agent, pool
 
 
+def plain_path(agent):
+    setup = dataclasses.replace(agent.setup, allow_compiled=False)
+    return TorchPath(agent.policy, agent.target_weights, agent.optimiser, setup)
+
+
 def gradients_of(agent, losses):
     agent.optimiser.gradients.zero_()
     losses.backward(retain_graph=True)
@@ -81,7 +89,7 @@ def gradients_of(agent, losses):
 def test_the_losses_start_at_their_known_values():
     agent, pool = agent_for(lambda: Sampled(CAMERAS, ARM), demos=[[[0.5, 0, 0]]], v_min=0, v_max=10, train_freq=1000)
     collect(agent, pool, 8, learn=True)
-    losses = batched_losses(agent.policy, agent.rows_of(to_tensors(agent.draw_inputs(), "cpu")))
+    losses = batched_losses(agent.policy, plain_path(agent).rows_of(to_tensors(agent.draw_inputs(), "cpu")))
     assert [loss.item() for loss in losses[:3]] == pytest.approx([math.log(51), 0, 0.01 * 4 / 5], abs=1e-6)
     assert losses.q_values.tolist() == pytest.approx([5] * 3)
     gradients_of(agent, sum(losses[:3]))
@@ -106,7 +114,7 @@ def test_batched_levels_equal_level_by_level_in_losses_and_gradients(seen, demos
     generator = torch.Generator().manual_seed(0)
     for weights in (agent.optimiser.weights, agent.target_weights):
         weights += 0.1 * torch.randn(len(weights), generator=generator)
-    rows = agent.rows_of(to_tensors(agent.draw_inputs(), "cpu"))
+    rows = plain_path(agent).rows_of(to_tensors(agent.draw_inputs(), "cpu"))
     fast, plain = batched_losses(agent.policy, rows), level_by_level_losses(agent.policy, rows)
     torch.testing.assert_close(fast, plain, rtol=1e-4, atol=1e-6)
     for index in range(3 if demos else 1):
@@ -118,6 +126,60 @@ def test_batched_levels_equal_level_by_level_in_losses_and_gradients(seen, demos
     if demos:
         unflagged = batched_losses(agent.policy, rows._replace(demonstrated=torch.zeros(12)))
         assert not gradients_of(agent, unflagged.dominance + unflagged.margin).any()
+
+
+@pytest.mark.parametrize(
+    ("demos", "settings"),
+    [
+        ((), {}),
+        (
+            (),
+            {
+                "batch_size": 1,
+                "levels": 1,
+                "bins": 2,
+                "n_atoms": 2,
+                "hidden_sizes": (5,),
+                "normalize_observations": False,
+            },
+        ),
+        ((), {"batch_size": 70, "v_min": -0.1, "v_max": 0.1, "frame_stack": 2, "hidden_sizes": (9, 20, 7)}),
+        ([[[0.5, -0.2, 0.9]] * 4], {"td_weight": 0.1, "margin": 0.3, "weight_decay": 10, "act_with_target": True}),
+        ([[[0.5, -0.2, 0.9]] * 4], {"td_weight": 0, "margin_weight": 0, "dominance_weight": 3, "bins": 4}),
+    ],
+)
+def test_the_kernels_act_and_learn_as_level_by_level_does(demos, settings):
+    agent, pool = agent_for(lambda: Sampled(ARM, ARM), demos=demos, **settings)
+    assert agent.path == "compiled path"
+    collect(agent, pool, 8, learn=True)
+    generator = torch.Generator().manual_seed(0)
+    for weights in (agent.optimiser.weights, agent.target_weights, agent.optimiser.second_moments):
+        weights += 0.1 * torch.randn(len(weights), generator=generator)
+    agent.optimiser.second_moments.abs_()
+    start, inputs, results = (
+        copy.deepcopy([agent.policy.state_dict(), agent.optimiser.get_state()]),
+        agent.draw_inputs(),
+        [],
+    )
+    seen = inputs | {"noise": agent.generator.normal(0, 0.3, inputs["tie_bins"].shape[1:])}
+    for path in (agent.compute, plain_path(agent)):
+        agent.policy.load_state_dict(start[0])
+        agent.optimiser.set_state(start[1])
+        agent.optimiser.gradients.fill_(math.nan)
+        actions, stats, gradients = path.act(seen), path.learn(inputs), agent.optimiser.gradients
+        results.append([actions, stats, gradients / gradients.abs().max(), copy.deepcopy(agent.policy.state_dict())])
+    torch.testing.assert_close(*results, rtol=1e-3, atol=2e-5, check_dtype=False)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+@pytest.mark.filterwarnings("error")
+def test_weights_that_are_not_finite_stop_acting_and_learning(compiled):
+    agent, pool = make_agent(CQN, CQNConfig(**TINY), lambda: Sampled(ARM, ARM), compiled=compiled)
+    collect(agent, pool, 8, learn=True)
+    agent.policy.critic.value.head.weight.data[-1] = math.inf
+    for call in (lambda: agent.act(pool.observations), agent._learn):
+        with pytest.raises(reverie.RunError, match="finite"):
+            call()
 
 
 def test_the_target_follows_by_polyak_averaging_and_only_matrices_decay():

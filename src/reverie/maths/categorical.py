@@ -1,7 +1,12 @@
 """Distributions of returns over a fixed row of atoms (Bellemare et al., 2017, arXiv:1707.06887)."""
 
+from typing import TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
+
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 def project(
@@ -33,7 +38,7 @@ def spread_densely(probabilities: Tensor, place: Tensor) -> Tensor:
     return torch.einsum("...j,...ji->...i", probabilities, shares)
 
 
-def beyond_support(values: Tensor, support: Tensor) -> Tensor:
+def beyond_support(values: Array, support: Array) -> Array:
     """Where `values` lie outside the support by more than rounding would explain."""
     slack = 0.001 * (support[-1] - support[0])
     return (values < support[0] - slack) | (values > support[-1] + slack)

@@ -1,4 +1,4 @@
-"""The host side of CQN: two memories, exploration, and the updates."""
+"""The host side of CQN: two memories, exploration, and the batches that a path learns from."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,42 +6,33 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from reverie.agents.base import MetricMeans, Setup
+from reverie.agents.base import MetricMeans, Setup, pick_path
 from reverie.agents.cqn.config import CQNConfig
-from reverie.agents.cqn.loss import Rows, batched_losses
-from reverie.agents.cqn.networks import CQNPolicy, Features
-from reverie.agents.cqn.reference import level_by_level_losses
+from reverie.agents.cqn.fast import FastPath
+from reverie.agents.cqn.networks import CQNPolicy
+from reverie.agents.cqn.torch_path import LOSS_METRICS, TorchPath, lay_out_weights
 from reverie.agents.off_policy import OffPolicyAgent
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.observations import Observations
 from reverie.core.seeds import derive_seed
 from reverie.core.transition import Transition
-from reverie.maths import zoom
 from reverie.maths.schedules import ramp
 from reverie.memory.replay import Replay
-from reverie.nn.augmentation import random_shift
-from reverie.nn.encoders import Tensors, join_batches
-from reverie.nn.flat import FlatAdam, flatten
-from reverie.nn.graphs import prefixed, scalars, under
+from reverie.nn.encoders import join_batches
+from reverie.nn.graphs import prefixed, scalars
 from reverie.nn.layers import seeded_torch
 
 RANGE_WIDENING = 0.2
 NARROWEST_RANGE = 0.1  # for a dimension that the demonstrations hardly move
-_LOSS_METRICS = ("loss", "td_loss", "dominance_loss", "margin_loss", "edge_share", "demo_share", "gradient_norm")
-
-
-def _split_by_decay(module: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-    parameters = list(module.parameters())
-    return [p for p in parameters if p.ndim > 1], [p for p in parameters if p.ndim <= 1]
 
 
 class CQN(OffPolicyAgent):
     """A stored action is the critic's own, in [-1, 1], followed by 1 if the row counts as a demonstration."""
 
-    transient = ("losses", "target_weights", "stored_actions", "graphed", "acting")
+    transient = ("compute", "target_weights", "stored_actions")
     config: CQNConfig
     policy: CQNPolicy
 
@@ -52,22 +43,26 @@ class CQN(OffPolicyAgent):
         self.demos: Replay | None = None
         if setup.has_demos:
             self.demos = self._new_replay(setup.actions.size + 1, config.demo_buffer_size, envs=1)
-        # In this order, the weights that decay lie together, and so do the critic's.
-        encoder, critic, target = map(_split_by_decay, (self.policy.encoder, self.policy.critic, self.policy.target))
-        encoder[0][:] = [weight for weight in encoder[0] if weight.requires_grad]  # a user's frozen ones must not decay
-        self.optimiser = FlatAdam([encoder[0], critic[0], critic[1], encoder[1]], eps=1e-8, team=setup.team)
-        self.target_weights = flatten([*target[0], *target[1]])
+        self.optimiser, self.target_weights = lay_out_weights(self.policy, setup.team)
         self.generator = setup.generator("cqn")
         self.episode_lengths = np.zeros(setup.num_envs, np.int64)
         self.successes_added = 0
         self.stored_actions = np.zeros((setup.num_envs, setup.actions.size + 1), np.float32)
 
-        self.metrics = MetricMeans((*_LOSS_METRICS, *(f"q_level_{level}" for level in range(config.levels))))
+        self.metrics = MetricMeans((*LOSS_METRICS, *(f"q_level_{level}" for level in range(config.levels))))
         self.metric_names = (*self.metrics.names, *self._schedules())
-        self.losses = batched_losses if setup.allow_compiled else level_by_level_losses
-        self.graphed, self.acting = setup.graphed(self._update), setup.graphed(self._act, is_update=False)
+        compiled, self.path = pick_path(
+            setup, "it needs PyTorch" if config.encoder or setup.observations.images else ""
+        )
+        if setup.allow_compiled and self.path.startswith("reference"):
+            self.path = "batched path"
+        parts = (self.policy, self.target_weights, self.optimiser)
+        self.compute: FastPath | TorchPath = FastPath(*parts, setup.has_demos) if compiled else TorchPath(*parts, setup)
         setup.mix_precision(self.policy)
-        self.path = "batched path" if setup.allow_compiled else "reference path (compiled is off)"
+
+    def warm_up(self) -> None:
+        if isinstance(self.compute, FastPath):
+            self.compute.warm_up()
 
     def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
         assert self.demos
@@ -100,16 +95,6 @@ class CQN(OffPolicyAgent):
         config = self.config
         return ramp(config.noise_std_start, config.noise_std_end, self.progress, config.noise_fraction)
 
-    @torch.no_grad()
-    def _act(self, inputs: Tensors) -> Tensor:
-        """The critic's actions, and the rows that they stand for. Both are NaN if a Q-value is not finite."""
-        actions, flaw = inputs["noise"], inputs["noise"].new_zeros((), dtype=torch.float32)
-        if "tie_bins" in inputs:
-            greedy, q_values = self.policy.greedy(under("now", inputs), inputs["tie_bins"])
-            actions, flaw = greedy + actions, (q_values * 0).sum()
-        actions = zoom.snap(actions, self.config.levels, self.config.bins) + flaw
-        return torch.stack([actions, self.policy.to_rows(actions)])
-
     def act(self, observations: Observations) -> np.ndarray:
         stacked, shape = self._stack(observations), (self.setup.num_envs, self.setup.actions.size)
         inputs: dict[str, np.ndarray | Tensor]
@@ -118,7 +103,7 @@ class CQN(OffPolicyAgent):
         else:
             inputs = prefixed("now", stacked) | {"tie_bins": self._tie_bins(shape[0])}
             inputs["noise"] = self.generator.normal(0, self._noise_std(), shape)
-        self.stored_actions[:, :-1], rows = self.acting(inputs).cpu().numpy()
+        self.stored_actions[:, :-1], rows = self.compute.act(inputs)
         if not np.isfinite(rows).all():
             raise diverged("a Q-value")
         return rows
@@ -163,48 +148,12 @@ class CQN(OffPolicyAgent):
             inputs | {"shifts": shifts, "tie_bins": self._tie_bins(rows)} | scalars(learning_rate=self._learning_rate())
         )
 
-    def _features(self, observations: Tensors, shifts: Tensor) -> Features:
-        """Each image of each row is shifted by its own amount, which its stacked frames share."""
-        for index, image in enumerate(self.setup.observations.images[: len(shifts)]):
-            # On a small grid, the usual 4 pixels would push most of the picture out.
-            pixels = min(self.config.shift_pixels, min(image.shape[1:]) // 12)
-            observations[image.key] = random_shift(observations[image.key], pixels, shifts[index])
-        return self.policy.features(observations)
-
-    def rows_of(self, inputs: Tensors) -> Rows:
-        with torch.no_grad():
-            next_features = self._features(under("next", inputs), inputs["shifts"][0])
-        return Rows(
-            features=self._features(under("now", inputs), inputs["shifts"][1]),
-            code=zoom.encode(inputs["actions"][:, :-1], self.config.levels, self.config.bins),
-            returns=inputs["returns"],
-            discounts=inputs["discounts"],
-            next_features=next_features,
-            tie_bins=inputs["tie_bins"],
-            demonstrated=inputs["actions"][:, -1] if self.demos else None,
-        )
-
-    def _update(self, inputs: Tensors) -> Tensor:
-        config, optimiser, rate, rows = self.config, self.optimiser, inputs["learning_rate"], self.rows_of(inputs)
-        losses = self.losses(self.policy, rows)
-        loss = config.td_weight * losses.td + config.dominance_weight * losses.dominance
-        loss = loss + config.margin_weight * losses.margin
-        optimiser.gradients.zero_()
-        loss.backward()
-        norm = optimiser.clip(0)
-        if config.weight_decay:
-            optimiser.weights[: optimiser.bounds[2]] *= 1 - rate * config.weight_decay
-        optimiser.step([rate] * 4)
-        self.target_weights.lerp_(optimiser.weights[optimiser.bounds[1] : optimiser.bounds[3]], config.tau)
-        demo_share = loss.new_zeros(()) if rows.demonstrated is None else rows.demonstrated.mean()
-        return torch.cat([torch.stack([loss, *losses[:4], demo_share, norm]), losses.q_values]).detach()
-
     def _learn(self) -> None:
-        stats = self.graphed(self.draw_inputs()).cpu().numpy()
+        stats = self.compute.learn(self.draw_inputs())
         if not np.isfinite(stats).all():
             raise diverged("the loss or its gradient")
         self.metrics.add(stats)
-        self._watch_edges(float(stats[_LOSS_METRICS.index("edge_share")]))
+        self._watch_edges(float(stats[LOSS_METRICS.index("edge_share")]))
 
     def _schedules(self) -> dict[str, float]:
         v_min, v_max = self._support_ends()
