@@ -9,7 +9,7 @@ import numpy as np
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import describe
 from reverie.core.observations import BadObservation, ObservationLayout, Observations
-from reverie.envs.families import LIFE_LOST
+from reverie.envs.atari import LIFE_LOST, NativeAtari
 from reverie.envs.snapshot import Snapshot, Snapshotter
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import describe_env
@@ -27,7 +27,10 @@ class Misbehaviour(Exception):
 class CheckedEnv:
     def __init__(self, source: EnvSource) -> None:
         self.env = source.make()
-        self.identity = id(getattr(self.env, "unwrapped", self.env))
+        innermost = getattr(self.env, "unwrapped", self.env)
+        self.identity = id(innermost)
+        # Only directly inside the family's own wrapper: another one might change the action.
+        self.native = innermost if isinstance(innermost, NativeAtari) and self.env.env is innermost else None
         self.info = describe_env(self.env)
         self.observation_layout = ObservationLayout(self.info.observation_space)
         self.action_layout = ActionLayout(self.info.action_space)
@@ -47,6 +50,11 @@ class CheckedEnv:
             self._write(self.observation, out)
         except BadObservation as error:
             raise Misbehaviour(f"after reset(), {error}") from None
+
+    def begin_step(self, action: np.ndarray) -> None:
+        """Only if it is `native`: starts the step that `step` will collect."""
+        assert self.native
+        self.native.begin_step(self._decode(action))
 
     def step(self, action: np.ndarray, out: Observations) -> StepResult:
         return self.step_with(self._decode(action), out)

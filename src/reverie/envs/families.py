@@ -12,10 +12,9 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from reverie.core.errors import import_extra
+from reverie.envs import atari
 from reverie.envs.rendering import choose_backend
 from reverie.envs.robots import adapt_dm_control, register_meta_world
-
-LIFE_LOST = "life_lost"
 
 
 def make_plain(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
@@ -52,42 +51,6 @@ def _route_mujoco_warnings() -> None:
 def _warn_for_mujoco(message: str) -> None:
     category = DeprecationWarning if "deprecated" in message else RuntimeWarning
     warnings.warn(f"MuJoCo: {message}", category, stacklevel=1)
-
-
-class _ReportLifeLoss(gym.Wrapper):
-    lives = 0
-
-    def reset(self, **kwargs: Any) -> Any:
-        result = self.env.reset(**kwargs)
-        self.lives = self.env.unwrapped.ale.lives()  # type: ignore[attr-defined]
-        return result
-
-    def step(self, action: Any) -> Any:
-        *result, info = self.env.step(action)
-        info[LIFE_LOST] = info["lives"] < self.lives
-        self.lives = info["lives"]
-        return *result, info
-
-
-def _quieten_atari() -> None:
-    import ale_py
-
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-
-
-def _make_atari(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
-    """The preprocessing of Mnih et al. (2015). Agents stack frames and clip rewards themselves."""
-    args = {"obs_type": "grayscale", **args}
-    if args["obs_type"] == "ram":
-        return _ReportLifeLoss(make_plain(spec, args))
-    preprocessing = {
-        "frame_skip": args.pop("frameskip", 4),
-        "noop_max": args.pop("noop_max", 30),
-        "screen_size": args.pop("screen_size", 84),
-        "grayscale_obs": args["obs_type"] == "grayscale",
-    }
-    env = make_plain(spec, {**args, "frameskip": 1})
-    return _ReportLifeLoss(gym.wrappers.AtariPreprocessing(env, **preprocessing))
 
 
 class _ForgetStickyAction(gym.Wrapper):
@@ -139,8 +102,8 @@ FAMILIES = (
         "ale_py",
         ("ale_py", "cv2"),
         ids=r"ALE/|\w+NoFrameskip-v\d",
-        register=_quieten_atari,
-        make=_make_atari,
+        register=atari.quieten,
+        make=atari.make_atari,
         time_limit=27_000,
     ),
     Family(

@@ -58,6 +58,7 @@ class EnvPool:
         except BaseException:
             self.close()
             raise
+        self._native = {n: env for n, env in enumerate(self.envs) if isinstance(env, CheckedEnv) and env.native}
         self._log_capacity = log_capacity(self.action_layout.size)
         self.episodes = [Episode(0) for _ in range(count)]
         self._episodes_begun = [0] * count
@@ -112,6 +113,9 @@ class EnvPool:
         """Steps every environment, or `only` some; the other rows of the result then mean nothing."""
         if self._workers:
             self._submit(actions, set(range(self.count) if only is None else only))
+        elif self._native and only is None:
+            for index, env in self._native.items():
+                env.begin_step(actions[index])
         transition = self._transition
         if transition.any_ended:
             transition.terminated.fill(False)
