@@ -26,7 +26,7 @@ from speed_rows import ROWS, Row
 
 HERE = Path(__file__).resolve().parent
 # CleanRL assigns one-element arrays to scalars, which NumPy refuses from 2.4 on.
-PEER_PACKAGES = ("stable-baselines3", "sbx-rl", "tianshou", "tyro", "opencv-python-headless", "numpy<2.4")
+PEER_PACKAGES = ("stable-baselines3", "sbx-rl", "tianshou", "tyro", "einops", "opencv-python-headless", "numpy<2.4")
 SHARED_PACKAGES = ("gymnasium", "mujoco", "ale-py", "minatar")
 OURS = ("reverie", "plain", "eager", "limit")
 ONE_THREAD = {
@@ -54,8 +54,7 @@ def install_peers() -> Path:
 
 
 def start(library: str, name: str, options: argparse.Namespace, folder: str) -> subprocess.Popen:
-    is_peer = library not in OURS and library not in ("cqn", "storm")  # those two need only what reverie has
-    python = options.peer_python if is_peer else Path(sys.executable)
+    python = Path(sys.executable) if library in OURS else options.peer_python
     script = "speed_runners.py" if isinstance(ROWS[name], Row) else "speed_updates.py"
     checkout = vars(options).get(library)
     return subprocess.Popen(
@@ -149,12 +148,12 @@ def main() -> None:
         "--cleanrl", type=Path, help="a checkout of vwxyzjn/cleanrl; without one, that peer is left out"
     )
     parser.add_argument("--cqn", type=Path, help="a checkout of younggyoseo/CQN; likewise")
-    parser.add_argument("--storm", type=Path, help="a checkout of weipu-zhang/STORM, which needs einops; likewise")
+    parser.add_argument("--storm", type=Path, help="a checkout of weipu-zhang/STORM; likewise")
     options = parser.parse_args()
     if unknown := set(options.rows) - {*ROWS, *(name[0] for name in ROWS)}:
         parser.error(f"no row {unknown.pop()}; choose from {', '.join(ROWS)}")
     names = [name for name in ROWS if not options.rows or {name, name[0]} & set(options.rows)]
-    if not options.peer_python and any(ROWS[name].targets.keys() - {*OURS, "cqn", "storm"} for name in names):
+    if not options.peer_python and any(ROWS[name].targets.keys() - set(OURS) for name in names):
         options.peer_python = install_peers()
     print("| Row | Library | Speed (range) | reverie's lead (target) | Of the limit | First step, s | Peak, MB |")
     print("|---|---|---|---|---|---|---|", flush=True)

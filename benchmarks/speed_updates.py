@@ -1,7 +1,9 @@
 """One library's side of a row of single updates. It answers each line from `speed.py` with one of JSON."""
 
 import contextlib
+import cProfile
 import json
+import pstats
 import sys
 import time
 from collections.abc import Callable
@@ -25,7 +27,7 @@ def our_update(library: str, row: UpdateRow, stack: contextlib.ExitStack) -> tup
 
     settings = {"preset": row.preset, "compiled": library != "plain"}
     if library != "reverie" or row.device == "cpu":
-        settings["precision"] = "float32"
+        settings |= {"precision": "float32", "torch_compile": "off"}
     agent, update, gathering = ready_update(row.agent, row.env, settings, row.device)
     if library == "limit" and row.agent == "cqn":  # the kernels' products cannot be counted, but their twin's can
         agent.compute = TorchPath(agent.policy, agent.target_weights, agent.optimiser, agent.setup)
@@ -58,8 +60,14 @@ def profile(update: Callable[[], object], row: UpdateRow) -> str:
         elapsed = 1e6 * row.repeats * seconds(update, row.repeats, row.device)
     events = [event for event in profiler.key_averages() if event.device_type.name.lower() == row.device]
     times = {e.key: e.self_device_time_total if row.device == "cuda" else e.self_cpu_time_total for e in events}
-    largest = sorted(times, key=times.__getitem__, reverse=True)[:12]
     calls = sum(event.count for event in events) // row.repeats
+    if row.device == "cpu" and sum(times.values()) < elapsed / 10:  # the kernels, which PyTorch does not see
+        with cProfile.Profile() as python:
+            elapsed = row.repeats * seconds(update, row.repeats, row.device)
+        functions = pstats.Stats(python).stats
+        times = {f"{Path(file).stem}.{name}": own for (file, _, name), (_, _, own, *_) in functions.items()}
+        calls = sum(count for count, *_ in functions.values()) // row.repeats
+    largest = sorted(times, key=times.__getitem__, reverse=True)[:12]
     shares = ", ".join(f"{name[:80]} {times[name] / elapsed:.0%}" for name in largest)
     return f"{calls:,} operations take {sum(times.values()) / elapsed:.0%} of the time: {shares}"
 

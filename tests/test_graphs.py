@@ -1,6 +1,7 @@
 """What a CUDA graph needs of an update, checked without a GPU. `test_cuda.py` runs the graphs themselves."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from reverie.maths.categorical import project, spread_densely
 from reverie.memory import device_frames
 from reverie.nn import encoders
 from reverie.nn.encoders import to_tensors
+from reverie.nn.fusing import Fused
 from reverie.nn.graphs import Graphed, Slots
 from reverie.nn.layers import seeded_torch
 
@@ -148,3 +150,32 @@ def test_a_gpus_projection_equals_the_cpus():
     place = (returns[..., None] + 0.9 * support + 5).clamp(0, 10)
     expected = project(probabilities, returns, torch.full((9, 1), 0.9), support)
     torch.testing.assert_close(spread_densely(probabilities, place), expected)
+
+
+@pytest.mark.parametrize("name", ["cqn", "storm"])
+def test_the_parts_given_to_torch_compile_are_whole_graphs_with_the_same_result(name, monkeypatch):
+    """With a backend that generates no code, which would take a minute; `test_cuda.py` has the real one."""
+    graphs, weights, compile_ = [], [], torch.compile
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile_(function, backend=backend, fullgraph=True, **options)
+    )
+    for choice in ("auto", "on"):
+        agent, pool, _ = build(name, torch_compile=choice, warn=pytest.fail)
+        collect(agent, pool, 34, learn=True)
+        weights.append(agent.optimiser.weights)
+        assert len(graphs) == (choice == "on") * {"cqn": 3, "storm": 2}[name]
+    torch.testing.assert_close(*weights)
+
+
+def test_without_a_compiler_the_function_runs_as_it_is_after_one_warning(monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=lambda *_: 1 / 0))
+    warnings = []
+    fused = Fused(lambda values: values + 1, warnings.append)
+    assert [fused(torch.tensor(n)).item() for n in (1, 2)] == [2, 3]
+    assert len(warnings) == 1
+    assert "--torch-compile off" in warnings[0]

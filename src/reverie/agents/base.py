@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -17,11 +17,13 @@ from reverie.core.seeds import derive_generator
 from reverie.core.state import Stateful
 from reverie.core.transition import Transition
 from reverie.nn.encoders import Tensors, convolve_in_bfloat16, to_tensors
+from reverie.nn.fusing import Fused
 from reverie.nn.graphs import Graphed
 from reverie.nn.precision import has_bfloat16
 from reverie.nn.team import ALONE, Team
 
 COMPILED_PATH = "compiled path"
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,7 @@ class Setup:
     device: torch.device
     allow_compiled: bool = True
     precision: str = "float32"
+    torch_compile: str = "off"
     has_demos: bool = False  # `learn_from` is called at the run's start, but not when it resumes
     warn: Callable[[str], None] = print
     team: Team = ALONE  # `num_envs` and `total_steps` are this rank's own
@@ -51,6 +54,11 @@ class Setup:
         """Ranks talk to each other in the middle of an update, so they do not record it."""
         record = self.allow_compiled and not (is_update and self.team.size > 1)
         return Graphed(function, self.device, record=record, warn=self.warn)
+
+    def fused(self, function: Function, *, pays: bool) -> Function:
+        """`pays` says whether this run, on a GPU, would win back the time that compiling takes. On a CPU none does."""
+        is_wanted = pays and self.device.type == "cuda" if self.torch_compile == "auto" else self.torch_compile == "on"
+        return cast(Function, Fused(function, self.warn)) if is_wanted and self.allow_compiled else function
 
     def generator(self, name: str) -> np.random.Generator:
         """A stream of this rank's own."""
@@ -167,6 +175,18 @@ def warn_if_too_short(setup: Setup, learning_starts: int) -> None:
         setup.warn(
             f"steps is {setup.total_steps:,}, but learning_starts is {learning_starts:,}, so nothing will be learned."
         )
+
+
+class UpdateSchedule(Protocol):
+    @property
+    def train_freq(self) -> int: ...
+    @property
+    def gradient_steps(self) -> int: ...
+
+
+def updates_in(steps: int, schedule: UpdateSchedule) -> int:
+    """How many updates an off-policy agent makes in so many steps after its warm-up."""
+    return steps * schedule.gradient_steps // schedule.train_freq
 
 
 def pick_path(setup: Setup, obstacle: str) -> tuple[bool, str]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.base import Agent, PolicyModule, Setup, warn_if_too_short
+from reverie.agents.base import Agent, PolicyModule, Setup, updates_in, warn_if_too_short
 from reverie.agents.off_policy_config import OffPolicyConfig
 from reverie.agents.support import EdgeWatch, RewardSurvey
 from reverie.core.actions import ActionLayout
@@ -138,7 +138,7 @@ class OffPolicyAgent(Agent):
             self._fit_normaliser()
         if self.setup.team.size == 1 and not self.replay.can_sample:  # after damage; a rank cannot sit one out
             return
-        while self.updates < (self.steps - self.learning_since) * config.gradient_steps // config.train_freq:
+        while self.updates < updates_in(self.steps - self.learning_since, config):
             self._learn()
             self.updates += 1
 

@@ -12,7 +12,7 @@ _KEYS_ALWAYS_SHOWN = 2
 # None of these changes what is learned, beyond rounding.
 _BOOKKEEPING = {
     *("agent", "env", "seed", "device", "threads", "workers", "compiled", "restore_env", "time_limit", "rank_timeout"),
-    *("wandb", "checkpoint_every", "log_every", "eval_every", "eval_episodes", "eval_max_steps"),
+    *("torch_compile", "wandb", "checkpoint_every", "log_every", "eval_every", "eval_episodes", "eval_max_steps"),
 }
 
 Settings = dict[str, str]

@@ -43,10 +43,7 @@ class ImagePart:
     channels_last: bool
     shape: tuple[int, int, int]
     dtype: np.dtype
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        return float(self.leaf.low.min()), float(self.leaf.high.max())
+    bounds: tuple[float, float]
 
 
 class ObservationLayout:
@@ -197,4 +194,5 @@ def _as_image(path: Path, leaf: Leaf, key: str) -> ImagePart | None:
     if min(height, width) < smallest:
         return None
     chw = (leaf.size // (height * width), height, width)
-    return ImagePart(path, leaf, key, channels_last, chw, np.dtype(np.uint8 if is_bytes else np.float32))
+    bounds = float(leaf.low.min()), float(leaf.high.max())
+    return ImagePart(path, leaf, key, channels_last, chw, np.dtype(np.uint8 if is_bytes else np.float32), bounds)

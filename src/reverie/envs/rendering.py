@@ -30,6 +30,12 @@ def choose_backend() -> None:
         os.environ["MUJOCO_GL"] = next((name for name in order if ctypes.util.find_library(libraries[name])), "off")
 
 
+def draw_without_a_display() -> None:
+    """Otherwise pygame, which many environments draw with, prints an error while it looks for one."""
+    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+
+
 @functools.cache
 def _context() -> Any:
     """One for the process. It is made here because `mujoco.Renderer` fixes its backend when first imported."""

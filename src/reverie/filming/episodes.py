@@ -13,6 +13,7 @@ from reverie.core.errors import InputError, describe
 from reverie.core.observations import VECTOR, Observations
 from reverie.envs.checked import CheckedEnv
 from reverie.envs.pool import EnvPool
+from reverie.envs.rendering import draw_without_a_display
 from reverie.envs.source import EnvSource
 from reverie.filming.drawing import captioned, draw_observation
 from reverie.filming.video import video_writer
@@ -27,6 +28,7 @@ DEFAULT_FPS = 30
 
 def film_episodes(policy: PolicyModule, source: EnvSource, out: Path, console: Console, **options: Any) -> Evaluation:
     """What the environment renders, or if it renders nothing, what the policy sees."""
+    draw_without_a_display()
     try:
         pool = EnvPool(dataclasses.replace(source, args={"render_mode": "rgb_array"} | source.args), 1)
     except InputError:

@@ -32,6 +32,7 @@ def build_agent(
         device=pick_device(run.device, observations),
         allow_compiled=run.compiled,
         precision=run.precision,
+        torch_compile=run.torch_compile,
         has_demos=bool(run.demos),
         warn=(lambda _: None) if team.rank else console.warn,
         team=team,

@@ -16,6 +16,7 @@ RESUME_FIELDS = (
     "threads",
     "workers",
     "compiled",
+    "torch_compile",
     "checkpoint_every",
     "eval_every",
     "restore_env",
@@ -45,6 +46,9 @@ class RunConfig(Config):
         "auto", "Of convolutions, and of all STORM's products. auto is bfloat16 where the hardware has it and it pays."
     )
     compiled: bool = setting(True, "Use the fast path where there is one; off is the plain reference.")
+    torch_compile: Literal["auto", "on", "off"] = setting(
+        "auto", "Of CQN's and STORM's PyTorch updates. auto is on where it pays back: in long runs on a GPU."
+    )
 
     checkpoint_every: int | None = setting(
         None,

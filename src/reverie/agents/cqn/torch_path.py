@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.base import Setup
+from reverie.agents.base import Setup, updates_in
 from reverie.agents.cqn.loss import Rows, batched_losses
 from reverie.agents.cqn.networks import CQNPolicy, Features
 from reverie.agents.cqn.reference import level_by_level_losses
@@ -15,6 +15,7 @@ from reverie.nn.flat import FlatAdam, flatten
 from reverie.nn.graphs import Inputs, under
 from reverie.nn.team import Team
 
+WORTH_COMPILING = 20_000  # updates
 LOSS_METRICS = ("loss", "td_loss", "dominance_loss", "margin_loss", "edge_share", "demo_share", "gradient_norm")
 
 
@@ -44,7 +45,9 @@ class TorchPath:
     def __init__(self, policy: CQNPolicy, target_weights: Tensor, optimiser: FlatAdam, setup: Setup) -> None:
         self.policy, self.target_weights, self.optimiser = policy, target_weights, optimiser
         self.config, self.has_demos = policy.config, setup.has_demos
-        self.losses = batched_losses if setup.allow_compiled else level_by_level_losses
+        pays = updates_in(setup.total_steps, self.config) >= WORTH_COMPILING
+        self.losses = setup.fused(batched_losses, pays=pays) if setup.allow_compiled else level_by_level_losses
+        self.features = setup.fused(self._features, pays=pays)
         self.graphed, self.acting = setup.graphed(self._update), setup.graphed(self._act, is_update=False)
 
     @torch.no_grad()
@@ -70,9 +73,9 @@ class TorchPath:
 
     def rows_of(self, inputs: Tensors) -> Rows:
         with torch.no_grad():
-            next_features = self._features(under("next", inputs), inputs["shifts"][0])
+            next_features = self.features(under("next", inputs), inputs["shifts"][0])
         return Rows(
-            features=self._features(under("now", inputs), inputs["shifts"][1]),
+            features=self.features(under("now", inputs), inputs["shifts"][1]),
             code=zoom.encode(inputs["actions"][:, :-1], self.config.levels, self.config.bins),
             returns=inputs["returns"],
             discounts=inputs["discounts"],

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.base import Agent, MetricMeans, Setup, warn_if_too_short
+from reverie.agents.base import Agent, MetricMeans, Setup, updates_in, warn_if_too_short
 from reverie.agents.policy_memory import PolicyMemory
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Noise, imagine, imagine_plainly
@@ -33,6 +33,7 @@ from reverie.nn.precision import autocast
 
 PERCENTILE_DECAY = 0.99
 NARROWEST_FOR_BFLOAT16 = 256
+WORTH_COMPILING = 50_000  # updates
 _METRICS = (*WorldLosses._fields, "world_gradient_norm", *AgentLosses._fields, "agent_gradient_norm")
 
 
@@ -47,7 +48,7 @@ def _least_bytes(config: STORMConfig, frame_bytes: int) -> int:
 
 
 class STORM(Agent):
-    transient = ("slow_weights", "imagine", "uses_bfloat16", "graphed", "acting")
+    transient = ("slow_weights", "imagine", "world_losses", "agent_losses", "uses_bfloat16", "graphed", "acting")
     policy: STORMPolicy
 
     def __init__(self, config: STORMConfig, setup: Setup) -> None:
@@ -75,6 +76,11 @@ class STORM(Agent):
 
         self.metrics, self.metric_names, self.log_every = MetricMeans(_METRICS), _METRICS, 500
         self.imagine = imagine if setup.allow_compiled else imagine_plainly
+        pays = updates_in(setup.total_steps, config) >= WORTH_COMPILING
+        self.world_losses, self.agent_losses = (
+            setup.fused(policy.world.losses, pays=pays),
+            setup.fused(agent_losses, pays=pays),
+        )
         self.uses_bfloat16 = setup.uses_bfloat16(pays=config.width >= NARROWEST_FOR_BFLOAT16)
         self.graphed, self.acting = setup.graphed(self._update), setup.graphed(self._act, is_update=False)
         self.path = "cached path" if setup.allow_compiled else "reference path (compiled is off)"
@@ -130,7 +136,7 @@ class STORM(Agent):
             return
         if self.learning_since is None:
             self.learning_since = self.steps
-        while self.updates < (self.steps - self.learning_since) * config.gradient_steps // config.train_freq:
+        while self.updates < updates_in(self.steps - self.learning_since, config):
             self._learn()
             self.updates += 1
 
@@ -177,7 +183,7 @@ class STORM(Agent):
         uniform = torch.rand(*windows["positions"].shape, config.latent_variables, device=device)
         world.train()
         with autocast(device, self.uses_bfloat16):
-            losses = world.losses(windows, uniform)
+            losses = self.world_losses(windows, uniform)
         world.eval()
         norm = self.world_optimiser.descend(losses.world_loss, config.max_grad_norm, config.learning_rate * rate_factor)
         for picture in world.codec.pictures.values():
@@ -189,7 +195,9 @@ class STORM(Agent):
         config, policy = self.config, self.policy
         noise = Noise.draw(policy, len(contexts["length"]))
         with autocast(self.setup.device, self.uses_bfloat16):
-            losses = agent_losses(policy, self.slow_critic, self.imagine(policy, contexts, noise), self._return_scale)
+            losses = self.agent_losses(
+                policy, self.slow_critic, self.imagine(policy, contexts, noise), self._return_scale
+            )
         norm = self.optimiser.descend(
             losses.agent_loss, config.actor_max_grad_norm, config.actor_learning_rate * rate_factor
         )
