@@ -65,7 +65,7 @@ def profile(update: Callable[[], object], row: UpdateRow) -> str:
         with cProfile.Profile() as python:
             elapsed = row.repeats * seconds(update, row.repeats, row.device)
         functions = pstats.Stats(python).stats
-        times = {f"{Path(file).stem}.{name}": own for (file, _, name), (_, _, own, *_) in functions.items()}
+        times = {f"{Path(file).stem}.{name}:{line}": own for (file, line, name), (_, _, own, *_) in functions.items()}
         calls = sum(count for count, *_ in functions.values()) // row.repeats
     largest = sorted(times, key=times.__getitem__, reverse=True)[:12]
     shares = ", ".join(f"{name[:80]} {times[name] / elapsed:.0%}" for name in largest)
