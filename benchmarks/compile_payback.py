@@ -1,41 +1,48 @@
-"""Would torch.compile pay back on the CPU? Times updates with and without it, and a cold compilation."""
+"""When does torch.compile pay back? Times updates with and without it, in turn, and a cold compilation."""
 
 import argparse
 import os
+import statistics
 import tempfile
-import time
-from typing import Any
 
-import torch
-from updates import warmed_agent
+from speed_updates import GPU_WARM_UP, seconds
+from updates import ready_update
 
 from reverie.run.process import fixed_arithmetic
 
-
-def seconds(agent: Any, repeats: int) -> float:
-    started = time.process_time()
-    for _ in range(repeats):
-        agent._learn()
-    return (time.process_time() - started) / repeats
+ROUNDS = 20
+CARTPOLE = "dm_control/cartpole-swingup-v0"
+WORK = {
+    "cpu": [
+        ("cqn", CARTPOLE, {"preset": "image", "env_args": {"cameras": [0]}}),
+        ("storm", "CartPole-v1", {"preset": "classic"}),
+    ],
+    "cuda": [
+        ("cqn", "dm_control/walker-walk-v0", {"preset": "control"}),
+        ("storm", "ALE/Boxing-v5", {"preset": "atari-100k"}),
+    ],
+}
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    print("| Update | Eager, ms | Compiled, ms | Compiling, s | Updates to pay back |\n|---|---|---|---|---|")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=WORK, default="cpu")
+    device = parser.parse_args().device
+    print("| Update | Without, ms | With, ms | Compiling, s | Updates to pay back |\n|---|---|---|---|---|")
     with fixed_arithmetic(1), tempfile.TemporaryDirectory() as cache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        storm = warmed_agent("storm", "CartPole-v1", {})
-        cqn = warmed_agent("cqn", "dm_control/cartpole-swingup-v0", {"preset": "image", "env_args": {"cameras": [0]}})
-        for label, agent, module, method in (
-            ("STORM's world model, preset `classic`", storm, storm.policy.world, "losses"),
-            ("CQN's encoder, preset `image`", cqn, cqn.policy.encoder.encoders["image0"], "features"),
-        ):
-            eager, started = seconds(agent, 20), time.perf_counter()
-            setattr(module, method, torch.compile(getattr(module, method), dynamic=False))
-            seconds(agent, 2)
-            compiling, compiled = time.perf_counter() - started, seconds(agent, 20)
-            payback = f"{compiling / (eager - compiled):,.0f}" if compiled < eager else "never"
-            print(f"| {label} | {1000 * eager:.0f} | {1000 * compiled:.0f} | {compiling:.0f} | {payback} |", flush=True)
+        for name, env, settings in WORK[device]:
+            updates = [
+                ready_update(name, env, settings | {"torch_compile": choice}, device)[1] for choice in ("off", "on")
+            ]
+            first = [GPU_WARM_UP * seconds(update, GPU_WARM_UP, device) for update in updates]
+            rounds = [[seconds(update, 1, device) for update in updates] for _ in range(ROUNDS)]
+            (plain, fused), compiling = map(statistics.median, zip(*rounds, strict=True)), first[1] - first[0]
+            payback = f"{compiling / (plain - fused):,.0f}" if fused < plain else "never"
+            print(
+                f"| {name}, `{settings['preset']}` | {1000 * plain:.1f} | {1000 * fused:.1f} | {compiling:.0f} | {payback} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

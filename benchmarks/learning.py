@@ -12,7 +12,7 @@ import multiprocessing
 import shutil
 import statistics
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,7 @@ TASKS = {
     "cqn-button-alone": Task("cqn", "metaworld/button-press-v3", 5000, episodes=50),
     "cqn-button-cameras": Task("cqn", "metaworld/button-press-v3", 5000, {"env_args": CAMERAS}, (1,), demos=20),
     "storm-cartpole": Task("storm", "CartPole-v1", 20_000),
+    "storm-pendulum": Task("storm", "Pendulum-v1", 20_000),
     "breakout-storm": Task("storm", "MinAtar/Breakout-v1", 50_000, episodes=100),
     # Of the presets tried, these did best at this budget on seeds 11 and 12.
     "breakout-ppo": Task("ppo", "MinAtar/Breakout-v1", 50_000, {"preset": "classic"}, episodes=100),
@@ -69,6 +70,20 @@ TASKS |= {
         ROWS[number].agent, ROWS[number].env, steps, {"preset": ROWS[number].preset, **ROWS[number].settings}, (1,)
     )
     for number, steps in {"1": 100_000, "2": 300_000, "3": 300_000, "4": 50_000}.items()
+}
+# On a GPU: four of the CPU's tasks again, then pixels in bfloat16.
+GPU_TASKS = {
+    f"state-{name}": TASKS[name] for name in ("ppo-cartpole", "rainbow-cartpole", "cqn-pendulum", "storm-cartpole")
+} | {
+    "pixels-ppo-breakout": Task("ppo", "ALE/Breakout-v5", 500_000, {"env_args": {"native": True}}, episodes=5),
+    "pixels-rainbow-qbert": replace(TASKS["rainbow-qbert"], episodes=10),
+    "pixels-cqn-balance": Task(
+        "cqn", "dm_control/cartpole-balance-v0", 20_000, {"preset": "control", "buffer_size": 25_000}, episodes=5
+    ),
+}
+TASKS |= {
+    f"gpu-{name}": replace(task, settings=task.settings | {"device": "cuda"}, seeds=(1,))
+    for name, task in GPU_TASKS.items()
 }
 
 
@@ -114,11 +129,13 @@ def summarise(values: tuple[float, ...]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("prefixes", nargs="*", default=[""], help=", ".join(TASKS))
+    parser.add_argument("prefixes", nargs="*", help=", ".join(TASKS))
     parser.add_argument("--jobs", type=int, default=2, help="runs at once, one thread each")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     options = parser.parse_args()
     names = [name for prefix in options.prefixes for name in TASKS if name.startswith(prefix)]
+    if not options.prefixes:
+        names = [name for name in TASKS if not name.startswith("gpu-")]
     if not names:
         parser.error(f"no such task; choose from {', '.join(TASKS)}")
     for expert in {TASKS[name].expert for name in names} - {""}:

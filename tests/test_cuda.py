@@ -1,6 +1,7 @@
 """Every agent on a real GPU."""
 
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -111,3 +112,24 @@ def test_two_ranks_train_on_the_gpus_that_there_are(name):
     for error, status in outcomes(ranks(*COMMAND, "train", name, "CartPole-v1", *flags(settings), "--out", "run")):
         assert status == 0, error
     assert table("run")[-1]["step"] == "256"
+
+
+@pytest.mark.parametrize("name", ["cqn", "storm"])
+def test_torch_compile_changes_only_rounding_and_keeps_resume_exact(name, capsys):
+    settings = {
+        "device": "cuda",
+        "env_args": CAMERA,
+        "steps": 400,
+        "precision": "float32",
+        "eval_every": 0,
+        "log_every": 50,
+    }
+    fused, plain = (
+        broken_copy(toy("Match"), name, torch_compile="on", **settings),
+        train(toy("Match"), "plain", name, **settings),
+    )
+    loss = "loss" if name == "cqn" else "world_loss"
+    assert float(table(fused)[2][loss]) == pytest.approx(float(table(plain)[2][loss]), rel=0.01)
+    assert subprocess.run([*COMMAND, "resume", "broken"], timeout=400).returncode == 0
+    assert_same_run(fused, "broken")
+    assert "without" not in capsys.readouterr().err
