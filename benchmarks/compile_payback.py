@@ -39,10 +39,8 @@ def main() -> None:
             rounds = [[seconds(update, 1, device) for update in updates] for _ in range(ROUNDS)]
             (plain, fused), compiling = map(statistics.median, zip(*rounds, strict=True)), first[1] - first[0]
             payback = f"{compiling / (plain - fused):,.0f}" if fused < plain else "never"
-            print(
-                f"| {name}, `{settings['preset']}` | {1000 * plain:.1f} | {1000 * fused:.1f} | {compiling:.0f} | {payback} |",
-                flush=True,
-            )
+            times = f"{1000 * plain:.1f} | {1000 * fused:.1f} | {compiling:.0f}"
+            print(f"| {name}, `{settings['preset']}` | {times} | {payback} |", flush=True)
 
 
 if __name__ == "__main__":
