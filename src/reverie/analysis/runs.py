@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from reverie.core.errors import InputError, describe
+from reverie.analysis.table_file import Table, read_table
+from reverie.core.errors import InputError
 from reverie.storage.config_file import decode_text, read_config_file
 from reverie.storage.files import check_version
 
@@ -20,9 +20,6 @@ SCORES = {
     "mean": "mean training return over the whole run",
     "evaluation": "mean return of the latest greedy evaluation",
 }
-_EMPTY_CELL = re.compile(r",(?=,|$)", re.MULTILINE)
-
-Table = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,34 +107,11 @@ def read_run(path: Path) -> RunLog:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         config["world_size"] = 1  # the tables can be read without it
-    metrics, evaluations = _read_table(path / "metrics.csv"), path / "evaluations.csv"
+    metrics, evaluations = read_table(path / "metrics.csv"), path / "evaluations.csv"
     if (
         "episode_return" not in metrics
         or not metrics["step"][-1] > 0
         or not np.isfinite(metrics["episode_return"]).any()
     ):
         raise InputError(f"{path} has logged no whole episode yet")
-    return RunLog(path, config, metrics, _read_table(evaluations) if evaluations.exists() else {})
-
-
-def _read_table(path: Path) -> Table:
-    """Empty if it has no rows. A last line without its end is still being written, unless it has every cell."""
-    try:
-        header, _, body = decode_text(path.read_bytes()).partition("\n")
-        names = [name.strip().strip('"') for name in header.split(",")]
-        lines = [
-            line for line in _EMPTY_CELL.sub(",nan", body).split("\n") if line.strip() and not line.startswith(",")
-        ]
-        if lines and not body.endswith("\n") and lines[-1].count(",") != len(names) - 1:
-            lines.pop()
-        if "step" not in names:
-            raise ValueError("its first line does not name a step column, between commas")
-        if not lines:
-            return {}
-        cells = np.loadtxt(lines, delimiter=",", quotechar='"', ndmin=2, comments=None)
-        table = dict(zip(names, np.where(np.isfinite(cells), cells, np.nan).T, strict=True))
-        if not (np.diff(table["step"], prepend=0) >= 0).all():
-            raise ValueError("its steps are not in order")
-        return table
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read ({describe(error)[:200]})") from error
+    return RunLog(path, config, metrics, read_table(evaluations) if evaluations.exists() else {})
