@@ -84,17 +84,18 @@ def run(library: str, row: Row, cleanrl: str) -> dict[str, Any]:
     return run_tianshou(row, SEED) if library == "tianshou" else run_cleanrl(row, SEED, Path(cleanrl))
 
 
-def note_first_step(facts: dict[str, float]) -> None:
-    """Every library makes its environments through Gymnasium. After one call, the original is back in place."""
-    from gymnasium.wrappers import OrderEnforcing
+def note_first_step(facts: dict[str, float], row: Row) -> None:
+    """Every library's environments have this wrapper of Gymnasium's. After one call, the original is back in place."""
+    from gymnasium import wrappers
 
-    original = OrderEnforcing.step
+    wrapper = wrappers.AtariPreprocessing if row.env.startswith("ALE/") else wrappers.OrderEnforcing
+    original = wrapper.step
 
     def step(self: Any, action: Any) -> Any:
-        facts["first_step_at"], OrderEnforcing.step = time.time(), original
+        facts["first_step_at"], wrapper.step = time.time(), original
         return original(self, action)
 
-    OrderEnforcing.step = step
+    wrapper.step = step
 
 
 def peak_memory(device: str) -> dict[str, float]:
@@ -111,7 +112,7 @@ if __name__ == "__main__":
 
         facts["speed"] = limit(row)
     else:
-        note_first_step(facts)
+        note_first_step(facts, row)
         result = run(library, row, sys.argv[3])
         facts |= result | peak_memory(row.device)
     print(json.dumps(facts))
