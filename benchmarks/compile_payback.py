@@ -33,7 +33,7 @@ def main() -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
         for name, env, settings in WORK[device]:
             updates = [
-                ready_update(name, env, settings | {"torch_compile": choice}, device)[1] for choice in ("off", "on")
+                ready_update(name, env, settings | {"torch_compile": choice}, device)[1] for choice in (False, True)
             ]
             first = [GPU_WARM_UP * seconds(update, GPU_WARM_UP, device) for update in updates]
             rounds = [[seconds(update, 1, device) for update in updates] for _ in range(ROUNDS)]

@@ -27,7 +27,7 @@ def our_update(library: str, row: UpdateRow, stack: contextlib.ExitStack) -> tup
 
     settings = {"preset": row.preset, "compiled": library != "plain"}
     if library != "reverie" or row.device == "cpu":
-        settings |= {"precision": "float32", "torch_compile": "off"}
+        settings["precision"] = "float32"
     agent, update, gathering = ready_update(row.agent, row.env, settings, row.device)
     if library == "limit" and row.agent == "cqn":  # the kernels' products cannot be counted, but their twin's can
         agent.compute = TorchPath(agent.policy, agent.target_weights, agent.optimiser, agent.setup)

@@ -46,7 +46,7 @@ def test_an_updates_gradients_agree_with_the_cpus(name, precision, tolerance, mo
     for draw in (torch.rand, torch.randn):
         monkeypatch.setattr(torch, draw.__name__, lambda *shape, device="cpu", draw=draw: draw(*shape).to(device))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    settings = {"dropout": 0.0} if name == "storm" else {}
+    settings = {"storm": {"dropout": 0.0}, "ppo": {"rescore_crops": False}}.get(name)
     (source, pool, on_cpu), calls = build(name, settings), []
     update, on_cpu.function = on_cpu.function, lambda *call: calls.append(call) or update(*call)
     collect(source, pool, 34, learn=True)
@@ -69,7 +69,7 @@ def test_resume_is_exact(name, env_args, capsys):
     settings = EVERYTHING[name] | {"device": "cuda", "env_args": env_args}
     if name == "rainbow" and env_args:
         settings |= {"image_encoder": "impala", "impala_width": 1, "impala_pooling": 3}
-    run = broken_copy(toy("Match" if env_args else "Toy"), name, **settings, steps=400)
+    run = broken_copy(toy("Match" if env_args else "Toy"), name, **settings)
     assert_same_run(run, reverie.resume("broken"))
     assert "CUDA graph" not in capsys.readouterr().err
 
@@ -119,14 +119,13 @@ def test_torch_compile_changes_only_rounding_and_keeps_resume_exact(name, capsys
     settings = {
         "device": "cuda",
         "env_args": CAMERA,
-        "steps": 400,
         "precision": "float32",
         "eval_every": 0,
         "log_every": 50,
     }
     fused, plain = (
-        broken_copy(toy("Match"), name, torch_compile="on", **settings),
-        train(toy("Match"), "plain", name, **settings),
+        broken_copy(toy("Match"), name, torch_compile=True, **settings),
+        train(toy("Match"), "plain", name, steps=260, **settings),
     )
     loss = "loss" if name == "cqn" else "world_loss"
     assert float(table(fused)[2][loss]) == pytest.approx(float(table(plain)[2][loss]), rel=0.01)

@@ -1,7 +1,9 @@
 """What a CUDA graph needs of an update, checked without a GPU. `test_cuda.py` runs the graphs themselves."""
 
+import contextlib
 import copy
 import functools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -143,6 +145,41 @@ def test_slots_stay_in_place_and_hold_any_input():
     torch.testing.assert_close(held, to_tensors(inputs(2), "cpu"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("can_record", [True, False])
+def test_each_call_runs_once_before_during_and_after_recording(can_record, monkeypatch):
+    """With stand-ins for CUDA's streams and graphs."""
+    total, warnings, replays = torch.zeros(()), [], []
+
+    class Graph:
+        def replay(self):
+            replays.append(self)
+            self.output.copy_(add(*self.arguments))
+
+    @contextlib.contextmanager
+    def capture(graph, **_):
+        if not can_record:
+            raise RuntimeError("not permitted when stream is capturing")
+        graphed.function = lambda *arguments: vars(graph).update(arguments=arguments) or graph.output
+        graph.output = torch.zeros(())
+        yield
+        graphed.function = add
+
+    def add(inputs, sign):
+        return total.add_(sign * inputs["steps"].sum()).clone()
+
+    for name, stand_in in {"CUDAGraph": Graph, "graph": capture}.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    for name in ("stream", "current_stream", "current_device"):
+        monkeypatch.setattr(torch.cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
+    monkeypatch.setattr("reverie.nn.graphs._side_stream", mock.Mock())
+    graphed = Graphed(add, total.device, record=True, warn=warnings.append)
+    graphed.records = True
+    calls = [(np.full(size, n, np.float32), sign) for n in range(5) for size, sign in ((1, 1), (3, 1), (1, -1))]
+    found = [graphed({"steps": steps}, sign) for steps, sign in calls]
+    assert torch.stack(found).tolist() == np.cumsum([sign * steps.sum() for steps, sign in calls]).tolist()
+    assert (len(replays), len(set(replays)), len(warnings)) == ((6, 3, 0) if can_record else (0, 0, 1))
+
+
 def test_a_gpus_projection_equals_the_cpus():
     with seeded_torch(0):
         probabilities, returns = torch.rand(2, 9, 3, 11).softmax(-1), 4 * torch.randn(9, 1)
@@ -164,11 +201,11 @@ def test_the_parts_given_to_torch_compile_are_whole_graphs_with_the_same_result(
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: compile_(function, backend=backend, fullgraph=True, **options)
     )
-    for choice in ("auto", "on"):
+    for choice in (False, True):
         agent, pool, _ = build(name, torch_compile=choice, warn=pytest.fail)
         collect(agent, pool, 34, learn=True)
         weights.append(agent.optimiser.weights)
-        assert len(graphs) == (choice == "on") * {"cqn": 3, "storm": 2}[name]
+        assert len(graphs) == choice * {"cqn": 3, "storm": 2}[name]
     torch.testing.assert_close(*weights)
 
 
@@ -178,4 +215,4 @@ def test_without_a_compiler_the_function_runs_as_it_is_after_one_warning(monkeyp
     fused = Fused(lambda values: values + 1, warnings.append)
     assert [fused(torch.tensor(n)).item() for n in (1, 2)] == [2, 3]
     assert len(warnings) == 1
-    assert "--torch-compile off" in warnings[0]
+    assert "--no-torch-compile" in warnings[0]

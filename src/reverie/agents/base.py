@@ -38,7 +38,7 @@ class Setup:
     device: torch.device
     allow_compiled: bool = True
     precision: str = "float32"
-    torch_compile: str = "off"
+    torch_compile: bool = False
     has_demos: bool = False  # `learn_from` is called at the run's start, but not when it resumes
     warn: Callable[[str], None] = print
     team: Team = ALONE  # `num_envs` and `total_steps` are this rank's own
@@ -55,10 +55,8 @@ class Setup:
         record = self.allow_compiled and not (is_update and self.team.size > 1)
         return Graphed(function, self.device, record=record, warn=self.warn)
 
-    def fused(self, function: Function, *, pays: bool) -> Function:
-        """`pays` says whether this run, on a GPU, would win back the time that compiling takes. On a CPU none does."""
-        is_wanted = pays and self.device.type == "cuda" if self.torch_compile == "auto" else self.torch_compile == "on"
-        return cast(Function, Fused(function, self.warn)) if is_wanted and self.allow_compiled else function
+    def fused(self, function: Function) -> Function:
+        return cast(Function, Fused(function, self.warn)) if self.torch_compile and self.allow_compiled else function
 
     def generator(self, name: str) -> np.random.Generator:
         """A stream of this rank's own."""

@@ -29,6 +29,6 @@ class Fused:
                 self.compiled = None
                 self.warn(
                     f"torch.compile failed ({describe(error).splitlines()[0]}), so the update runs without it. "
-                    "It needs a C and C++ compiler; --torch-compile off skips the attempt."
+                    "It needs a C and C++ compiler; --no-torch-compile skips the attempt."
                 )
         return self.function(*arguments)

@@ -46,9 +46,7 @@ class RunConfig(Config):
         "auto", "Of convolutions, and of all STORM's products. auto is bfloat16 where the hardware has it and it pays."
     )
     compiled: bool = setting(True, "Use the fast path where there is one; off is the plain reference.")
-    torch_compile: Literal["auto", "on", "off"] = setting(
-        "auto", "Of CQN's and STORM's PyTorch updates. auto is on where it pays back: in long runs on a GPU."
-    )
+    torch_compile: bool = setting(False, "Give CQN's and STORM's PyTorch losses to torch.compile, for a long GPU run.")
 
     checkpoint_every: int | None = setting(
         None,

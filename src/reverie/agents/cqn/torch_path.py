@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.base import Setup, updates_in
+from reverie.agents.base import Setup
 from reverie.agents.cqn.loss import Rows, batched_losses
 from reverie.agents.cqn.networks import CQNPolicy, Features
 from reverie.agents.cqn.reference import level_by_level_losses
@@ -15,7 +15,6 @@ from reverie.nn.flat import FlatAdam, flatten
 from reverie.nn.graphs import Inputs, under
 from reverie.nn.team import Team
 
-WORTH_COMPILING = 20_000  # updates
 LOSS_METRICS = ("loss", "td_loss", "dominance_loss", "margin_loss", "edge_share", "demo_share", "gradient_norm")
 
 
@@ -45,9 +44,8 @@ class TorchPath:
     def __init__(self, policy: CQNPolicy, target_weights: Tensor, optimiser: FlatAdam, setup: Setup) -> None:
         self.policy, self.target_weights, self.optimiser = policy, target_weights, optimiser
         self.config, self.has_demos = policy.config, setup.has_demos
-        pays = updates_in(setup.total_steps, self.config) >= WORTH_COMPILING
-        self.losses = setup.fused(batched_losses, pays=pays) if setup.allow_compiled else level_by_level_losses
-        self.features = setup.fused(self._features, pays=pays)
+        self.losses = setup.fused(batched_losses) if setup.allow_compiled else level_by_level_losses
+        self.features = setup.fused(self._features)
         self.graphed, self.acting = setup.graphed(self._update), setup.graphed(self._act, is_update=False)
 
     @torch.no_grad()

@@ -33,7 +33,6 @@ from reverie.nn.precision import autocast
 
 PERCENTILE_DECAY = 0.99
 NARROWEST_FOR_BFLOAT16 = 256
-WORTH_COMPILING = 50_000  # updates
 _METRICS = (*WorldLosses._fields, "world_gradient_norm", *AgentLosses._fields, "agent_gradient_norm")
 
 
@@ -76,11 +75,7 @@ class STORM(Agent):
 
         self.metrics, self.metric_names, self.log_every = MetricMeans(_METRICS), _METRICS, 500
         self.imagine = imagine if setup.allow_compiled else imagine_plainly
-        pays = updates_in(setup.total_steps, config) >= WORTH_COMPILING
-        self.world_losses, self.agent_losses = (
-            setup.fused(policy.world.losses, pays=pays),
-            setup.fused(agent_losses, pays=pays),
-        )
+        self.world_losses, self.agent_losses = setup.fused(policy.world.losses), setup.fused(agent_losses)
         self.uses_bfloat16 = setup.uses_bfloat16(pays=config.width >= NARROWEST_FOR_BFLOAT16)
         self.graphed, self.acting = setup.graphed(self._update), setup.graphed(self._act, is_update=False)
         self.path = "cached path" if setup.allow_compiled else "reference path (compiled is off)"
