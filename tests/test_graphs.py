@@ -201,6 +201,7 @@ def test_the_parts_given_to_torch_compile_are_whole_graphs_with_the_same_result(
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: compile_(function, backend=backend, fullgraph=True, **options)
     )
+    monkeypatch.setattr("reverie.agents.cqn.loss.WORTH_GROUPING", 0)
     for choice in (False, True):
         agent, pool, _ = build(name, torch_compile=choice, warn=pytest.fail)
         collect(agent, pool, 34, learn=True)

@@ -17,12 +17,13 @@ class Fused:
 
     def __init__(self, function: Callable[..., Any], warn: Callable[[str], None]) -> None:
         self.function, self.warn = function, warn
-        self.compiled: Callable[..., Any] | None = torch.compile(function, dynamic=False)
+        # PyTorch's advice and deprecations, here and below, are about its own insides.
+        with warnings.catch_warnings(action="ignore"):
+            self.compiled: Callable[..., Any] | None = torch.compile(function, dynamic=False)
 
     def __call__(self, *arguments: Any) -> Any:
         if self.compiled:
             try:
-                # PyTorch's advice and deprecations are about its own insides.
                 with torch._dynamo.config.patch(recompile_limit=_VARIANTS), warnings.catch_warnings(action="ignore"):
                     return self.compiled(*arguments)
             except torch._dynamo.exc.TorchDynamoException as error:

@@ -41,7 +41,8 @@ def _logits_of(streams: Pair, code: Tensor) -> Tensor:
 
 def _taken_logits(critic: Critic, features: Features, code: Tensor) -> Tensor:
     projected = critic.project(features)
-    if code.is_cpu and code[..., 0].numel() * critic.advantage.head.in_features * critic.atoms >= WORTH_GROUPING:
+    can_vary = code.is_cpu and not torch.compiler.is_compiling()  # each new size of a group would be compiled anew
+    if can_vary and code[..., 0].numel() * critic.advantage.head.in_features * critic.atoms >= WORTH_GROUPING:
         return critic.taken(projected, code)
     return _logits_of(critic.along(projected, code), code)
 
