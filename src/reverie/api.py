@@ -97,7 +97,7 @@ def online(
 ) -> Learner:
     """An agent for a loop of your own. `settings` are its fields, `seed`, and `steps`, the length of its schedules.
 
-    `demos`, `init_from`, `device`, `threads` and `compiled` work as for `train`.
+    `demos`, `init_from`, `device`, `threads`, `precision`, `compiled` and `torch_compile` work as for `train`.
     """
     return Learner._start(agent, observation_space, action_space, settings | ({"preset": preset} if preset else {}))
 

@@ -25,7 +25,18 @@ from reverie.storage.config_file import read_config_file, with_plain_keys
 from reverie.storage.policy_file import POLICY_NAME, load_policy
 
 _NAMES = ("agent", "env", "preset", "out")
-_LEARNER_FIELDS = {"preset", "steps", "seed", "demos", "init_from", "device", "threads", "compiled", "precision"}
+_LEARNER_FIELDS = {
+    "preset",
+    "steps",
+    "seed",
+    "demos",
+    "init_from",
+    "device",
+    "threads",
+    "compiled",
+    "torch_compile",
+    "precision",
+}
 
 
 @dataclass(frozen=True)
