@@ -26,16 +26,8 @@ from reverie.storage.policy_file import POLICY_NAME, load_policy
 
 _NAMES = ("agent", "env", "preset", "out")
 _LEARNER_FIELDS = {
-    "preset",
-    "steps",
-    "seed",
-    "demos",
-    "init_from",
-    "device",
-    "threads",
-    "compiled",
-    "torch_compile",
-    "precision",
+    *("preset", "steps", "seed", "demos", "init_from"),
+    *("device", "threads", "compiled", "torch_compile", "precision"),
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.base import MetricMeans, Setup, pick_path
+from reverie.agents.base import COMPILED_PATH, MetricMeans, Setup
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.fast import FastPath
 from reverie.agents.cqn.networks import CQNPolicy
@@ -51,11 +51,9 @@ class CQN(OffPolicyAgent):
 
         self.metrics = MetricMeans((*LOSS_METRICS, *(f"q_level_{level}" for level in range(config.levels))))
         self.metric_names = (*self.metrics.names, *self._schedules())
-        compiled, self.path = pick_path(
-            setup, "it needs PyTorch" if config.encoder or setup.observations.images else ""
-        )
-        if setup.allow_compiled and self.path.startswith("reference"):
-            self.path = "batched path"
+        has_kernels = setup.device.type == "cpu" and not (config.encoder or setup.observations.images)
+        compiled, fastest = setup.allow_compiled and has_kernels, COMPILED_PATH if has_kernels else "batched path"
+        self.path = fastest if setup.allow_compiled else "reference path (compiled is off)"
         parts = (self.policy, self.target_weights, self.optimiser)
         self.compute: FastPath | TorchPath = FastPath(*parts, setup.has_demos) if compiled else TorchPath(*parts, setup)
         setup.mix_precision(self.policy)

@@ -77,10 +77,8 @@ class _Stream:
             deltas = layer.backward(deltas)
         entry.deactivate(deltas)
         shared = deltas.reshape(len(deltas), -1, batch).sum(1)
-        entry.weight_gradient[:, :size], entry.weight_gradient[:, size:] = (
-            shared @ self.features.T,
-            deltas @ self.places.T,
-        )
+        entry.weight_gradient[:, :size] = shared @ self.features.T
+        entry.weight_gradient[:, size:] = deltas @ self.places.T
         self.projection.backward(entry.weight[:, :size].T @ shared)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from reverie.agents.compiled import adam_arrays
 from reverie.agents.cqn.compiled_critic import CompiledCritic
 from reverie.agents.cqn.networks import CQNPolicy
-from reverie.agents.cqn.torch_path import decay_weights, follow_critic
+from reverie.agents.cqn.torch_path import LOSS_METRICS, decay_weights, follow_critic
 from reverie.core.observations import VECTOR
 from reverie.kernels import adam, cqn, mlp
 from reverie.maths.categorical import beyond_support
@@ -37,27 +37,21 @@ class FastPath:
         actions = inputs["noise"]
         if "tie_bins" in inputs:
             actor = self.target if self.config.act_with_target else self.critic
-            actions = (
-                actions + actor.search(self._states(inputs[f"now.{VECTOR}"]), self.support, inputs["tie_bins"])[1][-1]
-            )
+            _, centres = actor.search(self._states(inputs[f"now.{VECTOR}"]), self.support, inputs["tie_bins"])
+            actions = centres[-1] + actions
         if np.isfinite(actions).all():
             actions = cqn.encode(actions, self.config.levels, self.config.bins)[1][-1]
         return np.stack([actions, self.low + (actions + 1) / 2 * (self.high - self.low)])
 
     def _targets(self, inputs: dict[str, Any]) -> tuple[np.ndarray, float]:
         """[levels, batch, dimensions, atoms], and the share of them whose mean lies outside the support."""
-        support, states, returns, discounts = (
-            self.support,
-            self._states(inputs[f"next.{VECTOR}"]),
-            inputs["returns"],
-            inputs["discounts"],
-        )
+        support, returns, discounts = self.support, inputs["returns"], inputs["discounts"]
+        states = self._states(inputs[f"next.{VECTOR}"])
         code, centres = self.critic.search(states, support, inputs["tie_bins"])
         ahead = cqn.softmax(self.target.taken(states, code, centres).reshape(code.size, -1))
         means = returns[:, None] + discounts[:, None] * (ahead @ support).reshape(code.shape)
-        return cqn.project(ahead.reshape(*code.shape, -1), returns, discounts, support), float(
-            beyond_support(means, support).mean()
-        )
+        wanted = cqn.project(ahead.reshape(*code.shape, -1), returns, discounts, support)
+        return wanted, float(beyond_support(means, support).mean())
 
     @_let_nan_through
     def compute_gradients(self, inputs: dict[str, Any]) -> np.ndarray:
@@ -90,7 +84,7 @@ class FastPath:
         stats, rate = self.compute_gradients(inputs), float(inputs["learning_rate"])
         self.optimiser.team.average(self.optimiser.gradients)
         decay_weights(self.optimiser, rate, self.config.weight_decay)
-        stats[-1 - self.config.levels] = adam.clip_and_step(*self.adam, 0.0, rate)
+        stats[LOSS_METRICS.index("gradient_norm")] = adam.clip_and_step(*self.adam, 0.0, rate)
         follow_critic(self.target_weights, self.optimiser, self.config.tau)
         return stats
 
