@@ -26,6 +26,7 @@ def assert_same_games(game, args, seeds, *, noop_max=30, **ours):
             action = int(generator.integers(expected.action_space.n))
             (frame, *outcome, info), (wanted, *due, wanted_info) = found.step(action), expected.step(action)
             assert (outcome, info["lives"]) == (due, wanted_info["lives"])
+            assert "native" in ours or info.items() > wanted_info.items()
             if any(due[1:]):
                 break
             np.testing.assert_array_equal(frame, wanted)

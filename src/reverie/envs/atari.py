@@ -58,7 +58,8 @@ class _BareEmulator(gym.Wrapper):
     def step(self, action: Any) -> Any:
         ale = self.game.ale
         reward = ale.act(self.buttons[action])
-        return None, reward, ale.game_over(with_truncation=False), ale.game_truncated(), {"lives": ale.lives()}
+        frames = {"episode_frame_number": ale.getEpisodeFrameNumber(), "frame_number": ale.getFrameNumber()}
+        return None, reward, ale.game_over(with_truncation=False), ale.game_truncated(), {"lives": ale.lives()} | frames
 
 
 class NativeAtari(gym.Env):
