@@ -1,5 +1,6 @@
 """From a plan to an agent that is ready for its first step."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def build_agent(
         precision=run.precision,
         torch_compile=run.torch_compile,
         has_demos=bool(run.demos),
-        warn=(lambda _: None) if team.rank else console.warn,
+        warn=(lambda _: None) if team.rank else functools.cache(console.warn),  # each only once
         team=team,
     )
     agent_class = plan.kind.agent_class()  # first, so that the limits reach the libraries that it loads
