@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from reverie.core.errors import InputError
+from reverie.envs.plain import make_plain
 
 LIFE_LOST = "life_lost"
 _NATIVE_ARGS = {"game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
@@ -111,12 +112,12 @@ class NativeAtari(gym.Env):
 
 
 def make_atari(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
-    args = {"obs_type": "grayscale", "disable_env_checker": True, **args}
+    args = {"obs_type": "grayscale", **args}
     is_native = args.pop("native", False) and not args.get("render_mode")  # it cannot be filmed
     if args["obs_type"] == "ram":
         if is_native:
             raise InputError("ale-py's native environment has no obs_type ram. Leave out one of the two.")
-        return _ReportLifeLoss(gym.make(spec, **args))
+        return _ReportLifeLoss(make_plain(spec, args))
     preprocessing = {
         "frame_skip": args.pop("frameskip", 4),
         "noop_max": args.pop("noop_max", 30),
@@ -130,6 +131,6 @@ def make_atari(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
             if name not in ("obs_type", "frameskip", "disable_env_checker")
         }
         return _ReportLifeLoss(NativeAtari(kept, **preprocessing))
-    env = gym.make(spec, **{**args, "frameskip": 1})
+    env = make_plain(spec, {**args, "frameskip": 1})
     is_usual = isinstance(env.action_space, gym.spaces.Discrete) and not (env.spec and env.spec.max_episode_steps)
     return _ReportLifeLoss(gym.wrappers.AtariPreprocessing(_BareEmulator(env) if is_usual else env, **preprocessing))

@@ -13,13 +13,9 @@ from gymnasium.envs.registration import EnvSpec
 
 from reverie.core.errors import import_extra
 from reverie.envs import atari
+from reverie.envs.plain import make_plain
 from reverie.envs.rendering import choose_backend
 from reverie.envs.robots import adapt_dm_control, register_meta_world
-
-
-def make_plain(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
-    # Gymnasium's checker would only repeat what `CheckedEnv` does at every step.
-    return gym.make(spec, **{"disable_env_checker": True, **args})
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,9 @@ class Slots:
     """Fixed places on the device for a call's inputs. Those from the host arrive in one pinned transfer."""
 
     def __init__(self, inputs: Inputs, device: torch.device) -> None:
-        self.tensors = {name: tensor.clone() for name, tensor in to_tensors(inputs, device).items()}
+        self.tensors = {
+            name: array.to(device, copy=True) for name, array in inputs.items() if isinstance(array, Tensor)
+        }
         self.offsets, size = {}, 0
         for name, array in inputs.items():
             if isinstance(array, np.ndarray):
@@ -46,7 +48,7 @@ class Slots:
                 size += math.ceil(array.nbytes / _ALIGNMENT) * _ALIGNMENT
         self.packed = torch.zeros(size, dtype=torch.uint8, device=device)
         for name, offset in self.offsets.items():
-            like = self.tensors[name]
+            like = torch.as_tensor(inputs[name])
             self.tensors[name] = self.packed[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
 
     def fill(self, inputs: Inputs) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from reverie.agents.cqn.networks import Critic, Stream
 from reverie.kernels import cqn, layer_norm
+from reverie.maths.zoom import zoom_in
 
 
 def _array(parameter: Tensor) -> np.ndarray:
@@ -119,8 +120,7 @@ class CompiledCritic:
             is_finite = cqn.choose_bins(
                 value, advantage, value_bias, advantage_bias, support, tie_bins[level], code[level]
             )
-            step = (2 * code[level] + 1 - self.bins) / self.bins ** (level + 1)
-            centres[level + 1] = centres[level] + step if is_finite else math.nan
+            centres[level + 1] = zoom_in(centres[level], code[level], level, self.bins) if is_finite else math.nan
         return code, centres
 
     def taken(self, states: np.ndarray, code: np.ndarray, centres: np.ndarray) -> np.ndarray:
