@@ -14,7 +14,7 @@ import numpy as np
 
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvLike, find_env
-from reverie.run.process import usable_cores
+from reverie.runners.process import usable_cores
 
 COUNT, STEPS, ROUNDS = 8, 400, 3
 GAMES = ("Pong", "Breakout")  # a long episode, and a short one

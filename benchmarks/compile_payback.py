@@ -8,7 +8,7 @@ import tempfile
 from speed_updates import GPU_WARM_UP, seconds
 from updates import ready_update
 
-from reverie.run.process import fixed_arithmetic
+from reverie.runners.process import fixed_arithmetic
 
 ROUNDS = 20
 CARTPOLE = "dm_control/cartpole-swingup-v0"

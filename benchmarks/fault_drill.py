@@ -25,7 +25,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 from helpers import SMALL, assert_same_run, drop_checkpoints_after, suited, train
 
 import reverie
-from reverie.storage.checkpoints import CheckpointStore
+from reverie.runs.checkpoints import CheckpointStore
 
 STEPS = {"ppo": 12_000, "rainbow": 6000, "cqn": 2000, "storm": 2000}
 LARGEST_SMALL_DISK = 200_000_000

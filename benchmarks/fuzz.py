@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 import reverie
-from reverie.sweeps.file import Sweep
+from reverie.tools.sweeps.file import Sweep
 
 SECONDS, EXTRA_BYTES = 60, 1_000_000_000
 WORDS = [

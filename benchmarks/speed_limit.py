@@ -8,7 +8,7 @@ from speed_rows import Row
 from torch.utils.flop_counter import FlopCounterMode
 from updates import new_agent, step
 
-from reverie.run.plan import plan_new_run
+from reverie.runs.plan import plan_new_run
 
 
 def peak_flops(device: str) -> float:

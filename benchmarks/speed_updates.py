@@ -23,7 +23,7 @@ def our_update(library: str, row: UpdateRow, stack: contextlib.ExitStack) -> tup
     from updates import ready_update
 
     from reverie.agents.cqn.torch_path import TorchPath
-    from reverie.run.process import fixed_arithmetic
+    from reverie.runners.process import fixed_arithmetic
 
     settings = {"preset": row.preset, "compiled": library != "plain"}
     if library != "reverie" or row.device == "cpu":

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from reverie.core.console import Console
 from reverie.envs.pool import EnvPool
-from reverie.run.building import build_agent
-from reverie.run.console import Console
-from reverie.run.plan import plan_new_run
+from reverie.runners.building import build_agent
+from reverie.runs.plan import plan_new_run
 
 WARM_UP = 500
 

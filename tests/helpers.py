@@ -9,13 +9,13 @@ import torch
 from toy_envs import Sampled
 
 import reverie
-from reverie.agents.base import Setup
+from reverie.agents.protocol import Setup
 from reverie.cli.main import main
 from reverie.core.observations import ObservationLayout
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import find_env
 from reverie.envs.spaces import describe_env
-from reverie.run.logs import TIMING_COLUMNS
+from reverie.runs.logs import TIMING_COLUMNS
 
 TOYS = Path(__file__).with_name("toy_envs.py")
 COMMAND = [sys.executable, "-m", "reverie"]

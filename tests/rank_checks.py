@@ -9,7 +9,7 @@ from toy_envs import Toy
 
 from reverie.agents.ppo.agent import PPO
 from reverie.core.state import capture_module
-from reverie.run.loop import Trainer
+from reverie.runners.synchronous import Trainer
 
 # One minibatch holds the whole rollout, so that two ranks' and one process's hold the same rows.
 JOINED = {
@@ -41,8 +41,8 @@ def main():
 
     def run_and_keep(self):
         run(self)
-        np.savez(f"{self.folder.path.name}-{self.team.rank}.npz", **capture_module(self.agent.policy))
-        Path(f"{self.folder.path.name}-{self.team.rank}.json").write_text(
+        np.savez(f"{self.folder.path.name}-{self.ranks.rank}.npz", **capture_module(self.agent.policy))
+        Path(f"{self.folder.path.name}-{self.ranks.rank}.json").write_text(
             json.dumps([e.seed for e in self.pool.episodes])
         )
 

@@ -9,8 +9,8 @@ import reverie
 from reverie.agents.registry import BUILT_IN
 from reverie.cli.commands import COMMANDS
 from reverie.cli.main import main
-from reverie.sweeps.file import Sweep
-from reverie.sweeps.search import Search
+from reverie.tools.sweeps.file import Sweep
+from reverie.tools.sweeps.search import Search
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

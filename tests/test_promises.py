@@ -22,7 +22,7 @@ from reverie.agents.registry import AGENTS, BUILT_IN
 from reverie.cli.commands import COMMANDS
 from reverie.cli.main import main
 from reverie.core.config import fields_of
-from reverie.run.config import RunConfig
+from reverie.runs.config import RunConfig
 
 HERE = Path(__file__).parent
 STORED = HERE / "fixtures/format-1"

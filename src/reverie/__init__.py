@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from reverie.core.errors import InputError, ReverieError, RunError
 
 if TYPE_CHECKING:
-    from reverie.analysis.report import report
     from reverie.api import (
         Learner,
         Policy,
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
         sweep,
         train,
     )
+    from reverie.tools.reports.report import report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -48,7 +48,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help`, reports and environment workers start without torch.
     if name in __all__:
-        return getattr(importlib.import_module("reverie.analysis.report" if name == "report" else "reverie.api"), name)
+        return getattr(
+            importlib.import_module("reverie.tools.reports.report" if name == "report" else "reverie.api"), name
+        )
     raise AttributeError(f"module 'reverie' has no attribute {name!r}")
 
 

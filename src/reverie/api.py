@@ -6,24 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from reverie.core.config import Field, Rule, coerce, fields_of
+from reverie.core.console import Console
 from reverie.core.errors import InputError
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvLike, EnvSource, find_env, find_function
-from reverie.exporting.onnx_file import export_policy
-from reverie.filming.episodes import MAX_DREAM_STEPS, film_dream, film_episodes
-from reverie.run.config import RunConfig
-from reverie.run.console import Console
-from reverie.run.evaluation import Evaluation, play_episodes
-from reverie.run.folder import RunFolder
-from reverie.run.hooks import Callback, Callbacks
-from reverie.run.launch import Run, resume_run, start_run
-from reverie.run.online import Learner
-from reverie.run.policy import Policy
-from reverie.run.process import fixed_arithmetic, pick_threads
-from reverie.run.record import EXPERT, record_episodes
-from reverie.storage.policy_file import load_policy
-from reverie.sweeps.driver import SweepResult, run_sweep
-from reverie.sweeps.file import Sweep
+from reverie.runners.evaluation import Evaluation, play_episodes
+from reverie.runners.hooks import Callback, Callbacks
+from reverie.runners.launch import Run, resume_run, start_run
+from reverie.runners.policy import Policy
+from reverie.runners.process import fixed_arithmetic, pick_threads
+from reverie.runners.recording import EXPERT, record_episodes
+from reverie.runners.stepwise import Learner
+from reverie.runs.config import RunConfig
+from reverie.runs.folder import RunFolder
+from reverie.runs.policy_file import load_policy
+from reverie.tools.export.onnx_file import export_policy
+from reverie.tools.sweeps.driver import SweepResult, run_sweep
+from reverie.tools.sweeps.file import Sweep
+from reverie.tools.video.episodes import MAX_DREAM_STEPS, film_dream, film_episodes
 
 __all__ = [
     "Learner",

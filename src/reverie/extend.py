@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from reverie.agents.base import Agent, PolicyModule, Setup
+from reverie.agents.protocol import Agent, PolicyModule, Setup
 from reverie.agents.registry import AGENTS, BUILT_IN, CustomKind
 from reverie.core.config import Config, setting
 from reverie.core.errors import InputError

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.base import Agent, PolicyModule, Setup, updates_in, warn_if_too_short
 from reverie.agents.off_policy_config import OffPolicyConfig
+from reverie.agents.protocol import Agent, PolicyModule, Setup, updates_in, warn_if_too_short
 from reverie.agents.support import EdgeWatch, RewardSurvey
 from reverie.core.actions import ActionLayout
 from reverie.core.demonstration import Demonstration
@@ -106,7 +106,7 @@ class OffPolicyAgent(Agent):
     def _fit_normaliser(self) -> None:
         if self.unfitted_count:
             self.policy.normalizer.update(
-                torch.from_numpy(merge_steps(self.unfitted[: self.unfitted_count])), self.setup.team
+                torch.from_numpy(merge_steps(self.unfitted[: self.unfitted_count])), self.setup.ranks
             )
             self.fitted_rows += self.unfitted_count * self.setup.num_envs
             self.unfitted_count = 0
@@ -128,15 +128,15 @@ class OffPolicyAgent(Agent):
     def update(self) -> None:
         config = self.config
         if self.learning_since is None:
-            if self.steps < config.learning_starts or not all(self.setup.team.gather(self.replay.can_sample)):
+            if self.steps < config.learning_starts or not all(self.setup.ranks.gather(self.replay.can_sample)):
                 return
             self.learning_since, survey = self.steps, RewardSurvey()
-            for part in self.setup.team.gather(self.survey):
+            for part in self.setup.ranks.gather(self.survey):
                 survey.merge(part)
             low, high = survey.support(config.gamma, config.v_min, config.v_max)
             self.policy.support.copy_(torch.linspace(low, high, config.n_atoms))
             self._fit_normaliser()
-        if self.setup.team.size == 1 and not self.replay.can_sample:  # after damage; a rank cannot sit one out
+        if self.setup.ranks.size == 1 and not self.replay.can_sample:  # after damage; a rank cannot sit one out
             return
         while self.updates < updates_in(self.steps - self.learning_since, config):
             self._learn()

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from reverie.agents.base import PolicyModule
+from reverie.agents.protocol import PolicyModule
 from reverie.core.observations import Observations
 from reverie.core.state import Stateful
 from reverie.nn.encoders import Tensors, to_tensors

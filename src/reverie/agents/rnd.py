@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from reverie.agents.base import MetricMeans, Setup
+from reverie.agents.protocol import MetricMeans, Setup
 from reverie.agents.rnd_config import RNDConfig
 from reverie.core.errors import diverged
 from reverie.core.observations import Observations
@@ -24,13 +24,13 @@ RND_METRICS = ("rnd_error", "rnd_bonus")
 class RND(Stateful):
     """A predictor chases a frozen random network. Its error is large where it has not been trained."""
 
-    transient = ("device", "team")
+    transient = ("device", "ranks")
 
     def __init__(self, config: RNDConfig, setup: Setup) -> None:
-        self.config, self.device, self.team = config, setup.device, setup.team
+        self.config, self.device, self.ranks = config, setup.device, setup.ranks
         with seeded_torch(derive_seed(setup.seed, "rnd")):
             self.target, self.predictor = self._network(setup).requires_grad_(False), self._network(setup)
-        self.optimiser = FlatAdam([self.predictor.parameters()], eps=1e-8, team=setup.team)
+        self.optimiser = FlatAdam([self.predictor.parameters()], eps=1e-8, ranks=setup.ranks)
         self.input_moments = {
             key: RunningMoments(*shape).to(setup.device) for key, (shape, _) in setup.observations.arrays.items()
         }
@@ -54,15 +54,15 @@ class RND(Stateful):
         """Scores one step's newest frames, then takes one training step on them."""
         observations = to_tensors(next_observations, self.device)
         for key, moments in self.input_moments.items():
-            moments.update(observations[key], self.team)
+            moments.update(observations[key], self.ranks)
         errors = self.errors(observations)
         self.optimiser.descend(errors.mean(), 0, self.config.rnd_learning_rate)
         errors = errors.detach().cpu().double()
         if not errors.isfinite().all():
             raise diverged("RND's error")
         # The very first observation standardises to zeros, whose error of 0 would say nothing of the scale.
-        if self.error_moments.count or any(part.any() for part in self.team.stack(errors)):
-            self.error_moments.update(errors, self.team)
+        if self.error_moments.count or any(part.any() for part in self.ranks.stack(errors)):
+            self.error_moments.update(errors, self.ranks)
         bonus = self.config.rnd_coef * errors.numpy() / self.error_moments.floored_std()
         self.metrics.add(np.array([errors.numpy().mean(), bonus.mean()]))
         return bonus

@@ -11,8 +11,8 @@ import reverie
 from reverie.agents.registry import AGENTS, AgentKind, find_agent
 from reverie.cli.flags import Parser
 from reverie.core.config import Field, Rule, coerce, fields_of
-from reverie.run.config import RESUME_FIELDS, RunConfig
-from reverie.storage.config_file import read_config_file
+from reverie.runs.config import RESUME_FIELDS, RunConfig
+from reverie.runs.config_file import read_config_file
 
 _RUN_FIELDS = fields_of(RunConfig)
 _ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:factory."
@@ -129,7 +129,7 @@ def sweep(words: Sequence[str]) -> None:
     parser.add_argument("--out", metavar="DIR", help="Stands in for the file's out.")
     parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     options = parser.read(words)
-    from reverie.sweeps.driver import require_success
+    from reverie.tools.sweeps.driver import require_success
 
     require_success(reverie.sweep(**options))
 
@@ -181,7 +181,7 @@ def check(words: Sequence[str]) -> None:
     parser.add_argument("--seed", metavar="S", default=0, help="Determines those steps. [0]")
     parser.add_fields("environment", [_RUN_FIELDS["env_args"]])
     options = parser.read(words)
-    from reverie.run.check import check_env, replay_fault
+    from reverie.runners.check import check_env, replay_fault
 
     env, env_args = options["env"], options.get("env_args", {})
     if "replay" in options:

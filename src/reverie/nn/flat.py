@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.limits import require_memory
 from reverie.core.state import Stateful
-from reverie.nn.team import ALONE, Team
 
 BETAS = (0.9, 0.999)
 
@@ -30,9 +30,9 @@ class FlatAdam(Stateful):
     The parameters become views of `weights` and their gradients views of `gradients`.
     """
 
-    transient = ("weights", "gradients", "bounds", "eps", "team")  # the policy saves the weights
+    transient = ("weights", "gradients", "bounds", "eps", "ranks")  # the policy saves the weights
 
-    def __init__(self, groups: Sequence[Iterable[nn.Parameter]], *, eps: float, team: Team = ALONE) -> None:
+    def __init__(self, groups: Sequence[Iterable[nn.Parameter]], *, eps: float, ranks: Ranks = ALONE) -> None:
         members = [list(group) for group in groups]
         parameters = list(itertools.chain(*members))
         self.bounds = [0, *itertools.accumulate(sum(p.numel() for p in group) for group in members)]
@@ -40,7 +40,7 @@ class FlatAdam(Stateful):
         self.weights = flatten(parameters)
         self.gradients, self.first_moments, self.second_moments = (torch.zeros_like(self.weights) for _ in range(3))
         self.steps = self.weights.new_zeros(len(members))
-        self.eps, self.team = eps, team
+        self.eps, self.ranks = eps, ranks
         for parameter in parameters:
             parameter.grad = self.gradients.as_strided(parameter.shape, parameter.stride(), self.offset(parameter))
 
@@ -50,7 +50,7 @@ class FlatAdam(Stateful):
 
     def clip(self, max_norm: float) -> Tensor:
         """Averages the ranks' gradients, then scales them down to `max_norm` (0: never). Returns the average's norm."""
-        self.team.average(self.gradients)
+        self.ranks.average(self.gradients)
         norm = torch.dot(self.gradients, self.gradients).sqrt()
         if max_norm:
             self.gradients *= (max_norm / (norm + 1e-6)).clamp(max=1)

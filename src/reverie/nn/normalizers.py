@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from reverie.nn.team import ALONE, Team
+from reverie.backends.ranks import ALONE, Ranks
 
 OBSERVATION_CLIP = 10.0
 
@@ -21,11 +21,11 @@ class RunningMoments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.zeros(shape, dtype=torch.float64))
 
-    def update(self, rows: Tensor, team: Team = ALONE) -> None:
+    def update(self, rows: Tensor, ranks: Ranks = ALONE) -> None:
         """Each rank brings as many rows, and all end with the same statistics."""
         rows = rows.to(self.mean)
         own_mean = rows.mean(0)
-        for mean, variance in team.stack(torch.stack([own_mean, (rows - own_mean).square().mean(0)])):
+        for mean, variance in ranks.stack(torch.stack([own_mean, (rows - own_mean).square().mean(0)])):
             self.count += len(rows)
             share, gap = len(rows) / self.count, mean - self.mean
             self.mean += share * gap
@@ -50,9 +50,9 @@ class ObservationNormalizer(nn.Module):
         self.register_buffer("shift", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
 
-    def update(self, rows: Tensor, team: Team = ALONE) -> None:
+    def update(self, rows: Tensor, ranks: Ranks = ALONE) -> None:
         if self.enabled:
-            self.moments.update(rows, team)
+            self.moments.update(rows, ranks)
             self.shift.copy_(self.moments.mean)
             self.scale.copy_((self.moments.variance + 1e-8).rsqrt())
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.base import COMPILED_PATH, MetricMeans, Setup
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.fast import FastPath
 from reverie.agents.cqn.networks import CQNPolicy
 from reverie.agents.cqn.torch_path import LOSS_METRICS, TorchPath, lay_out_weights
 from reverie.agents.off_policy import OffPolicyAgent
+from reverie.agents.protocol import COMPILED_PATH, MetricMeans, Setup
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.observations import Observations
@@ -43,7 +43,7 @@ class CQN(OffPolicyAgent):
         self.demos: Replay | None = None
         if setup.has_demos:
             self.demos = self._new_replay(setup.actions.size + 1, config.demo_buffer_size, envs=1)
-        self.optimiser, self.target_weights = lay_out_weights(self.policy, setup.team)
+        self.optimiser, self.target_weights = lay_out_weights(self.policy, setup.ranks)
         self.generator = setup.generator("cqn")
         self.episode_lengths = np.zeros(setup.num_envs, np.int64)
         self.successes_added = 0

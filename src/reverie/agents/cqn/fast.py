@@ -82,7 +82,7 @@ class FastPath:
 
     def learn(self, inputs: dict[str, Any]) -> np.ndarray:
         stats, rate = self.compute_gradients(inputs), float(inputs["learning_rate"])
-        self.optimiser.team.average(self.optimiser.gradients)
+        self.optimiser.ranks.average(self.optimiser.gradients)
         decay_weights(self.optimiser, rate, self.config.weight_decay)
         stats[LOSS_METRICS.index("gradient_norm")] = adam.clip_and_step(*self.adam, 0.0, rate)
         follow_critic(self.target_weights, self.optimiser, self.config.tau)

@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.base import Setup
 from reverie.agents.cqn.loss import Rows, batched_losses
 from reverie.agents.cqn.networks import CQNPolicy, Features
 from reverie.agents.cqn.reference import level_by_level_losses
+from reverie.agents.protocol import Setup
+from reverie.backends.ranks import Ranks
 from reverie.maths import zoom
 from reverie.nn.augmentation import random_shift
 from reverie.nn.encoders import Tensors
 from reverie.nn.flat import FlatAdam, flatten
 from reverie.nn.graphs import Inputs, under
-from reverie.nn.team import Team
 
 LOSS_METRICS = ("loss", "td_loss", "dominance_loss", "margin_loss", "edge_share", "demo_share", "gradient_norm")
 
@@ -23,11 +23,11 @@ def _split_by_decay(module: nn.Module) -> tuple[list[nn.Parameter], list[nn.Para
     return [p for p in parameters if p.ndim > 1], [p for p in parameters if p.ndim <= 1]
 
 
-def lay_out_weights(policy: CQNPolicy, team: Team) -> tuple[FlatAdam, Tensor]:
+def lay_out_weights(policy: CQNPolicy, ranks: Ranks) -> tuple[FlatAdam, Tensor]:
     """The optimiser, and the target's weights. In this order those that decay lie together, and so do the critic's."""
     encoder, critic, target = map(_split_by_decay, (policy.encoder, policy.critic, policy.target))
     decaying = [weight for weight in encoder[0] if weight.requires_grad]  # a user's frozen ones must not decay
-    optimiser = FlatAdam([decaying, critic[0], critic[1], encoder[1]], eps=1e-8, team=team)
+    optimiser = FlatAdam([decaying, critic[0], critic[1], encoder[1]], eps=1e-8, ranks=ranks)
     return optimiser, flatten([*target[0], *target[1]])
 
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from reverie.agents.base import Agent, MetricMeans, PolicyModule, Setup, pick_path
 from reverie.agents.ppo.cloning import Cloning
 from reverie.agents.ppo.config import PPOConfig
 from reverie.agents.ppo.fast import FastPath
@@ -14,6 +13,7 @@ from reverie.agents.ppo.gail import GAIL, GAIL_METRICS
 from reverie.agents.ppo.networks import ActorCritic
 from reverie.agents.ppo.reference import Epoch, ReferencePath
 from reverie.agents.ppo.targets import TargetMaker
+from reverie.agents.protocol import Agent, MetricMeans, PolicyModule, Setup, pick_path
 from reverie.agents.rnd import RND, RND_METRICS
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
@@ -46,9 +46,9 @@ class PPO(Agent):
         )
         with seeded_torch(derive_seed(setup.seed, "weights")):
             self.policy = ActorCritic(config, setup.observations, setup.actions).to(setup.device)
-        self.optimiser = FlatAdam(self.policy.parameter_groups(), eps=config.adam_eps, team=setup.team)
+        self.optimiser = FlatAdam(self.policy.parameter_groups(), eps=config.adam_eps, ranks=setup.ranks)
         self.frames = FrameStack(setup.observations, setup.num_envs, config.frame_stack)
-        self.target_maker = TargetMaker(config, setup.num_envs, setup.team)
+        self.target_maker = TargetMaker(config, setup.num_envs, setup.ranks)
         self.generator = setup.generator("ppo")
         self.updates = 0
         self.minibatches = 0
@@ -152,7 +152,7 @@ class PPO(Agent):
     def update(self) -> None:
         if self.rollout.filled < self.config.n_steps:
             return
-        config, team = self.config, self.setup.team
+        config, ranks = self.config, self.setup.ranks
         if self.gail:
             self._add_imitation_rewards(self.gail)
         targets = self.target_maker.make(self.rollout, self.policy.value_scale, self.compute.scan)
@@ -163,7 +163,7 @@ class PPO(Agent):
             stats.append(self.compute.train_epoch(epoch))
             if config.target_kl:
                 own_kl = stats[-1][:, _MINIBATCH_METRICS.index("approx_kl")].mean()
-                if np.mean(team.gather(own_kl)) > config.target_kl:
+                if np.mean(ranks.gather(own_kl)) > config.target_kl:
                     break
         means = np.concatenate(stats).mean(0)
         if not np.isfinite(means).all() or not self.optimiser.weights.isfinite().all():
@@ -175,7 +175,7 @@ class PPO(Agent):
         # Only now, so that the whole update saw the inputs that the policy acted on.
         # A cloned actor keeps the demonstrations' statistics: new ones would change what it does.
         if VECTOR in self.rollout.observations and not self.cloning:
-            self.policy.normalizer.update(torch.from_numpy(merge_steps(self.rollout.observations[VECTOR])), team)
+            self.policy.normalizer.update(torch.from_numpy(merge_steps(self.rollout.observations[VECTOR])), ranks)
         self.updates += 1
         self._start_rollout()
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.base import Setup
 from reverie.agents.ppo.networks import ActorCritic
+from reverie.agents.protocol import Setup
 from reverie.core.errors import diverged
 from reverie.core.observations import VECTOR
 from reverie.core.state import Stateful

@@ -101,7 +101,7 @@ class FastPath:
 
     def train_epoch(self, epoch: Epoch) -> np.ndarray:
         stats = np.zeros((len(epoch.with_actor), ppo.GRADIENT_NORM + 1))
-        if self.optimiser.team.size > 1:
+        if self.optimiser.ranks.size > 1:
             self._train_with_other_ranks(epoch, stats)
             return stats
         ppo.train_epoch(
@@ -128,5 +128,5 @@ class FastPath:
             ppo.compute_gradients(
                 adam.weights, adam.gradients, self.network, self.batch, rows, objective, with_actor, stats[index]
             )
-            self.optimiser.team.average(self.optimiser.gradients)
+            self.optimiser.ranks.average(self.optimiser.gradients)
             stats[index, ppo.GRADIENT_NORM] = ppo.clip_and_step(adam, with_actor, *rates)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from reverie.agents.base import MetricMeans, Setup
 from reverie.agents.ppo.config import PPOConfig
+from reverie.agents.protocol import MetricMeans, Setup
 from reverie.core.errors import diverged
 from reverie.core.observations import VECTOR, Observations
 from reverie.core.seeds import derive_seed
@@ -100,7 +100,7 @@ class GAIL(Stateful):
         self.config, self.demos = config, demos
         with seeded_torch(derive_seed(setup.seed, "gail")):
             self.discriminator = Discriminator(config, setup).to(setup.device)
-        self.optimiser = FlatAdam([self.discriminator.parameters()], eps=1e-8, team=setup.team)
+        self.optimiser = FlatAdam([self.discriminator.parameters()], eps=1e-8, ranks=setup.ranks)
         self.generator = setup.generator("gail")
         self.metrics = MetricMeans(GAIL_METRICS)
 

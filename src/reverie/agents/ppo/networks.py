@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.base import PolicyModule
 from reverie.agents.ppo.config import PPOConfig
+from reverie.agents.protocol import PolicyModule
 from reverie.core.actions import ActionLayout
 from reverie.core.observations import VECTOR, ObservationLayout
 from reverie.nn.augmentation import centre_crop, random_crop

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.base import Setup
 from reverie.agents.ppo.loss import ppo_losses, standardise
 from reverie.agents.ppo.networks import ActorCritic
 from reverie.agents.ppo.targets import Targets
+from reverie.agents.protocol import Setup
 from reverie.core.errors import diverged
 from reverie.core.observations import Observations
 from reverie.maths.returns import linear_scan

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from reverie.agents.ppo.config import PPOConfig
+from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.state import Stateful
 from reverie.maths.returns import Scan, explained_variance, gae
 from reverie.memory.rollout import Rollout
 from reverie.nn.normalizers import RunningMoments, ValueScale
-from reverie.nn.team import ALONE, Team
 
 REWARD_CLIP = 10.0
 
@@ -28,10 +28,10 @@ class Targets(NamedTuple):
 class TargetMaker(Stateful):
     """Sums are taken in float64 and in units of return, so any size of reward is safe."""
 
-    transient = ("team",)
+    transient = ("ranks",)
 
-    def __init__(self, config: PPOConfig, num_envs: int, team: Team = ALONE) -> None:
-        self.config, self.team = config, team
+    def __init__(self, config: PPOConfig, num_envs: int, ranks: Ranks = ALONE) -> None:
+        self.config, self.ranks = config, ranks
         self.discounted_return = np.zeros(num_envs)
         self.return_moments = RunningMoments()
         self.target_moments = RunningMoments()
@@ -59,14 +59,14 @@ class TargetMaker(Stateful):
         values = values.reshape(-1)
         targets = values + advantages
         if config.normalize_values:
-            self.target_moments.update(torch.from_numpy(targets), self.team)
+            self.target_moments.update(torch.from_numpy(targets), self.ranks)
             offset, unit = float(self.target_moments.mean), self.target_moments.floored_std()
         scale.offset.fill_(offset)
         scale.unit.fill_(unit)
 
         scaled = advantages / unit
         if config.normalize_advantage and config.advantage_scope == "rollout" and len(scaled) > 1:
-            everyone = torch.cat(self.team.stack(torch.from_numpy(scaled))).numpy()
+            everyone = torch.cat(self.ranks.stack(torch.from_numpy(scaled))).numpy()
             scaled = (scaled - everyone.mean()) / (everyone.std(ddof=1) + 1e-8)
         return Targets(
             advantages=scaled.astype(np.float32),
@@ -81,5 +81,5 @@ class TargetMaker(Stateful):
         decay[1:][ended[:-1]] = 0
         returns = scan(rewards, decay, self.discounted_return)
         self.discounted_return[:] = np.where(ended[-1], 0, returns[-1])
-        self.return_moments.update(torch.from_numpy(returns.reshape(-1)), self.team)
+        self.return_moments.update(torch.from_numpy(returns.reshape(-1)), self.ranks)
         return self.return_moments.floored_std()

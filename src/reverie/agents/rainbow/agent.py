@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from reverie.agents.base import MetricMeans, Setup, pick_path
 from reverie.agents.off_policy import OffPolicyAgent
+from reverie.agents.protocol import MetricMeans, Setup, pick_path
 from reverie.agents.rainbow import fast
 from reverie.agents.rainbow.behaviour import BehaviourLog
 from reverie.agents.rainbow.config import RainbowConfig
@@ -44,7 +44,7 @@ class Rainbow(OffPolicyAgent):
         super().__init__(config, setup, action_size=1, alpha=config.priority_alpha if config.prioritized else 0.0)
         self.target = copy.deepcopy(network).requires_grad_(False)
         self.target_weights = flatten(list(self.target.parameters()))
-        self.optimiser = FlatAdam([network.parameters()], eps=config.adam_eps, team=setup.team)
+        self.optimiser = FlatAdam([network.parameters()], eps=config.adam_eps, ranks=setup.ranks)
         self.exploration = make_exploration(config, network.options, setup.num_envs)
         self.rnd = RND(config, setup) if config.rnd else None
         self.generator = setup.generator("rainbow")

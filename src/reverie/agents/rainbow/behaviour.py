@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reverie.agents.base import MetricMeans
+from reverie.agents.protocol import MetricMeans
 from reverie.core.state import Stateful
 from reverie.core.transition import Transition
 

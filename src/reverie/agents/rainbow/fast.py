@@ -97,7 +97,7 @@ class FastPath:
 
     def learn(self, batch: Batch, draws: Draws, learning_rate: float) -> tuple[np.ndarray, np.ndarray]:
         priorities, stats = self.compute_gradients(batch, draws)
-        self.optimiser.team.average(self.optimiser.gradients)
+        self.optimiser.ranks.average(self.optimiser.gradients)
         stats[-1] = adam.clip_and_step(*self.adam, self.config.max_grad_norm, learning_rate)
         return priorities, stats
 

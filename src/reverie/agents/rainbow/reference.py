@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.base import Setup
+from reverie.agents.protocol import Setup
 from reverie.agents.rainbow.loss import next_policy, q_losses
 from reverie.agents.rainbow.networks import QNetwork, QPolicy, expected_values
 from reverie.core.observations import Observations

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.base import Agent, MetricMeans, Setup, updates_in, warn_if_too_short
 from reverie.agents.policy_memory import PolicyMemory
+from reverie.agents.protocol import Agent, MetricMeans, Setup, updates_in, warn_if_too_short
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Noise, imagine, imagine_plainly
 from reverie.agents.storm.loss import AgentLosses, agent_losses
@@ -63,9 +63,9 @@ class STORM(Agent):
             self.policy = policy = STORMPolicy(config, setup.observations, setup.actions).to(setup.device)
         self.slow_critic = copy.deepcopy(policy.critic).requires_grad_(False)
         self.slow_weights = flatten(list(self.slow_critic.parameters()))
-        self.world_optimiser = FlatAdam([policy.world.parameters()], eps=1e-8, team=setup.team)
+        self.world_optimiser = FlatAdam([policy.world.parameters()], eps=1e-8, ranks=setup.ranks)
         self.optimiser = FlatAdam(
-            [itertools.chain(policy.critic.parameters(), policy.actor.parameters())], eps=1e-5, team=setup.team
+            [itertools.chain(policy.critic.parameters(), policy.actor.parameters())], eps=1e-5, ranks=setup.ranks
         )
         self.percentiles = torch.zeros(2, device=setup.device)
         self.memory = PolicyMemory(policy, setup.num_envs)
@@ -159,7 +159,7 @@ class STORM(Agent):
     def _learn(self) -> None:
         windows, contexts = self.draw_windows(), self.draw_contexts()
         if VECTOR in windows:
-            self.policy.world.codec.normalizer.update(torch.as_tensor(windows[VECTOR]).flatten(0, 1), self.setup.team)
+            self.policy.world.codec.normalizer.update(torch.as_tensor(windows[VECTOR]).flatten(0, 1), self.setup.ranks)
         rate_factor = scalars(rate_factor=schedule_factor(self.config.lr_schedule, self.steps / self.setup.total_steps))
         with seeded_torch(int(self.generator.integers(2**63)), self.setup.device):
             stats = (
@@ -183,7 +183,7 @@ class STORM(Agent):
         norm = self.world_optimiser.descend(losses.world_loss, config.max_grad_norm, config.learning_rate * rate_factor)
         for picture in world.codec.pictures.values():
             for statistics in filter(Tensor.is_floating_point, [*picture.norms.buffers(), *picture.decoder.buffers()]):
-                self.setup.team.average(statistics)
+                self.setup.ranks.average(statistics)
         return torch.stack([*losses, norm]).detach()
 
     def update_agent(self, contexts: Tensors, rate_factor: Tensor | float = 1.0) -> Tensor:
@@ -204,7 +204,7 @@ class STORM(Agent):
         ordered = returns.flatten().sort().values
         tail = round(0.05 * (len(ordered) - 1))
         percentiles = torch.stack([ordered[tail], ordered[-1 - tail]])
-        self.setup.team.average(percentiles)
+        self.setup.ranks.average(percentiles)
         self.percentiles.lerp_(percentiles, 1 - PERCENTILE_DECAY)
         return self.percentiles[1] - self.percentiles[0]
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.base import PolicyModule
+from reverie.agents.protocol import PolicyModule
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.layers import StateMLP, zeroed_linear
 from reverie.agents.storm.transformer import context_positions

@@ -1,0 +1,1 @@
+"""Ways to run a function of tensors. They know no agent."""

@@ -1,1 +1,0 @@
-"""The training loop and everything that it writes to or reads from a run folder."""

@@ -1,0 +1,67 @@
+"""From a plan to an agent that is ready for its first step."""
+
+import functools
+import math
+from pathlib import Path
+
+from reverie.agents.protocol import COMPILED_PATH, Agent, Setup
+from reverie.backends.ranks import ALONE, Ranks
+from reverie.core.actions import ActionLayout
+from reverie.core.console import Console
+from reverie.core.errors import InputError
+from reverie.core.observations import ObservationLayout
+from reverie.data.read import read_demonstrations
+from reverie.runners.evaluation import spaces_of
+from reverie.runners.process import fixed_arithmetic, pick_device, pick_threads
+from reverie.runs.plan import Plan
+from reverie.runs.policy_file import load_policy
+
+
+def build_agent(
+    plan: Plan, observations: ObservationLayout, actions: ActionLayout, console: Console, ranks: Ranks = ALONE
+) -> tuple[Plan, Agent]:
+    """The agent, and the plan with what was left to it filled in."""
+    run = plan.run
+    if not run.steps and not (run.demos and plan.agent.can_pretrain):
+        raise InputError("steps must be at least 1, unless ppo is only to clone demos.")
+    setup = Setup(
+        observations=observations,
+        actions=actions,
+        num_envs=run.num_envs,
+        total_steps=math.ceil(run.steps / ranks.size),
+        seed=run.seed,
+        device=pick_device(run.device, observations),
+        allow_compiled=run.compiled,
+        precision=run.precision,
+        torch_compile=run.torch_compile,
+        has_demos=bool(run.demos),
+        warn=(lambda _: None) if ranks.rank else functools.cache(console.warn),  # each only once
+        ranks=ranks,
+    )
+    agent_class = plan.kind.agent_class()  # first, so that the limits reach the libraries that it loads
+    with fixed_arithmetic(1):
+        agent: Agent = agent_class(plan.agent, setup)
+    threads = run.threads or (1 if agent.path == COMPILED_PATH else pick_threads(observations))
+    eval_every = max(run.steps // 10, 10_000) if run.eval_every is None else run.eval_every
+    return plan.with_run(
+        threads=threads, log_every=run.log_every or agent.log_every * ranks.size, eval_every=eval_every
+    ), agent
+
+
+def give_head_start(plan: Plan, agent: Agent, console: Console) -> None:
+    """Another run's policy, and demonstrations. Both become part of the agent's state."""
+    run, setup = plan.run, agent.setup
+    if run.init_from:
+        source = load_policy(Path(run.init_from))
+        if spaces_of(source) != spaces_of(agent.policy):
+            raise InputError(
+                f"{run.init_from} was trained on {spaces_of(source)}, but this run has {spaces_of(agent.policy)}. "
+                "Start from a run with the same spaces."
+            )
+        agent.start_from(source)
+        console.say(f"Starting from the policy in {run.init_from}")
+    if run.demos:
+        episodes = read_demonstrations(run.demos, setup.observations, setup.actions, setup.warn)
+        agent.learn_from(episodes)
+        steps = sum(len(episode.rewards) for episode in episodes)
+        console.say(f"Read {len(episodes):,} demonstrations, {steps:,} steps in all, from {run.demos}")

@@ -1,0 +1,98 @@
+"""Greedy episodes on environments of their own. Nothing here touches training's state."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from reverie.agents.policy_memory import PolicyMemory
+from reverie.agents.protocol import PolicyModule
+from reverie.core.errors import InputError
+from reverie.core.seeds import derive_seed
+from reverie.envs.episode import Episode
+from reverie.envs.pool import EnvPool
+from reverie.envs.source import EnvSource
+from reverie.envs.spaces import EnvInfo
+from reverie.runs.config import DEFAULT_STEP_CAP
+
+
+class EvaluationStopped(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    returns: list[float]
+    lengths: list[int]
+    success_rate: float | None  # None where the environment reports no success
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean(self.returns))
+
+
+def step_cap(asked: int | None, info: EnvInfo, source: EnvSource) -> int:
+    return asked or info.time_limit or (source.family and source.family.time_limit) or DEFAULT_STEP_CAP
+
+
+def play_episodes(
+    policy: PolicyModule,
+    pool: EnvPool,
+    *,
+    episodes: int,
+    seed: int,
+    max_steps: int | None,
+    should_stop: Callable[[], bool] = lambda: False,
+    on_frame: Callable[[], None] = lambda: None,  # called after each reset and each step
+) -> Evaluation:
+    """Episode k always has the same seed, and every episode is played out: short ones are not favoured."""
+    _require_fit(policy, pool)
+    cap = step_cap(max_steps, pool.info, pool.source)
+    memory = PolicyMemory(policy, pool.count)
+    played: list[Episode] = []
+    running: list[int] = []
+    idle = list(range(pool.count))
+    was_training = policy.training
+    policy.eval()
+    try:
+        while True:
+            while idle and len(played) < episodes:
+                index = idle.pop()
+                pool.reset(index, derive_seed(seed, "evaluation", len(played)))
+                memory.restart(index)
+                played.append(pool.episodes[index])
+                running = sorted([*running, index])
+                on_frame()
+            if not running:
+                break
+            if should_stop():
+                raise EvaluationStopped
+            with torch.inference_mode():
+                actions = policy(memory.push(pool.observations)).cpu().numpy()
+            memory.record(actions)
+            pool.step(actions, running)
+            on_frame()
+            idle = [index for index in running if index in pool.finished or pool.episodes[index].length >= cap]
+            running = [index for index in running if index not in idle]
+    finally:
+        policy.train(was_training)
+    reports_success = any(episode.success is not None for episode in played)
+    return Evaluation(
+        returns=[float(episode.total_reward) for episode in played],
+        lengths=[episode.length for episode in played],
+        success_rate=sum(bool(episode.success) for episode in played) / episodes if reports_success else None,
+    )
+
+
+def spaces_of(owner: PolicyModule | EnvPool) -> str:
+    shapes = {key: shape for key, (shape, _) in owner.observation_layout.arrays.items()}
+    return f"observations {shapes} and {owner.action_layout}"
+
+
+def _require_fit(policy: PolicyModule, pool: EnvPool) -> None:
+    if spaces_of(policy) != spaces_of(pool):
+        raise InputError(
+            f"The policy was trained on {spaces_of(policy)}, but {pool.source.name} has {spaces_of(pool)}. "
+            "Use an environment with the same spaces."
+        )

@@ -1,0 +1,70 @@
+"""Who else hears of a run's rows: the user's callbacks, and Weights & Biases."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from reverie.core.errors import InputError, describe, import_extra
+from reverie.runs.folder import RunFolder
+from reverie.runs.logs import Row
+from reverie.runs.plan import Plan
+
+Callback = Callable[[dict[str, Any]], object]
+Listener = Callable[[str, Row], None]  # takes a prefix for the names, and the row
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    on_metrics: Callback | None = None
+    on_evaluation: Callback | None = None
+
+    def __post_init__(self) -> None:
+        for name, callback in vars(self).items():
+            if not (callback is None or callable(callback)):
+                raise InputError(f"{name} must be a function that takes a dict, got {type(callback).__name__}.")
+
+
+def asks_to_stop(callback: Callback | None, row: Row) -> bool:
+    answer = callback(dict(row)) if callback else None
+    return isinstance(answer, bool | np.bool_) and bool(answer)
+
+
+def import_wandb() -> Any:
+    return import_extra("wandb", "wandb", "--wandb")
+
+
+@contextlib.contextmanager
+def wandb_listener(plan: Plan, folder: RunFolder, warn: Callable[[str], None]) -> Iterator[Listener]:
+    """The run's own logs are the record, so trouble with the service is only a warning."""
+    service = None
+
+    def log(prefix: str, row: Row) -> None:
+        nonlocal service
+        if service is not None:
+            try:
+                named = {prefix + name: value for name, value in row.items() if value is not None and name != "step"}
+                service.log(named | {"step": row["step"]})
+            except Exception as error:
+                service = None
+                warn(f"Weights & Biases failed ({describe(error)}). The run goes on without it.")
+
+    wandb, opened = import_wandb(), None
+    try:
+        settings = wandb.Settings(console="off", silent=True)
+        naming = {"project": plan.run.wandb, "id": folder.identity(), "name": folder.path.resolve().name}
+        service = opened = wandb.init(
+            **naming, config=plan.to_dict(), dir=folder.path, resume="allow", settings=settings
+        )
+        # Its own step counter cannot go back, as a resumed run does.
+        opened.define_metric("*", step_metric="step")
+    except Exception as error:
+        warn(f"Weights & Biases did not start ({describe(error)}). The run goes on without it.")
+    try:
+        yield log
+    finally:
+        if opened is not None:
+            with contextlib.suppress(Exception):
+                opened.finish()

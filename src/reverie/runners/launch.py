@@ -1,0 +1,185 @@
+"""Starts and resumes runs: builds the environments and the agent, and hands them to the loop."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from reverie.agents.protocol import Agent
+from reverie.backends.ranks import Ranks
+from reverie.core.console import Console
+from reverie.core.errors import InputError, suggest
+from reverie.core.state import State
+from reverie.envs.pool import EnvPool
+from reverie.envs.source import EnvLike, EnvSource, find_env
+from reverie.runners.building import build_agent, give_head_start
+from reverie.runners.hooks import Callbacks, import_wandb
+from reverie.runners.process import fixed_arithmetic
+from reverie.runners.ranks import all_or_none, join_ranks
+from reverie.runners.synchronous import Trainer
+from reverie.runs.checkpoints import CheckpointStore
+from reverie.runs.config import RESUME_FIELDS
+from reverie.runs.folder import RunFolder
+from reverie.runs.plan import Plan, plan_new_run
+
+_SHARED_FOLDER_SECONDS = 60  # a network file system may be this slow to show another machine's new file
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run that has ended. It can be passed wherever a run folder is expected."""
+
+    path: Path
+    steps: int
+    episode_return: float | None  # as in the last row of metrics.csv
+    finished: bool = True  # False if the time limit or a callback stopped it first
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def start_run(
+    agent_name: str | None,
+    env: EnvLike | None,
+    config: Path | None,
+    given: Mapping[str, Any],
+    console: Console,
+    callbacks: Callbacks,
+) -> Run:
+    started = time.monotonic()
+    plan, source, out = plan_new_run(agent_name, env, config, given)
+    ranks = _join(plan, console)
+    with contextlib.ExitStack() as stack:
+        # Everything is built before the folder is, so that bad input leaves nothing behind.
+        with all_or_none(ranks):
+            if out is not None:
+                RunFolder(out).require_empty()
+            plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks))
+        give_head_start(plan, agent, console)
+        with all_or_none(ranks):
+            if not ranks.rank:
+                folder = RunFolder.unused(plan) if out is None else RunFolder(out)
+                stack.enter_context(folder.locked())
+                folder.require_empty()
+                folder.write_plan(plan, agent.setup.device, ranks.size)
+                out = os.fspath(folder.path)
+        folder = RunFolder(ranks.gather(out)[0] or "")
+        with all_or_none(ranks):
+            _wait_until_visible(folder)
+        return _train(Trainer(plan, agent, pool, folder, console, callbacks, started))
+
+
+def resume_run(
+    folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], console: Console, callbacks: Callbacks
+) -> Run:
+    started = time.monotonic()
+    for name in changes:
+        if name not in RESUME_FIELDS:
+            raise InputError(f"resume cannot change '{name}'.{suggest(name, RESUME_FIELDS)}")
+    saved = folder.read_plan()
+    ranks = _join(saved.with_run(**changes), console)
+    with contextlib.ExitStack() as stack:
+        with all_or_none(ranks):
+            if not ranks.rank:
+                stack.enter_context(folder.locked())
+            _require_world_size(folder, ranks)
+            source = find_env(saved.env_name if env is None else env, saved.run.env_args)
+            plan = dataclasses.replace(saved, env_name=source.name).with_run(**changes)
+            plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks))
+        trainer = Trainer(plan, agent, pool, folder, console, callbacks, started)
+        state = _load_common_checkpoint(trainer.store, ranks, console)
+        if state is None and folder.policy.exists():
+            raise InputError(
+                f"{folder.checkpoints} holds no checkpoint, so this run cannot go on. Nothing was changed. "
+                f"Restore that folder from a copy, or train again with --config {folder.config}"
+            )
+        step = state["tally"]["step"] if state else 0
+        if plan.run.steps <= step - plan.run.num_envs * ranks.size:
+            raise InputError(f"steps is the run's new total, so it must be at least {step}, got {plan.run.steps}.")
+        console.say(f"Resuming from step {step}")
+        if state:
+            trainer.restore(state)
+            trainer.store.drop_after(trainer.store.loaded)
+        else:
+            give_head_start(plan, agent, console)
+        del state
+        if not ranks.rank:
+            folder.write_plan(plan, agent.setup.device, ranks.size)
+        return _train(trainer)
+
+
+def _join(plan: Plan, console: Console) -> Ranks:
+    if plan.run.wandb:
+        import_wandb()
+    ranks = join_ranks(plan.run.rank_timeout)
+    console.quiet = console.quiet or ranks.rank > 0
+    return ranks
+
+
+def _wait_until_visible(folder: RunFolder) -> None:
+    deadline = time.monotonic() + _SHARED_FOLDER_SECONDS
+    while not folder.record.exists():
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"{folder.path} cannot be seen from this machine. Put out on a file system that all share."
+            )
+        time.sleep(0.2)
+
+
+def _require_world_size(folder: RunFolder, ranks: Ranks) -> None:
+    size = folder.world_size()
+    if size is not None and size != ranks.size:
+        raise InputError(
+            f"{folder.path} has world size {size}, and can go on only with the same, not {ranks.size}. "
+            f"Run: {folder.resume_command(size)}"
+        )
+
+
+def _load_common_checkpoint(store: CheckpointStore, ranks: Ranks, console: Console) -> State | None:
+    """The newest one that every rank has whole: a kill may have come between two ranks' writes."""
+    newest = None
+    while True:
+        with all_or_none(ranks):
+            state = store.load_latest(console.warn, newest)
+        numbers = ranks.gather(store.loaded)
+        newest = min(numbers)
+        if newest == max(numbers):
+            return state
+
+
+@contextlib.contextmanager
+def _built(plan: Plan, source: EnvSource, console: Console, ranks: Ranks) -> Iterator[tuple[Plan, Agent, EnvPool]]:
+    run = plan.run
+    with EnvPool(
+        source,
+        run.num_envs,
+        workers=run.workers,
+        seed=run.seed,
+        life_loss_ends=run.life_loss_ends_episode,
+        first=ranks.rank * run.num_envs,
+    ) as pool:
+        plan, agent = build_agent(plan, pool.observation_layout, pool.action_layout, console, ranks)
+        with fixed_arithmetic(plan.run.threads or 1):
+            yield plan, agent, pool
+
+
+def _train(trainer: Trainer) -> Run:
+    plan, agent, pool, tally = trainer.plan, trainer.agent, trainer.pool, trainer.tally
+    folder, say, ranks = trainer.folder, trainer.console.say, trainer.ranks.size
+    say(f"Training {plan.kind.name} on {plan.env_name} with preset {plan.preset}, into {folder.path}")
+    for line in [*agent.policy.describe(), str(pool.action_layout)]:
+        say(f"  {line}")
+    for name in pool.info.left_out:
+        say(f"  {name} is text, and is left out")
+    on_each = f", on each of {ranks} ranks" if ranks > 1 else ""
+    say(f"  {agent.path}; device {agent.setup.device}, threads {plan.run.threads}, environments {pool.count}{on_each}")
+    trainer.run()
+    if trainer.has_reached_its_return():
+        say(f"Reached a return of {plan.run.stop_at_return:g}. To train on, resume with --stop-at-return none")
+    if trainer.is_finished():
+        say(f"Done: {tally.step:,} steps in {tally.wall_time:,.1f} s. The run is in {folder.path}")
+    return Run(folder.path, tally.step, tally.episode_return, trainer.is_finished())

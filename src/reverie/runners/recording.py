@@ -1,0 +1,127 @@
+"""Records episodes of a trained or scripted policy as demonstrations."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reverie.core.actions import BadAction
+from reverie.core.errors import InputError, ReverieError, RunError, describe
+from reverie.core.observations import BadObservation, checked_leaf
+from reverie.core.seeds import derive_seed
+from reverie.core.spaces import Space, leaves, map_leaves
+from reverie.data.fit import Episode
+from reverie.data.write import DatasetWriter, require_writer
+from reverie.envs.checked import CheckedEnv, Misbehaviour, counts_as_success
+from reverie.envs.source import EnvSource
+from reverie.runners.evaluation import step_cap
+from reverie.runs.files import writing
+
+EXPERT = "expert"
+ATTEMPTS_PER_SUCCESS = 20
+
+
+def record_episodes(
+    policy: Callable[[Any], Any] | None,
+    origin: str,
+    source: EnvSource,
+    out: Path,
+    *,
+    episodes: int,
+    seed: int,
+    successes_only: bool,
+    max_steps: int | None,
+    say: Callable[[str], None],
+) -> None:
+    """With no `policy`, the environment's own `expert_action` acts. Each episode is on disk once it ends."""
+    require_writer()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} already exists. Choose another out: recordings are never overwritten.")
+    with contextlib.closing(CheckedEnv(source)) as env:
+        policy, cap = policy or _expert_of(env, source), step_cap(max_steps, env.info, source)
+        writer, successes = None, 0
+        returns: list[float] = []
+        for attempt in range(episodes * (ATTEMPTS_PER_SUCCESS if successes_only else 1)):
+            episode_seed = derive_seed(seed, "record", attempt)
+            try:
+                episode, success = _play(policy, env, episode_seed, cap)
+            except (Misbehaviour, BadAction) as error:
+                raise RunError(
+                    f"Episode {attempt} (seed {episode_seed}) failed: {error}. {_kept(returns, out)}"
+                ) from error
+            if success or not successes_only:
+                with writing(out):
+                    writer = writer or DatasetWriter(out, env.info, f"{origin} on {source.name} {source.args}")
+                    writer.add(episode, episode_seed)
+                returns.append(episode.rewards.sum())
+                successes += success
+            if len(returns) == episodes:
+                say(
+                    f"Recorded {episodes} episodes into {out}: {successes} successes, mean return "
+                    f"{np.mean(returns):.5g}, {attempt + 1 - episodes} left out."
+                )
+                return
+    raise RunError(
+        f"Only {len(returns)} of {attempt + 1} episodes succeeded. {_kept(returns, out)} A success is "
+        "info['success'] or info['is_success'], or where neither is reported, a termination with a positive reward."
+    )
+
+
+def _kept(returns: list[float], out: Path) -> str:
+    return f"The {len(returns)} recorded so far are in {out}." if returns else "Nothing was written."
+
+
+def _expert_of(env: CheckedEnv, source: EnvSource) -> Callable[[Any], Any]:
+    expert = getattr(getattr(env.env, "unwrapped", env.env), "expert_action", None)
+    if expert is None:
+        raise InputError(f"{source.name} has no scripted expert. Record from a run folder or file.py:function.")
+    return lambda observation: expert()
+
+
+def _play(policy: Any, env: CheckedEnv, seed: int, cap: int) -> tuple[Episode, bool]:
+    """What is recorded is the environment's own observations and the policy's own actions, not the agents' forms."""
+    seen, taken = env.info.observation_space, env.info.action_space
+    kinds = {path: leaf.kind for path, leaf in leaves(taken)}
+    scratch = env.observation_layout.zeros()
+    env.reset(seed, scratch)
+    getattr(policy, "reset", lambda: None)()
+    observations, actions, rewards, reported = [_copy(seen, env.observation)], [], [], None
+    for step in range(cap):
+        try:
+            actions.append(_copy(taken, policy(env.observation)))
+        except BadObservation as error:
+            raise BadAction(f"at step {step}, {str(error).replace('observation', 'the action', 1)}") from None
+        except ReverieError:
+            raise
+        except Exception as error:
+            raise BadAction(f"at step {step}, the policy raised {describe(error)}") from error
+        env.action_layout.encode({path: value[None] for path, value in actions[-1].items()}, first_step=step)
+        action = map_leaves(taken, lambda path: _as_action(actions[-1][path], kinds[path]))
+        reward, terminated, truncated, _, success = env.step_with(action, scratch)
+        observations.append(_copy(seen, env.observation))
+        rewards.append(reward)
+        reported = reported if success is None else reported or success
+        if terminated or truncated:
+            break
+    episode = Episode(_stacked(observations), _stacked(actions), np.array(rewards), terminated)
+    return episode, counts_as_success(reported, terminated, reward)
+
+
+def _copy(space: Space, value: Any) -> dict[Any, np.ndarray]:
+    copies = {}
+    for path, leaf in leaves(space):
+        given = checked_leaf(value, path, leaf)
+        cast = given.astype(leaf.dtype)
+        # In the space's dtype, unless that would hide a fraction or an overflow from the checks.
+        copies[path] = cast if leaf.dtype.kind == "f" or np.array_equal(cast, given) else given.copy()
+    return copies
+
+
+def _as_action(value: np.ndarray, kind: str) -> Any:
+    return int(value) if kind == "Discrete" else value.copy()
+
+
+def _stacked(steps: list[dict[Any, np.ndarray]]) -> dict[Any, np.ndarray]:
+    return {path: np.stack([step[path] for step in steps]) for path in steps[0]}

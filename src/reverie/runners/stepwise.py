@@ -1,0 +1,242 @@
+"""An agent that is driven one step at a time, by a loop that the user owns."""
+
+import functools
+import operator
+import os
+import types
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from reverie.agents.policy_memory import PolicyMemory
+from reverie.core.actions import ActionLayout, BadAction
+from reverie.core.console import Console
+from reverie.core.errors import InputError
+from reverie.core.observations import BadObservation, ObservationLayout, Observations, rows_of
+from reverie.core.seeds import derive_generator, derive_seed
+from reverie.core.spaces import Space, leaves, space_from_json, space_to_json
+from reverie.core.state import Stateful, StateMismatch
+from reverie.core.transition import Transition
+from reverie.envs.checked import Misbehaviour, as_flag, as_reward, counts_as_success
+from reverie.envs.source import NO_ENV
+from reverie.envs.spaces import describe_env
+from reverie.runners.building import build_agent, give_head_start
+from reverie.runners.policy import Inspection, inspect
+from reverie.runners.process import fixed_arithmetic
+from reverie.runs.checkpoints import CheckpointStore
+from reverie.runs.folder import RunFolder
+from reverie.runs.plan import Plan, plan_learner
+from reverie.runs.policy_file import save_policy
+
+
+class _Progress(Stateful):
+    def __init__(self, plan: Plan, memory: PolicyMemory, latest: Observations) -> None:
+        self.steps = self.episodes_begun = 0
+        self.in_episode = self.is_frozen = False
+        self.is_greedy = True
+        self.memory, self.latest = memory, latest  # `latest` is the observation that the last step reached
+        self.generator = derive_generator(plan.run.seed, "frozen")
+
+
+class Learner:
+    """Made by `reverie.online`. Call `act`, then `observe`, for each step."""
+
+    def __init__(self, plan: Plan, observation_space: Space, action_space: Space) -> None:
+        self._layout, self._actions = ObservationLayout(observation_space), ActionLayout(action_space)
+        self._plan, self._agent = build_agent(plan, self._layout, self._actions, Console(quiet=True))
+        self._arithmetic = fixed_arithmetic(self._plan.run.threads or 1)
+        self._current = self._layout.zeros(1)
+        self._progress = _Progress(plan, PolicyMemory(self._agent.policy, 1), self._layout.zeros(1))
+        self._pending: np.ndarray | None = None  # the action row that waits for its outcome
+        self._stores: dict[Path, CheckpointStore] = {}
+        with self._arithmetic:
+            self._agent.warm_up()
+
+    @classmethod
+    def _start(cls, agent: str, observation_space: Any, action_space: Any, given: Mapping[str, Any]) -> "Learner":
+        info = describe_env(types.SimpleNamespace(observation_space=observation_space, action_space=action_space))
+        learner = cls(plan_learner(agent, info, given), info.observation_space, info.action_space)
+        with learner._arithmetic:
+            give_head_start(learner._plan, learner._agent, Console(quiet=True))
+            while learner._agent.needs_pretraining:
+                learner._agent.pretrain()
+        return learner
+
+    @property
+    def steps(self) -> int:
+        """How many it has learned from."""
+        return self._progress.steps
+
+    @property
+    def frozen(self) -> bool:
+        return self._progress.is_frozen
+
+    def episode_seed(self) -> int:
+        """The seed with which `train` would start the next episode."""
+        return derive_seed(self._plan.run.seed, "episode", 0, self._progress.episodes_begun)
+
+    def act(self, observation: Any) -> Any:
+        self._require_no_pending_action("act")
+        self._write(observation, self._current, "act")
+        progress, policy = self._progress, self._agent.policy
+        if progress.is_frozen or progress.memory.tensors:
+            progress.memory.push(self._current)
+        with self._arithmetic:
+            if progress.is_frozen:
+                with torch.no_grad():
+                    inputs = progress.memory.inputs
+                    rows = policy(inputs) if progress.is_greedy else policy.sample(inputs, progress.generator)
+                self._pending = rows.cpu().numpy()
+            else:
+                self._pending = self._agent.act(self._current)
+        progress.episodes_begun += not progress.in_episode
+        progress.in_episode = True
+        return self._actions.decode(self._pending[0])
+
+    def observe(
+        self,
+        reward: float,
+        next_observation: Any,
+        terminated: bool = False,
+        truncated: bool = False,
+        *,
+        action: Any = None,
+        success: bool | None = None,
+    ) -> dict[str, float]:
+        """Takes the outcome of the last `act`. Returns diagnostics if an update ran, and otherwise an empty dict.
+
+        `action` is the one that was executed, if that was another. `success`, at an episode's end, is for CQN's
+        imitation of its own successes; by default it is whether a termination was rewarded.
+        """
+        progress, agent = self._progress, self._agent
+        if self._pending is None:
+            raise InputError("observe() needs an action to belong to. Call act(observation) first.")
+        try:
+            reward, terminated = as_reward(reward), as_flag("terminated", terminated)
+            truncated = as_flag("truncated", truncated) and not terminated
+        except Misbehaviour as error:
+            raise InputError(
+                f"observe() cannot use this: {error}. It takes (reward, next_observation, terminated, truncated)."
+            ) from None
+        executed = None if action is None else self._encode(action)
+        self._write(next_observation, progress.latest, "observe")
+        rows, self._pending, ended = self._pending, None, terminated or truncated
+        if executed is not None and not np.array_equal(executed, self._encode(self._actions.decode(rows[0]))):
+            rows = executed
+        progress.memory.record(rows)
+        if ended:
+            self._end_episode()
+        if progress.is_frozen:
+            return {}
+        succeeded = (0,) if ended and counts_as_success(success, terminated, reward) else ()
+        outcome = (np.array([reward]), progress.latest, np.array([terminated]), np.array([truncated]), ended, succeeded)
+        updates = agent.updates
+        with self._arithmetic:
+            if rows is executed:
+                agent.override(rows)
+            agent.observe(Transition(self._current, rows, *outcome))
+            agent.update()
+        progress.steps += 1
+        if progress.steps == self._plan.run.steps + 1 and getattr(self._plan.agent, "lr_schedule", "") == "linear":
+            agent.setup.warn(
+                f"The learning rate has fallen to 0, as steps is {progress.steps - 1:,}. "
+                "To go on learning, load a saved learner with more steps."
+            )
+        return {"step": progress.steps} | agent.take_metrics() if agent.updates > updates else {}
+
+    def reset(self) -> None:
+        """Abandons the episode, which counts as a truncation. An action that has no outcome yet is forgotten."""
+        self._cut_short()
+        self._end_episode()
+
+    def _cut_short(self) -> None:
+        if self._progress.in_episode and not self.frozen:
+            with self._arithmetic:
+                self._agent.abandon(0, self._progress.latest)
+        self._pending = None
+
+    def _end_episode(self) -> None:
+        self._progress.in_episode = False
+        self._progress.memory.restart(0)
+
+    def freeze(self, *, greedy: bool = True) -> None:
+        """From now on it acts without exploring, or with `greedy=False` samples its policy, and learns nothing."""
+        self._require_no_pending_action("freeze")
+        self._cut_short()
+        self._progress.is_frozen, self._progress.is_greedy = True, greedy
+
+    def unfreeze(self) -> None:
+        self._require_no_pending_action("unfreeze")
+        self._progress.is_frozen = False
+
+    def inspect(self, observation: Any) -> Inspection:
+        """Looks at one observation, or at each of a batch, as if it came next. Changes nothing."""
+        return inspect(self._agent.policy, self._progress.memory.tensors, observation)
+
+    def save(self, out: str | os.PathLike[str]) -> Path:
+        """To a new folder, or to one that this learner was saved to or loaded from. `reverie.load` reads its policy."""
+        self._require_no_pending_action("save")
+        folder = RunFolder(out)
+        if (key := folder.path.resolve()) not in self._stores:
+            folder.require_empty()
+        with folder.locked():
+            store = self._stores.setdefault(key, CheckpointStore(key / folder.checkpoints.name))
+            folder.write_plan(self._plan, self._agent.setup.device, 1)
+            spaces = [space_to_json(layout.space) for layout in (self._layout, self._actions)]
+            state = {"spaces": spaces, "progress": self._progress.get_state(), "agent": self._agent.get_state()}
+            store.save(self.steps, state, number=max(self.steps, store.newest() + 1))
+            save_policy(folder.policy, self._plan.kind.name, self._agent.policy, self.steps)
+        return folder.path
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, steps: int | None = None, device: str | None = None) -> "Learner":
+        """The learner exactly as it was saved. `steps` is a new length for its schedules."""
+        folder = RunFolder(path)
+        plan = folder.read_plan()
+        if plan.env_name != NO_ENV:
+            raise InputError(f"{folder.path} was written by train, not by a learner's save(). Use reverie.resume.")
+        key = folder.path.resolve()
+        store = CheckpointStore(key / folder.checkpoints.name)
+        if (state := store.load_latest(Console().warn)) is None:
+            raise InputError(f"{folder.checkpoints} holds no checkpoint. Restore that folder from a copy.")
+        plan = plan.with_run(steps=plan.run.steps if steps is None else steps, device=device or plan.run.device)
+        learner = cls(plan, *map(space_from_json, state["spaces"]))
+        try:
+            learner._progress.set_state(state["progress"])
+            learner._agent.set_state(state["agent"])
+        except StateMismatch as error:
+            raise InputError(f"The checkpoint does not fit {folder.config}: {error}. Undo the change to it.") from error
+        learner._stores[key] = store
+        return learner
+
+    def _require_no_pending_action(self, call: str) -> None:
+        if self._pending is not None:
+            raise InputError(
+                f"{call}() cannot come between act() and observe(). "
+                "Call observe() with the last action's outcome, or reset() to abandon the episode."
+            )
+
+    def _write(self, observation: Any, batch: Observations, call: str) -> None:
+        fresh = self._layout.zeros(1)  # so that a refused observation changes nothing
+        try:
+            self._layout.write(observation, rows_of(fresh, 1)[0])
+        except BadObservation as error:
+            raise InputError(f"{call}() cannot use this: {error}. Pass one observation that fits the space.") from None
+        batch.update(fresh)
+
+    def _encode(self, action: Any) -> np.ndarray:
+        try:
+            parts = {
+                path: np.asarray(functools.reduce(operator.getitem, path, action), np.float64).reshape(1, leaf.size)
+                for path, leaf in leaves(self._actions.space)
+            }
+            if not all(np.isfinite(part).all() for part in parts.values()):
+                raise BadAction("it is not finite")
+            return self._actions.encode(parts)
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"action must lie in the action space ({self._actions}), but {action!r} does not."
+            ) from error

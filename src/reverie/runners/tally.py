@@ -1,0 +1,66 @@
+"""What a run has done so far."""
+
+import statistics
+
+from reverie.backends.ranks import Ranks
+from reverie.core.state import Stateful
+from reverie.envs.episode import Episode
+
+
+def mean_over_ranks(metrics: dict[str, float], ranks: Ranks) -> dict[str, float]:
+    if ranks.size == 1:
+        return metrics
+    parts = ranks.gather(metrics)
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: statistics.fmean(part[name] for part in parts if name in part) for name in names}
+
+
+class Tally(Stateful):
+    optional = ("pretraining_epochs",)
+
+    def __init__(self) -> None:
+        self.step = self.pretraining_epochs = 0
+        self.wall_time = 0.0
+        self.episodes = 0
+        self.logged_step, self.logged_time = 0, 0.0
+        self.evaluated_step = 0
+        self.best_return: float | None = None
+        # Means over the episodes behind the latest row that had any.
+        self.episode_return: float | None = None
+        self.episode_length: float | None = None
+        self.success_rate: float | None = None
+        self.reports_success = False
+        self.unlogged = {"episodes": 0, "return": 0.0, "length": 0, "successes": 0}
+
+    def add(self, episode: Episode) -> None:
+        self.unlogged["episodes"] += 1
+        self.unlogged["return"] += float(episode.total_reward)
+        self.unlogged["length"] += episode.length
+        if episode.success is not None:
+            self.reports_success = True
+            self.unlogged["successes"] += episode.success
+
+    def follow_first_rank(self, ranks: Ranks) -> None:
+        """It alone evaluates."""
+        self.evaluated_step, self.best_return = ranks.gather((self.evaluated_step, self.best_return))[0]
+
+    def take_row(self, ranks: Ranks) -> dict[str, float | None]:
+        sums, reports = zip(*ranks.gather((self.unlogged, self.reports_success)), strict=True)
+        self.unlogged, self.reports_success = {name: sum(part[name] for part in sums) for name in sums[0]}, any(reports)
+        if count := self.unlogged["episodes"]:
+            self.episodes += int(count)
+            self.episode_return = self.unlogged["return"] / count
+            self.episode_length = self.unlogged["length"] / count
+            self.success_rate = self.unlogged["successes"] / count if self.reports_success else None
+            self.unlogged = dict.fromkeys(self.unlogged, 0)
+        speed = (self.step - self.logged_step) / max(self.wall_time - self.logged_time, 1e-9)
+        self.logged_step, self.logged_time = self.step, self.wall_time
+        return {
+            "step": self.step,
+            "episode_return": self.episode_return,
+            "episode_length": self.episode_length,
+            "episodes": self.episodes,
+            "success_rate": self.success_rate,
+            "wall_time": round(self.wall_time, 4),
+            "steps_per_second": round(speed, 1),
+        }

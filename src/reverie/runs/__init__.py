@@ -1,0 +1,1 @@
+"""A run on disk: its plan, folder, logs, checkpoints and policy files."""

@@ -1,0 +1,160 @@
+"""A run folder: where its files are, and the lock that gives it one writer."""
+
+import contextlib
+import itertools
+import json
+import os
+import platform
+import re
+import shlex
+import uuid
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from reverie.core.errors import InputError
+from reverie.core.limits import machine_memory
+from reverie.runs.config_file import decode_text
+from reverie.runs.files import FORMAT_VERSION, PARTIAL_SUFFIX, check_version, write_atomically
+from reverie.runs.plan import Plan, read_plan
+from reverie.runs.policy_file import POLICY_NAME
+
+_LOCK = ".lock"
+_PACKAGES = ("reverie", "numpy", "numba", "scipy", "gymnasium", "mujoco", "ale-py", "minatar", "minigrid")
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self.config = self.path / "config.toml"
+        self.record = self.path / "run.json"
+        self.metrics = self.path / "metrics.csv"
+        self.evaluations = self.path / "evaluations.csv"
+        self.cloning = self.path / "cloning.csv"
+        self.events = self.path / "events.out.tfevents.reverie"
+        self.policy = self.path / POLICY_NAME
+        self.best_policy = self.path / "best.safetensors"
+        self.checkpoints = self.path / "checkpoints"
+        self.faults = self.path / "faults"
+
+    def checkpoints_of(self, rank: int) -> Path:
+        return self.checkpoints / f"rank-{rank}" if rank else self.checkpoints
+
+    @classmethod
+    def unused(cls, plan: Plan) -> "RunFolder":
+        """`runs/ppo-CartPole-v1-1`, or the first number after it that is free."""
+        stem = re.sub(r"[^\w.-]+", "-", plan.env_name.rpartition(":")[2])[:80]
+        for number in itertools.count(1):
+            path = Path("runs") / f"{plan.kind.name}-{stem}-{number}"
+            try:
+                path.mkdir(parents=True)
+            except FileExistsError:
+                if path.exists():
+                    continue
+            except OSError:
+                pass  # `locked` says why
+            break
+        return cls(path)
+
+    def require_empty(self) -> None:
+        try:
+            names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self.path} as a run folder: {error.strerror}. Choose another out."
+            ) from error
+        if self.config.name in names:
+            raise InputError(
+                f"{self.path} already holds a run. Choose another out, or continue it: reverie resume {self.path}"
+            )
+        # A run that was killed before its config was in place left nothing worth keeping.
+        if names - {_LOCK, self.config.name + PARTIAL_SUFFIX}:
+            raise InputError(f"{self.path} already exists and is not empty. Choose another out.")
+
+    def require_run(self) -> None:
+        if not self.config.is_file():
+            why = "has no config.toml" if self.path.exists() else "does not exist"
+            raise InputError(f"{self.path} is not a run folder: it {why}. Give the folder that train wrote.")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock when its process ends, however it ends."""
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"{self.path} is in use: another process is running it. Wait for that one, or stop it."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another folder.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _read_record(self) -> dict[str, Any]:
+        """Only a newer version is an error: a run can go on without its record."""
+        with contextlib.suppress(OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError, RecursionError):
+            record: dict[str, Any] = json.loads(decode_text(self.record.read_bytes()))
+            check_version(record, self.record)
+            return record
+        return {}
+
+    def world_size(self) -> int | None:
+        """None where nothing tells."""
+        size = self._read_record().get("world_size")
+        if isinstance(size, int):
+            return size
+        return 1 + len(list(self.checkpoints.glob("rank-*"))) if self.checkpoints.exists() else None
+
+    def resume_command(self, world_size: int) -> str:
+        launcher = "reverie" if world_size == 1 else f"torchrun --nproc-per-node {world_size} -m reverie"
+        return f"{launcher} resume {shlex.quote(str(self.path))}"
+
+    def identity(self) -> str | None:
+        return self._read_record().get("id")
+
+    def read_plan(self) -> Plan:
+        self.require_run()
+        self._read_record()
+        return read_plan(self.config)
+
+    def write_plan(self, plan: Plan, device: torch.device, world_size: int) -> None:
+        write_atomically(self.config, plan.to_toml().encode())
+        if not self.record.exists():
+            write_atomically(self.record, json.dumps(_record(plan, device, world_size), indent=2).encode() + b"\n")
+
+
+def _record(plan: Plan, device: torch.device, world_size: int) -> dict[str, object]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return {
+        "format_version": FORMAT_VERSION,
+        "agent": plan.kind.name,
+        "id": uuid.uuid4().hex[:16],
+        "world_size": world_size,
+        "versions": versions,
+        "hardware": {
+            "system": platform.system(),
+            "processor": processor_name(),
+            "cores": os.cpu_count(),
+            "memory_bytes": machine_memory(),
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            "threads": plan.run.threads,
+        },
+    }
+
+
+def processor_name() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()

@@ -1,0 +1,125 @@
+"""The CSV tables and TensorBoard events of a run. On resume they are cut back to the checkpoint."""
+
+import io
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from reverie.runs.config_file import decode_text
+from reverie.runs.files import write_atomically, writing
+from reverie.runs.folder import RunFolder
+
+Row = Mapping[str, float | int | None]
+
+RUN_COLUMNS = ("step", "episode_return", "episode_length", "episodes", "success_rate")
+TIMING_COLUMNS = ("wall_time", "steps_per_second")
+EVALUATION_COLUMNS = ("step", "mean_return", "std_return", "mean_length", "success_rate")
+
+
+class _Appender:
+    """Unbuffered, so that what was logged survives a kill and a full disk shows at once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with writing(path):
+            self.file = path.open("ab", buffering=0)
+
+    def append(self, data: bytes) -> None:
+        with writing(self.path):
+            while data:
+                data = data[self.file.write(data) :]
+
+    def sync(self) -> None:
+        with writing(self.path):
+            os.fsync(self.file.fileno())
+
+
+class _Table(_Appender):
+    def __init__(self, path: Path, columns: Sequence[str], keep_rows: int) -> None:
+        header = ",".join(columns)
+        with writing(path):
+            text = decode_text(path.read_bytes(), "replace") if keep_rows and path.exists() else ""
+        old_header, *rows = text.splitlines() or [header]
+        rows = rows[:keep_rows]
+        # The file's own header rules, so that a run from an older release keeps its columns.
+        self.columns = old_header.split(",") if old_header.startswith("step,") else list(columns)
+        self.rows = len(rows)
+        write_atomically(path, "".join(f"{line}\n" for line in [",".join(self.columns), *rows]).encode())
+        super().__init__(path)
+
+    def add(self, row: Row) -> None:
+        cells = (row.get(column) for column in self.columns)
+        self.append((",".join("" if cell is None else str(cell) for cell in cells) + "\n").encode())
+        self.rows += 1
+
+
+class _Events(_Appender):
+    def __init__(self, path: Path, keep_bytes: int) -> None:
+        super().__init__(path)
+        # A file that has lost part of what was synced may end inside a record, and starts again.
+        self.size = keep_bytes if path.stat().st_size >= keep_bytes else 0
+        with writing(path):
+            self.file.truncate(self.size)
+        if not self.size:
+            self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def add(self, prefix: str, row: Row) -> None:
+        event = Event(wall_time=time.time(), step=int(row["step"] or 0))
+        for name, value in row.items():
+            if value is not None and name != "step":
+                event.summary.value.add(tag=prefix + name, simple_value=value)
+        self._write(event)
+
+    def _write(self, event: Event) -> None:
+        record = io.BytesIO()
+        RecordWriter(record).write(event.SerializeToString())
+        self.append(record.getvalue())
+        self.size += record.tell()
+
+
+class Logs:
+    def __init__(self, folder: RunFolder, agent_columns: Sequence[str], marks: Mapping[str, int]) -> None:
+        """`marks` is what `sync` returned for the checkpoint that the run goes on from."""
+        columns = (*RUN_COLUMNS, *agent_columns, *TIMING_COLUMNS)
+        self._metrics = _Table(folder.metrics, columns, marks.get("metrics_rows", 0))
+        self._evaluations = _Table(folder.evaluations, EVALUATION_COLUMNS, marks.get("evaluation_rows", 0))
+        self._folder, self._pretraining_rows = folder, marks.get("pretraining_rows", 0)
+        self._pretraining: _Table | None = None  # opened by its first row, which names its columns
+        self.listener: Callable[[str, Row], None] = lambda prefix, row: None
+        self._events = _Events(folder.events, marks.get("event_bytes", 0))
+
+    def add_metrics(self, row: Row) -> None:
+        self._metrics.add(row)
+        self._events.add("", row)
+        self.listener("", row)
+
+    def add_evaluation(self, row: Row) -> None:
+        self._evaluations.add(row)
+        self._events.add("evaluation/", row)
+        self.listener("evaluation/", row)
+
+    def add_pretraining(self, row: Row) -> None:
+        self._pretraining = self._pretraining or _Table(self._folder.cloning, list(row), self._pretraining_rows)
+        self._pretraining.add(row)
+        self._pretraining_rows += 1
+
+    def _open_logs(self) -> list[_Appender]:
+        return [log for log in (self._metrics, self._evaluations, self._pretraining, self._events) if log]
+
+    def sync(self) -> dict[str, int]:
+        for log in self._open_logs():
+            log.sync()
+        return {
+            "metrics_rows": self._metrics.rows,
+            "evaluation_rows": self._evaluations.rows,
+            "pretraining_rows": self._pretraining_rows,
+            "event_bytes": self._events.size,
+        }
+
+    def close(self) -> None:
+        for log in self._open_logs():
+            log.file.close()

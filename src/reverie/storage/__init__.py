@@ -1,1 +1,0 @@
-"""The file formats: atomic writes, config files, checkpoints and policies."""

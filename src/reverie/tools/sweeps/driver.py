@@ -1,0 +1,159 @@
+"""Runs what is left of a sweep, behind one progress display."""
+
+import contextlib
+import os
+import shlex
+import statistics
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from reverie.core.console import Console
+from reverie.core.errors import InputError, RunError, suggest
+from reverie.runners.plugins import LOADED
+from reverie.runners.process import StopRequest, usable_cores
+from reverie.runs.config import RESUME_FIELDS
+from reverie.runs.files import write_atomically
+from reverie.runs.folder import RunFolder
+from reverie.runs.plan import Plan
+from reverie.tools.reports.runs import read_run
+from reverie.tools.sweeps.engines import LocalEngine, SlurmEngine
+from reverie.tools.sweeps.file import Sweep
+from reverie.tools.sweeps.job import NOTES, Job
+from reverie.tools.sweeps.search import Search, Settings
+
+_ENGINES = ("local", "slurm")
+
+
+@dataclass
+class SweepResult:
+    path: Path
+    finished: list[Path] = field(default_factory=list)
+    failed: dict[Path, str] = field(default_factory=dict)  # why each did not finish
+    best: dict[str, Any] | None = None  # a search's best settings
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def run_sweep(sweep: Sweep, engine: str, slots: int | None, console: Console) -> SweepResult:
+    if engine not in _ENGINES:
+        raise InputError(f"Unknown engine '{engine}'.{suggest(engine, _ENGINES)}")
+    driver, search = _Driver(sweep, engine, slots, console), Search(sweep) if sweep.search else None
+    plans = {} if search else sweep.plans()
+    if RunFolder(sweep.out).config.exists():
+        raise InputError(f"{sweep.out} holds a single run. Give the sweep another out.")
+    with RunFolder(sweep.out / NOTES).locked(), driver.stop.listening():
+        if search is None:
+            driver.complete(plans)
+        elif best := search.run(driver.score):
+            name, driver.result.best, score = best
+            console.say(
+                f"Best: {name}, with a mean return of {score:.5g}: "
+                + ", ".join(f"{key} = {value}" for key, value in best[1].items())
+            )
+    result = driver.result
+    console.say(
+        f"{len(result.finished)} of {len(result.finished) + len(result.failed)} runs are finished. "
+        f"To compare them: reverie report {shlex.quote(str(sweep.out))} --out report.html"
+    )
+    return result
+
+
+class _Driver:
+    def __init__(self, sweep: Sweep, engine: str, slots: int | None, console: Console) -> None:
+        self.sweep, self.console, self.stop, self.result = sweep, console, StopRequest(), SweepResult(sweep.out)
+        self.engine = (
+            LocalEngine(slots or usable_cores())
+            if engine == "local"
+            else SlurmEngine(sweep.slurm, sweep.out.resolve() / NOTES, slots)
+        )
+
+    def score(self, trials: dict[str, Settings]) -> dict[str, float | None]:
+        """Each trial's mean over the grid, or None if any of its runs failed."""
+        plans = {trial: self.sweep.plans(trial, chosen) for trial, chosen in trials.items()}
+        self.complete({name: plan for part in plans.values() for name, plan in part.items()})
+        scores: dict[str, float | None] = dict.fromkeys(trials)
+        for trial, part in plans.items():
+            folders = [self.sweep.out / name for name in part]
+            if not any(folder in self.result.failed for folder in folders):
+                with contextlib.suppress(InputError):  # no episode has ended
+                    scores[trial] = statistics.fmean(read_run(folder).score("final", 1.0) for folder in folders)
+        return scores
+
+    def complete(self, plans: dict[str, Plan]) -> None:
+        jobs = {Job(self.sweep.out.resolve() / name, tuple(LOADED)): plan for name, plan in plans.items()}
+        for job, plan in jobs.items():
+            self._require_same_run(job, plan)
+        left = [job for job, plan in jobs.items() if not _is_finished(job, plan)]
+        self.console.say(
+            f"Sweeping {len(jobs)} runs into {self.sweep.out}; {len(jobs) - len(left)} are already finished."
+        )
+        for job in left:
+            job.note("json").unlink(missing_ok=True)
+            write_atomically(job.note("toml"), jobs[job].to_toml().encode())
+        if left:
+            self._watch({job: jobs[job].run.steps for job in left})
+        if self.stop.signal:
+            self.console.say("Stopped, with a checkpoint of each run. Run the same command to go on.")
+            self.stop.pass_on()
+        for job in jobs:
+            folder = self.sweep.out / job.folder.name
+            problem = job.outcome().get("problem", f"Its process was killed, or crashed. See {job.note('log')}")
+            if problem:
+                self.result.failed[folder] = str(problem)
+            else:
+                self.result.finished.append(folder)
+
+    def _require_same_run(self, job: Job, plan: Plan) -> None:
+        folder = RunFolder(job.folder)
+        try:
+            saved = folder.read_plan().to_dict()
+        except InputError:
+            return  # it has not begun, or is damaged, which its job will report
+        for name, value in plan.to_dict().items():
+            if name not in RESUME_FIELDS and saved.get(name) != value:
+                raise InputError(
+                    f"{folder.path} was run with {name} = {saved.get(name)}, "
+                    f"but {self.sweep.path} now asks for {value}. "
+                    "Undo that change, or give the sweep another out."
+                )
+
+    def _watch(self, steps: dict[Job, int]) -> None:
+        console, total, started = self.console, max(sum(steps.values()), 1), time.monotonic()
+        open_jobs, done, failures = set(steps), 0, 0
+        with console.progress(0, total), contextlib.closing(self.engine.run(list(steps))) as endings:
+            for ended in endings:
+                open_jobs -= set(ended)
+                done += sum(steps[job] for job in ended)
+                failures += sum(job.outcome().get("problem") != "" for job in ended)
+                note = f"{len(steps) - len(open_jobs)}/{len(steps)} runs ended" + f", {failures} failed" * bool(
+                    failures
+                )
+                under_way = sum(min(_logged_steps(job), steps[job] - 1) for job in open_jobs)
+                console.advance(done + under_way, time.monotonic() - started, note)
+                if self.stop.signal:
+                    return
+
+
+def _is_finished(job: Job, plan: Plan) -> bool:
+    with contextlib.suppress(OSError):
+        is_there = RunFolder(job.folder).policy.exists()
+        return (
+            is_there and job.outcome().get("problem") == "" and job.note("toml").read_bytes() == plan.to_toml().encode()
+        )
+    return False
+
+
+def _logged_steps(job: Job) -> int:
+    with contextlib.suppress(OSError, ValueError, IndexError), (job.folder / "metrics.csv").open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 4096, 0))
+        return int(file.read().split(b"\n")[-2].split(b",")[0])
+    return 0
+
+
+def require_success(result: SweepResult) -> None:
+    if result.failed:
+        lines = "".join(f"\n  {folder}: {' '.join(why.splitlines())}" for folder, why in result.failed.items())
+        raise RunError(f"{len(result.failed)} of the runs did not finish. The same command tries them again.{lines}")

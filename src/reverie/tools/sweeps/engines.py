@@ -1,0 +1,116 @@
+"""Where a sweep's jobs run. An engine yields, every moment, the jobs that have ended since the last time."""
+
+import contextlib
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from reverie.core.errors import InputError, describe, import_extra
+from reverie.tools.sweeps.job import Job
+
+Endings = Generator[list[Job], None, None]
+
+_POLL_SECONDS = 0.2
+_LARGEST_ARRAY = 1000  # Slurm's usual MaxArraySize
+_GRACE_SECONDS = 120
+
+
+class LocalEngine:
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+
+    def run(self, jobs: Sequence[Job]) -> Endings:
+        waiting = list(reversed(jobs))
+        running: dict[Job, subprocess.Popen[bytes]] = {}
+        try:
+            while waiting or running:
+                while waiting and len(running) < self.slots:
+                    job = waiting.pop()
+                    running[job] = job.start()
+                time.sleep(_POLL_SECONDS)
+                ended = [job for job, child in running.items() if child.poll() is not None]
+                for job in ended:
+                    running.pop(job).communicate()
+                yield ended
+        finally:
+            for child in running.values():
+                child.terminate()  # each checkpoints first
+            for child in running.values():
+                child.communicate()
+
+
+class _Requeueable:
+    """What submitit calls on the node. On a warning of pre-emption or time-out it calls `checkpoint`, then requeues."""
+
+    def __init__(self) -> None:
+        self.pid = 0
+
+    def __call__(self, job: Job) -> None:
+        with job.start() as child:
+            self.pid = child.pid
+            child.wait()
+        if child.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM):
+            # Slurm's own signal reached the run first. Ending now would count as done, and forgo the requeue.
+            time.sleep(_GRACE_SECONDS)
+
+    def checkpoint(self, job: Job) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        with contextlib.suppress(psutil.Error):
+            if self.pid:
+                child = psutil.Process(self.pid)
+                child.terminate()
+                child.wait(_GRACE_SECONDS)
+        return DelayedSubmission(_Requeueable(), job)
+
+
+class SlurmEngine:
+    """`options` are submitit's. `cluster = "local"` runs its stand-in for Slurm on this machine."""
+
+    def __init__(self, options: dict[str, Any], notes: Path, slots: int | None) -> None:
+        self.submitit, self.notes = import_extra("submitit", "slurm", "--engine slurm"), notes
+        self.options = {"name": "reverie", "timeout_min": 240, "cpus_per_task": 1} | options
+        self.cluster = str(self.options.pop("cluster", "slurm"))
+        if self.cluster == "slurm" and not shutil.which("sbatch"):
+            raise InputError("--engine slurm needs Slurm's sbatch, which is not on the PATH. Run this on a login node.")
+        if slots:
+            self.options["array_parallelism"] = slots
+
+    def _executor(self) -> Any:
+        portable = {"name", "timeout_min", "mem_gb", "nodes", "cpus_per_task", "gpus_per_node", "tasks_per_node"}
+        options = {
+            key if key in portable or key.startswith("slurm_") else f"slurm_{key}": value
+            for key, value in self.options.items()
+        }
+        executor = self.submitit.AutoExecutor(
+            self.notes / "submitit", self.cluster, slurm_max_num_timeout=1000, local_max_num_timeout=1000
+        )
+        executor.update_parameters(**options)
+        return executor
+
+    def run(self, jobs: Sequence[Job]) -> Endings:
+        submitted: dict[Job, Any] = {}
+        try:
+            for start in range(0, len(jobs), _LARGEST_ARRAY):
+                some = jobs[start : start + _LARGEST_ARRAY]
+                try:
+                    submitted |= zip(some, self._executor().map_array(_Requeueable(), some), strict=True)
+                except Exception as error:
+                    raise InputError(
+                        f"Slurm did not take the jobs. Check the [slurm] table: {describe(error)}"
+                    ) from error
+            while submitted:
+                time.sleep(5 * _POLL_SECONDS)
+                ended = [job for job, handle in submitted.items() if job.outcome() or handle.done()]
+                for job in ended:
+                    del submitted[job]
+                yield ended
+        finally:
+            for handle in submitted.values():
+                handle.cancel(check=False)

@@ -1,0 +1,153 @@
+"""Reads a sweep file, and turns it into named plans. Every mistake in it is found here, before any run."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from reverie.agents.registry import find_agent
+from reverie.core.config import fields_of
+from reverie.core.errors import InputError
+from reverie.envs.source import EnvSource
+from reverie.runs.config import RunConfig
+from reverie.runs.config_file import read_config_file, with_plain_keys
+from reverie.runs.plan import Plan, env_traits, plan_new_run
+
+MAX_RUNS = 5000
+_LONGEST_NAME = 120
+_TABLES = ("grid", "variants", "search", "slurm")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    path: Path
+    out: Path
+    shared: dict[str, Any]
+    grid: dict[str, list[Any]]
+    variants: dict[str, dict[str, Any]]
+    search: dict[str, Any]
+    slurm: dict[str, Any]
+    _traits: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path, out: Path | None = None) -> "Sweep":
+        shared = read_config_file(path)
+        grid, variants, search, slurm = (
+            _table(shared.pop(name, {}), name, path, plain=name != "variants") for name in _TABLES
+        )
+        if not (grid or variants or search):
+            raise InputError(f"{path} has nothing to sweep. Add a [grid] table with a line such as seed = [1, 2, 3].")
+        for key, values in grid.items():
+            if not (isinstance(values, list) and values):
+                raise InputError(f"{key} in the [grid] of {path} must be a list of values, such as {key} = [1, 2].")
+        variants = {name: _table(table, f"variants.{name}", path) for name, table in variants.items()}
+        for key in {*grid, *search, *itertools.chain(*variants.values())}:
+            uses = (key in grid) + (key in search) + any(key in table for table in variants.values())
+            if key == "out" or uses > 1:
+                why = (
+                    "cannot vary: each run gets a folder below it"
+                    if key == "out"
+                    else "is varied in two tables. Remove one"
+                )
+                raise InputError(f"{key} in {path} {why}.")
+        named = shared.pop("out", f"runs/{path.stem}")
+        if not isinstance(named, str):
+            raise InputError(f"out in {path} must be the path of a folder, got {named!r}.")
+        sweep = cls(path, (out or Path(named)).expanduser(), shared, grid, variants, search, slurm)
+        sweep.require_at_most(1)
+        return sweep
+
+    def require_at_most(self, trials: int) -> None:
+        count = trials * max(len(self.variants), 1) * math.prod(map(len, self.grid.values()))
+        if count > MAX_RUNS:
+            raise InputError(f"{self.path} asks for {count:,} runs; the limit is {MAX_RUNS:,}. Split it, or search.")
+
+    def plans(self, prefix: str = "", chosen: dict[str, Any] | None = None) -> dict[str, Plan]:
+        """By folder name. A setting that only some of the agents have is left out for the others."""
+        cells = [
+            (variant, dict(zip(self.grid, values, strict=True)))
+            for variant in self.variants or [""]
+            for values in itertools.product(*self.grid.values())
+        ]
+        settings = [
+            _layered(self.shared, chosen or {}, self.variants.get(variant, {}), cell) for variant, cell in cells
+        ]
+        plans, label = {}, ""
+        try:
+            own = {name: _fields_of_agent(name) for name in {str(values.get("agent", "")) for values in settings}}
+            known = set().union(*own.values())
+            for (variant, cell), values in zip(cells, settings, strict=True):
+                foreign = known - own[str(values["agent"])]
+                parts = [
+                    prefix,
+                    variant,
+                    *(f"{key}={_shown(value)}" for key, value in cell.items() if key not in foreign),
+                ]
+                label = ",".join(filter(None, parts))
+                given = {"threads": 1} | {key: value for key, value in values.items() if key not in foreign}
+                agent, env = given.pop("agent"), given.pop("env", None)
+                if env is None:
+                    raise InputError('It names no env. Add a line such as env = "CartPole-v1".')
+                plans[_folder_name(label)] = plan_new_run(str(agent), env, None, given, self._cached_traits)[0]  # type: ignore[arg-type]
+        except InputError as error:
+            raise InputError(f"{self.path}{f', run {label}' if label else ''}: {error}") from None
+        return _without_repeats(plans)
+
+    def _cached_traits(self, source: EnvSource) -> dict[str, str]:
+        key = f"{source.name}{source.args}"
+        if key not in self._traits:
+            self._traits[key] = env_traits(source)
+        return self._traits[key]
+
+
+def _table(value: Any, name: str, path: Path, *, plain: bool = True) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{name} in {path} must be a table: write [{name}] on a line of its own, then its keys.")
+    if not plain:
+        return value
+    table = with_plain_keys(value, f" in [{name}] of {path}")
+    if name in ("grid", "search") and isinstance(table.get("env_args"), dict):  # env_args.size = [4, 8]
+        table |= {f"env_args.{key}": values for key, values in table.pop("env_args").items()}
+    return table
+
+
+def _layered(*layers: dict[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for key, value in itertools.chain(*(layer.items() for layer in layers)):
+        if key.startswith("env_args."):
+            key, value = "env_args", {key.partition(".")[2]: value}
+        is_joined = key == "env_args" and isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merged[key] | value if is_joined else value
+    return merged
+
+
+def _fields_of_agent(name: str) -> set[str]:
+    if not name:
+        raise InputError('It names no agent. Add a line such as agent = "ppo".')
+    return {*fields_of(find_agent(name).config_class), *fields_of(RunConfig)}
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return "x".join(map(_shown, value))
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value, default=str)
+
+
+def _folder_name(label: str) -> str:
+    """The label itself where every system can take it as a name; otherwise with a hash, so that no two collide."""
+    name = re.sub(r"[^A-Za-z0-9_=,.+-]+", "-", label).strip(".-")[:_LONGEST_NAME] or "run"
+    return name if name == label or not label else f"{name}-{hashlib.sha256(label.encode()).hexdigest()[:6]}"
+
+
+def _without_repeats(plans: dict[str, Plan]) -> dict[str, Plan]:
+    """A run counted twice would pass for two independent seeds."""
+    first_names = {plan.to_toml(): name for name, plan in reversed(plans.items())}
+    kept = set(first_names.values())
+    return {name: plan for name, plan in plans.items() if name in kept}

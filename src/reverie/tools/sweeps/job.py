@@ -1,0 +1,85 @@
+"""One run of a sweep, in a process of its own. Every engine starts it like this, so none can change a result."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from reverie.core.errors import ReverieError, describe
+from reverie.runs.config import RESUME_FIELDS
+from reverie.runs.config_file import read_config_file
+from reverie.runs.files import FORMAT_VERSION, write_atomically
+
+NOTES = ".sweep"
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+_NOT_INHERITED = ("WORLD_SIZE", "RANK")
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    plugins: tuple[str, ...] = ()
+
+    def note(self, suffix: str) -> Path:
+        """Its settings (toml), its output (log) or its outcome (json)."""
+        return self.folder.parent / NOTES / f"{self.folder.name}.{suffix}"
+
+    def outcome(self) -> dict[str, object]:
+        """Empty until it has ended by itself."""
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads(self.note("json").read_bytes()))
+        return {}
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        names = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        if read_config_file(self.note("toml")).get("threads") == 1:
+            names |= _ONE_THREAD
+        with self.note("log").open("ab") as log:
+            words = [sys.executable, "-m", __spec__.name, str(self.folder), *self.plugins]
+            return subprocess.Popen(
+                words, stdin=subprocess.PIPE, stdout=log, stderr=log, env=names, start_new_session=True
+            )
+
+
+def _stop_with_the_parent() -> None:
+    os.read(0, 1)  # returns when the parent has ended, however it ended
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _run(job: Job) -> bool:
+    from reverie.core.console import Console
+    from reverie.runners.hooks import Callbacks
+    from reverie.runners.launch import resume_run, start_run
+    from reverie.runners.plugins import load_plugin
+    from reverie.runs.folder import RunFolder
+
+    for plugin in job.plugins:
+        load_plugin(plugin)
+    folder, settings = RunFolder(job.folder), job.note("toml")
+    if not folder.config.exists():
+        return start_run(None, None, settings, {"out": job.folder}, Console(), Callbacks()).finished
+    wanted = {"time_limit": None, "stop_at_return": None} | read_config_file(settings)
+    changes = {name: wanted[name] for name in RESUME_FIELDS if name in wanted}
+    return resume_run(folder, None, changes, Console(), Callbacks()).finished
+
+
+def main() -> None:
+    if hasattr(signal, "SIGUSR2"):  # Slurm's warning of pre-emption, which the parent acts on
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    threading.Thread(target=_stop_with_the_parent, daemon=True).start()
+    job = Job(Path(sys.argv[1]), tuple(sys.argv[2:]))
+    try:
+        problem = "" if _run(job) else "It reached its time limit."
+    except Exception as error:
+        problem = str(error) if isinstance(error, ReverieError) else f"Unexpected {describe(error)}."
+        print(f"Error: {problem}", file=sys.stderr)
+    write_atomically(job.note("json"), json.dumps({"format_version": FORMAT_VERSION, "problem": problem}).encode())
+
+
+if __name__ == "__main__":
+    main()

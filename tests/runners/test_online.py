@@ -1,0 +1,184 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import SMALL, cli, suited, train, weights
+from toy_envs import Constant, Habits, Sampled, Toy
+
+import reverie
+
+every_agent = pytest.mark.parametrize("agent", SMALL)
+BLANK = np.zeros(2, np.float32)
+
+
+def settings_for(agent):
+    return SMALL[agent] | {"preset": "vector", "seed": 3} | ({} if agent == "storm" else {"frame_stack": 2})
+
+
+def new_learner(agent, env, **settings):
+    return reverie.online(
+        agent, env.observation_space, env.action_space, **settings_for(agent) | {"steps": 240} | settings
+    )
+
+
+def drive(learner, env, steps, observation=None):
+    diagnostics = []
+    for _ in range(steps):
+        if observation is None:
+            observation, _ = env.reset(seed=learner.episode_seed())
+        action = learner.act(observation)
+        observation, reward, terminated, truncated, _ = env.step(action)
+        learner.inspect(observation)  # which must change nothing, like naming the action that it chose
+        diagnostics.append(learner.observe(reward, observation, terminated, truncated, action=action))
+        observation = None if terminated or truncated else observation
+    return observation, diagnostics
+
+
+@every_agent
+def test_it_ends_with_the_weights_of_train_even_if_saved_and_loaded_in_mid_episode(agent):
+    env = gym.make(suited(agent)[0])
+    run = train(suited(agent)[0], "trained", agent, steps=240, num_envs=1, **settings_for(agent))
+    learner = new_learner(agent, env)
+    observation, diagnostics = drive(learner, env, 131)
+    assert 0 < sum(map(bool, diagnostics)) < 131
+    assert any("loss" in name for name in next(filter(None, diagnostics)))
+    learner = reverie.Learner.load(learner.save("stepped"))
+    drive(learner, env, 109, observation)
+    assert weights(learner.save("stepped")) == weights(run)
+    assert reverie.Learner.load("stepped").steps == 240
+
+
+def test_it_takes_the_fast_path():
+    assert new_learner("ppo", Toy())._agent.path == "compiled path"
+
+
+@every_agent
+def test_a_frozen_learner_acts_like_its_loaded_policy_and_learns_nothing(agent):
+    env = Toy(**suited(agent)[1])
+    learner = new_learner(agent, env)
+    drive(learner, env, 70)
+    learner.freeze()
+    learner.reset()
+    policy = reverie.load(learner.save("before"))
+    for observation in np.random.default_rng(0).uniform(-1, 1, (50, 2)):
+        assert np.array_equal(learner.act(observation), policy(observation))
+        assert learner.observe(1.0, observation, False, False) == {}
+    assert weights(learner.save("after")) == weights("before")
+    assert reverie.Learner.load("after").frozen
+    learner.unfreeze()
+    learner.reset()
+    assert any(drive(learner, env, 40)[1])
+
+
+@pytest.mark.parametrize("after_act", [False, True])
+@every_agent
+def test_a_reset_counts_as_a_truncation(agent, after_act):
+    learners = [new_learner(agent, Toy(**suited(agent)[1])) for _ in range(2)]
+    frames = np.random.default_rng(0).uniform(-1, 1, (21, 6, 2))
+    for is_told, learner in enumerate(learners):
+        for episode in frames[: 3 if after_act else 21]:
+            for t in range(5):
+                learner.act(episode[t])
+                learner.observe(1.0, episode[t + 1], False, bool(is_told) and t == 4)
+            if not is_told:
+                if after_act:
+                    learner.act(episode[5])
+                learner.reset()
+    cut, told = (learner._agent for learner in learners)
+    if agent == "ppo":
+        ends = told.rollout.truncated
+        assert np.array_equal(cut.rollout.truncated, ends)
+        np.testing.assert_allclose(cut.rollout.final_values[ends], told.rollout.final_values[ends], atol=1e-6)
+    else:
+        assert np.array_equal(cut.replay.arrays["endings"], told.replay.arrays["endings"])
+        assert np.array_equal(cut.replay.tree > 0, told.replay.tree > 0)
+
+
+@pytest.mark.parametrize("agent", ["rainbow", "cqn", "storm"])
+def test_the_executed_action_is_the_one_stored(agent):
+    env = Toy(**suited(agent)[1])
+    learner, (executed, stored) = new_learner(agent, env), (([1.5], 0.5) if agent == "cqn" else (1, 1))
+    for _ in range(30):
+        learner.act(BLANK)
+        learner.observe(0.0, BLANK, False, False, action=executed)
+    assert learner._agent.replay.arrays["actions"][:30, 0].tolist() == [stored] * 30
+
+
+@pytest.mark.parametrize("continuous", [False, True])
+def test_ppo_learns_from_forced_trials_alone(continuous):
+    learner = new_learner("ppo", Toy(continuous), learning_rate=0.01, steps=640, distribution="tanh")
+    options = ([-3.0], [3.0]) if continuous else (0, 1)
+    for trial in range(640):
+        learner.act(BLANK)
+        learner.observe(float(trial % 2), BLANK, True, False, action=options[trial % 2])
+    learner.freeze()
+    assert learner.act(BLANK) > 2 if continuous else learner.inspect(BLANK).probabilities[1] > 0.9
+
+
+def test_wrong_calls_are_refused_and_change_nothing():
+    learner = new_learner("ppo", Toy())
+    with pytest.raises(reverie.InputError, match=r"Call act\(observation\) first"):
+        learner.observe(0.0, BLANK, False, False)
+    with pytest.raises(reverie.InputError, match="has shape"):
+        learner.act([0.0])
+    learner.act(BLANK)
+    for call, message in [
+        (lambda: learner.act(BLANK), "between act"),
+        (lambda: learner.save("saved"), "between act"),
+        (learner.freeze, "between act"),
+        (lambda: learner.observe(BLANK, 0.0, False, False), "must be one number"),
+        (lambda: learner.observe(0.0, [0, np.nan], False, False), "NaN"),
+        (lambda: learner.observe(0.0, BLANK, False, False, action=2), "action space"),
+        (lambda: new_learner("ppo", Toy(), num_envs=4), "is for train"),
+        (lambda: new_learner("cqn", Toy()), "continuous"),
+    ]:
+        with pytest.raises(reverie.InputError, match=message):
+            call()
+    learner.observe(0.0, BLANK, False, False)
+    assert learner.steps == 1
+
+
+def test_a_saved_learner_and_a_run_are_told_apart(capsys):
+    learner = new_learner("ppo", gym.make("CartPole-v1"))
+    learner.save("learner")
+    assert "Learner.load" in cli(capsys, "resume", "learner")[2]
+    assert cli(capsys, "evaluate", "learner", "--env", "CartPole-v1")[0] == 0
+    run = train(Constant, "run")
+    for call, message in [(learner.save, "already holds a run"), (reverie.Learner.load, "reverie.resume")]:
+        with pytest.raises(reverie.InputError, match=message):
+            call(run)
+
+
+@every_agent
+def test_inspecting_a_batch_equals_inspecting_each(agent):
+    env = Sampled(Habits.observation_space, Toy(**suited(agent)[1]).action_space)
+    learner = new_learner(agent, env)
+    drive(learner, env, 100)
+    rows = [env.reset(seed=seed)[0] for seed in range(300)]
+    nest = {"arm.joint/angles": np.stack([row["arm.joint/angles"] for row in rows])}
+    nest["arm"] = {"joint/angles": [row["arm"]["joint/angles"] for row in rows]}
+    for seen in (learner.inspect(rows), learner.inspect(nest)):
+        for name, value in vars(learner.inspect(rows[299])).items():
+            if value is not None:
+                np.testing.assert_allclose(
+                    value, getattr(seen, name) if name == "support" else getattr(seen, name)[299], rtol=1e-3, atol=1e-4
+                )
+    if seen.q_values is not None:
+        np.testing.assert_allclose(seen.return_probabilities @ seen.support, seen.q_values, rtol=1e-3, atol=1e-3)
+    assert (seen.return_probabilities is None) == (agent == "ppo")
+
+
+def test_a_tuple_is_not_mistaken_for_a_batch():
+    learner = reverie.online("ppo", spaces.Tuple([spaces.Discrete(3), spaces.Discrete(3)]), spaces.Discrete(2))
+    assert isinstance(learner.inspect((1, 2)).value, float)
+    assert np.allclose(learner.inspect([(1, 2), (0, 0)]).hidden[0], learner.inspect((1, 2)).hidden, atol=1e-6)
+
+
+def test_the_maze_example_draws_its_picture():
+    pytest.importorskip("minigrid"), pytest.importorskip("matplotlib")
+    subprocess.run([sys.executable, Path(__file__).parents[2] / "examples/maze.py", "--steps", "600"], check=True)
+    assert Path("maze.png").stat().st_size > 10_000

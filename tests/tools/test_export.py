@@ -1,0 +1,90 @@
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import SMALL, cli, suited, train
+from toy_envs import Aim, Sampled, Toy
+
+import reverie
+from reverie.tools.export.graph import DeployedPolicy
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+runtime = pytest.importorskip("onnxruntime")
+EXAMPLE = Path(__file__).parents[2] / "examples/run_onnx.py"
+EVERY_KIND = spaces.Dict(
+    camera=spaces.Box(0, 255, (40, 44, 3), np.uint8),
+    grid=spaces.MultiBinary((2, 6, 6)),
+    arm=spaces.Dict(joints=spaces.Box(-1, 1, (3,), np.float64), mode=spaces.Discrete(3, start=-1)),
+    pair=spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.Text(4)]),
+)
+ACTIONS = {
+    "ppo": Aim.action_space,
+    "rainbow": spaces.MultiDiscrete([2, 3], start=[5, -1]),
+    "cqn": spaces.Box(np.array([0.1, -3]), np.array([0.7, 5]), dtype=np.float64),
+    "storm": Aim.action_space,
+}
+SETTINGS = {
+    "ppo": {"frame_stack": 2, "distribution": "tanh"},
+    "rainbow": {"frame_stack": 3, "image_encoder": "impala", "impala_width": 1, "impala_pooling": 3},
+    "cqn": {"frame_stack": 2},
+    "storm": {},
+}
+
+
+@pytest.mark.parametrize("agent", SMALL)
+def test_an_export_acts_like_its_policy_on_every_kind_of_space(agent):
+    env = Sampled(EVERY_KIND, ACTIONS[agent])
+    run = train(lambda: Sampled(EVERY_KIND, ACTIONS[agent]), "run", agent, steps=96, **SETTINGS[agent])
+    controller = runpy.run_path(str(EXAMPLE))["Controller"](str(reverie.export(run, out="policy.onnx", quiet=True)))
+    policy = reverie.load(run)
+    for seed in range(6):
+        seen, _ = env.reset(seed=seed)
+        outputs = controller(
+            {
+                "observation.camera": seen["camera"][None],
+                "observation.grid": seen["grid"][None],
+                "observation.arm.joints": seen["arm"]["joints"][None].astype(np.float32),
+                "observation.arm.mode": np.array([seen["arm"]["mode"]]),
+                "observation.pair.0": seen["pair"][0][None],
+            }
+        )
+        action = policy(seen)
+        expected = (
+            {f"action.{key}": part for key, part in action.items()} if isinstance(action, dict) else {"action": action}
+        )
+        assert outputs.keys() == expected.keys()
+        for name, part in expected.items():
+            np.testing.assert_allclose(outputs[name][0], part, atol=1e-4)
+    assert os.fsencode(Path(reverie.__file__).parent) not in Path("policy.onnx").read_bytes()
+
+
+def test_a_plain_policy_has_one_input_and_one_output_for_any_batch(capsys):
+    run = train(suited("cqn")[0], "run", "ppo")
+    status, printed, errors = cli(capsys, "export", run.path, "--out", "models/policy.onnx")
+    assert (status, errors) == (0, "")
+    assert "input observation: float [batch, 3]\n  output action: float [batch, 1]" in printed
+    observations = np.random.default_rng(0).normal(size=(37, 3)).astype(np.float32)
+    (actions,) = runtime.InferenceSession("models/policy.onnx").run(["action"], {"observation": observations})
+    np.testing.assert_allclose(actions, list(map(reverie.load(run), observations)), atol=1e-5)
+    assert all(map(gym.make("Pendulum-v1").action_space.contains, actions))
+    alone = "import runpy, sys; sys.modules.update(torch=None, reverie=None); "
+    alone += "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    assert (
+        subprocess.check_output([sys.executable, "-c", alone, EXAMPLE, "models/policy.onnx"], text=True).count("action")
+        == 3
+    )
+
+
+def test_an_export_that_differs_is_not_written(monkeypatch, capsys):
+    run = train(Toy, "run")
+    monkeypatch.setattr(DeployedPolicy, "_actions", lambda self, rows: [1 - rows[:, 0].long()])
+    status, _, errors = cli(capsys, "export", run.path, "--out", "policy.onnx")
+    assert (status, Path("policy.onnx").exists()) == (1, False)
+    assert "matched only 0 of" in errors
+    assert cli(capsys, "export", run.path, "--out", run.path / "policy.safetensors")[0] == 2
