@@ -10,9 +10,9 @@ from gymnasium import spaces
 from reverie.core.errors import import_extra
 from reverie.core.spaces import Leaf, Space
 from reverie.core.spaces import Path as FieldPath
+from reverie.data.fields import stored_name
 from reverie.data.fit import Episode
-from reverie.data.read import FORMAT_KEY, FORMAT_VERSION, stored_name
-from reverie.envs.spaces import EnvInfo
+from reverie.data.minari import FORMAT_KEY, FORMAT_VERSION
 
 
 def require_writer() -> None:
@@ -21,13 +21,14 @@ def require_writer() -> None:
 
 
 class DatasetWriter:
-    def __init__(self, folder: Path, info: EnvInfo, origin: str) -> None:
+    def __init__(self, folder: Path, observation_space: Space, action_space: Space, origin: str) -> None:
         import minari
         from minari.dataset.minari_storage import MinariStorage
 
-        self._info = info
+        self._observation_space = observation_space
+        self._action_space = action_space
         folder.mkdir(parents=True, exist_ok=True)
-        both = _gymnasium_space(info.observation_space), _gymnasium_space(info.action_space)
+        both = _gymnasium_space(observation_space), _gymnasium_space(action_space)
         # Minari cannot measure a dataset at a relative path.
         self._storage = MinariStorage.new(folder.resolve() / "data", *both, jpeg_encoding=False)
         name = re.sub(r"[^\w-]+", "-", folder.name)
@@ -46,8 +47,8 @@ class DatasetWriter:
         is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
         buffer = EpisodeBuffer(
             seed=seed,
-            observations=_nested(self._info.observation_space, episode.observations),
-            actions=_nested(self._info.action_space, episode.actions),
+            observations=_nested(self._observation_space, episode.observations),
+            actions=_nested(self._action_space, episode.actions),
             rewards=episode.rewards.tolist(),
             terminations=(is_last & episode.terminated).tolist(),
             truncations=(is_last & (not episode.terminated)).tolist(),

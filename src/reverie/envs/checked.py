@@ -9,7 +9,7 @@ import numpy as np
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import describe
 from reverie.core.observations import BadObservation, ObservationLayout, Observations
-from reverie.envs.atari import LIFE_LOST, NativeAtari
+from reverie.envs.families.atari import LIFE_LOST, NativeAtari
 from reverie.envs.snapshot import Snapshot, Snapshotter
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import describe_env

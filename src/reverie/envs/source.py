@@ -17,8 +17,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from reverie.core.errors import InputError, ReverieError, describe, suggest
-from reverie.envs.families import Family, family_of, register_family_of
-from reverie.envs.plain import make_plain
+from reverie.envs.families.known import Family, family_of, register_family_of
+from reverie.envs.families.plain import make_plain
 
 EnvLike = str | Callable[..., Any]
 

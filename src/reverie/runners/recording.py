@@ -53,7 +53,9 @@ def record_episodes(
                 ) from error
             if success or not successes_only:
                 with writing(out):
-                    writer = writer or DatasetWriter(out, env.info, f"{origin} on {source.name} {source.args}")
+                    if writer is None:
+                        description = f"{origin} on {source.name} {source.args}"
+                        writer = DatasetWriter(out, env.info.observation_space, env.info.action_space, description)
                     writer.add(episode, episode_seed)
                 returns.append(episode.rewards.sum())
                 successes += success

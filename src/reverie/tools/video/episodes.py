@@ -13,8 +13,8 @@ from reverie.core.console import Console
 from reverie.core.errors import InputError, describe
 from reverie.core.observations import VECTOR, Observations
 from reverie.envs.checked import CheckedEnv
+from reverie.envs.families.rendering import draw_without_a_display
 from reverie.envs.pool import EnvPool
-from reverie.envs.rendering import draw_without_a_display
 from reverie.envs.source import EnvSource
 from reverie.nn.encoders import Tensors, to_tensors
 from reverie.runners.evaluation import Evaluation, play_episodes

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from reverie.core.errors import InputError
-from reverie.envs.rendering import Cameras
+from reverie.envs.families.rendering import Cameras
 
 META_WORLD_TIME_LIMIT = 200
 VIDEO_SIZE = 384

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from reverie.core.errors import InputError
-from reverie.envs.plain import make_plain
+from reverie.envs.families.plain import make_plain
 
 LIFE_LOST = "life_lost"
 _NATIVE_ARGS = {"game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}

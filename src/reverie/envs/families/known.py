@@ -12,10 +12,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from reverie.core.errors import import_extra
-from reverie.envs import atari
-from reverie.envs.plain import make_plain
-from reverie.envs.rendering import choose_backend
-from reverie.envs.robots import adapt_dm_control, register_meta_world
+from reverie.envs.families import atari
+from reverie.envs.families.plain import make_plain
+from reverie.envs.families.rendering import choose_backend
+from reverie.envs.families.robots import adapt_dm_control, register_meta_world
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ FAMILIES = (
     ),
     Family(
         "metaworld",
-        "reverie.envs.robots",
+        "reverie.envs.families.robots",
         ("metaworld",),
         ids="meta-?world/",
         prepare=choose_backend,
