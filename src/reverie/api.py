@@ -1,15 +1,19 @@
 """The functions that `import reverie` offers."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from reverie.agents.protocol import PolicyModule
+from reverie.agents.registry import AgentLike, find_stored_agent
 from reverie.core.config import Field, Rule, coerce, fields_of
 from reverie.core.console import Console
 from reverie.core.errors import InputError
+from reverie.core.user_code import find_function
 from reverie.envs.pool import EnvPool
-from reverie.envs.source import EnvLike, EnvSource, find_env, find_function
+from reverie.envs.source import EnvLike, EnvSource, find_env
 from reverie.runners.evaluation import Evaluation, play_episodes
 from reverie.runners.hooks import Callback, Callbacks
 from reverie.runners.launch import Run, resume_run, start_run
@@ -19,11 +23,12 @@ from reverie.runners.recording import EXPERT, record_episodes
 from reverie.runners.stepwise import Learner
 from reverie.runs.config import RunConfig
 from reverie.runs.folder import RunFolder
+from reverie.runs.plan import load_policy_of_run
 from reverie.runs.policy_file import load_policy
 from reverie.tools.export.onnx_file import export_policy
 from reverie.tools.sweeps.driver import SweepResult, run_sweep
 from reverie.tools.sweeps.file import Sweep
-from reverie.tools.video.episodes import MAX_DREAM_STEPS, film_dream, film_episodes
+from reverie.tools.video.episodes import MAX_DREAM_STEPS, write_dream_video, write_episodes_video
 
 __all__ = [
     "Learner",
@@ -45,7 +50,7 @@ PathLike = str | os.PathLike[str]
 
 
 def train(
-    agent: str | None = None,
+    agent: AgentLike | None = None,
     env: EnvLike | None = None,
     *,
     out: PathLike | None = None,
@@ -58,6 +63,7 @@ def train(
 ) -> Run:
     """Trains `agent` on `env`: an id, `module:Id-v0`, `file.py:factory`, or a function that makes one.
 
+    `agent` is a name such as "ppo", a subclass of a stock agent, or such a class as `file.py:Class`.
     `settings` are the flags of `reverie train AGENT --help`, such as `steps=50_000` or `gamma=0.9`.
     They override the `config` file, which overrides the `preset`. The file may name the agent and env.
     `on_metrics` and `on_evaluation` are given each row of those logs as a dict, and return True to stop early.
@@ -93,7 +99,7 @@ def resume(
 
 
 def online(
-    agent: str, observation_space: Any, action_space: Any, *, preset: str | None = None, **settings: Any
+    agent: AgentLike, observation_space: Any, action_space: Any, *, preset: str | None = None, **settings: Any
 ) -> Learner:
     """An agent for a loop of your own. `settings` are its fields, `seed`, and `steps`, the length of its schedules.
 
@@ -104,7 +110,7 @@ def online(
 
 def load(run: PathLike, *, best: bool = False, seed: int | None = None) -> Policy:
     """The latest or the best policy of a run folder, or a policy file. `seed` is for sampled actions."""
-    return Policy(load_policy(_policy_path(run, best)), seed)
+    return Policy(_load_module(run, best), seed)
 
 
 def make_env(run: PathLike, **env_args: Any) -> Any:
@@ -123,19 +129,19 @@ def evaluate(
     env_args: dict[str, Any] | None = None,
     video: PathLike | None = None,
 ) -> Evaluation:
-    """Plays greedy episodes, and films them if `video` names an .mp4 or .gif file.
+    """Plays greedy episodes, and writes a video of them if `video` names an .mp4 or .gif file.
 
     The result has `mean_return`, `returns`, `lengths` and `success_rate`.
     """
     episodes, seed, cap = _episode_options(episodes, seed, max_episode_steps)
     folder = RunFolder(run)
-    settings = folder.read_plan().run
-    policy = load_policy(_policy_path(run, best))
+    settings = folder.read_outline().run
+    policy = _load_module(run, best)
     source = _source(folder, env, env_args or {})
     options: dict[str, Any] = {"episodes": episodes, "seed": seed, "max_steps": cap or settings.eval_max_steps}
     with fixed_arithmetic(min(settings.threads or 1, pick_threads(policy.observation_layout))):
         if video is not None:
-            return film_episodes(policy, source, Path(video).expanduser(), Console(), **options)
+            return write_episodes_video(policy, source, Path(video).expanduser(), Console(), **options)
         with EnvPool(source, min(episodes, settings.num_envs), workers=settings.workers) as pool:
             return play_episodes(policy, pool, **options)
 
@@ -151,7 +157,7 @@ def dream(
     env: EnvLike | None = None,
     quiet: bool = False,
 ) -> Path:
-    """Films up to `steps` steps of a STORM policy's episode, beside its model's prediction of them from the actions.
+    """Writes a video of up to `steps` steps of a STORM episode, beside its model's prediction from the actions.
 
     The model is shown the truth every `horizon` steps: by default, the length of the rollouts that it trained on.
     """
@@ -160,15 +166,15 @@ def dream(
         "steps": coerce(Field("steps", int, 200, Rule("", low=1, high=MAX_DREAM_STEPS)), steps),
         "horizon": coerce(Field("horizon", int, None, Rule("", low=1)), horizon),
     }
-    policy, path = load_policy(_policy_path(run, best)), Path(out).expanduser()
+    policy, path = _load_module(run, best), Path(out).expanduser()
     with fixed_arithmetic(pick_threads(policy.observation_layout)):
-        film_dream(policy, _source(RunFolder(run), env, {}), path, Console(quiet=quiet), **options)
+        write_dream_video(policy, _source(RunFolder(run), env, {}), path, Console(quiet=quiet), **options)
     return path
 
 
 def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = False) -> Path:
     """Writes a run's greedy policy as an ONNX model, after checking it against the original."""
-    policy, path = load_policy(_policy_path(run, best)), Path(out).expanduser()
+    policy, path = _load_module(run, best), Path(out).expanduser()
     with fixed_arithmetic(1):
         Console(quiet=quiet).say(export_policy(policy, path))
     return path
@@ -242,15 +248,29 @@ def _episode_options(episodes: Any, seed: Any, max_episode_steps: Any) -> tuple[
 
 
 def _source(folder: RunFolder, env: EnvLike | None, env_args: dict[str, Any]) -> EnvSource:
-    plan = folder.read_plan()
-    return find_env(plan.env_name if env is None else env, plan.run.env_args | env_args)
+    """The run's environment, or `env` in its place."""
+    outline = folder.read_outline()
+    wanted = outline.env_name if env is None else env
+    args = outline.run.env_args | env_args
+    try:
+        return find_env(wanted, args)
+    except InputError:
+        # The file of the run's subclass may be the one that registers the environment's id.
+        if ":" not in outline.agent_name or ":" in str(wanted):
+            raise
+        with contextlib.suppress(InputError):
+            find_stored_agent(outline.agent_name)
+    return find_env(wanted, args)
 
 
-def _policy_path(run: PathLike, best: bool) -> Path:
+def _load_module(run: PathLike, best: bool) -> PolicyModule:
+    """The policy in a policy file, or a run folder's latest or best one."""
     folder = RunFolder(run)
-    path = folder.path if folder.path.is_file() else folder.best_policy if best else folder.policy
+    if folder.path.is_file():
+        return load_policy(folder.path)
+    path = folder.best_policy if best else folder.policy
     if path.is_file():
-        return path
+        return load_policy_of_run(folder.path, path)
     folder.require_run()
     if best:
         raise InputError(f"{folder.path} has no best policy, as it was never evaluated. Use its latest one.")

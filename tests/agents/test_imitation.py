@@ -128,7 +128,7 @@ def test_cloning_fits_the_action_as_executed_and_sets_the_spread(settings):
 
 
 def test_cloning_then_gail_resume_exactly_from_any_checkpoint_without_the_file(monkeypatch):
-    monkeypatch.setattr("reverie.runners.synchronous.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("reverie.runners.checkpointing.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr("reverie.runs.checkpoints.KEPT", 100)
     settings = {
         "bc_epochs": 3,

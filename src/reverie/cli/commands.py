@@ -1,6 +1,7 @@
 """One function for each command. Each imports what it needs only after its flags have been read."""
 
 import contextlib
+import inspect
 import json
 import statistics
 import sys
@@ -11,13 +12,14 @@ import reverie
 from reverie.agents.registry import AGENTS, AgentKind, find_agent
 from reverie.cli.flags import Parser
 from reverie.core.config import Field, Rule, coerce, fields_of
-from reverie.runs.config import RESUME_FIELDS, RunConfig
+from reverie.runs.config import RESUME_FIELDS, RunConfig, agent_fields
 from reverie.runs.config_file import read_config_file
 
 _RUN_FIELDS = fields_of(RunConfig)
 _ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:factory."
 _MOVED_ENV_HELP = "Stands in for the run's own environment, if that has moved or has no name."
 _BEST_HELP = "Use the best evaluated policy, not the latest."
+_FLAGS_WITH_TEXT = ("--out", "--preset", "--config", "--demos", "--init-from", "--env-arg", "--wandb")
 _QUIET_HELP = "Print only warnings and errors."
 
 
@@ -26,11 +28,13 @@ def train(words: Sequence[str]) -> None:
     kind = _agent_named_in(words)
     parser = Parser(
         f"reverie train {kind.name}" if kind else "reverie train",
-        kind.config_class.__doc__ if kind else f"{train.__doc__} For an agent's flags: reverie train AGENT --help",
+        _description_of(kind) if kind else f"{train.__doc__} For an agent's flags: reverie train AGENT --help",
         usage="reverie train AGENT ENV [flags]",
         epilog="Defaults are in brackets. A preset overrides them, then the config file, then flags.",
     )
-    parser.add_argument("agent", nargs="?", metavar="AGENT", help=f"One of: {', '.join(AGENTS)}.")
+    parser.add_argument(
+        "agent", nargs="?", metavar="AGENT", help=f"One of: {', '.join(AGENTS)}; or a subclass, as file.py:Class."
+    )
     parser.add_argument("env", nargs="?", metavar="ENV", help=_ENV_HELP)
     parser.add_argument("--out", metavar="DIR", help="A new folder for the run. By default, one under runs/.")
     parser.add_argument("--preset", metavar="NAME", help="By default, one is picked for the environment.")
@@ -38,19 +42,25 @@ def train(words: Sequence[str]) -> None:
     parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     parser.add_fields("run", _RUN_FIELDS.values())
     if kind:
-        own, fields = vars(kind.config_class)["__annotations__"], fields_of(kind.config_class).values()
-        parser.add_fields(kind.name, sorted(fields, key=lambda field: field.name not in own))
+        own = inspect.get_annotations(kind.config_class) | inspect.get_annotations(kind.base.config_class)
+        parser.add_fields(kind.label, sorted(agent_fields(kind).values(), key=lambda field: field.name not in own))
     options = parser.read(words)
     reverie.train(**options)
 
 
+def _description_of(kind: AgentKind) -> str | None:
+    own = kind.agent_class().__doc__ if kind.base is not kind else None
+    return own or kind.base.config_class.__doc__
+
+
 def _agent_named_in(words: Sequence[str]) -> AgentKind | None:
-    """Which flags exist depends on the agent, so it is found before they are parsed."""
+    """Finds the agent before the flags are parsed, because it decides which flags exist."""
     if words and not words[0].startswith("-"):
         return find_agent(words[0])
     split = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
     for before, word in zip(["", *split], split, strict=False):
-        if word.lower() in AGENTS and before not in ("--out", "--preset", "--config"):
+        is_class = ":" in word and word.rpartition(":")[2].isidentifier()
+        if (word.lower() in AGENTS or is_class) and before.lower().replace("_", "-") not in _FLAGS_WITH_TEXT:
             return find_agent(word)
     if "--config" in split[:-1]:
         name = read_config_file(Path(split[split.index("--config") + 1])).get("agent")
@@ -75,7 +85,7 @@ def evaluate(words: Sequence[str]) -> None:
     parser.add_argument("run", metavar="DIR", help="The run folder.")
     _add_episode_flags(parser)
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.add_argument("--video", metavar="FILE", help="Film the episodes, as .mp4 or .gif.")
+    parser.add_argument("--video", metavar="FILE", help="Write a video of the episodes, as .mp4 or .gif.")
     parser.add_argument("--env", metavar="ENV", help=_MOVED_ENV_HELP)
     options = parser.read(words)
     as_json = options.pop("json", False)
@@ -93,11 +103,11 @@ def evaluate(words: Sequence[str]) -> None:
 
 
 def dream(words: Sequence[str]) -> None:
-    """Film a STORM run's episode beside its world model's prediction."""
+    """Make a video of a STORM episode beside its world model's prediction."""
     parser = Parser("reverie dream", dream.__doc__)
     parser.add_argument("run", metavar="DIR", help="The run folder.")
     parser.add_argument("--out", metavar="FILE", required=True, help="An .mp4 or .gif file.")
-    parser.add_argument("--steps", metavar="N", help="The most steps to film. [200]")
+    parser.add_argument("--steps", metavar="N", help="The most steps to show. [200]")
     parser.add_argument(
         "--horizon", metavar="N", help="Steps predicted between looks at the truth. By default the run's."
     )
@@ -207,7 +217,7 @@ def presets(words: Sequence[str]) -> None:
         print(tomli_w.dumps(kinds[0].preset(options["name"]).values), end="")
         return
     for kind in kinds:
-        print(kind.name)
+        print(kind.label)
         for preset in kind.presets().values():
             print(f"  {preset.name:<20}{preset.description}")
 

@@ -90,8 +90,17 @@ def _read_fields(config_class: type) -> dict[str, Field]:
         if isinstance(kind, types.UnionType):
             kind = typing.get_args(kind)[0]
         default = {} if field.default is dataclasses.MISSING else field.default
-        found[field.name] = Field(field.name, kind, default, field.metadata["rule"])
+        found[field.name] = Field(field.name, kind, default, _rule_of(config_class, field.name))
     return found
+
+
+def _rule_of(config_class: type, name: str) -> Rule:
+    """A field's rule. A subclass that only changes the default keeps its parent's, and a plain field has no limits."""
+    for each in config_class.__mro__:
+        field = vars(each).get("__dataclass_fields__", {}).get(name)
+        if field and "rule" in field.metadata:
+            return field.metadata["rule"]
+    return Rule("")
 
 
 @dataclass(frozen=True, kw_only=True)

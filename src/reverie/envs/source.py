@@ -1,22 +1,15 @@
 """From what the user wrote (an id, `module:Id-v0`, `file.py:factory` or a function) to environments."""
 
-import hashlib
-import importlib
-import importlib.util
-import re
-import sys
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from reverie.core.errors import InputError, ReverieError, describe, suggest
+from reverie.core.user_code import UNNAMED, absolute_name, import_code, importable_name, no_such_function
 from reverie.envs.families.known import Family, family_of, register_family_of
 from reverie.envs.families.plain import make_plain
 
@@ -24,7 +17,6 @@ EnvLike = str | Callable[..., Any]
 
 # Functions that no other process could import, such as lambdas, by the name that their runs store.
 _unnamed_factories: dict[str, Callable[..., Any]] = {}
-_UNNAMED = "<python>:"
 NO_ENV = "<online>"  # what a step-by-step learner's folder stores
 
 
@@ -77,37 +69,16 @@ def find_env(env: EnvLike, args: dict[str, Any] | None = None) -> EnvSource:
             "This folder holds a step-by-step learner, which has no environment. To go on learning, use "
             "reverie.Learner.load; to evaluate it, name one with --env."
         )
-    if env.startswith(_UNNAMED):
+    if env.startswith(UNNAMED):
         if env not in _unnamed_factories:
             raise InputError(
                 "This run's environment came from a Python function that cannot be found by name. "
                 "Give it again: env=your_function in Python, or --env file.py:function."
             )
         return EnvSource(env, args, factory=_unnamed_factories[env])
-    where, _, name = env.rpartition(":")
-    if where.endswith(".py"):
-        env = f"{Path(where).expanduser().resolve()}:{name}"
+    env = absolute_name(env)
     found = _find(env)
     return EnvSource(env, args, spec=found if isinstance(found, EnvSpec) else None)
-
-
-def import_code(where: str) -> ModuleType:
-    """`file.py`, or a module's name."""
-    return _import_file(Path(where).expanduser().resolve()) if where.endswith(".py") else _import_module(where)
-
-
-def find_function(name: str) -> Callable[..., Any]:
-    """The function that `file.py:function` or `module:function` names."""
-    where, _, function = name.rpartition(":")
-    module = import_code(where)
-    if not callable(getattr(module, function, None)):
-        raise _no_such_function(module, where, function)
-    return getattr(module, function)
-
-
-def _no_such_function(module: ModuleType, where: str, name: str) -> InputError:
-    functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-    return InputError(f"{where} has no function or class '{name}'.{suggest(name, functions)}")
 
 
 def _find(env: str) -> Any:
@@ -117,12 +88,12 @@ def _find(env: str) -> Any:
         raise InputError(f"Name the function in {env} that makes the environment: {env}:make_env")
     if not where:
         return _find_spec(name)
-    module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
+    module = import_code(where, if_missing="If a run's file has moved, pass --env FILE.py:NAME.")
     if callable(getattr(module, name, None)):
         return getattr(module, name)
     if name in gym.registry or not name.isidentifier():
         return _find_spec(name)
-    raise _no_such_function(module, where, name)
+    raise no_such_function(module, where, name)
 
 
 def _find_spec(env_id: str) -> EnvSpec:
@@ -137,57 +108,11 @@ def _find_spec(env_id: str) -> EnvSpec:
     raise InputError(f"Unknown environment '{env_id}'.{hint} For your own, write module:Id-v0 or file.py:factory.")
 
 
-def _import_module(name: str) -> ModuleType:
-    # `python -m reverie` looks in the current folder; the `reverie` script should too.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        return importlib.import_module(name)
-    except Exception as error:
-        raise InputError(f"Could not import the module '{name}': {describe(error)}") from error
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        hint = suggest(path.name, [other.name for other in path.parent.glob("*.py")])
-        raise InputError(f"There is no file {path}.{hint} If a run's file has moved, pass --env FILE.py:NAME.")
-    # A file that is already running, the user's script above all, must not run a second time.
-    name = "_reverie_env_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
-    for candidate in (name, path.stem, "__main__"):
-        module = sys.modules.get(candidate)
-        if module and _file_of(module) == path:
-            return module
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        del sys.modules[name]
-        raise InputError(f"Could not import {path}: {describe(error)}") from error
-    cloudpickle.register_pickle_by_value(module)  # a worker could not import it by this name
-    return module
-
-
-def _file_of(module: ModuleType | None) -> Path | None:
-    file = getattr(module, "__file__", None)
-    return Path(file).resolve() if file and file.endswith(".py") else None
-
-
 def _name_of(factory: Callable[..., Any]) -> str:
     """A name by which another process can find `factory`, or else one that only this process knows."""
-    name = getattr(factory, "__qualname__", "factory")
-    module = sys.modules.get(getattr(factory, "__module__", ""))
-    file = _file_of(module)
-    if module and file and getattr(module, name, None) is factory:
-        if module.__name__ != "__main__":
-            return f"{module.__name__ if module.__package__ else file}:{name}"
-        # Importing a script without the usual guard would start its training again.
-        if file.is_file() and re.search(rb"if\s+__name__\s*==", file.read_bytes()):
-            return f"{file}:{name}"
+    if name := importable_name(factory):
+        return name
     known = next((key for key, other in _unnamed_factories.items() if other is factory), None)
-    key = known or f"{_UNNAMED}{name}-{uuid.uuid4().hex[:8]}"
+    key = known or f"{UNNAMED}{getattr(factory, '__qualname__', 'factory')}-{uuid.uuid4().hex[:8]}"
     _unnamed_factories[key] = factory
     return key

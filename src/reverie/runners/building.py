@@ -1,18 +1,23 @@
 """From a plan to an agent that is ready for its first step."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 from reverie.agents.protocol import COMPILED_PATH, Agent, Setup
+from reverie.agents.registry import note_trained
 from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
-from reverie.core.errors import InputError
+from reverie.core.errors import InputError, describe
 from reverie.core.observations import ObservationLayout
+from reverie.core.state import State, StateMismatch
 from reverie.data.read import read_demonstrations
 from reverie.runners.evaluation import spaces_of
 from reverie.runners.process import fixed_arithmetic, pick_device, pick_threads
+from reverie.runs.folder import RunFolder
 from reverie.runs.plan import Plan
 from reverie.runs.policy_file import load_policy
 
@@ -20,7 +25,7 @@ from reverie.runs.policy_file import load_policy
 def build_agent(
     plan: Plan, observations: ObservationLayout, actions: ActionLayout, console: Console, ranks: Ranks = ALONE
 ) -> tuple[Plan, Agent]:
-    """The agent, and the plan with what was left to it filled in."""
+    """Constructs the agent. Also returns the plan, with the settings that depend on the agent filled in."""
     run = plan.run
     if not run.steps and not (run.demos and plan.agent.can_pretrain):
         raise InputError("steps must be at least 1, unless ppo is only to clone demos.")
@@ -41,15 +46,42 @@ def build_agent(
     agent_class = plan.kind.agent_class()  # first, so that the limits reach the libraries that it loads
     with fixed_arithmetic(1):
         agent: Agent = agent_class(plan.agent, setup)
+    if plan.kind.base is not plan.kind and type(agent.policy) is not plan.kind.policy_class():
+        raise InputError(
+            f"{plan.kind.label}'s policy is a {type(agent.policy).__name__}, but its policy_class is "
+            f"{plan.kind.policy_class().__name__}, so a saved policy could not be rebuilt. Make the two the same."
+        )
+    note_trained(plan.kind)
     threads = run.threads or (1 if agent.path == COMPILED_PATH else pick_threads(observations))
     eval_every = max(run.steps // 10, 10_000) if run.eval_every is None else run.eval_every
-    return plan.with_run(
-        threads=threads, log_every=run.log_every or agent.log_every * ranks.size, eval_every=eval_every
-    ), agent
+    log_every = run.log_every or agent.log_every * ranks.size
+    return plan.with_run(threads=threads, log_every=log_every, eval_every=eval_every), agent
+
+
+def restore_agent(agent: Agent, state: State) -> None:
+    """Puts an agent in the state that a checkpoint holds for it."""
+    agent.set_state(state)
+
+
+@contextlib.contextmanager
+def refusing_misfits(folder: RunFolder) -> Iterator[None]:
+    """Reports a saved state that does not fit what it is restored into as bad input."""
+    try:
+        yield
+    except StateMismatch as error:
+        raise InputError(
+            f"The checkpoint does not fit {folder.config}, its agent and its environment: {error}. "
+            "Undo the change to them, or train a new run."
+        ) from error
+
+
+def backend_of(agent: Agent) -> str:
+    """The name of the back end that the agent runs on at present."""
+    return getattr(agent, "backend", "eager")
 
 
 def give_head_start(plan: Plan, agent: Agent, console: Console) -> None:
-    """Another run's policy, and demonstrations. Both become part of the agent's state."""
+    """Hands a new agent the policy and the demonstrations that the plan names. Both become part of its state."""
     run, setup = plan.run, agent.setup
     if run.init_from:
         source = load_policy(Path(run.init_from))
@@ -58,7 +90,15 @@ def give_head_start(plan: Plan, agent: Agent, console: Console) -> None:
                 f"{run.init_from} was trained on {spaces_of(source)}, but this run has {spaces_of(agent.policy)}. "
                 "Start from a run with the same spaces."
             )
-        agent.start_from(source)
+        try:
+            agent.start_from(source)
+        except (RuntimeError, AttributeError, StateMismatch) as error:
+            if type(source) is type(agent.policy):
+                raise
+            raise InputError(
+                f"The {type(source).__name__} in {run.init_from} does not fit this agent's "
+                f"{type(agent.policy).__name__} ({describe(error)}). Start from a run with the same networks."
+            ) from error
         console.say(f"Starting from the policy in {run.init_from}")
     if run.demos:
         episodes = read_demonstrations(run.demos, setup.observations, setup.actions, setup.warn)

@@ -10,18 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from reverie.agents.protocol import Agent
+from reverie.agents.registry import AgentLike
 from reverie.backends.ranks import Ranks
 from reverie.core.console import Console
 from reverie.core.errors import InputError, suggest
-from reverie.core.state import State
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvLike, EnvSource, find_env
-from reverie.runners.building import build_agent, give_head_start
+from reverie.runners.building import backend_of, build_agent, give_head_start
 from reverie.runners.hooks import Callbacks, import_wandb
 from reverie.runners.process import fixed_arithmetic
 from reverie.runners.ranks import all_or_none, join_ranks
 from reverie.runners.synchronous import Trainer
-from reverie.runs.checkpoints import CheckpointStore
 from reverie.runs.config import RESUME_FIELDS
 from reverie.runs.folder import RunFolder
 from reverie.runs.plan import Plan, plan_new_run
@@ -43,7 +42,7 @@ class Run:
 
 
 def start_run(
-    agent_name: str | None,
+    requested: AgentLike | None,
     env: EnvLike | None,
     config: Path | None,
     given: Mapping[str, Any],
@@ -51,7 +50,7 @@ def start_run(
     callbacks: Callbacks,
 ) -> Run:
     started = time.monotonic()
-    plan, source, out = plan_new_run(agent_name, env, config, given)
+    plan, source, out = plan_new_run(requested, env, config, given)
     ranks = _join(plan, console)
     with contextlib.ExitStack() as stack:
         # Everything is built before the folder is, so that bad input leaves nothing behind.
@@ -65,7 +64,7 @@ def start_run(
                 folder = RunFolder.unused(plan) if out is None else RunFolder(out)
                 stack.enter_context(folder.locked())
                 folder.require_empty()
-                folder.write_plan(plan, agent.setup.device, ranks.size)
+                folder.write_plan(plan, agent.setup.device, ranks.size, backend_of(agent))
                 out = os.fspath(folder.path)
         folder = RunFolder(ranks.gather(out)[0] or "")
         with all_or_none(ranks):
@@ -91,7 +90,7 @@ def resume_run(
             plan = dataclasses.replace(saved, env_name=source.name).with_run(**changes)
             plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks))
         trainer = Trainer(plan, agent, pool, folder, console, callbacks, started)
-        state = _load_common_checkpoint(trainer.store, ranks, console)
+        state = trainer.checkpointer.load()
         if state is None and folder.policy.exists():
             raise InputError(
                 f"{folder.checkpoints} holds no checkpoint, so this run cannot go on. Nothing was changed. "
@@ -102,13 +101,12 @@ def resume_run(
             raise InputError(f"steps is the run's new total, so it must be at least {step}, got {plan.run.steps}.")
         console.say(f"Resuming from step {step}")
         if state:
-            trainer.restore(state)
-            trainer.store.drop_after(trainer.store.loaded)
+            trainer.checkpointer.restore(state, trainer.schedule)
         else:
             give_head_start(plan, agent, console)
         del state
         if not ranks.rank:
-            folder.write_plan(plan, agent.setup.device, ranks.size)
+            folder.write_plan(plan, agent.setup.device, ranks.size, backend_of(agent))
         return _train(trainer)
 
 
@@ -139,18 +137,6 @@ def _require_world_size(folder: RunFolder, ranks: Ranks) -> None:
         )
 
 
-def _load_common_checkpoint(store: CheckpointStore, ranks: Ranks, console: Console) -> State | None:
-    """The newest one that every rank has whole: a kill may have come between two ranks' writes."""
-    newest = None
-    while True:
-        with all_or_none(ranks):
-            state = store.load_latest(console.warn, newest)
-        numbers = ranks.gather(store.loaded)
-        newest = min(numbers)
-        if newest == max(numbers):
-            return state
-
-
 @contextlib.contextmanager
 def _built(plan: Plan, source: EnvSource, console: Console, ranks: Ranks) -> Iterator[tuple[Plan, Agent, EnvPool]]:
     run = plan.run
@@ -168,9 +154,14 @@ def _built(plan: Plan, source: EnvSource, console: Console, ranks: Ranks) -> Ite
 
 
 def _train(trainer: Trainer) -> Run:
-    plan, agent, pool, tally = trainer.plan, trainer.agent, trainer.pool, trainer.tally
-    folder, say, ranks = trainer.folder, trainer.console.say, trainer.ranks.size
-    say(f"Training {plan.kind.name} on {plan.env_name} with preset {plan.preset}, into {folder.path}")
+    plan = trainer.plan
+    agent = trainer.agent
+    pool = trainer.pool
+    tally = trainer.tally
+    folder = trainer.folder
+    ranks = trainer.ranks.size
+    say = trainer.console.say
+    say(f"Training {plan.kind.label} on {plan.env_name} with preset {plan.preset}, into {folder.path}")
     for line in [*agent.policy.describe(), str(pool.action_layout)]:
         say(f"  {line}")
     for name in pool.info.left_out:
@@ -178,8 +169,8 @@ def _train(trainer: Trainer) -> Run:
     on_each = f", on each of {ranks} ranks" if ranks > 1 else ""
     say(f"  {agent.path}; device {agent.setup.device}, threads {plan.run.threads}, environments {pool.count}{on_each}")
     trainer.run()
-    if trainer.has_reached_its_return():
+    if trainer.schedule.has_reached_its_return():
         say(f"Reached a return of {plan.run.stop_at_return:g}. To train on, resume with --stop-at-return none")
-    if trainer.is_finished():
+    if trainer.schedule.is_finished():
         say(f"Done: {tally.step:,} steps in {tally.wall_time:,.1f} s. The run is in {folder.path}")
-    return Run(folder.path, tally.step, tally.episode_return, trainer.is_finished())
+    return Run(folder.path, tally.step, tally.episode_return, trainer.schedule.is_finished())

@@ -1,12 +1,12 @@
-"""Files of the user's that register encoders and agents. Only a flag names one: a run folder never can."""
+"""Files of the user's that register encoders and agents, or define subclasses. Only a flag names one."""
 
 from pathlib import Path
 
-from reverie.envs.source import import_code
+from reverie.core.user_code import import_code
 
 LOADED: list[str] = []  # a sweep's processes load the same
 
 
 def load_plugin(where: str) -> None:
-    import_code(where)
+    import_code(where, refuse_scripts=True)
     LOADED.append(str(Path(where).expanduser().resolve()) if where.endswith(".py") else where)

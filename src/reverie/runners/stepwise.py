@@ -12,18 +12,19 @@ import numpy as np
 import torch
 
 from reverie.agents.policy_memory import PolicyMemory
+from reverie.agents.registry import AgentLike
 from reverie.core.actions import ActionLayout, BadAction
 from reverie.core.console import Console
 from reverie.core.errors import InputError
 from reverie.core.observations import BadObservation, ObservationLayout, Observations, rows_of
 from reverie.core.seeds import derive_generator, derive_seed
 from reverie.core.spaces import Space, leaves, space_from_json, space_to_json
-from reverie.core.state import Stateful, StateMismatch
+from reverie.core.state import Stateful
 from reverie.core.transition import Transition
 from reverie.envs.checked import Misbehaviour, as_flag, as_reward, counts_as_success
 from reverie.envs.source import NO_ENV
 from reverie.envs.spaces import describe_env
-from reverie.runners.building import build_agent, give_head_start
+from reverie.runners.building import backend_of, build_agent, give_head_start, refusing_misfits, restore_agent
 from reverie.runners.policy import Inspection, inspect
 from reverie.runners.process import fixed_arithmetic
 from reverie.runs.checkpoints import CheckpointStore
@@ -56,7 +57,7 @@ class Learner:
             self._agent.warm_up()
 
     @classmethod
-    def _start(cls, agent: str, observation_space: Any, action_space: Any, given: Mapping[str, Any]) -> "Learner":
+    def _start(cls, agent: AgentLike, observation_space: Any, action_space: Any, given: Mapping[str, Any]) -> "Learner":
         info = describe_env(types.SimpleNamespace(observation_space=observation_space, action_space=action_space))
         learner = cls(plan_learner(agent, info, given), info.observation_space, info.action_space)
         with learner._arithmetic:
@@ -184,11 +185,12 @@ class Learner:
             folder.require_empty()
         with folder.locked():
             store = self._stores.setdefault(key, CheckpointStore(key / folder.checkpoints.name))
-            folder.write_plan(self._plan, self._agent.setup.device, 1)
+            folder.write_plan(self._plan, self._agent.setup.device, 1, backend_of(self._agent))
             spaces = [space_to_json(layout.space) for layout in (self._layout, self._actions)]
             state = {"spaces": spaces, "progress": self._progress.get_state(), "agent": self._agent.get_state()}
             store.save(self.steps, state, number=max(self.steps, store.newest() + 1))
-            save_policy(folder.policy, self._plan.kind.name, self._agent.policy, self.steps)
+            save_policy(folder.policy, self._plan.kind, self._agent.policy, self.steps)
+            folder.record_backend(backend_of(self._agent))
         return folder.path
 
     @classmethod
@@ -204,11 +206,9 @@ class Learner:
             raise InputError(f"{folder.checkpoints} holds no checkpoint. Restore that folder from a copy.")
         plan = plan.with_run(steps=plan.run.steps if steps is None else steps, device=device or plan.run.device)
         learner = cls(plan, *map(space_from_json, state["spaces"]))
-        try:
+        with refusing_misfits(folder):
             learner._progress.set_state(state["progress"])
-            learner._agent.set_state(state["agent"])
-        except StateMismatch as error:
-            raise InputError(f"The checkpoint does not fit {folder.config}: {error}. Undo the change to it.") from error
+            restore_agent(learner._agent, state["agent"])
         learner._stores[key] = store
         return learner
 

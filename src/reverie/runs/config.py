@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from reverie.core.config import Config, setting
+from reverie.agents.registry import AgentKind
+from reverie.core.config import Config, Field, fields_of, setting
+from reverie.core.errors import InputError
 
 MAX_ENVS = 4096
 DEFAULT_STEP_CAP = 10_000
 CHECKPOINT_SECONDS = 60
+_RESERVED = ("agent", "env", "preset", "out", "config", "quiet", "debug", "plugin", "help")
 
 # What may change when a run is resumed: none of these alters the state that was saved.
 RESUME_FIELDS = (
@@ -81,3 +84,14 @@ class RunConfig(Config):
         1800.0, "Under torchrun, how long a rank waits for a silent one.", low=1, high=1e6, is_duration=True
     )
     wandb: str = setting("", "Also log to this Weights & Biases project.")
+
+
+def agent_fields(kind: AgentKind) -> dict[str, Field]:
+    """An agent's own settings. A subclass may not add one that has the name of a run's setting."""
+    fields = fields_of(kind.config_class)
+    added = fields.keys() - fields_of(kind.base.config_class).keys()
+    if taken := sorted(added & {*fields_of(RunConfig), *_RESERVED}):
+        raise InputError(
+            f"{kind.config_class.__name__} has a field {taken[0]}, but that name is taken by every run. Rename it."
+        )
+    return fields

@@ -20,7 +20,7 @@ from reverie.core.errors import InputError
 from reverie.core.limits import machine_memory
 from reverie.runs.config_file import decode_text
 from reverie.runs.files import FORMAT_VERSION, PARTIAL_SUFFIX, check_version, write_atomically
-from reverie.runs.plan import Plan, read_plan
+from reverie.runs.plan import CONFIG_NAME, Outline, Plan, read_outline, read_plan
 from reverie.runs.policy_file import POLICY_NAME
 
 _LOCK = ".lock"
@@ -30,7 +30,7 @@ _PACKAGES = ("reverie", "numpy", "numba", "scipy", "gymnasium", "mujoco", "ale-p
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self.config = self.path / "config.toml"
+        self.config = self.path / CONFIG_NAME
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.csv"
         self.evaluations = self.path / "evaluations.csv"
@@ -49,7 +49,7 @@ class RunFolder:
         """`runs/ppo-CartPole-v1-1`, or the first number after it that is free."""
         stem = re.sub(r"[^\w.-]+", "-", plan.env_name.rpartition(":")[2])[:80]
         for number in itertools.count(1):
-            path = Path("runs") / f"{plan.kind.name}-{stem}-{number}"
+            path = Path("runs") / f"{plan.kind.label}-{stem}-{number}"
             try:
                 path.mkdir(parents=True)
             except FileExistsError:
@@ -125,13 +125,29 @@ class RunFolder:
         self._read_record()
         return read_plan(self.config)
 
-    def write_plan(self, plan: Plan, device: torch.device, world_size: int) -> None:
+    def read_outline(self) -> Outline:
+        """The run's environment and general settings, which need none of the agent's code."""
+        self.require_run()
+        self._read_record()
+        return read_outline(self.config)
+
+    def write_plan(self, plan: Plan, device: torch.device, world_size: int, backend: str) -> None:
+        """Writes `config.toml`, and `run.json` unless the run already has one."""
         write_atomically(self.config, plan.to_toml().encode())
         if not self.record.exists():
-            write_atomically(self.record, json.dumps(_record(plan, device, world_size), indent=2).encode() + b"\n")
+            self._write_record(_record(plan, device, world_size, backend))
+
+    def record_backend(self, backend: str) -> None:
+        """Updates the back end in `run.json` if it has changed. A record that cannot be read is left alone."""
+        record = self._read_record()
+        if record and record.get("backend") != backend:
+            self._write_record(record | {"backend": backend})
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        write_atomically(self.record, json.dumps(record, indent=2).encode() + b"\n")
 
 
-def _record(plan: Plan, device: torch.device, world_size: int) -> dict[str, object]:
+def _record(plan: Plan, device: torch.device, world_size: int, backend: str) -> dict[str, object]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -141,6 +157,7 @@ def _record(plan: Plan, device: torch.device, world_size: int) -> dict[str, obje
         "agent": plan.kind.name,
         "id": uuid.uuid4().hex[:16],
         "world_size": world_size,
+        "backend": backend,
         "versions": versions,
         "hardware": {
             "system": platform.system(),

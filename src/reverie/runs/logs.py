@@ -1,9 +1,10 @@
 """The CSV tables and TensorBoard events of a run. On resume they are cut back to the checkpoint."""
 
+import csv
 import io
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -39,22 +40,57 @@ class _Appender:
 
 
 class _Table(_Appender):
-    def __init__(self, path: Path, columns: Sequence[str], keep_rows: int) -> None:
-        header = ",".join(columns)
-        with writing(path):
-            text = decode_text(path.read_bytes(), "replace") if keep_rows and path.exists() else ""
-        old_header, *rows = text.splitlines() or [header]
-        rows = rows[:keep_rows]
+    """A CSV table that gains a column when a row brings a name that was not declared."""
+
+    def __init__(self, path: Path, declared: Sequence[str], keep_rows: int, keep_columns: int | None = None) -> None:
+        header, lines = _read_table(path) if keep_rows else ([], [])
+        lines = lines[:keep_rows]
         # The file's own header rules, so that a run from an older release keeps its columns.
-        self.columns = old_header.split(",") if old_header.startswith("step,") else list(columns)
-        self.rows = len(rows)
-        write_atomically(path, "".join(f"{line}\n" for line in [",".join(self.columns), *rows]).encode())
+        self.columns = header if header[:1] == ["step"] else list(declared)
+        # A column that was added after the checkpoint goes with its rows.
+        while keep_columns and len(self.columns) > keep_columns and all(line.endswith(",") for line in lines):
+            self.columns.pop()
+            lines = [line[:-1] for line in lines]
+        self.rows = len(lines)
+        self._known = {*declared, *self.columns}
+        _write_table(path, self.columns, lines)
         super().__init__(path)
 
     def add(self, row: Row) -> None:
-        cells = (row.get(column) for column in self.columns)
-        self.append((",".join("" if cell is None else str(cell) for cell in cells) + "\n").encode())
+        if new := [name for name in row if name not in self._known]:
+            self._widen(new)
+        self.append(_csv_line(row.get(column) for column in self.columns).encode())
         self.rows += 1
+
+    def _widen(self, names: list[str]) -> None:
+        _, lines = _read_table(self.path)
+        self.file.close()  # the rewrite replaces the file that it has open
+        _write_table(self.path, [*self.columns, *names], [line + "," * len(names) for line in lines])
+        self.columns += names
+        self._known.update(names)
+        super().__init__(self.path)
+
+
+def _csv_line(cells: Iterable[object]) -> str:
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\n").writerow("" if cell is None else str(cell) for cell in cells)
+    return line.getvalue()
+
+
+def _read_table(path: Path) -> tuple[list[str], list[str]]:
+    """A table's column names, and its rows as the lines of numbers that they are."""
+    with writing(path):
+        text = decode_text(path.read_bytes(), "replace") if path.exists() else ""
+    file = io.StringIO(text)
+    try:
+        header = next(csv.reader(file, strict=True), [])
+    except csv.Error:
+        return [], text.splitlines()[1:]
+    return header, file.read().splitlines()
+
+
+def _write_table(path: Path, columns: Sequence[str], lines: Sequence[str]) -> None:
+    write_atomically(path, (_csv_line(columns) + "".join(f"{line}\n" for line in lines)).encode())
 
 
 class _Events(_Appender):
@@ -85,7 +121,7 @@ class Logs:
     def __init__(self, folder: RunFolder, agent_columns: Sequence[str], marks: Mapping[str, int]) -> None:
         """`marks` is what `sync` returned for the checkpoint that the run goes on from."""
         columns = (*RUN_COLUMNS, *agent_columns, *TIMING_COLUMNS)
-        self._metrics = _Table(folder.metrics, columns, marks.get("metrics_rows", 0))
+        self._metrics = _Table(folder.metrics, columns, marks.get("metrics_rows", 0), marks.get("metrics_columns"))
         self._evaluations = _Table(folder.evaluations, EVALUATION_COLUMNS, marks.get("evaluation_rows", 0))
         self._folder, self._pretraining_rows = folder, marks.get("pretraining_rows", 0)
         self._pretraining: _Table | None = None  # opened by its first row, which names its columns
@@ -115,6 +151,7 @@ class Logs:
             log.sync()
         return {
             "metrics_rows": self._metrics.rows,
+            "metrics_columns": len(self._metrics.columns),
             "evaluation_rows": self._evaluations.rows,
             "pretraining_rows": self._pretraining_rows,
             "event_bytes": self._events.size,

@@ -1,5 +1,6 @@
 """Resolves defaults, a preset, the user's file and flags, in that order, into one plan for a run."""
 
+import contextlib
 import dataclasses
 import os
 import tomllib
@@ -11,19 +12,21 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from reverie.agents.registry import AgentKind, find_agent
+from reverie.agents.protocol import PolicyModule
+from reverie.agents.registry import AgentKind, AgentLike, find_agent, find_stored_agent
 from reverie.core.actions import ActionLayout
-from reverie.core.config import Config, coerce, fields_of
+from reverie.core.config import Config, Field, coerce, fields_of
 from reverie.core.errors import InputError, suggest
 from reverie.core.observations import ObservationLayout
 from reverie.data.read import locate
 from reverie.envs.checked import CheckedEnv
 from reverie.envs.source import NO_ENV, EnvLike, EnvSource, find_env
 from reverie.envs.spaces import EnvInfo
-from reverie.runs.config import RunConfig
+from reverie.runs.config import RunConfig, agent_fields
 from reverie.runs.config_file import read_config_file, with_plain_keys
 from reverie.runs.policy_file import POLICY_NAME, load_policy
 
+CONFIG_NAME = "config.toml"
 _NAMES = ("agent", "env", "preset", "out")
 _LEARNER_FIELDS = {
     *("preset", "steps", "seed", "demos", "init_from"),
@@ -50,8 +53,17 @@ class Plan:
         return tomli_w.dumps(self.to_dict())
 
 
+@dataclass(frozen=True)
+class Outline:
+    """The part of a stored plan that is the same for every agent."""
+
+    agent_name: str
+    env_name: str
+    run: RunConfig
+
+
 def plan_new_run(
-    agent: str | None,
+    agent: AgentLike | None,
     env: EnvLike | None,
     config_file: Path | None,
     given: Mapping[str, Any],
@@ -60,7 +72,8 @@ def plan_new_run(
     """The plan, its environments, and the `out` that the user asked for."""
     from_file = read_config_file(config_file) if config_file else {}
     where = f" in {config_file}"
-    agent, env = agent or from_file.get("agent"), from_file.get("env") if env is None else env
+    agent = agent or from_file.get("agent")
+    env = from_file.get("env") if env is None else env
     if agent is None or env is None:
         raise InputError("Name an agent and an environment, as in: reverie train ppo CartPole-v1")
     kind = find_agent(agent)
@@ -76,7 +89,7 @@ def plan_new_run(
     return plan, dataclasses.replace(source, args=plan.run.env_args), None if out is None else os.fspath(out)
 
 
-def plan_learner(agent: str, info: EnvInfo, given: Mapping[str, Any]) -> Plan:
+def plan_learner(agent: AgentLike, info: EnvInfo, given: Mapping[str, Any]) -> Plan:
     """For a step-by-step learner, which knows only the spaces."""
     kind = find_agent(agent)
     user = _checked(kind, with_plain_keys(given), "")
@@ -101,17 +114,19 @@ def _beneath_the_user(
     if user.get("init_from"):
         path = Path(user["init_from"]).expanduser().resolve()
         user["init_from"] = str(path / POLICY_NAME if path.is_dir() else path)
-        values |= _network_of(Path(user["init_from"]), kind, user)
+        values |= _network_of(path, kind, user)
     return preset.name, values
 
 
-def _network_of(path: Path, kind: AgentKind, user: dict[str, Any]) -> dict[str, Any]:
+def _network_of(source: Path, kind: AgentKind, user: dict[str, Any]) -> dict[str, Any]:
+    """The settings that shape the network of the run folder or policy file to start from."""
+    path = Path(user["init_from"])
     if not path.is_file():
         raise InputError(f"init_from: there is no policy at {path}. Give a run folder or a policy file.")
-    config = load_policy(path).config
-    if not (config.network_fields and type(config) is kind.config_class):
+    config = (load_policy_of_run(source, path) if source.is_dir() else load_policy(path)).config
+    if not (config.network_fields and isinstance(config, kind.base.config_class)):
         raise InputError(f"Only ppo can start from another run's policy, and only from ppo's, so not from {path}.")
-    network = {name: getattr(config, name) for name in config.network_fields}
+    network = {name: getattr(config, name) for name in config.network_fields if name in fields_of(kind.config_class)}
     for name, value in network.items():
         if user.get(name, value) != value:
             raise InputError(f"{name} is {user[name]}, but the policy in {path} has {value}. Leave it out.")
@@ -119,16 +134,40 @@ def _network_of(path: Path, kind: AgentKind, user: dict[str, Any]) -> dict[str, 
 
 
 def read_plan(path: Path) -> Plan:
-    """A run's own `config.toml`. A field that it lacks is newer than the run, and keeps its default."""
-    values = read_config_file(path)
-    if not all(isinstance(values.get(name), str) for name in ("agent", "env")):
-        raise InputError(f"{path} does not name an agent and an env. Restore it from a copy of the run.")
-    kind = find_agent(values["agent"])
+    """The plan in a run's own `config.toml`. A field that it lacks is newer than the run, and keeps its default."""
+    values = _read_stored(path)
+    kind = find_stored_agent(values["agent"], values.keys() - fields_of(RunConfig).keys() - set(_NAMES))
     return _assemble(kind, values["env"], str(values.get("preset", "")), _checked(kind, values, f" in {path}"))
 
 
+def read_outline(path: Path) -> Outline:
+    """What a run's `config.toml` says apart from the agent's settings. It needs none of the agent's code."""
+    values = _read_stored(path)
+    settings = {
+        name: _coerced(field, values[name], f" in {path}")
+        for name, field in fields_of(RunConfig).items()
+        if name in values
+    }
+    return Outline(values["agent"], values["env"], RunConfig(**settings))
+
+
+def load_policy_of_run(folder: Path, file: Path) -> PolicyModule:
+    """One of a run folder's policies. If that needs a subclass, it imports the one that the folder's config names."""
+    agent = ""
+    with contextlib.suppress(InputError):  # most policies load without a config
+        agent = _read_stored(folder / CONFIG_NAME)["agent"]
+    return load_policy(file, agent)
+
+
+def _read_stored(path: Path) -> dict[str, Any]:
+    values = read_config_file(path)
+    if not all(isinstance(values.get(name), str) for name in ("agent", "env")):
+        raise InputError(f"{path} does not name an agent and an env. Restore it from a copy of the run.")
+    return values
+
+
 def _checked(kind: AgentKind, values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    fields = fields_of(RunConfig) | fields_of(kind.config_class)
+    fields = fields_of(RunConfig) | agent_fields(kind)
     checked = {}
     for name, value in values.items():
         if name not in fields and name not in _NAMES:
@@ -136,11 +175,15 @@ def _checked(kind: AgentKind, values: Mapping[str, Any], where: str) -> dict[str
                 f"Unknown setting '{name}'{where}.{suggest(name, [*fields, *_NAMES])} "
                 f"See: reverie train {kind.name} --help"
             )
-        try:
-            checked[name] = coerce(fields[name], value) if name in fields else value
-        except InputError as error:
-            raise InputError(f"{str(error).rstrip('.')}{where}." if where else str(error)) from None
+        checked[name] = _coerced(fields[name], value, where) if name in fields else value
     return checked
+
+
+def _coerced(field: Field, value: Any, where: str) -> Any:
+    try:
+        return coerce(field, value)
+    except InputError as error:
+        raise InputError(f"{str(error).rstrip('.')}{where}." if where else str(error)) from None
 
 
 def _merged(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:

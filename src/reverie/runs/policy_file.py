@@ -1,5 +1,6 @@
 """A policy as one safetensors file that describes itself, and so needs no environment to load."""
 
+import contextlib
 import hashlib
 import json
 from pathlib import Path
@@ -10,12 +11,13 @@ import safetensors
 import safetensors.numpy
 
 from reverie.agents.protocol import PolicyModule
-from reverie.agents.registry import find_agent
+from reverie.agents.registry import BUILT_IN, AgentKind, find_agent, find_loaded_agent, find_stored_agent
 from reverie.core.actions import ActionLayout
+from reverie.core.config import Config, fields_of
 from reverie.core.errors import InputError, describe
 from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import space_from_json, space_to_json
-from reverie.core.state import capture_module, restore_module
+from reverie.core.state import StateMismatch, capture_module, restore_module
 from reverie.nn.layers import seeded_torch
 from reverie.runs.checkpoints import contiguous
 from reverie.runs.files import FORMAT_VERSION, check_version, write_atomically
@@ -25,13 +27,15 @@ POLICY_NAME = "policy.safetensors"
 _HEADER_KEY = "reverie"
 
 
-def save_policy(path: Path, agent: str, policy: PolicyModule, step: int) -> None:
+def save_policy(path: Path, kind: AgentKind, policy: PolicyModule, step: int) -> None:
+    """Writes a policy file, atomically."""
     arrays = contiguous(capture_module(policy))
+    agent, config = _description(kind, policy.config)
     header = {
         "format_version": FORMAT_VERSION,
         "agent": agent,
         "step": step,
-        "config": policy.config.to_dict(),
+        "config": config,
         "observation_space": space_to_json(policy.observation_layout.space),
         "action_space": space_to_json(policy.action_layout.space),
     }
@@ -39,7 +43,45 @@ def save_policy(path: Path, agent: str, policy: PolicyModule, step: int) -> None
     write_atomically(path, safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)}))
 
 
-def load_policy(path: Path) -> PolicyModule:
+def _description(kind: AgentKind, config: Config) -> tuple[str, dict[str, Any]]:
+    """The agent's name and settings. A subclass with the stock policy is stored as the stock agent."""
+    base = kind.base
+    settings = config.to_dict()
+    if base is not kind and base.name in BUILT_IN and kind.policy_class() is base.policy_class():
+        stock = {name: value for name, value in settings.items() if name in fields_of(base.config_class)}
+        with contextlib.suppress(InputError):  # the subclass may allow a value that the stock agent refuses
+            base.config_class(**stock)
+            return base.name, stock
+    return kind.name, settings
+
+
+def load_policy(path: Path, run_agent: str = "") -> PolicyModule:
+    """The policy in a file, on the CPU and ready to act. Nothing that the file names is ever imported.
+
+    `run_agent` is the agent that the config of the file's run folder names. If that is a subclass, it is imported
+    where the policy needs its code: for its own policy class, or for an encoder that its file registers.
+    """
+    header, arrays = _read(path)
+    name = header["agent"]
+    if ":" not in name:
+        try:
+            return _build(find_agent(name), header, arrays, path)
+        except InputError:
+            if ":" not in run_agent:
+                raise
+        find_stored_agent(run_agent)
+        return _build(find_agent(name), header, arrays, path)
+    if ":" in run_agent:
+        return _build(find_stored_agent(run_agent, header["config"]), header, arrays, path)
+    if kind := find_loaded_agent(name, header["config"]):
+        return _build(kind, header, arrays, path)
+    raise InputError(
+        f"{path} holds a policy of your own agent, {name}, and a policy file never imports code. "
+        "Import the file that defines that class first, pass it with --plugin FILE.py, or give the run's folder."
+    )
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
         with safetensors.safe_open(path, "np") as file:
             header = json.loads(file.metadata()[_HEADER_KEY])
@@ -54,12 +96,26 @@ def load_policy(path: Path) -> PolicyModule:
             f"{path} is damaged, or is not a reverie policy ({describe(error)}). "
             f"To write the latest policy again from its checkpoint, run: reverie resume {path.parent}"
         ) from error
-    kind = find_agent(header["agent"])
+    return header, arrays
+
+
+def _build(kind: AgentKind, header: dict[str, Any], arrays: dict[str, np.ndarray], path: Path) -> PolicyModule:
+    """Constructs a stored policy and fills in its weights."""
+    if unknown := sorted(header["config"].keys() - fields_of(kind.config_class).keys()):
+        raise InputError(
+            f"{path} has the setting {unknown[0]}, which {kind.label} lacks. Load it with the code that trained it."
+        )
     observations = ObservationLayout(space_from_json(header["observation_space"]))
     actions = ActionLayout(space_from_json(header["action_space"]))
     with seeded_torch(0):
         policy: PolicyModule = kind.policy_class()(kind.config_class(**header["config"]), observations, actions)
-    restore_module(policy, arrays)
+    try:
+        restore_module(policy, arrays)
+    except StateMismatch as error:
+        raise InputError(
+            f"The weights in {path} do not fit {type(policy).__name__}: {error}. Load it with the code that trained "
+            "it. A subclass that changes the policy's networks must do so in a policy_class of its own."
+        ) from error
     return policy.eval().requires_grad_(False)
 
 

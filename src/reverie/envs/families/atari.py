@@ -113,7 +113,7 @@ class NativeAtari(gym.Env):
 
 def make_atari(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
     args = {"obs_type": "grayscale", **args}
-    is_native = args.pop("native", False) and not args.get("render_mode")  # it cannot be filmed
+    is_native = args.pop("native", False) and not args.get("render_mode")  # it cannot render
     if args["obs_type"] == "ram":
         if is_native:
             raise InputError("ale-py's native environment has no obs_type ram. Leave out one of the two.")

@@ -2,9 +2,11 @@
 
 import collections
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from reverie.core.user_code import short_name
 from reverie.tools.reports.runs import RunLog
 
 BASELINE = "baseline"
@@ -56,12 +58,21 @@ def _labels(runs: Sequence[RunLog]) -> dict[RunLog, str]:
     return {run: label(differences[run]) for run in runs}
 
 
+def _agent_labels(agents: Sequence[str]) -> dict[str, str]:
+    """A subclass goes by its class's name, with its file's name or its whole path where that is needed to differ."""
+    labels = {agent: agent for agent in agents}
+    for shorten in (lambda agent: re.split(r"[/\\]", agent)[-1], short_name):
+        counts = collections.Counter(map(shorten, agents))
+        labels |= {agent: shorten(agent) for agent in agents if counts[shorten(agent)] == 1}
+    return labels
+
+
 def group_runs(runs: Sequence[RunLog], warn: Callable[[str], None]) -> dict[str, list[RunLog]]:
     agents = sorted({run.config["agent"] for run in runs})
     groups: dict[str, dict[tuple[str, str], RunLog]] = collections.defaultdict(dict)
-    for agent in agents:
+    for agent, shown in _agent_labels(agents).items():
         for run, label in _labels([run for run in runs if run.config["agent"] == agent]).items():
-            name = label if label and len(agents) == 1 else f"{agent}, {label}" if label else agent
+            name = label if label and len(agents) == 1 else ", ".join(filter(None, (shown, label)))
             # Twice the same seed is one result, and counting it twice would feign certainty.
             key = (run.config["env"], _text(run.config.get("seed", str(run.path))))
             shorter, groups[name][key] = sorted([run, groups[name].get(key, run)], key=lambda each: each.steps)

@@ -1,6 +1,7 @@
 """Reads a run's CSV table: while it is being written, or after a spreadsheet has saved it."""
 
 import csv
+import io
 import re
 from pathlib import Path
 
@@ -16,11 +17,7 @@ _EMPTY_CELL = re.compile(r",(?=,|$)", re.MULTILINE)
 def read_table(path: Path) -> Table:
     """Empty if it has no rows. A last line without its end is still being written, unless it has every cell."""
     try:
-        header, _, body = re.sub(r"\Asep=.\n", "", decode_text(path.read_bytes())).partition("\n")
-        separator = max(",;\t", key=header.count)
-        names = [name.strip().strip('"').lower() for name in header.split(separator)]
-        if "step" not in names:
-            raise ValueError("its first line does not name a step column")
+        names, separator, body = _split_header(re.sub(r"\Asep=.\n", "", decode_text(path.read_bytes())))
         lines = [line for line in body.split("\n") if line.strip() and not line.startswith(separator)]
         if lines and not body.endswith("\n") and lines[-1].count(separator) < len(names) - 1:
             lines.pop()
@@ -36,6 +33,17 @@ def read_table(path: Path) -> Table:
         return table
     except (OSError, ValueError, csv.Error) as error:
         raise InputError(f"{path} cannot be read ({describe(error)[:200]})") from error
+
+
+def _split_header(text: str) -> tuple[list[str], str, str]:
+    """The columns' names, the separator that yields a step column, and the text after the header."""
+    for separator in ",;\t":
+        file = io.StringIO(text)
+        cells = next(csv.reader(file, delimiter=separator, skipinitialspace=separator != "\t"), [])
+        names = [name.strip().lower() for name in cells]
+        if "step" in names:
+            return names, separator, file.read()
+    raise ValueError("its first line does not name a step column")
 
 
 def _as_written(lines: list[str], names: list[str]) -> Table:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from reverie.agents.registry import find_agent
-from reverie.core.config import fields_of
+from reverie.core.config import Field, fields_of
 from reverie.core.errors import InputError
 from reverie.envs.source import EnvSource
 from reverie.runs.config import RunConfig
@@ -61,6 +61,17 @@ class Sweep:
         sweep = cls(path, (out or Path(named)).expanduser(), shared, grid, variants, search, slurm)
         sweep.require_at_most(1)
         return sweep
+
+    def fields(self) -> dict[str, Field]:
+        """The settings of a run, and of every agent that the file names."""
+        names = [self.shared.get("agent"), *(table.get("agent") for table in self.variants.values())]
+        for table in (self.grid, self.search):
+            if isinstance(table.get("agent"), list):
+                names += table["agent"]
+        fields: dict[str, Field] = {}
+        for name in filter(None, names):
+            fields |= fields_of(find_agent(str(name)).config_class)
+        return fields | fields_of(RunConfig)
 
     def require_at_most(self, trials: int) -> None:
         count = trials * max(len(self.variants), 1) * math.prod(map(len, self.grid.values()))

@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from reverie.agents.registry import AGENTS
-from reverie.core.config import Field, Rule, coerce, fields_of, parse_count
+from reverie.core.config import Field, Rule, coerce, parse_count
 from reverie.core.errors import InputError, import_extra
-from reverie.runs.config import RunConfig
 from reverie.runs.config_file import with_plain_keys
 from reverie.tools.sweeps.file import Sweep
 
@@ -18,6 +16,7 @@ class Search:
         self.optuna = import_extra("optuna", "search", "A [search] table")
         self.space = dict(sweep.search)
         try:
+            self._fields = sweep.fields()
             self.trials, self.round_size, self.seed = (
                 coerce(Field(name, int, default, Rule("", low=low)), self.space.pop(name, default))
                 for name, default, low in (("trials", 20, 1), ("parallel", 4, 1), ("search_seed", 0, 0))
@@ -44,7 +43,7 @@ class Search:
             given = {"log": False} | with_plain_keys(given)
             low, high, log = given.pop("low"), given.pop("high"), given.pop("log")
             if not given and isinstance(log, bool):
-                if _is_count(name, low, high):
+                if _is_count(self._fields.get(name), low, high):
                     return kinds.IntDistribution(parse_count(name, low), parse_count(name, high), log)
                 return kinds.FloatDistribution(float(low), float(high), log)
         except (AttributeError, KeyError, TypeError, ValueError):
@@ -85,9 +84,7 @@ class Search:
         return float(f"{drawn:.4g}") if isinstance(drawn, float) else drawn
 
 
-def _is_count(name: str, low: Any, high: Any) -> bool:
-    classes: list[type] = [RunConfig, *(kind.config_class for kind in AGENTS.values())]
-    for config_class in classes:
-        if field := fields_of(config_class).get(name):
-            return field.kind is int or field.is_list
+def _is_count(field: Field | None, low: Any, high: Any) -> bool:
+    if field:
+        return field.kind is int or field.is_list
     return isinstance(low, int) and isinstance(high, int)

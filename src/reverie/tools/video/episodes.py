@@ -26,7 +26,9 @@ DREAM_FPS = 8
 DEFAULT_FPS = 30
 
 
-def film_episodes(policy: PolicyModule, source: EnvSource, out: Path, console: Console, **options: Any) -> Evaluation:
+def write_episodes_video(
+    policy: PolicyModule, source: EnvSource, out: Path, console: Console, **options: Any
+) -> Evaluation:
     """What the environment renders, or if it renders nothing, what the policy sees."""
     draw_without_a_display()
     try:
@@ -61,7 +63,7 @@ def _scaled_for_drawing(pool: EnvPool) -> Observations:
     return row
 
 
-def film_dream(
+def write_dream_video(
     policy: PolicyModule, source: EnvSource, out: Path, console: Console, *, seed: int, steps: int, horizon: int | None
 ) -> None:
     if not isinstance(policy, STORMPolicy):

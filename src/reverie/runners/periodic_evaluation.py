@@ -1,0 +1,76 @@
+"""The evaluations that a run makes while it trains."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from reverie.agents.protocol import Agent
+from reverie.core.console import Console
+from reverie.core.errors import InputError, RunError
+from reverie.envs.pool import EnvFault, EnvPool
+from reverie.envs.source import EnvSource
+from reverie.runners.evaluation import Evaluation, EvaluationStopped, play_episodes
+from reverie.runners.tally import Tally
+from reverie.runs.faults import report_fault
+from reverie.runs.folder import RunFolder
+from reverie.runs.logs import Logs, Row
+from reverie.runs.plan import Plan
+from reverie.runs.policy_file import save_policy
+
+
+@dataclass(frozen=True)
+class PeriodicEvaluator:
+    """Evaluates the agent's current policy, logs the result, and keeps the best policy. Only the first rank does."""
+
+    plan: Plan
+    agent: Agent
+    source: EnvSource
+    tally: Tally
+    folder: RunFolder
+    console: Console
+
+    def evaluate(self, logs: Logs, *, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> Row | None:
+        """Returns the logged row, or None if `should_stop` cut the evaluation short.
+
+        If an evaluation environment fails, `on_failure` is called before the error is raised.
+        """
+        tally = self.tally
+        try:
+            result = self._play(should_stop)
+        except EvaluationStopped:
+            return None
+        except EnvFault as fault:
+            on_failure()
+            raise report_fault(fault, self.source, self.folder.faults, tally.step, "evaluation environment") from fault
+        except InputError as error:
+            on_failure()
+            raise RunError(f"Cannot evaluate, which --eval-every 0 turns off: {error}") from error
+        is_best = tally.best_return is None or result.mean_return >= tally.best_return
+        if is_best:
+            tally.best_return = result.mean_return
+            save_policy(self.folder.best_policy, self.plan.kind, self.agent.policy, tally.step)
+        tally.evaluated_step = tally.step
+        row = {
+            "step": tally.step,
+            "mean_return": result.mean_return,
+            "std_return": float(np.std(result.returns)),
+            "mean_length": float(np.mean(result.lengths)),
+            "success_rate": result.success_rate,
+        }
+        logs.add_evaluation(row)
+        self.console.say(f"Evaluation at step {tally.step:,}: {result.mean_return:.5g}{' (best)' if is_best else ''}")
+        return row
+
+    def _play(self, should_stop: Callable[[], bool]) -> Evaluation:
+        run = self.plan.run
+        # Made afresh, so that no evaluation depends on the ones before it.
+        with EnvPool(self.source, min(run.eval_episodes, run.num_envs), workers=run.workers) as pool:
+            return play_episodes(
+                self.agent.policy,
+                pool,
+                episodes=run.eval_episodes,
+                seed=run.seed,
+                max_steps=run.eval_max_steps,
+                should_stop=should_stop,
+            )
