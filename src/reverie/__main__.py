@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m reverie`."""
+
 import sys
 
 from reverie.cli.main import main

@@ -101,20 +101,22 @@ def resume(
 def online(
     agent: AgentLike, observation_space: Any, action_space: Any, *, preset: str | None = None, **settings: Any
 ) -> Learner:
-    """An agent for a loop of your own. `settings` are its fields, `seed`, and `steps`, the length of its schedules.
+    """Makes an agent that you drive one step at a time, from a loop of your own.
 
-    `demos`, `init_from`, `device`, `threads`, `precision`, `compiled` and `torch_compile` work as for `train`.
+    `agent` is a name or a subclass, as for `train`. `settings` are its fields, `seed`, and `steps`, the length of its
+    schedules. `demos`, `init_from`, `device`, `threads`, `precision`, `compiled` and `torch_compile` work as for
+    `train`.
     """
     return Learner._start(agent, observation_space, action_space, settings | ({"preset": preset} if preset else {}))
 
 
 def load(run: PathLike, *, best: bool = False, seed: int | None = None) -> Policy:
-    """The latest or the best policy of a run folder, or a policy file. `seed` is for sampled actions."""
+    """Loads a run folder's latest or best policy, or a policy file. `seed` is for sampled actions."""
     return Policy(_load_module(run, best), seed)
 
 
 def make_env(run: PathLike, **env_args: Any) -> Any:
-    """A run's Gymnasium environment, with its family's wrappers. `env_args` add to those it trained with."""
+    """Makes a run's Gymnasium environment, with its family's wrappers. `env_args` add to those it trained with."""
     return _source(RunFolder(run), None, env_args).make()
 
 
@@ -166,7 +168,8 @@ def dream(
         "steps": coerce(Field("steps", int, 200, Rule("", low=1, high=MAX_DREAM_STEPS)), steps),
         "horizon": coerce(Field("horizon", int, None, Rule("", low=1)), horizon),
     }
-    policy, path = _load_module(run, best), Path(out).expanduser()
+    policy = _load_module(run, best)
+    path = Path(out).expanduser()
     with fixed_arithmetic(pick_threads(policy.observation_layout)):
         write_dream_video(policy, _source(RunFolder(run), env, {}), path, Console(quiet=quiet), **options)
     return path
@@ -174,7 +177,8 @@ def dream(
 
 def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = False) -> Path:
     """Writes a run's greedy policy as an ONNX model, after checking it against the original."""
-    policy, path = _load_module(run, best), Path(out).expanduser()
+    policy = _load_module(run, best)
+    path = Path(out).expanduser()
     with fixed_arithmetic(1):
         Console(quiet=quiet).say(export_policy(policy, path))
     return path
@@ -214,7 +218,8 @@ def record(
     name = "" if callable(source) else os.fspath(source)
     policy: Callable[[Any], Any] | None
     if name and (Path(name).exists() or (name != EXPERT and ":" not in name)):
-        policy, origin = load(name, best=best), "a trained policy"
+        policy = load(name, best=best)
+        origin = "a trained policy"
         made = (
             find_env(env, env_args) if env and Path(name).is_file() else _source(RunFolder(name), env, env_args or {})
         )
@@ -222,8 +227,10 @@ def record(
         raise InputError("A scripted policy needs an environment to act in. Name one with --env.")
     else:
         policy = source if callable(source) else None if name == EXPERT else find_function(name)
-        origin, made = "a scripted policy", find_env(env, env_args)
-    folder, say = Path(out).expanduser(), Console(quiet=quiet).say
+        origin = "a scripted policy"
+        made = find_env(env, env_args)
+    folder = Path(out).expanduser()
+    say = Console(quiet=quiet).say
     with fixed_arithmetic(1):
         record_episodes(
             policy,

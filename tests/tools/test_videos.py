@@ -19,7 +19,7 @@ def frames_of(path):
         return [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
 
 
-@pytest.mark.parametrize("name", ["films/a.mp4", "A.GIF"])
+@pytest.mark.parametrize("name", ["videos/a.mp4", "A.GIF"])
 def test_a_video_has_every_step_and_changes_no_result(name, monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     run = train("CartPole-v1", "run")
@@ -31,7 +31,7 @@ def test_a_video_has_every_step_and_changes_no_result(name, monkeypatch):
     assert len(frames) == sum(result.lengths) + 2 or name == "A.GIF"  # a GIF merges equal frames
 
 
-def test_an_environment_that_cannot_render_is_filmed_by_its_observations(capsys, monkeypatch):
+def test_an_environment_that_cannot_render_shows_its_observations(capsys, monkeypatch):
     monkeypatch.setattr(video, "MAX_GIF_FRAMES", 5)
     status, _, errors = cli(capsys, "evaluate", train(toy("Toy"), "run").path, "--episodes", 1, "--video", "a.gif")
     assert (status, len(frames_of("a.gif"))) == (0, 5)
@@ -40,7 +40,7 @@ def test_an_environment_that_cannot_render_is_filmed_by_its_observations(capsys,
     assert ".mp4 or .gif" in cli(capsys, "evaluate", "run", "--video", "a.avi")[2]
 
 
-def test_a_dream_is_filmed_beside_the_episode(capsys):
+def test_a_dream_is_shown_beside_the_episode(capsys):
     seen = spaces.Dict(
         camera=spaces.Box(0, 255, (24, 24, 3), np.uint8),
         grid=spaces.MultiBinary((6, 6, 4)),

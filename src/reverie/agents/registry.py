@@ -24,6 +24,8 @@ _WHAT_AN_AGENT_IS = "Subclass PPO, Rainbow, CQN or STORM from reverie.extend, or
 
 @dataclass(frozen=True)
 class Preset:
+    """A named set of settings that suits one kind of environment."""
+
     name: str
     description: str
     values: dict[str, Any]
@@ -33,7 +35,7 @@ class Preset:
 
 @dataclass(frozen=True)
 class AgentKind:
-    """A folder of `agents` that has `agent.py`, `networks.py` and `presets.toml`."""
+    """One kind of agent: its config, classes and presets. A stock one is a folder of `agents`."""
 
     name: str
     config_class: type[Config]
@@ -63,20 +65,25 @@ class AgentKind:
         return getattr(sys.modules.get(self._agent_module), self.agent_name, None)
 
     def policy_class(self) -> Any:
+        """The class of the agent's policy, which this imports."""
         return getattr(importlib.import_module(f"reverie.agents.{self.name}.networks"), self.policy_name)
 
     def presets(self) -> dict[str, Preset]:
+        """The agent's presets by name, each with the values that it inherits filled in."""
         text = (resources.files(f"reverie.agents.{self.name}") / "presets.toml").read_text("utf-8")
         presets: dict[str, Preset] = {}
         for name, table in tomllib.loads(text).items():
-            description, chosen_for = table.pop("description"), table.pop("chosen_for", [])
+            description = table.pop("description")
+            chosen_for = table.pop("chosen_for", [])
             parent = table.pop("extends", None)
             base = {} if parent in (None, "auto") else presets[parent].values
             presets[name] = Preset(name, description, base | table, chosen_for, parent == "auto")
         return presets
 
     def preset(self, name: str) -> Preset:
-        presets, key = self.presets(), name.lower().replace("_", "-")
+        """The preset of that name, in any case and with either dashes or underscores."""
+        presets = self.presets()
+        key = name.lower().replace("_", "-")
         if key not in presets:
             raise InputError(f"Unknown {self.name} preset '{name}'.{suggest(key, presets)} See: reverie presets")
         return presets[key]
@@ -111,6 +118,7 @@ class CustomKind(AgentKind):
         return self.policy
 
     def presets(self) -> dict[str, Preset]:
+        """One preset, which holds the defaults that were registered."""
         return {"default": Preset("default", "The agent's own defaults.", self.defaults, [{}], False)}
 
 

@@ -193,14 +193,13 @@ def check(words: Sequence[str]) -> None:
     options = parser.read(words)
     from reverie.runners.check import check_env, replay_fault
 
-    env, env_args = options["env"], options.get("env_args", {})
+    env = options["env"]
+    env_args = options.get("env_args", {})
     if "replay" in options:
         replay_fault(env, env_args, Path(options["replay"]), print)
     else:
-        steps, seed = (
-            coerce(Field("steps", int, 1000, Rule("", low=1)), options["steps"]),
-            coerce(_RUN_FIELDS["seed"], options["seed"]),
-        )
+        steps = coerce(Field("steps", int, 1000, Rule("", low=1)), options["steps"])
+        seed = coerce(_RUN_FIELDS["seed"], options["seed"])
         check_env(env, env_args, steps, seed, print)
 
 

@@ -23,9 +23,11 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--plugin", metavar="FILE.py", help="Import this first, for your own encoders and agents.")
 
     def error(self, message: str) -> NoReturn:
+        """Raises argparse's complaint as an `InputError`, instead of exiting."""
         raise InputError(f"{message[0].upper()}{message[1:]}. See: {self.prog} --help")
 
     def read(self, words: Sequence[str]) -> dict[str, Any]:
+        """Parses the words into the options that were given. Flags may be in any case, and have underscores."""
         known = self._option_string_actions
         cleaned: list[str] = []
         for word in words:
@@ -45,9 +47,11 @@ class Parser(argparse.ArgumentParser):
         return {name: value for name, value in options.items() if value is not None}
 
     def add_fields(self, title: str, fields: Iterable[Field], *, defaults: bool = True) -> None:
+        """Adds a group with a flag for each config field."""
         group = self.add_argument_group(title)
         for field in fields:
-            flag, text = "--" + field.name.replace("_", "-"), field.rule.help.replace("%", "%%")
+            flag = "--" + field.name.replace("_", "-")
+            text = field.rule.help.replace("%", "%%")
             if defaults and field.default not in (None, {}, ""):
                 shown = " ".join(map(str, field.default)) if field.is_list else str(field.default).lower()
                 text += f" [{shown}]"

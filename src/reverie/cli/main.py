@@ -10,6 +10,7 @@ from reverie.core.errors import InputError, ReverieError, describe, suggest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     debug = "--debug" in words
     try:

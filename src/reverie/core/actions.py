@@ -26,6 +26,8 @@ class BadAction(ValueError):
 
 
 class ActionLayout:
+    """Says where each part of an action space lies in an action row, and converts between the two."""
+
     def __init__(self, space: Space) -> None:
         self.space = space
         self.choices: list[int] = []  # the number of options of each discrete choice
@@ -93,6 +95,7 @@ class ActionLayout:
 
 
 def is_discrete(leaf: Leaf) -> bool:
+    """Whether agents treat a leaf as choices, rather than as continuous values."""
     if leaf.kind != "Box":
         return True
     return leaf.dtype.kind != "f" and max(leaf.counts, default=0) <= MAX_BOX_CHOICES
@@ -111,15 +114,19 @@ def _discrete_decoder(leaf: Leaf, start: int) -> Decoder:
 def scaling(leaf: Leaf) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Centre, scale and boundedness of each element. A range open at one end starts at -1 or 1."""
     low, high = (bound.reshape(-1).astype(np.float64) for bound in (leaf.low, leaf.high))
-    has_low, has_high = low > -PLACEHOLDER_BOUND, high < PLACEHOLDER_BOUND
-    low, high = np.where(has_low, low, 0), np.where(has_high, high, 0)
+    has_low = low > -PLACEHOLDER_BOUND
+    has_high = high < PLACEHOLDER_BOUND
+    low = np.where(has_low, low, 0)
+    high = np.where(has_high, high, 0)
     bounded = has_low & has_high
     centre = np.select([bounded, has_low, has_high], [low / 2 + high / 2, low + 1, high - 1], 0)
     return centre, np.where(bounded, high / 2 - low / 2, 1), bounded
 
 
 def _continuous_decoder(leaf: Leaf, start: int) -> Decoder:
-    span, shape, dtype = slice(start, start + leaf.size), leaf.shape, leaf.dtype
+    span = slice(start, start + leaf.size)
+    shape = leaf.shape
+    dtype = leaf.dtype
     centre, scale, _ = scaling(leaf)
     is_float = dtype.kind == "f"
     largest = float(np.finfo(dtype).max) if is_float else 2.0**62

@@ -37,6 +37,7 @@ class Rule:
     is_duration: bool = False  # in seconds, which may be written as 90m, 2h or 1:30:00
 
     def allows(self, value: float) -> bool:
+        """Whether a number lies in the range."""
         return (
             (self.low is None or value >= self.low)
             and (self.above is None or value > self.above)
@@ -44,13 +45,14 @@ class Rule:
         )
 
     def range_text(self) -> str:
+        """The range in words, for an error message."""
         if self.high is None:
             return f"at least {self.low}" if self.above is None else f"greater than {self.above}"
         return f"in [{self.low}, {self.high}]" if self.above is None else f"in ({self.above}, {self.high}]"
 
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
-    """A dataclass field with its `Rule`."""
+    """Declares a config field with its default, its help text and the limits of `Rule`."""
     metadata = {"rule": Rule(help, **limits)}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
@@ -59,6 +61,8 @@ def setting(default: Any, help: str, **limits: Any) -> Any:
 
 @dataclass(frozen=True)
 class Field:
+    """One setting of a config class."""
+
     name: str
     kind: Any  # the annotation, less any `| None`
     default: Any
@@ -66,18 +70,22 @@ class Field:
 
     @property
     def choices(self) -> tuple[str, ...]:
+        """The words that the field takes, or none if it is not a `Literal`."""
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
     @property
     def is_list(self) -> bool:
+        """Whether the field holds several whole numbers."""
         return typing.get_origin(self.kind) is tuple
 
     @property
     def is_table(self) -> bool:
+        """Whether the field holds a table of names and values."""
         return typing.get_origin(self.kind) is dict
 
 
 def fields_of(config_class: type) -> dict[str, Field]:
+    """A config class's fields by name, inherited ones included."""
     return dict(_read_fields(config_class))
 
 
@@ -105,6 +113,8 @@ def _rule_of(config_class: type, name: str) -> Rule:
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
+    """The base of frozen dataclasses of settings. Each field is converted and checked on construction."""
+
     network_fields: ClassVar[tuple[str, ...]] = ()  # what a run must share with one that it starts from
     can_pretrain: ClassVar[bool] = False  # so a run of no steps makes sense
 

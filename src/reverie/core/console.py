@@ -16,6 +16,8 @@ _REFRESH_SECONDS = 0.25
 
 
 class Console:
+    """Prints a run's messages, warnings and progress. `quiet` leaves only the warnings."""
+
     def __init__(self, *, quiet: bool = False) -> None:
         self.quiet = quiet
         self._bar: Progress | None = None
@@ -24,15 +26,19 @@ class Console:
         self._marks: collections.deque[tuple[int, float]] = collections.deque(maxlen=40)  # the speed is over these
 
     def say(self, message: str) -> None:
+        """Prints a line, unless quiet."""
         if not self.quiet:
             _print(message, sys.stdout)
 
     def warn(self, message: str) -> None:
+        """Prints a warning to stderr."""
         _print(f"Warning: {message}", sys.stderr)
 
     @contextlib.contextmanager
     def progress(self, step: int, total: int) -> Iterator[None]:
-        self._total, self._next_line = total, 0.0
+        """Shows a live bar within the block, on a terminal. `advance` moves it."""
+        self._total = total
+        self._next_line = 0.0
         self._marks.clear()
         if self.quiet or not sys.stdout.isatty() or RichConsole().is_dumb_terminal:
             yield
@@ -54,12 +60,13 @@ class Console:
             self._bar = None
 
     def now_and_then(self, message: str, *, force: bool = False) -> None:
+        """Prints a line, unless one was printed this way in the last `LINE_SECONDS`."""
         if force or time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + LINE_SECONDS
             self.say(message)
 
     def advance(self, step: int, seconds: float, note: str) -> None:
-        """`seconds` of training have led to `step`."""
+        """Shows that the run has reached `step` after `seconds` of training, with its speed and time left."""
         marks = self._marks
         if marks and seconds - marks[-1][1] < _REFRESH_SECONDS and step < self._total:
             return

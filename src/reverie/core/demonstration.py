@@ -1,3 +1,5 @@
+"""A demonstrated episode, as readers give it to agents."""
+
 from dataclasses import dataclass
 
 import numpy as np

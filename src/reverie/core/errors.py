@@ -35,6 +35,7 @@ def describe(error: BaseException) -> str:
 
 
 def diverged(what: str) -> RunError:
+    """The error for a value that training has made NaN or infinite."""
     return RunError(
         f"Training diverged: {what} is not finite (NaN or infinity). "
         "Lower learning_rate, or turn on the agent's normalisation of observations and returns."
@@ -42,6 +43,7 @@ def diverged(what: str) -> RunError:
 
 
 def import_extra(module: str, extra: str, needed_by: str = "This") -> Any:
+    """Imports an optional module, or raises an `InputError` that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -21,6 +21,7 @@ def machine_memory() -> int:
 
 
 def require_memory(what: str, nbytes: int, fix: str) -> None:
+    """Refuses `what` if it needs more bytes than the machine has. `fix` tells the user what to change."""
     available = machine_memory()
     if nbytes > available:
         raise InputError(

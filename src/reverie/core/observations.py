@@ -29,6 +29,8 @@ class BadObservation(ValueError):
 
 @dataclass(frozen=True)
 class VectorPart:
+    """A leaf of the observation that lies in `span` of the vector."""
+
     path: Path
     leaf: Leaf
     span: slice
@@ -37,6 +39,8 @@ class VectorPart:
 
 @dataclass(frozen=True)
 class ImagePart:
+    """A leaf of the observation that is an image, stored under `key` with its channels first."""
+
     path: Path
     leaf: Leaf
     key: str
@@ -47,6 +51,8 @@ class ImagePart:
 
 
 class ObservationLayout:
+    """Says where each part of an observation space goes in the flat dict, and copies it there."""
+
     def __init__(self, space: Space) -> None:
         self.space = space
         self.vectors: list[VectorPart] = []
@@ -79,7 +85,7 @@ class ObservationLayout:
         self.vectors.append(VectorPart(path, leaf, slice(start, self.vector_size), starts))
 
     def zeros(self, *leading: int, stack: int = 1) -> Observations:
-        """Room for observations; `stack` frames lie side by side on an observation's first axis."""
+        """Allocates zeroed observations. `stack` frames lie side by side on an observation's first axis."""
         return {
             key: np.zeros((*leading, stack * shape[0], *shape[1:]), dtype)
             for key, (shape, dtype) in self.arrays.items()
@@ -87,6 +93,7 @@ class ObservationLayout:
 
     @property
     def nbytes(self) -> int:
+        """The size of one observation in bytes."""
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.arrays.values())
 
     def write(self, observation: Any, out: Observations) -> None:
@@ -103,6 +110,7 @@ class ObservationLayout:
             self.write_any(observation, out)
 
     def write_any(self, observation: Any, out: Observations) -> None:
+        """Like `write`, without the short cut for small vectors."""
         for part in self.vectors:
             value = checked_leaf(observation, part.path, part.leaf).reshape(-1)
             target = out[VECTOR][part.span]
@@ -169,7 +177,8 @@ def checked_leaf(observation: Any, path: Path, leaf: Leaf) -> np.ndarray:
 
 
 def _positions(value: np.ndarray, part: VectorPart) -> np.ndarray:
-    low, high = part.leaf.low.reshape(-1), part.leaf.high.reshape(-1)
+    low = part.leaf.low.reshape(-1)
+    high = part.leaf.high.reshape(-1)
     whole = value.astype(np.int64)
     if ((whole < low) | (whole > high) | (whole != value)).any():
         raise BadObservation(
@@ -181,11 +190,14 @@ def _positions(value: np.ndarray, part: VectorPart) -> np.ndarray:
 
 def _as_image(path: Path, leaf: Leaf, key: str) -> ImagePart | None:
     """Decides whether a leaf is an image, and where its channels are."""
-    shape, is_bytes = leaf.shape, leaf.dtype in (np.uint8, np.bool_) or leaf.kind == "MultiBinary"
+    shape = leaf.shape
+    is_bytes = leaf.dtype in (np.uint8, np.bool_) or leaf.kind == "MultiBinary"
     if leaf.kind not in ("Box", "MultiBinary") or not 2 <= len(shape) <= 4 or not leaf.size:
         return None
     if len(shape) == 2:
-        channels_last, (height, width), smallest = False, shape, 16 if is_bytes else 32
+        channels_last = False
+        height, width = shape
+        smallest = 16 if is_bytes else 32
     else:
         first, middle, last = shape[-3:]
         channels_last = first == middle or (middle != last and last <= first)

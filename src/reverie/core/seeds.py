@@ -15,4 +15,5 @@ def derive_seed(seed: int, name: str, *indices: int) -> int:
 
 
 def derive_generator(seed: int, name: str) -> np.random.Generator:
+    """The random generator that a run's seed gives for one named purpose."""
     return np.random.default_rng(_digest(seed, name, ()))

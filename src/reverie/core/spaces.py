@@ -23,6 +23,7 @@ class Leaf:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -45,6 +46,7 @@ class Group:
 
     @property
     def is_whole_tuple(self) -> bool:
+        """Whether this is a Tuple whose parts are at consecutive positions, with no text left out."""
         return self.kind == "Tuple" and list(self.parts) == list(range(len(self.parts)))
 
 
@@ -52,6 +54,7 @@ Space = Leaf | Group
 
 
 def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
+    """Each leaf of a space with its path, in order."""
     if isinstance(space, Leaf):
         yield path, space
     else:
@@ -68,10 +71,12 @@ def map_leaves(space: Space, value_at: Callable[[Path], Any], path: Path = ()) -
 
 
 def path_name(root: str, path: Path) -> str:
+    """A path as Python would index it, such as `observation['arm'][0]`."""
     return root + "".join(f"[{key!r}]" for key in path)
 
 
 def space_to_json(space: Space) -> dict[str, Any]:
+    """A space as JSON values. A bound that is the same everywhere is stored as one number."""
     if isinstance(space, Group):
         return {
             "kind": space.kind,
@@ -91,9 +96,11 @@ def space_to_json(space: Space) -> dict[str, Any]:
 
 
 def space_from_json(data: dict[str, Any]) -> Space:
+    """The space that `space_to_json` stored."""
     if "parts" in data:
         return Group(data["kind"], {key: space_from_json(part) for key, part in data["parts"]})
-    shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
+    shape = tuple(data["shape"])
+    dtype = np.dtype(data["dtype"])
 
     def bound(value: Any) -> np.ndarray:
         array = np.array(value, dtype)

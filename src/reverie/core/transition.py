@@ -1,3 +1,5 @@
+"""One step of all environments, as agents observe it."""
+
 from dataclasses import dataclass
 
 import numpy as np

@@ -30,7 +30,7 @@ def stored_name(group: Group, key: Key) -> str:
 
 
 def find_array(node: Any, space: Space, path: FieldPath) -> Any:
-    """The array at `path`, or None."""
+    """The array at `path` below a group, or None if it is missing."""
     for key in path:
         assert isinstance(space, Group)
         if isinstance(node, tuple | list):

@@ -23,6 +23,8 @@ class Misfit(ValueError):
 
 @dataclass(frozen=True)
 class Episode:
+    """An episode in the environment's own spaces, with an array for each leaf."""
+
     observations: dict[Path, np.ndarray]  # T + 1 rows each
     actions: dict[Path, np.ndarray]
     rewards: np.ndarray
@@ -58,16 +60,21 @@ def _without_ones(shape: tuple[int, ...]) -> list[int]:
 
 
 def require_rows(rows: np.ndarray, name: str, count: int, why: str) -> None:
+    """Raises `Misfit` unless the field has `count` rows. `why` says where that count comes from."""
     if len(rows) != count:
         raise Misfit(f"{name} has {len(rows)} rows, but {why}")
 
 
 class Fitter:
+    """Checks episodes against an environment's spaces, and converts them to demonstrations."""
+
     def __init__(self, observations: ObservationLayout, actions: ActionLayout) -> None:
-        self.observations, self.actions = observations, actions
+        self.observations = observations
+        self.actions = actions
         self.out_of_bounds: set[str] = set()
 
     def read_observations(self, find: Callable[[Path, Leaf], Any], root: str) -> dict[Path, np.ndarray]:
+        """Reads and checks each leaf of the observation space. `find` gives a leaf's stored array."""
         images = {image.path for image in self.observations.images}
         return {
             path: read_field(find(path, leaf), path_name(root, path), leaf.shape, is_image=path in images)
@@ -75,6 +82,7 @@ class Fitter:
         }
 
     def read_actions(self, find: Callable[[Path], Any], steps: int) -> dict[Path, np.ndarray]:
+        """Reads and checks each leaf of the action space. `find` gives a leaf's stored array."""
         found = {}
         for path, leaf in leaves(self.actions.space):
             found[path] = read_field(find(path), path_name("actions", path), leaf.shape)
@@ -82,7 +90,7 @@ class Fitter:
         return found
 
     def convert(self, episode: Episode, steps: int) -> Demonstration:
-        """Its first `steps` steps."""
+        """Converts the first `steps` steps of an episode to the form that agents see."""
         if steps < 1:
             raise Misfit("it has no complete step")
         layout = self.observations
@@ -102,7 +110,8 @@ class Fitter:
         """Real environments overstep their bounds, so that is only noted. Pixels on another scale are refused."""
         as_bytes = {image.path for image in self.observations.images if image.dtype == np.uint8}
         for path, leaf in leaves(self.observations.space):
-            rows, name = observations[path], path_name("observations", path)
+            rows = observations[path]
+            name = path_name("observations", path)
             outside = (
                 (np.abs(rows - np.clip(rows, leaf.low, leaf.high)) > 1e-6 * np.abs(rows))
                 if leaf.dtype.kind == "f"

@@ -59,7 +59,8 @@ def _arrow_episodes(folder: Path, metadata: dict[str, Any]) -> Iterator[tuple[st
 
 def _read_episode(group: Any, fitter: Fitter) -> Demonstration:
     actions, rewards, (terminations, truncations) = read_steps(group, fitter, ("terminations", "truncations"))
-    root, space = group.get("observations"), fitter.observations.space
+    root = group.get("observations")
+    space = fitter.observations.space
     observations = fitter.read_observations(lambda path, _: find_array(root, space, path), "observations")
     for rows in observations.values():
         require_rows(rows, "observations", len(rewards) + 1, f"{len(rewards)} steps need {len(rewards) + 1}")

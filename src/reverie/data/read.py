@@ -17,8 +17,12 @@ from reverie.data.fit import Fitter, Misfit
 def read_demonstrations(
     name: str, observations: ObservationLayout, actions: ActionLayout, warn: Callable[[str], None]
 ) -> list[Demonstration]:
-    path, fitter = locate(name), Fitter(observations, actions)
-    demonstrations, frames, where = [], 0, ""
+    """Reads every episode of a dataset, checked against these spaces. An error names the episode."""
+    path = locate(name)
+    fitter = Fitter(observations, actions)
+    demonstrations = []
+    frames = 0
+    where = ""
     try:
         for label, read in _episodes(path):
             where = f", {label}"
@@ -44,7 +48,7 @@ def read_demonstrations(
 
 
 def locate(name: str) -> Path:
-    """A file, a folder, or the id of a dataset in Minari's own folder."""
+    """The absolute path of a dataset, given as a file, a folder, or an id in Minari's own folder."""
     path = Path(name).expanduser()
     in_minari = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets") / name
     if not (path.exists() or in_minari.exists()):

@@ -16,11 +16,14 @@ from reverie.data.minari import FORMAT_KEY, FORMAT_VERSION
 
 
 def require_writer() -> None:
+    """Imports what writing a dataset needs, or says which extra to install."""
     for module in ("h5py", "PIL", "minari"):
         import_extra(module, "demos")
 
 
 class DatasetWriter:
+    """Creates a Minari dataset in a folder, and adds episodes to it."""
+
     def __init__(self, folder: Path, observation_space: Space, action_space: Space, origin: str) -> None:
         import minari
         from minari.dataset.minari_storage import MinariStorage
@@ -42,6 +45,7 @@ class DatasetWriter:
         )
 
     def add(self, episode: Episode, seed: int) -> None:
+        """Writes one episode to disk. An episode that did not terminate is marked as truncated."""
         from minari.data_collector import EpisodeBuffer
 
         is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1

@@ -25,6 +25,8 @@ class Misbehaviour(Exception):
 
 
 class CheckedEnv:
+    """Wraps one environment: converts its observations and actions, and raises `Misbehaviour` on a fault."""
+
     def __init__(self, source: EnvSource) -> None:
         self.env = source.make()
         innermost = getattr(self.env, "unwrapped", self.env)
@@ -34,11 +36,13 @@ class CheckedEnv:
         self.info = describe_env(self.env)
         self.observation_layout = ObservationLayout(self.info.observation_space)
         self.action_layout = ActionLayout(self.info.action_space)
-        self._write, self._decode = self.observation_layout.write, self.action_layout.decode
+        self._write = self.observation_layout.write
+        self._decode = self.action_layout.decode
         self.observation: Any = None  # the latest, as the environment gave it
         self._snapshotter = Snapshotter(self.env)
 
     def reset(self, seed: int, out: Observations) -> None:
+        """Starts an episode, and writes its first observation into `out`."""
         try:
             result = self.env.reset(seed=seed)
         except (Exception, SystemExit) as error:
@@ -52,15 +56,16 @@ class CheckedEnv:
             raise Misbehaviour(f"after reset(), {error}") from None
 
     def begin_step(self, action: np.ndarray) -> None:
-        """Only if it is `native`: starts the step that `step` will collect."""
+        """Starts the step that `step` will collect. Only a `native` environment can."""
         assert self.native
         self.native.begin_step(self._decode(action))
 
     def step(self, action: np.ndarray, out: Observations) -> StepResult:
+        """Takes an agent's action row, and writes the next observation into `out`."""
         return self.step_with(self._decode(action), out)
 
     def step_with(self, action: Any, out: Observations) -> StepResult:
-        """`action` is one of the environment's own."""
+        """Like `step`, for an action that is already in the environment's own space."""
         try:
             result = self.env.step(action)
         except (Exception, SystemExit) as error:
@@ -88,11 +93,12 @@ class CheckedEnv:
 
     @property
     def frames_per_second(self) -> float | None:
+        """The frame rate that the environment declares, if that is a plausible one."""
         fps = getattr(self.env, "metadata", {}).get("render_fps")
         return float(fps) if isinstance(fps, numbers.Real) and 1 <= float(fps) <= 1000 else None
 
     def render(self) -> np.ndarray:
-        """[height, width, 3] bytes."""
+        """The environment's current picture, as [height, width, 3] bytes."""
         frame = np.asarray(self.env.render())
         if frame.ndim != 3 or frame.shape[2] not in (3, 4):
             raise ValueError("render() did not return an RGB array")
@@ -100,19 +106,22 @@ class CheckedEnv:
         return (frame[..., :3] * 255 if is_fractions else frame[..., :3]).astype(np.uint8, order="C")
 
     def snapshot(self) -> Snapshot:
+        """Captures the environment's plain attributes."""
         return self._snapshotter.take()
 
     def apply_snapshot(self, snapshot: Snapshot) -> bool:
+        """Restores a snapshot, and returns whether that brought back the whole state."""
         return self._snapshotter.apply(snapshot)
 
     def close(self) -> None:
+        """Closes the environment, ignoring any error."""
         # A broken environment must not hide the error that broke it.
         with contextlib.suppress(Exception):
             self.env.close()
 
 
 def counts_as_success(reported: bool | None, terminated: bool, last_reward: float) -> bool:
-    """What the environment reported in an episode, or if it reports nothing, whether the end was rewarded."""
+    """Whether an episode succeeded: as reported, or with no report, if it ended in a rewarded termination."""
     return bool(terminated and last_reward > 0) if reported is None else reported
 
 
@@ -132,6 +141,7 @@ def _scalar(value: Any) -> Any:
 
 
 def as_reward(value: Any) -> float:
+    """A reward as a float. Raises `Misbehaviour` unless it is one finite number."""
     reward = _scalar(value)
     if not isinstance(reward, numbers.Real):
         shape = f" of shape {value.shape}" if isinstance(value, np.ndarray) else ""
@@ -144,6 +154,7 @@ def as_reward(value: Any) -> float:
 
 
 def as_flag(name: str, value: Any) -> bool:
+    """An episode's end flag as a bool. Raises `Misbehaviour` unless it is true or false."""
     flag = _scalar(value)
     if not isinstance(flag, numbers.Real) or flag not in (0, 1):
         raise Misbehaviour(f"{name} must be True or False, but is {str(value)[:40]}")

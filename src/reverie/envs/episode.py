@@ -19,19 +19,30 @@ _PROBE_STEPS = 20
 
 
 class Env(Protocol):
-    """`CheckedEnv`, here or in a worker."""
+    """What a pool needs of an environment, whether it runs in this process or in a worker."""
 
     info: EnvInfo
 
-    def reset(self, seed: int, out: Observations) -> None: ...
-    def step(self, action: np.ndarray, out: Observations) -> StepResult: ...
-    def snapshot(self) -> Snapshot: ...
-    def apply_snapshot(self, snapshot: Snapshot) -> bool: ...
-    def close(self) -> None: ...
+    def reset(self, seed: int, out: Observations) -> None:
+        """Starts an episode, and writes its first observation into `out`."""
+
+    def step(self, action: np.ndarray, out: Observations) -> StepResult:
+        """Takes an agent's action row, and writes the next observation into `out`."""
+
+    def snapshot(self) -> Snapshot:
+        """Captures the environment's plain attributes."""
+
+    def apply_snapshot(self, snapshot: Snapshot) -> bool:
+        """Restores a snapshot, and returns whether that brought back the whole state."""
+
+    def close(self) -> None:
+        """Frees the environment."""
 
 
 @dataclass(slots=True)
 class Episode:
+    """An episode's seed, totals and actions so far, from which it can be replayed."""
+
     seed: int
     length: int = 0
     total_reward: float = 0.0
@@ -39,6 +50,7 @@ class Episode:
     log: bytearray = field(default_factory=bytearray)  # the action rows, up to the cap
 
     def actions(self, action_size: int) -> np.ndarray:
+        """The logged action rows, as [steps, action size]."""
         return np.frombuffer(bytes(self.log), np.float32).reshape(-1, action_size)
 
 

@@ -27,12 +27,14 @@ class EnvFault(RunError):
 
     def __init__(self, index: int, cause: str, episode: Episode, action_size: int) -> None:
         super().__init__(f"Environment {index} failed at step {episode.length} of its episode: {cause}.")
-        self.index, self.cause, self.episode = index, cause, episode
+        self.index = index
+        self.cause = cause
+        self.episode = episode
         self.actions = episode.actions(action_size)
 
 
 class EnvPool:
-    """Call `step`, use its transition, then `reset_finished` if `finished` is not empty."""
+    """Steps several environments together. Call `step`, use its transition, then call `reset_finished`."""
 
     def __init__(
         self,
@@ -45,8 +47,11 @@ class EnvPool:
         first: int = 0,
     ) -> None:
         """`first` is the number of its first environment among those of all ranks."""
-        self.source, self.count, self.first = source, count, first
-        self._seed, self._life_loss_ends = seed, life_loss_ends
+        self.source = source
+        self.count = count
+        self.first = first
+        self._seed = seed
+        self._life_loss_ends = life_loss_ends
         self.envs: list[Env] = []
         self._workers: list[Worker] = []
         try:
@@ -65,7 +70,8 @@ class EnvPool:
         self.finished: list[int] = []
         # Two batches take turns as "before" and "after", so that nothing is copied between steps.
         self.observations, spare = (self.observation_layout.zeros(count) for _ in range(2))
-        self._rows, self._spare_rows = rows_of(self.observations, count), rows_of(spare, count)
+        self._rows = rows_of(self.observations, count)
+        self._spare_rows = rows_of(spare, count)
         self._transition = Transition(
             observation=spare,
             action=np.zeros((count, self.action_layout.size), np.float32),
@@ -106,6 +112,7 @@ class EnvPool:
             raise self._fault(index, error) from error
 
     def reset_finished(self) -> None:
+        """Starts a new episode in each environment whose episode ended at the last step."""
         for index in self.finished:
             self.reset(index)
 
@@ -120,14 +127,16 @@ class EnvPool:
         if transition.any_ended:
             transition.terminated.fill(False)
             transition.truncated.fill(False)
-            transition.any_ended, transition.succeeded = False, ()
+            transition.any_ended = False
+            transition.succeeded = ()
             self.finished = []
         transition.action = actions
         transition.observation, transition.next_observation = self.observations, transition.observation
         self.observations = transition.next_observation
         self._rows, self._spare_rows = self._spare_rows, self._rows
         for index in range(self.count) if only is None else only:
-            episode, action = self.episodes[index], actions[index]
+            episode = self.episodes[index]
+            action = actions[index]
             episode.length += 1
             if episode.length <= self._log_capacity:
                 episode.log += action.tobytes()
@@ -144,9 +153,11 @@ class EnvPool:
                 if counts_as_success(episode.success, terminated, reward):
                     transition.succeeded += (index,)
             if terminated or (life_lost and self._life_loss_ends):
-                transition.terminated[index] = transition.any_ended = True
+                transition.terminated[index] = True
+                transition.any_ended = True
             elif truncated:
-                transition.truncated[index] = transition.any_ended = True
+                transition.truncated[index] = True
+                transition.any_ended = True
         return transition
 
     def _submit(self, actions: np.ndarray, chosen: set[int]) -> None:
@@ -160,6 +171,7 @@ class EnvPool:
         return EnvFault(index, str(error), self.episodes[index], self.action_layout.size)
 
     def get_state(self) -> State:
+        """What `restore` needs to bring every environment back to this point."""
         saved = []
         for index, (env, episode) in enumerate(zip(self.envs, self.episodes, strict=True)):
             try:
@@ -180,7 +192,10 @@ class EnvPool:
         return {"observations": self.observations, "envs": saved}
 
     def restore(self, state: State, *, replay: bool) -> list[int]:
-        """Returns the environments that did not come back. They hold their saved observation until reset."""
+        """Restores a saved state, and returns the indices of the environments that could not be brought back.
+
+        Those hold their saved observation until they are reset. Without `replay`, that is all of them.
+        """
         observations: Observations = state["observations"]
         shapes = [{key: array.shape for key, array in batch.items()} for batch in (observations, self.observations)]
         if shapes[0] != shapes[1]:
@@ -193,12 +208,14 @@ class EnvPool:
             log = bytearray(saved["actions"].tobytes())
             episode = Episode(saved["seed"], saved["length"], saved["total_reward"], saved["success"], log)
             self.episodes[index] = episode
-            env, row = self.envs[index], self._rows[index]
+            env = self.envs[index]
+            row = self._rows[index]
             if not (replay and bring_back(env, episode, saved["snapshot"], row, self.action_layout.size)):
                 lost.append(index)
         return lost
 
     def close(self) -> None:
+        """Closes the environments and ends the workers."""
         for part in self._workers or self.envs:
             part.close()
         for env in self.envs:

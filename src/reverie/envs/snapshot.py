@@ -28,6 +28,8 @@ class _NotPlain(Exception):
 
 
 class Snapshotter:
+    """Takes and applies snapshots of one environment and its wrappers."""
+
     def __init__(self, env: Any) -> None:
         self._layers = [env]
         while isinstance(self._layers[-1], gym.Wrapper):
@@ -35,7 +37,9 @@ class Snapshotter:
         self._initial = [dict(_attributes(layer)) for layer in self._layers]
 
     def take(self) -> Snapshot:
-        layers, complete = [], True
+        """The attributes that have changed since construction, and whether they are the whole state."""
+        layers = []
+        complete = True
         for layer, initial in zip(self._layers, self._initial, strict=True):
             now = dict(_attributes(layer))
             complete = complete and hasattr(layer, "__dict__") and all(now.values())
@@ -44,7 +48,7 @@ class Snapshotter:
         return {"layers": layers, "complete": complete}
 
     def apply(self, snapshot: Snapshot) -> bool:
-        """Returns whether the environment's whole state came back."""
+        """Restores a snapshot, and returns whether the environment's whole state came back."""
         if len(snapshot["layers"]) != len(self._layers):
             return False
         for layer, initial, saved in zip(self._layers, self._initial, snapshot["layers"], strict=True):

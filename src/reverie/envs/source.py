@@ -31,9 +31,11 @@ class EnvSource:
 
     @property
     def family(self) -> Family | None:
+        """The family that the environment belongs to, if it is a known one."""
         return family_of(self.spec) if self.spec else None
 
     def make(self) -> Any:
+        """Makes one environment, with its family's adapter."""
         try:
             if self.spec is None:
                 env = (self.factory or _find(self.name))(**self.args)
@@ -56,6 +58,7 @@ class EnvSource:
 
 
 def find_env(env: EnvLike, args: dict[str, Any] | None = None) -> EnvSource:
+    """Resolves an id, a stored name or a function to a source of environments."""
     args = args or {}
     if callable(env):
         return EnvSource(_name_of(env), args, factory=env)

@@ -21,6 +21,7 @@ class EnvInfo:
 
 
 def describe_env(env: Any) -> EnvInfo:
+    """Reads an environment's spaces and time limit, and refuses a space that is not supported."""
     left_out: list[str] = []
     return EnvInfo(
         _convert(getattr(env, "observation_space", None), "observation", (), left_out),
@@ -67,5 +68,6 @@ def _is_text(space: Any) -> bool:
 
 
 def _leaf(kind: Any, space: Any, low: Any, high: Any) -> Leaf:
-    shape, dtype = tuple(int(side) for side in space.shape), np.dtype(space.dtype)
+    shape = tuple(int(side) for side in space.shape)
+    dtype = np.dtype(space.dtype)
     return Leaf(kind, shape, dtype, *(np.broadcast_to(np.asarray(end, dtype), shape) for end in (low, high)))

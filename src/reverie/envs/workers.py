@@ -31,6 +31,8 @@ _START = (
 
 
 class Worker:
+    """A child process that hosts some environments."""
+
     def __init__(self, source: EnvSource, count: int) -> None:
         try:
             pickled_source = cloudpickle.dumps(source)
@@ -50,11 +52,13 @@ class Worker:
         self.send([(slot, "make", pickled_source) for slot in range(count)])
 
     def send(self, message: Any) -> None:
+        """Sends a message without waiting for the answer."""
         assert self._process.stdin
         with contextlib.suppress(OSError):  # a dead worker is reported by `receive`
             _send(self._process.stdin, message)
 
     def receive(self) -> Any:
+        """Waits for the next answer. Raises the worker's error, or `Misbehaviour` if it has died."""
         assert self._process.stdout
         try:
             reply = pickle.load(self._process.stdout)
@@ -67,6 +71,7 @@ class Worker:
         return reply
 
     def close(self) -> None:
+        """Ends the process, killing it if it does not exit in time."""
         for pipe in (self._process.stdin, self._process.stdout):
             with contextlib.suppress(OSError):
                 assert pipe
@@ -82,27 +87,33 @@ class Worker:
 
 
 class RemoteEnv:
+    """Stands in for an environment that a worker hosts."""
+
     info: EnvInfo
 
     def __init__(self, worker: Worker, slot: int) -> None:
-        self._worker, self._slot = worker, slot
+        self._worker = worker
+        self._slot = slot
         self._step_submitted = False
 
     def wait_until_made(self) -> None:
+        """Waits for the worker to make the environment, and fills in `info`."""
         try:
             self.info = self._worker.receive()
         except Misbehaviour as error:
             raise InputError(f"Could not make the environment: {error}.") from error
 
     def submit_step(self, action: np.ndarray) -> Call:
-        """The call that starts a step, so that workers run side by side; `step` then collects it."""
+        """Returns the call that starts a step, for the pool to send early so that workers run side by side."""
         self._step_submitted = True
         return self._slot, "step", action.tobytes()
 
     def reset(self, seed: int, out: Observations) -> None:
+        """Starts an episode, and writes its first observation into `out`."""
         _unpack(self._call("reset", seed)[1], out)
 
     def step(self, action: np.ndarray, out: Observations) -> StepResult:
+        """Collects the step that was submitted, or takes a whole one, and writes its observation into `out`."""
         if not self._step_submitted:
             self._worker.send([self.submit_step(action)])
         self._step_submitted = False
@@ -111,12 +122,15 @@ class RemoteEnv:
         return result
 
     def snapshot(self) -> Snapshot:
+        """Captures the environment's plain attributes."""
         return self._call("snapshot", None)
 
     def apply_snapshot(self, snapshot: Snapshot) -> bool:
+        """Restores a snapshot, and returns whether that brought back the whole state."""
         return self._call("apply_snapshot", snapshot)
 
     def close(self) -> None:
+        """Ends the worker, with all of its environments."""
         self._worker.close()
 
     def _call(self, method: str, argument: Any) -> Any:
@@ -160,6 +174,7 @@ class _Host:
 
 
 def serve() -> None:
+    """The worker's main loop: answers calls until the parent closes the pipe."""
     # Schedulers signal every process of a job; the parent decides when to stop.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

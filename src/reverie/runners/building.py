@@ -82,7 +82,8 @@ def backend_of(agent: Agent) -> str:
 
 def give_head_start(plan: Plan, agent: Agent, console: Console) -> None:
     """Hands a new agent the policy and the demonstrations that the plan names. Both become part of its state."""
-    run, setup = plan.run, agent.setup
+    run = plan.run
+    setup = agent.setup
     if run.init_from:
         source = load_policy(Path(run.init_from))
         if spaces_of(source) != spaces_of(agent.policy):

@@ -1,4 +1,4 @@
-"""Is this environment fit to train on? And does a saved fault happen again?"""
+"""Checks that an environment is fit to train on, and replays a saved fault."""
 
 import time
 from collections.abc import Callable
@@ -20,6 +20,7 @@ _COMPARED_STEPS = 200
 
 
 def check_env(env: str, env_args: dict[str, Any], steps: int, seed: int, say: Say) -> None:
+    """Takes random steps and tries a restore, and reports what it finds. Raises `RunError` on a fault."""
     source = find_env(env, env_args)
     try:
         with EnvPool(source, 1, seed=seed) as pool, EnvPool(source, 1, seed=seed) as twin:
@@ -45,13 +46,16 @@ def check_env(env: str, env_args: dict[str, Any], steps: int, seed: int, say: Sa
 
 
 def _play(pool: EnvPool, generator: np.random.Generator, steps: int, say: Say) -> None:
-    returns, lowest, highest = [], np.inf, -np.inf
+    returns = []
+    lowest = np.inf
+    highest = -np.inf
     outside: set[str] = set()
     pool.reset(0)
     started = time.perf_counter()
     for _ in range(steps):
         reward = pool.step(pool.action_layout.random(generator, 1)).reward[0]
-        lowest, highest = min(lowest, reward), max(highest, reward)
+        lowest = min(lowest, reward)
+        highest = max(highest, reward)
         returns += [pool.episodes[index].total_reward for index in pool.finished]
         outside |= _parts_out_of_bounds(pool)
         pool.reset_finished()
@@ -65,7 +69,8 @@ def _play(pool: EnvPool, generator: np.random.Generator, steps: int, say: Say) -
 
 
 def _parts_out_of_bounds(pool: EnvPool) -> set[str]:
-    layout, seen = pool.observation_layout, pool.observations
+    layout = pool.observation_layout
+    seen = pool.observations
     ranges: list[Any] = [(image.path, seen[image.key], *image.bounds) for image in layout.images]
     for part in layout.vectors:
         if part.one_hot_starts is None:
@@ -93,6 +98,7 @@ def _resumes_exactly(pool: EnvPool, twin: EnvPool, generator: np.random.Generato
 
 
 def replay_fault(env: str, env_args: dict[str, Any], path: Path, say: Say) -> None:
+    """Replays the episode in a fault file. Raises `RunError` if the fault happens again."""
     saved = read_fault(path)
     source = find_env(env, saved.env_args | env_args)
     # In a worker, because the fault may be a crash of the whole process.

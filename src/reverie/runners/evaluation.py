@@ -18,21 +18,27 @@ from reverie.runs.config import DEFAULT_STEP_CAP
 
 
 class EvaluationStopped(Exception):
+    """Raised when `should_stop` cuts an evaluation short."""
+
     pass
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The return and the length of each evaluation episode."""
+
     returns: list[float]
     lengths: list[int]
     success_rate: float | None  # None where the environment reports no success
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return float(np.mean(self.returns))
 
 
 def step_cap(asked: int | None, info: EnvInfo, source: EnvSource) -> int:
+    """The most steps that an episode may take: as asked, or else the environment's time limit, or a default."""
     return asked or info.time_limit or (source.family and source.family.time_limit) or DEFAULT_STEP_CAP
 
 
@@ -46,7 +52,10 @@ def play_episodes(
     should_stop: Callable[[], bool] = lambda: False,
     on_frame: Callable[[], None] = lambda: None,  # called after each reset and each step
 ) -> Evaluation:
-    """Episode k always has the same seed, and every episode is played out: short ones are not favoured."""
+    """Plays greedy episodes on a pool of environments.
+
+    Episode k always has the same seed, and every episode is played out, so short ones are not favoured.
+    """
     _require_fit(policy, pool)
     cap = step_cap(max_steps, pool.info, pool.source)
     memory = PolicyMemory(policy, pool.count)
@@ -86,6 +95,7 @@ def play_episodes(
 
 
 def spaces_of(owner: PolicyModule | EnvPool) -> str:
+    """The observation and action spaces as text, for comparing them and for messages."""
     shapes = {key: shape for key, (shape, _) in owner.observation_layout.arrays.items()}
     return f"observations {shapes} and {owner.action_layout}"
 

@@ -1,4 +1,4 @@
-"""Who else hears of a run's rows: the user's callbacks, and Weights & Biases."""
+"""Passes a run's logged rows on to the user's callbacks and to Weights & Biases."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,6 +18,8 @@ Listener = Callable[[str, Row], None]  # takes a prefix for the names, and the r
 
 @dataclass(frozen=True)
 class Callbacks:
+    """The user's functions that are given each row of metrics and of evaluations."""
+
     on_metrics: Callback | None = None
     on_evaluation: Callback | None = None
 
@@ -28,17 +30,22 @@ class Callbacks:
 
 
 def asks_to_stop(callback: Callback | None, row: Row) -> bool:
+    """Calls the callback, if there is one, with a copy of the row. Only an answer of True asks to stop."""
     answer = callback(dict(row)) if callback else None
     return isinstance(answer, bool | np.bool_) and bool(answer)
 
 
 def import_wandb() -> Any:
+    """Imports wandb, or says which extra to install."""
     return import_extra("wandb", "wandb", "--wandb")
 
 
 @contextlib.contextmanager
 def wandb_listener(plan: Plan, folder: RunFolder, warn: Callable[[str], None]) -> Iterator[Listener]:
-    """The run's own logs are the record, so trouble with the service is only a warning."""
+    """Gives a function that sends rows to Weights & Biases.
+
+    The run's own logs are the record, so trouble with the service is only a warning.
+    """
     service = None
 
     def log(prefix: str, row: Row) -> None:
@@ -51,13 +58,13 @@ def wandb_listener(plan: Plan, folder: RunFolder, warn: Callable[[str], None]) -
                 service = None
                 warn(f"Weights & Biases failed ({describe(error)}). The run goes on without it.")
 
-    wandb, opened = import_wandb(), None
+    wandb = import_wandb()
+    opened = None
     try:
         settings = wandb.Settings(console="off", silent=True)
         naming = {"project": plan.run.wandb, "id": folder.identity(), "name": folder.path.resolve().name}
-        service = opened = wandb.init(
-            **naming, config=plan.to_dict(), dir=folder.path, resume="allow", settings=settings
-        )
+        opened = wandb.init(**naming, config=plan.to_dict(), dir=folder.path, resume="allow", settings=settings)
+        service = opened
         # Its own step counter cannot go back, as a resumed run does.
         opened.define_metric("*", step_metric="step")
     except Exception as error:

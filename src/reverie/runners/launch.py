@@ -49,6 +49,7 @@ def start_run(
     console: Console,
     callbacks: Callbacks,
 ) -> Run:
+    """Plans a new run, makes its folder, and trains until it finishes or is stopped."""
     started = time.monotonic()
     plan, source, out = plan_new_run(requested, env, config, given)
     ranks = _join(plan, console)
@@ -75,6 +76,7 @@ def start_run(
 def resume_run(
     folder: RunFolder, env: EnvLike | None, changes: Mapping[str, Any], console: Console, callbacks: Callbacks
 ) -> Run:
+    """Continues a run from its latest whole checkpoint, with `changes` to the settings that may change."""
     started = time.monotonic()
     for name in changes:
         if name not in RESUME_FIELDS:

@@ -31,7 +31,7 @@ class Inspection:
 
 
 class Policy:
-    """Made by `reverie.load`. Call it with one observation to get one action."""
+    """A loaded policy, made by `reverie.load`. Call it with one observation to get one action."""
 
     def __init__(self, module: PolicyModule, seed: int | None = None) -> None:
         self._module = module
@@ -39,6 +39,7 @@ class Policy:
         self._memory = PolicyMemory(module, 1)
 
     def __call__(self, observation: Any, *, greedy: bool = True) -> Any:
+        """The action for one observation: the greedy one, or with `greedy=False` a sampled one."""
         inputs = self._memory.push(as_batch(self._module.observation_layout, [observation]))
         with torch.inference_mode():
             rows = (self._module(inputs) if greedy else self._module.sample(inputs, self._generator)).cpu().numpy()
@@ -46,7 +47,7 @@ class Policy:
         return self._module.action_layout.decode(rows[0])
 
     def reset(self) -> None:
-        """Call at an episode's start: forgets the steps seen so far."""
+        """Forgets the steps seen so far. Call it at an episode's start."""
         self._memory.restart(0)
 
     def inspect(self, observation: Any) -> Inspection:
@@ -55,13 +56,16 @@ class Policy:
 
 
 def inspect(module: PolicyModule, memory: Tensors, observation: Any) -> Inspection:
+    """What a policy with this memory makes of one raw observation, or of each in a batch."""
     layout = module.observation_layout
     try:
-        batch, is_single = as_batch(layout, [observation]), True
+        batch = as_batch(layout, [observation])
+        is_single = True
     except InputError:
         if not (rows := unbatch(layout.space, observation)):
             raise
-        batch, is_single = as_batch(layout, rows), False
+        batch = as_batch(layout, rows)
+        is_single = False
     parts = []
     for start in range(0, len(next(iter(batch.values()))), _ROWS_AT_ONCE):
         some = to_tensors({key: array[start : start + _ROWS_AT_ONCE] for key, array in batch.items()}, module.device)
@@ -78,6 +82,7 @@ def inspect(module: PolicyModule, memory: Tensors, observation: Any) -> Inspecti
 
 
 def as_batch(layout: ObservationLayout, observations: list[Any]) -> Observations:
+    """Checks raw observations and converts them to the batch that policies take."""
     batch = layout.zeros(len(observations))
     try:
         for observation, row in zip(observations, rows_of(batch, len(observations)), strict=True):

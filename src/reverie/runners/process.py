@@ -25,6 +25,7 @@ def _is_heavy(layout: ObservationLayout) -> bool:
 
 
 def pick_device(name: str, layout: ObservationLayout) -> torch.device:
+    """The device that the `device` setting means. `auto` is a GPU only for camera images."""
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("device is cuda, but PyTorch finds no GPU. Use device cpu, or install a CUDA build of torch.")
     use_gpu = name == "cuda" or (name == "auto" and _is_heavy(layout) and torch.cuda.is_available())
@@ -32,10 +33,12 @@ def pick_device(name: str, layout: ObservationLayout) -> torch.device:
 
 
 def usable_cores() -> int:
+    """How many cores this process is allowed to run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def pick_threads(layout: ObservationLayout) -> int:
+    """The default number of CPU threads: several for camera images, and otherwise one."""
     return min(usable_cores(), torch.get_num_threads(), MAX_AUTOMATIC_THREADS) if _is_heavy(layout) else 1
 
 
@@ -74,6 +77,7 @@ class StopRequest:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        """Catches the signals within the block. Outside the main thread it does nothing."""
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
@@ -87,7 +91,8 @@ class StopRequest:
         if self.signal and number == signal.SIGINT and time.monotonic() > self._requested_at + 0.5:
             raise KeyboardInterrupt
         if not self.signal:
-            self.signal, self._requested_at = number, time.monotonic()
+            self.signal = number
+            self._requested_at = time.monotonic()
 
     def adopt(self, number: int) -> int:
         """Takes on a signal that the ranks have agreed on, and returns it."""
@@ -95,6 +100,7 @@ class StopRequest:
         return number
 
     def pass_on(self) -> None:
+        """Raises what the caught signal would have caused, if there was one."""
         if self.signal == signal.SIGINT:
             raise KeyboardInterrupt
         if self.signal:

@@ -14,6 +14,7 @@ from reverie.core.errors import InputError, ReverieError, RunError, describe
 
 
 def join_ranks(timeout: float) -> Ranks:
+    """Connects to the other ranks, if there are any, and returns this process's place among them."""
     if not torch.distributed.is_available():
         return ALONE
     if not torch.distributed.is_initialized():
@@ -42,7 +43,7 @@ def _leave() -> None:
 
 @contextlib.contextmanager
 def all_or_none(ranks: Ranks) -> Iterator[None]:
-    """Bad input that one rank meets inside is raised on all of them."""
+    """Raises on every rank an `InputError` that any one of them meets within the block."""
     try:
         yield
     except InputError as error:

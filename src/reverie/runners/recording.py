@@ -35,13 +35,18 @@ def record_episodes(
     max_steps: int | None,
     say: Callable[[str], None],
 ) -> None:
-    """With no `policy`, the environment's own `expert_action` acts. Each episode is on disk once it ends."""
+    """Plays episodes and writes them as a Minari dataset, each as soon as it ends.
+
+    With no `policy`, the environment's own `expert_action` acts.
+    """
     require_writer()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Choose another out: recordings are never overwritten.")
     with contextlib.closing(CheckedEnv(source)) as env:
-        policy, cap = policy or _expert_of(env, source), step_cap(max_steps, env.info, source)
-        writer, successes = None, 0
+        policy = policy or _expert_of(env, source)
+        cap = step_cap(max_steps, env.info, source)
+        writer = None
+        successes = 0
         returns: list[float] = []
         for attempt in range(episodes * (ATTEMPTS_PER_SUCCESS if successes_only else 1)):
             episode_seed = derive_seed(seed, "record", attempt)
@@ -84,12 +89,16 @@ def _expert_of(env: CheckedEnv, source: EnvSource) -> Callable[[Any], Any]:
 
 def _play(policy: Any, env: CheckedEnv, seed: int, cap: int) -> tuple[Episode, bool]:
     """What is recorded is the environment's own observations and the policy's own actions, not the agents' forms."""
-    seen, taken = env.info.observation_space, env.info.action_space
+    seen = env.info.observation_space
+    taken = env.info.action_space
     kinds = {path: leaf.kind for path, leaf in leaves(taken)}
     scratch = env.observation_layout.zeros()
     env.reset(seed, scratch)
     getattr(policy, "reset", lambda: None)()
-    observations, actions, rewards, reported = [_copy(seen, env.observation)], [], [], None
+    observations = [_copy(seen, env.observation)]
+    actions = []
+    rewards = []
+    reported = None
     for step in range(cap):
         try:
             actions.append(_copy(taken, policy(env.observation)))

@@ -35,18 +35,22 @@ from reverie.runs.policy_file import save_policy
 
 class _Progress(Stateful):
     def __init__(self, plan: Plan, memory: PolicyMemory, latest: Observations) -> None:
-        self.steps = self.episodes_begun = 0
-        self.in_episode = self.is_frozen = False
+        self.steps = 0
+        self.episodes_begun = 0
+        self.in_episode = False
+        self.is_frozen = False
         self.is_greedy = True
-        self.memory, self.latest = memory, latest  # `latest` is the observation that the last step reached
+        self.memory = memory
+        self.latest = latest  # the observation that the last step reached
         self.generator = derive_generator(plan.run.seed, "frozen")
 
 
 class Learner:
-    """Made by `reverie.online`. Call `act`, then `observe`, for each step."""
+    """An agent that learns from your own loop, made by `reverie.online`. Call `act`, then `observe`, each step."""
 
     def __init__(self, plan: Plan, observation_space: Space, action_space: Space) -> None:
-        self._layout, self._actions = ObservationLayout(observation_space), ActionLayout(action_space)
+        self._layout = ObservationLayout(observation_space)
+        self._actions = ActionLayout(action_space)
         self._plan, self._agent = build_agent(plan, self._layout, self._actions, Console(quiet=True))
         self._arithmetic = fixed_arithmetic(self._plan.run.threads or 1)
         self._current = self._layout.zeros(1)
@@ -68,11 +72,12 @@ class Learner:
 
     @property
     def steps(self) -> int:
-        """How many it has learned from."""
+        """How many steps it has learned from."""
         return self._progress.steps
 
     @property
     def frozen(self) -> bool:
+        """Whether `freeze` has turned learning off."""
         return self._progress.is_frozen
 
     def episode_seed(self) -> int:
@@ -80,9 +85,11 @@ class Learner:
         return derive_seed(self._plan.run.seed, "episode", 0, self._progress.episodes_begun)
 
     def act(self, observation: Any) -> Any:
+        """The action to take for one observation. Report its outcome with `observe`."""
         self._require_no_pending_action("act")
         self._write(observation, self._current, "act")
-        progress, policy = self._progress, self._agent.policy
+        progress = self._progress
+        policy = self._agent.policy
         if progress.is_frozen or progress.memory.tensors:
             progress.memory.push(self._current)
         with self._arithmetic:
@@ -112,11 +119,13 @@ class Learner:
         `action` is the one that was executed, if that was another. `success`, at an episode's end, is for CQN's
         imitation of its own successes; by default it is whether a termination was rewarded.
         """
-        progress, agent = self._progress, self._agent
+        progress = self._progress
+        agent = self._agent
         if self._pending is None:
             raise InputError("observe() needs an action to belong to. Call act(observation) first.")
         try:
-            reward, terminated = as_reward(reward), as_flag("terminated", terminated)
+            reward = as_reward(reward)
+            terminated = as_flag("terminated", terminated)
             truncated = as_flag("truncated", truncated) and not terminated
         except Misbehaviour as error:
             raise InputError(
@@ -124,7 +133,9 @@ class Learner:
             ) from None
         executed = None if action is None else self._encode(action)
         self._write(next_observation, progress.latest, "observe")
-        rows, self._pending, ended = self._pending, None, terminated or truncated
+        rows = self._pending
+        self._pending = None
+        ended = terminated or truncated
         if executed is not None and not np.array_equal(executed, self._encode(self._actions.decode(rows[0]))):
             rows = executed
         progress.memory.record(rows)
@@ -164,12 +175,14 @@ class Learner:
         self._progress.memory.restart(0)
 
     def freeze(self, *, greedy: bool = True) -> None:
-        """From now on it acts without exploring, or with `greedy=False` samples its policy, and learns nothing."""
+        """Stops learning. It then acts without exploring, or with `greedy=False` samples its policy."""
         self._require_no_pending_action("freeze")
         self._cut_short()
-        self._progress.is_frozen, self._progress.is_greedy = True, greedy
+        self._progress.is_frozen = True
+        self._progress.is_greedy = greedy
 
     def unfreeze(self) -> None:
+        """Goes back to exploring and learning after `freeze`."""
         self._require_no_pending_action("unfreeze")
         self._progress.is_frozen = False
 
@@ -178,7 +191,10 @@ class Learner:
         return inspect(self._agent.policy, self._progress.memory.tensors, observation)
 
     def save(self, out: str | os.PathLike[str]) -> Path:
-        """To a new folder, or to one that this learner was saved to or loaded from. `reverie.load` reads its policy."""
+        """Saves the whole learner, and returns the folder. `reverie.load` reads its policy.
+
+        `out` is a new folder, or one that this learner was saved to or loaded from.
+        """
         self._require_no_pending_action("save")
         folder = RunFolder(out)
         if (key := folder.path.resolve()) not in self._stores:
@@ -195,7 +211,7 @@ class Learner:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, steps: int | None = None, device: str | None = None) -> "Learner":
-        """The learner exactly as it was saved. `steps` is a new length for its schedules."""
+        """Loads a learner exactly as it was saved. `steps` is a new length for its schedules."""
         folder = RunFolder(path)
         plan = folder.read_plan()
         if plan.env_name != NO_ENV:

@@ -1,4 +1,4 @@
-"""What a run has done so far."""
+"""Counts a run's steps, episodes and time, and turns them into rows of metrics."""
 
 import statistics
 
@@ -8,6 +8,7 @@ from reverie.envs.episode import Episode
 
 
 def mean_over_ranks(metrics: dict[str, float], ranks: Ranks) -> dict[str, float]:
+    """Averages each metric over the ranks that report it."""
     if ranks.size == 1:
         return metrics
     parts = ranks.gather(metrics)
@@ -16,13 +17,17 @@ def mean_over_ranks(metrics: dict[str, float], ranks: Ranks) -> dict[str, float]
 
 
 class Tally(Stateful):
+    """A run's progress: its steps, time and episodes, and when it last logged and evaluated."""
+
     optional = ("pretraining_epochs",)
 
     def __init__(self) -> None:
-        self.step = self.pretraining_epochs = 0
+        self.step = 0
+        self.pretraining_epochs = 0
         self.wall_time = 0.0
         self.episodes = 0
-        self.logged_step, self.logged_time = 0, 0.0
+        self.logged_step = 0
+        self.logged_time = 0.0
         self.evaluated_step = 0
         self.best_return: float | None = None
         # Means over the episodes behind the latest row that had any.
@@ -33,6 +38,7 @@ class Tally(Stateful):
         self.unlogged = {"episodes": 0, "return": 0.0, "length": 0, "successes": 0}
 
     def add(self, episode: Episode) -> None:
+        """Counts an episode that has ended towards the next row."""
         self.unlogged["episodes"] += 1
         self.unlogged["return"] += float(episode.total_reward)
         self.unlogged["length"] += episode.length
@@ -41,12 +47,14 @@ class Tally(Stateful):
             self.unlogged["successes"] += episode.success
 
     def follow_first_rank(self, ranks: Ranks) -> None:
-        """It alone evaluates."""
+        """Copies the results of evaluation from the first rank, which is the only one that evaluates."""
         self.evaluated_step, self.best_return = ranks.gather((self.evaluated_step, self.best_return))[0]
 
     def take_row(self, ranks: Ranks) -> dict[str, float | None]:
+        """The run's own columns of a row of metrics, over all ranks' episodes since the last row."""
         sums, reports = zip(*ranks.gather((self.unlogged, self.reports_success)), strict=True)
-        self.unlogged, self.reports_success = {name: sum(part[name] for part in sums) for name in sums[0]}, any(reports)
+        self.unlogged = {name: sum(part[name] for part in sums) for name in sums[0]}
+        self.reports_success = any(reports)
         if count := self.unlogged["episodes"]:
             self.episodes += int(count)
             self.episode_return = self.unlogged["return"] / count
@@ -54,7 +62,8 @@ class Tally(Stateful):
             self.success_rate = self.unlogged["successes"] / count if self.reports_success else None
             self.unlogged = dict.fromkeys(self.unlogged, 0)
         speed = (self.step - self.logged_step) / max(self.wall_time - self.logged_time, 1e-9)
-        self.logged_step, self.logged_time = self.step, self.wall_time
+        self.logged_step = self.step
+        self.logged_time = self.wall_time
         return {
             "step": self.step,
             "episode_return": self.episode_return,

@@ -30,27 +30,33 @@ class _Damaged(Exception):
 
 
 class CheckpointStore:
+    """One folder of checkpoints. It keeps the latest few."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._pages: dict[str, tuple[int, str]] = {}  # place in the state -> revision, segment
         self.loaded = -1  # the number of the manifest that `load_latest` chose
 
     def manifests(self) -> list[Path]:
-        """Oldest first."""
+        """The paths of the checkpoints' manifests, oldest first."""
         return sorted(path for path in self.folder.glob("step-*.json") if re.fullmatch(r"step-\d+", path.stem))
 
     def newest(self) -> int:
+        """The highest number of a manifest, or -1 if there is none."""
         return max(map(_number, self.manifests()), default=-1)
 
     def drop_after(self, number: int) -> None:
-        """For checkpoints that another rank never completed."""
+        """Deletes the manifests with a higher number, such as those that another rank never completed."""
         with writing(self.folder):
             for path in self.manifests():
                 if _number(path) > number:
                     path.unlink()
 
     def save(self, step: int, state: State, *, number: int | None = None) -> None:
-        """`number` orders the manifests. It is the step, unless the state can move on while that stands still."""
+        """Writes a checkpoint and deletes the oldest ones.
+
+        `number` orders the manifests. It is the step by default; give it where the state can change without a step.
+        """
         arrays: dict[str, np.ndarray] = {}
         pages: dict[str, tuple[int, str]] = {}
 
@@ -171,7 +177,8 @@ class CheckpointStore:
         return state
 
     def _prune(self) -> None:
-        manifests, needed = self.manifests(), set()
+        manifests = self.manifests()
+        needed = set()
         for path in manifests[-KEPT:]:
             with contextlib.suppress(_Damaged):
                 needed |= {self._segment_path(segment) for segment in _segments_of(_read_manifest(path))}
@@ -182,7 +189,7 @@ class CheckpointStore:
 
 
 def contiguous(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """safetensors copies an array's memory as it lies, whatever its strides."""
+    """The arrays in C order, because safetensors copies an array's memory whatever its strides."""
     return {name: np.asarray(array, order="C") for name, array in arrays.items()}
 
 

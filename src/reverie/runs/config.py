@@ -32,6 +32,8 @@ RESUME_FIELDS = (
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Config):
+    """The settings that every run has, whatever its agent."""
+
     steps: int = setting(100_000, "Environment steps, over all environments: 100000, 1e5 or 100k.", low=0)
     seed: int = setting(0, "Determines the whole run.", low=0, high=2**63 - 1)
     num_envs: int = setting(8, "Environments stepped together.", low=1, high=MAX_ENVS)

@@ -14,6 +14,7 @@ _NO_BREAK_PADDING = re.compile("^\xa0+|\xa0(?==)|(?<==)\xa0|\xa0$", re.MULTILINE
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
+    """The settings in a TOML file, with its top-level keys spelled as fields are."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -32,6 +33,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Decodes UTF-8, UTF-16, UTF-32 or Windows-1252 text, and turns every line end into a newline."""
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         text = data.decode("utf-32", errors)
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -47,7 +49,7 @@ def decode_text(data: bytes, errors: str = "strict") -> str:
 
 
 def with_plain_keys(values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
-    """`Num-Envs` is `num_envs`, and the flag's name `env-arg` is `env_args`."""
+    """Spells keys as fields are: `Num-Envs` becomes `num_envs`, and `env-arg` becomes `env_args`."""
     plain = {}
     for key, value in values.items():
         name = key.strip().lower().replace("-", "_")

@@ -19,6 +19,8 @@ MAX_BYTES = 200_000_000
 
 @dataclass(frozen=True)
 class SavedFault:
+    """What a fault file holds: enough to replay the episode."""
+
     env_args: dict[str, Any]
     cause: str
     seed: int
@@ -52,6 +54,7 @@ def report_fault(fault: EnvFault, source: EnvSource, folder: Path, step: int, ro
 
 
 def read_fault(path: Path) -> SavedFault:
+    """Reads a file that `report_fault` wrote."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES:,} bytes")

@@ -14,6 +14,7 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns an `OSError` within the block into a `RunError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -23,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """After a kill or a power cut, `path` holds either its old contents or all of `data`."""
+    """Writes a file so that, after a kill or a power cut, it holds its old contents or all of `data`."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     with writing(path):
         try:
@@ -45,7 +46,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def require_suffix(path: Path, *suffixes: str) -> str:
-    """Checked before the work that fills the file."""
+    """Returns an output file's suffix, or refuses the path. Call it before the work that fills the file."""
     if path.suffix.lower() not in suffixes or path.is_dir():
         raise InputError(f"Cannot write {path}: name a file that ends in {' or '.join(suffixes)}.")
     if (parent := next(folder for folder in path.absolute().parents if folder.exists())).is_file():
@@ -54,6 +55,7 @@ def require_suffix(path: Path, *suffixes: str) -> str:
 
 
 def check_version(header: dict[str, Any], path: Path) -> None:
+    """Refuses a stored file whose format is newer than this release reads."""
     version = header["format_version"]
     if not isinstance(version, int) or version > FORMAT_VERSION:
         raise InputError(

@@ -28,6 +28,8 @@ _PACKAGES = ("reverie", "numpy", "numba", "scipy", "gymnasium", "mujoco", "ale-p
 
 
 class RunFolder:
+    """The paths of a run's files, and the reading and writing of its config and record."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
         self.config = self.path / CONFIG_NAME
@@ -42,11 +44,12 @@ class RunFolder:
         self.faults = self.path / "faults"
 
     def checkpoints_of(self, rank: int) -> Path:
+        """The folder of one rank's checkpoints."""
         return self.checkpoints / f"rank-{rank}" if rank else self.checkpoints
 
     @classmethod
     def unused(cls, plan: Plan) -> "RunFolder":
-        """`runs/ppo-CartPole-v1-1`, or the first number after it that is free."""
+        """Makes a new folder such as `runs/ppo-CartPole-v1-1`, with the first number that is free."""
         stem = re.sub(r"[^\w.-]+", "-", plan.env_name.rpartition(":")[2])[:80]
         for number in itertools.count(1):
             path = Path("runs") / f"{plan.kind.label}-{stem}-{number}"
@@ -61,6 +64,7 @@ class RunFolder:
         return cls(path)
 
     def require_empty(self) -> None:
+        """Refuses a folder that already holds a run or any other files."""
         try:
             names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
         except OSError as error:
@@ -76,13 +80,14 @@ class RunFolder:
             raise InputError(f"{self.path} already exists and is not empty. Choose another out.")
 
     def require_run(self) -> None:
+        """Refuses a folder that holds no run."""
         if not self.config.is_file():
             why = "has no config.toml" if self.path.exists() else "does not exist"
             raise InputError(f"{self.path} is not a run folder: it {why}. Give the folder that train wrote.")
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock when its process ends, however it ends."""
+        """Holds the folder's lock, or refuses if another process does. The system frees it when a process ends."""
         lock = filelock.FileLock(self.path / _LOCK, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -107,20 +112,23 @@ class RunFolder:
         return {}
 
     def world_size(self) -> int | None:
-        """None where nothing tells."""
+        """How many ranks the run has, or None if neither its record nor its checkpoints say."""
         size = self._read_record().get("world_size")
         if isinstance(size, int):
             return size
         return 1 + len(list(self.checkpoints.glob("rank-*"))) if self.checkpoints.exists() else None
 
     def resume_command(self, world_size: int) -> str:
+        """The shell command that continues this run."""
         launcher = "reverie" if world_size == 1 else f"torchrun --nproc-per-node {world_size} -m reverie"
         return f"{launcher} resume {shlex.quote(str(self.path))}"
 
     def identity(self) -> str | None:
+        """The random id that the run keeps across resumes, or None if its record is lost."""
         return self._read_record().get("id")
 
     def read_plan(self) -> Plan:
+        """The run's whole plan. This imports the run's agent if that is a subclass."""
         self.require_run()
         self._read_record()
         return read_plan(self.config)
@@ -171,6 +179,7 @@ def _record(plan: Plan, device: torch.device, world_size: int, backend: str) -> 
 
 
 def processor_name() -> str:
+    """The CPU's model name, or the best description that the system gives."""
     with contextlib.suppress(OSError):
         if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
             return found[1]

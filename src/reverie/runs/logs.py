@@ -118,27 +118,33 @@ class _Events(_Appender):
 
 
 class Logs:
+    """A run's open tables and event file. Rows of metrics and of evaluations also go to `listener`."""
+
     def __init__(self, folder: RunFolder, agent_columns: Sequence[str], marks: Mapping[str, int]) -> None:
         """`marks` is what `sync` returned for the checkpoint that the run goes on from."""
         columns = (*RUN_COLUMNS, *agent_columns, *TIMING_COLUMNS)
         self._metrics = _Table(folder.metrics, columns, marks.get("metrics_rows", 0), marks.get("metrics_columns"))
         self._evaluations = _Table(folder.evaluations, EVALUATION_COLUMNS, marks.get("evaluation_rows", 0))
-        self._folder, self._pretraining_rows = folder, marks.get("pretraining_rows", 0)
+        self._folder = folder
+        self._pretraining_rows = marks.get("pretraining_rows", 0)
         self._pretraining: _Table | None = None  # opened by its first row, which names its columns
         self.listener: Callable[[str, Row], None] = lambda prefix, row: None
         self._events = _Events(folder.events, marks.get("event_bytes", 0))
 
     def add_metrics(self, row: Row) -> None:
+        """Logs a row of training metrics. A name that is new and undeclared gets a new column."""
         self._metrics.add(row)
         self._events.add("", row)
         self.listener("", row)
 
     def add_evaluation(self, row: Row) -> None:
+        """Logs the result of an evaluation."""
         self._evaluations.add(row)
         self._events.add("evaluation/", row)
         self.listener("evaluation/", row)
 
     def add_pretraining(self, row: Row) -> None:
+        """Logs an epoch of pretraining to `cloning.csv`."""
         self._pretraining = self._pretraining or _Table(self._folder.cloning, list(row), self._pretraining_rows)
         self._pretraining.add(row)
         self._pretraining_rows += 1
@@ -147,6 +153,7 @@ class Logs:
         return [log for log in (self._metrics, self._evaluations, self._pretraining, self._events) if log]
 
     def sync(self) -> dict[str, int]:
+        """Forces the logs to disk, and returns how long each is, for a checkpoint to store."""
         for log in self._open_logs():
             log.sync()
         return {
@@ -158,5 +165,6 @@ class Logs:
         }
 
     def close(self) -> None:
+        """Closes the files."""
         for log in self._open_logs():
             log.file.close()

@@ -36,6 +36,8 @@ _LEARNER_FIELDS = {
 
 @dataclass(frozen=True)
 class Plan:
+    """Every setting of a run, resolved. It is what `config.toml` stores."""
+
     kind: AgentKind
     env_name: str
     preset: str
@@ -43,13 +45,16 @@ class Plan:
     agent: Config
 
     def with_run(self, **changes: Any) -> "Plan":
+        """A copy with some of the run's settings changed."""
         return dataclasses.replace(self, run=dataclasses.replace(self.run, **changes))
 
     def to_dict(self) -> dict[str, Any]:
+        """All the settings in one flat dict."""
         names = {"agent": self.kind.name, "env": self.env_name, "preset": self.preset}
         return names | self.run.to_dict() | self.agent.to_dict()
 
     def to_toml(self) -> str:
+        """The text of `config.toml`."""
         return tomli_w.dumps(self.to_dict())
 
 
@@ -69,7 +74,7 @@ def plan_new_run(
     given: Mapping[str, Any],
     traits_of: Callable[[EnvSource], dict[str, str]] | None = None,
 ) -> tuple[Plan, EnvSource, str | None]:
-    """The plan, its environments, and the `out` that the user asked for."""
+    """Resolves a new run's settings. Returns the plan, its environment, and the `out` that was asked for."""
     from_file = read_config_file(config_file) if config_file else {}
     where = f" in {config_file}"
     agent = agent or from_file.get("agent")
@@ -90,7 +95,7 @@ def plan_new_run(
 
 
 def plan_learner(agent: AgentLike, info: EnvInfo, given: Mapping[str, Any]) -> Plan:
-    """For a step-by-step learner, which knows only the spaces."""
+    """Resolves the settings of a step-by-step learner, which has spaces but no environment."""
     kind = find_agent(agent)
     user = _checked(kind, with_plain_keys(given), "")
     for name in user.keys() - fields_of(kind.config_class).keys() - _LEARNER_FIELDS:
@@ -110,7 +115,8 @@ def _beneath_the_user(
     values = dict(preset.values) if preset else {}
     if preset is None or preset.extends_default:
         default = kind.default_preset(traits() | {"demos": "yes" if user.get("demos") else "no"})
-        preset, values = preset or default, default.values | values
+        preset = preset or default
+        values = default.values | values
     if user.get("init_from"):
         path = Path(user["init_from"]).expanduser().resolve()
         user["init_from"] = str(path / POLICY_NAME if path.is_dir() else path)
@@ -214,6 +220,7 @@ def _storable(env_args: dict[str, Any]) -> dict[str, Any]:
 
 
 def env_traits(source: EnvSource) -> dict[str, str]:
+    """The environment's family and kinds of observation and action, which decide the default preset."""
     env = CheckedEnv(source)
     env.close()
     return _traits(env.info, source.family.name if source.family else "")

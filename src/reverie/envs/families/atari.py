@@ -14,6 +14,7 @@ _NATIVE_ARGS = {"game", "repeat_action_probability", "full_action_space", "max_n
 
 
 def quieten() -> None:
+    """Turns off the emulator's banner and warnings."""
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
@@ -92,18 +93,22 @@ class NativeAtari(gym.Env):
         )
         self.observation_space = gym.spaces.Box(0, 255, (screen_size, screen_size, 3)[: 3 - grayscale_obs], np.uint8)
         self.action_space = self.games.single_action_space
-        self.is_seeded = self.is_stepping = False
+        self.is_seeded = False
+        self.is_stepping = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        """Starts a game. Only the first call uses its seed."""
         frames, info = self.games.reset(seed=None if self.is_seeded or seed is None else seed % 2**31)
         self.is_seeded = True
         return frames[0, 0], {"lives": info["lives"].item()}
 
     def begin_step(self, action: Any) -> None:
+        """Starts a step on the game's own thread."""
         self.games.send(np.array([action]))
         self.is_stepping = True
 
     def step(self, action: Any) -> Any:
+        """Waits for the step that `begin_step` started, or takes a whole step."""
         if not self.is_stepping:
             self.begin_step(action)
         self.is_stepping = False
@@ -112,6 +117,7 @@ class NativeAtari(gym.Env):
 
 
 def make_atari(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
+    """Makes an Atari game that is preprocessed and reports lost lives."""
     args = {"obs_type": "grayscale", **args}
     is_native = args.pop("native", False) and not args.get("render_mode")  # it cannot render
     if args["obs_type"] == "ram":

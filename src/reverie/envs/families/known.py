@@ -20,6 +20,8 @@ from reverie.envs.families.robots import adapt_dm_control, register_meta_world
 
 @dataclass(frozen=True)
 class Family:
+    """A group of environments that share an extra, a way to register and an adapter."""
+
     name: str
     package: str  # where the family's environment classes live
     needs: tuple[str, ...] = ()  # modules that the extra of the family's name installs
@@ -30,6 +32,7 @@ class Family:
     time_limit: int | None = None  # where the simulator has one of its own
 
     def load(self, env_id: str) -> None:
+        """Imports the family's packages and registers its ids, or says which extra `env_id` needs."""
         self.prepare()
         for module in self.needs:
             import_extra(module, self.name.replace("_", "-"), env_id)
@@ -132,12 +135,14 @@ FAMILIES = (
 
 
 def register_family_of(env_id: str) -> None:
+    """Loads the family that an id belongs to, if the id exists only once that is loaded."""
     for family in FAMILIES:
         if re.match(family.ids, env_id, re.IGNORECASE):
             family.load(env_id)
 
 
 def family_of(spec: EnvSpec) -> Family | None:
+    """The family of a registered environment, going by the package of its entry point, or None."""
     entry = getattr(spec.entry_point, "func", spec.entry_point)  # a partial's own function
     entry = entry if isinstance(entry, str) else getattr(entry, "__module__", "")
     module = entry.partition(":")[0] + "."

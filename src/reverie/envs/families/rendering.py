@@ -31,7 +31,7 @@ def choose_backend() -> None:
 
 
 def draw_without_a_display() -> None:
-    """Otherwise pygame, which many environments draw with, prints an error while it looks for one."""
+    """Gives pygame a dummy display where there is none, as it would otherwise print an error."""
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 
@@ -50,6 +50,8 @@ def _context() -> Any:
 
 
 class Cameras:
+    """Renders some of a MuJoCo model's cameras, off screen, as square images."""
+
     def __init__(self, model: Any, cameras: str | int | Sequence[str | int], size: int) -> None:
         import mujoco
 
@@ -66,24 +68,30 @@ class Cameras:
             name: gym.spaces.Box(0, 255, (size, size, 3), np.uint8) for name in self.indices
         }
         self._size = size
-        model.vis.quality.offsamples = model.vis.quality.shadowsize = 0
-        model.vis.global_.offwidth = model.vis.global_.offheight = size
+        model.vis.quality.offsamples = 0
+        model.vis.quality.shadowsize = 0
+        model.vis.global_.offwidth = size
+        model.vis.global_.offheight = size
         try:
             _context().make_current()
             self._buffers = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
         except Exception as error:
             raise InputError(f"Cameras need OpenGL, which is not available ({describe(error)}). {_INSTALL}") from error
-        self._scene, self._options, self._view = mujoco.MjvScene(model, 10_000), mujoco.MjvOption(), mujoco.MjvCamera()
+        self._scene = mujoco.MjvScene(model, 10_000)
+        self._options = mujoco.MjvOption()
+        self._view = mujoco.MjvCamera()
         self._view.type = mujoco.mjtCamera.mjCAMERA_FIXED
         for effect in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
             self._scene.flags[effect] = 0
 
     def look(self, model: Any, data: Any) -> dict[str, np.ndarray]:
+        """Each camera's current image, as [size, size, 3] bytes."""
         import mujoco
 
         _context().make_current()
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._buffers)
-        viewport, images = mujoco.MjrRect(0, 0, self._size, self._size), {}
+        viewport = mujoco.MjrRect(0, 0, self._size, self._size)
+        images = {}
         for name, index in self.indices.items():
             self._view.fixedcamid = index
             mujoco.mjv_updateScene(
@@ -96,5 +104,6 @@ class Cameras:
         return images
 
     def close(self) -> None:
+        """Frees the OpenGL buffers."""
         _context().make_current()
         self._buffers.free()

@@ -15,6 +15,8 @@ VIDEO_SIZE = 384
 
 
 class ActionRepeat(gym.Wrapper):
+    """Repeats each action a number of times."""
+
     def __init__(self, env: gym.Env, times: int) -> None:
         if not (isinstance(times, int) and times >= 1):
             raise InputError(f"action_repeat must be a whole number of at least 1, got {times!r}.")
@@ -22,6 +24,7 @@ class ActionRepeat(gym.Wrapper):
         self.times = times
 
     def step(self, action: Any) -> Any:
+        """Takes the action until the repeats or the episode end, and sums the rewards."""
         total = 0.0
         for _ in range(self.times):
             observation, reward, terminated, truncated, info = self.env.step(action)
@@ -47,6 +50,7 @@ class _CamerasOnly(gym.ObservationWrapper):
 
 
 def adapt_dm_control(env: gym.Env, action_repeat: int = 1, cameras: Any = (), image_size: int = 84) -> gym.Env:
+    """Adds action repeat to a DeepMind Control task, and with `cameras` observes their images instead."""
     env = ActionRepeat(env, action_repeat)
     return env if cameras in ((), [], "") else _CamerasOnly(env, cameras, image_size)
 
@@ -65,11 +69,15 @@ class MetaWorldTask(gym.Env):
         self.render_mode = render_mode
         if reward not in ("sparse", "dense"):
             raise InputError(f"reward must be sparse or dense, got {reward!r}.")
-        self.task, self.is_sparse = task, reward == "sparse"
-        self.simulator = simulator = importlib.import_module("metaworld.env_dict").ALL_V3_ENVIRONMENTS[task]()
+        self.task = task
+        self.is_sparse = reward == "sparse"
+        simulator = importlib.import_module("metaworld.env_dict").ALL_V3_ENVIRONMENTS[task]()
+        self.simulator = simulator
         # Otherwise it cycles through 50 fixed layouts whatever the seed, and hides the goal.
-        simulator._freeze_rand_vec, simulator.seeded_rand_vec = False, True
-        simulator._set_task_called, simulator._partially_observable = True, False
+        simulator._freeze_rand_vec = False
+        simulator.seeded_rand_vec = True
+        simulator._set_task_called = True
+        simulator._partially_observable = False
         vars(simulator).pop("sawyer_observation_space", None)
         self.cameras = None if cameras in ((), [], "") else Cameras(simulator.model, cameras, image_size)
         self.viewer: Cameras | None = None
@@ -80,12 +88,14 @@ class MetaWorldTask(gym.Env):
             self.observation_space = gym.spaces.Dict(self.cameras.spaces | {"proprioception": hand})
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        """Starts an episode with a layout drawn from the seed."""
         super().reset(seed=seed)
         self.simulator.seed(int(self.np_random.integers(2**31)))
         self.state, _ = self.simulator.reset()
         return self._observe(), {}
 
     def step(self, action: Any) -> Any:
+        """Takes one step, and reports `success` in its info."""
         self.state, reward, _, truncated, info = self.simulator.step(action)
         success = bool(info["success"])
         reward = float(success if self.is_sparse else reward)
@@ -97,6 +107,7 @@ class MetaWorldTask(gym.Env):
         return self.cameras.look(self.simulator.model, self.simulator.data) | {"proprioception": self.state[:4].copy()}
 
     def render(self) -> Any:
+        """The corner camera's picture, for videos."""
         self.viewer = self.viewer or Cameras(self.simulator.model, "corner", VIDEO_SIZE)
         return self.viewer.look(self.simulator.model, self.simulator.data)["corner"][::-1, ::-1]  # it hangs upside down
 
@@ -107,12 +118,14 @@ class MetaWorldTask(gym.Env):
             return np.clip(expert.get_action(self.state.copy()), -1, 1).astype(np.float32)
 
     def close(self) -> None:
+        """Frees the cameras and the simulator."""
         for cameras in filter(None, (self.cameras, self.viewer)):
             cameras.close()
         self.simulator.close()
 
 
 def register_meta_world() -> None:
+    """Registers each Meta-World task as `metaworld/TASK`."""
     for task in importlib.import_module("metaworld.env_dict").ALL_V3_ENVIRONMENTS:
         if f"metaworld/{task}" not in gym.registry:
             entry_point = f"{__name__}:MetaWorldTask"

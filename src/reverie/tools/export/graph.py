@@ -13,11 +13,12 @@ from reverie.nn.encoders import Tensors
 
 
 def tensor_name(root: str, path: Path) -> str:
+    """The name of a model's input or output, such as `observation.arm.0`."""
     return ".".join(map(str, (root, *path)))
 
 
 def input_dtype(leaf: Leaf) -> np.dtype:
-    """onnxruntime has few kernels for the other types of integer."""
+    """The type that the model takes a leaf in. onnxruntime has few kernels for the other integer types."""
     if leaf.dtype.kind == "f":
         return np.dtype(np.float32)
     return leaf.dtype if leaf.dtype in (np.bool_, np.uint8, np.int8, np.int32) else np.dtype(np.int64)
@@ -41,6 +42,7 @@ class DeployedPolicy(nn.Module):
                 raise InputError(f"Two parts of a space would both be named {repeated}. Rename the key that has a dot.")
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        """Maps the tensors of `input_names` to those of `output_names`."""
         raw = dict(zip(self.leaves, tensors, strict=False))
         memory = dict(zip(self.memory_names, tensors[len(raw) :], strict=True))
         inputs = self.policy.recall(self._observations(raw), memory)
@@ -49,11 +51,14 @@ class DeployedPolicy(nn.Module):
         return *self._actions(rows), *(remembered[name] for name in memory)
 
     def _observations(self, raw: dict[Path, Tensor]) -> Tensors:
-        layout, columns, observations = self.policy.observation_layout, [], {}
+        layout = self.policy.observation_layout
+        columns = []
+        observations = {}
         for part in layout.vectors:
             values = raw[part.path].reshape(-1, part.leaf.size)
             if part.one_hot_starts is not None:
-                counts, lows = part.leaf.counts, part.leaf.low.reshape(-1).tolist()
+                counts = part.leaf.counts
+                lows = part.leaf.low.reshape(-1).tolist()
                 codes = np.concatenate([np.arange(low, low + count) for low, count in zip(lows, counts, strict=True)])
                 values = values.long().index_select(
                     1, torch.tensor(np.repeat(np.arange(len(counts)), counts))
@@ -69,7 +74,8 @@ class DeployedPolicy(nn.Module):
         return observations
 
     def _actions(self, rows: Tensor) -> list[Tensor]:
-        layout, actions = self.policy.action_layout, []
+        layout = self.policy.action_layout
+        actions = []
         for path, leaf in leaves(layout.space):
             values = rows[:, layout.starts[path] : layout.starts[path] + leaf.size]
             if is_discrete(leaf):
@@ -86,7 +92,8 @@ class DeployedPolicy(nn.Module):
 def _inner_bounds(leaf: Leaf) -> tuple[np.ndarray, np.ndarray]:
     """The nearest float32 bounds that do not lie outside the true ones."""
     low, high = (bound.reshape(-1).astype(np.float64).clip(-3e38, 3e38) for bound in (leaf.low, leaf.high))
-    near_low, near_high = low.astype(np.float32), high.astype(np.float32)
+    near_low = low.astype(np.float32)
+    near_high = high.astype(np.float32)
     return (
         np.where(near_low < low, np.nextafter(near_low, near_high), near_low),
         np.where(near_high > high, np.nextafter(near_high, near_low), near_high),

@@ -1,4 +1,4 @@
-"""Writes the model, once onnxruntime has been seen to act as the original does."""
+"""Writes a policy as an ONNX model, after checking in onnxruntime that it acts like the original."""
 
 import contextlib
 import functools
@@ -24,11 +24,12 @@ from reverie.tools.export.graph import DeployedPolicy, input_dtype
 OPSET = 18
 TOLERANCE = 1e-3  # of half an action's range
 TIED_SHARE = 0.03  # where two choices are worth the same to rounding, either may win
-_CHECKED_BATCHES, _CHECKED_STEPS = (1, 5), 20
+_CHECKED_BATCHES = (1, 5)
+_CHECKED_STEPS = 20
 
 
 def export_policy(policy: PolicyModule, out: Path) -> str:
-    """Returns a description of the model and of the check."""
+    """Converts, checks and writes the model. Returns a description of the model and of the check."""
     require_suffix(out, ".onnx")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime, *_ = (import_extra(name, "export", "export") for name in ("onnxruntime", "onnx", "onnxscript"))
@@ -37,7 +38,8 @@ def export_policy(policy: PolicyModule, out: Path) -> str:
     try:
         data = _convert(deployed)
         options = runtime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 3, 1
+        options.log_severity_level = 3
+        options.intra_op_num_threads = 1
         session = runtime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
         agreements = [same for count in _CHECKED_BATCHES for same in _agreements(deployed, session, count)]
     except Exception as error:
@@ -96,7 +98,8 @@ def _convert(deployed: DeployedPolicy) -> bytes:
 
 def _random_values(leaf: Leaf, count: int, generator: np.random.Generator) -> np.ndarray:
     """Within the bounds. Real values come at several scales, as a range may say little of where they really lie."""
-    shape, (low, high) = (count, *leaf.shape), (bound.astype(np.float64) for bound in (leaf.low, leaf.high))
+    shape = (count, *leaf.shape)
+    low, high = (bound.astype(np.float64) for bound in (leaf.low, leaf.high))
     if leaf.dtype.kind != "f":
         first, last = (bound.clip(-PLACEHOLDER_BOUND, PLACEHOLDER_BOUND).astype(np.int64) for bound in (low, high))
         return generator.integers(first, last, shape, endpoint=True).astype(input_dtype(leaf))
@@ -110,8 +113,10 @@ def _random_values(leaf: Leaf, count: int, generator: np.random.Generator) -> np
 
 def _agreements(deployed: DeployedPolicy, session: Any, count: int) -> Iterator[bool]:
     """Plays `count` episodes side by side on random observations, each against a loaded policy of its own."""
-    module, generator = deployed.policy, np.random.default_rng(count)
-    originals, space = [Policy(module) for _ in range(count)], module.observation_layout.space
+    module = deployed.policy
+    generator = np.random.default_rng(count)
+    originals = [Policy(module) for _ in range(count)]
+    space = module.observation_layout.space
     parts = list(leaves(module.action_layout.space))
     memory = [tensor.numpy() for tensor in module.blank_memory(count).values()]
     for step in range(_CHECKED_STEPS):

@@ -21,6 +21,8 @@ CURVE_POINTS = 80
 
 @dataclass(frozen=True)
 class Difference:
+    """How one group's scores compare with another's, on the environments that they share."""
+
     group: str
     other: str
     envs: int
@@ -30,6 +32,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The groups of runs in a report, with their scores, estimates and differences."""
+
     groups: dict[str, list[RunLog]]
     envs: list[str]
     score_kind: str
@@ -41,6 +45,7 @@ class Comparison:
     differences: list[Difference]
 
     def runs_of(self, group: str, env: str) -> list[RunLog]:
+        """A group's runs on one environment."""
         return [run for run in self.groups[group] if run.config["env"] == env]
 
     def curve(self, group: str, env: str, axis: str) -> tuple[np.ndarray, Estimate] | None:
@@ -54,8 +59,9 @@ class Comparison:
 
 
 def binned(x: np.ndarray, y: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """At each edge but the first: the means between edges, joined by lines. NaN outside the data."""
-    x, y = x[np.isfinite(y)], y[np.isfinite(y)]
+    """Resamples a curve at each edge but the first, by interpolating its bins' means. NaN outside the data."""
+    x = x[np.isfinite(y)]
+    y = y[np.isfinite(y)]
     bins = np.searchsorted(edges, x)
     counts = np.bincount(bins)
     centres, means = (np.bincount(bins, values)[counts > 0] / counts[counts > 0] for values in (x, y))
@@ -76,10 +82,13 @@ def human_range(env: str) -> tuple[float, float] | None:
 
 
 def compare(runs: Sequence[RunLog], score_kind: str, warn: Callable[[str], None]) -> Comparison:
+    """Groups and scores runs, normalises the scores for each environment, and compares the groups."""
     groups = group_runs(runs, warn)
     runs = list(itertools.chain(*groups.values()))
     envs = sorted({run.config["env"] for run in runs})
-    progress, scores, ranges = {}, {}, {}
+    progress = {}
+    scores = {}
+    ranges = {}
     for env in envs:
         own = [run for run in runs if run.config["env"] == env]
         # All at the same point, so that no setting gains by running faster. A run that has barely begun must wait.

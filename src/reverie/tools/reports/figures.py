@@ -37,8 +37,11 @@ def _short(label: str) -> str:
 
 
 class Figures:
+    """Draws a comparison's plots, with one colour and line style for each group."""
+
     def __init__(self, comparison: Comparison) -> None:
-        self.comparison, self.matplotlib = comparison, import_extra("matplotlib", "report", "Plotting a report")
+        self.comparison = comparison
+        self.matplotlib = import_extra("matplotlib", "report", "Plotting a report")
         best = sorted(comparison.iqm, key=lambda name: -float(comparison.iqm[name].value))
         self.ranked = best[:MOST_PLOTTED]
         shown = [name for name in comparison.groups if name in self.ranked or len(comparison.groups) <= MOST_PLOTTED]
@@ -48,6 +51,7 @@ class Figures:
         }
 
     def render(self, rows: list[Row], file_format: str) -> bytes:
+        """Draws rows of two plots above one legend, and returns the file's bytes."""
         from matplotlib.figure import Figure
         from matplotlib.lines import Line2D
 
@@ -78,6 +82,8 @@ class Figures:
         axes.fill_between(x, estimate.low, estimate.high, color=self.styles[name]["color"], alpha=0.12, linewidth=0)
 
     def curves(self, env: str) -> Row:
+        """The row of one environment's learning curves, against steps and against wall time."""
+
         def draw(*both: Any) -> None:
             from matplotlib.ticker import EngFormatter
 
@@ -93,16 +99,15 @@ class Figures:
         return draw
 
     def summary(self, means: Any, profiles: Any) -> None:
+        """Draws the row of interquartile means and performance profiles."""
         comparison = self.comparison
         scores = np.concatenate([scores for own in comparison.strata.values() for scores in own.values()])
         margin = 0.03 * (np.ptp(scores) or 1)
         thresholds = np.linspace(scores.min() - margin, scores.max() + margin, 100)
         for place, name in enumerate(self.ranked):
-            strata, (value, low, high), colour = (
-                list(comparison.strata[name].values()),
-                comparison.iqm[name],
-                self.styles[name]["color"],
-            )
+            strata = list(comparison.strata[name].values())
+            value, low, high = comparison.iqm[name]
+            colour = self.styles[name]["color"]
             means.barh(place, high - low, 0.6, low, color=colour, alpha=0.35)
             means.vlines(value, place - 0.35, place + 0.35, colour, linewidth=2)
             means.plot(pooled := np.concatenate(strata), np.full(len(pooled), place), ".", color=colour, markersize=3)

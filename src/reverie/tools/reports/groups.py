@@ -68,6 +68,7 @@ def _agent_labels(agents: Sequence[str]) -> dict[str, str]:
 
 
 def group_runs(runs: Sequence[RunLog], warn: Callable[[str], None]) -> dict[str, list[RunLog]]:
+    """The runs by their group's label. Of two with the same settings and seed, the longer is kept."""
     agents = sorted({run.config["agent"] for run in runs})
     groups: dict[str, dict[tuple[str, str], RunLog]] = collections.defaultdict(dict)
     for agent, shown in _agent_labels(agents).items():

@@ -11,7 +11,8 @@ from reverie.tools.reports.figures import MOST_PLOTTED, Figures
 from reverie.tools.reports.runs import RunLog
 from reverie.tools.reports.statistics import ALPHA, POWER
 
-_SPARK_POINTS, _SPARK_HEIGHT = 50, 30
+_SPARK_POINTS = 50
+_SPARK_HEIGHT = 30
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -38,7 +39,8 @@ def _spark(name: str, steps: np.ndarray, values: np.ndarray) -> str:
     places = np.flatnonzero(np.isfinite(means))
     if not len(places):
         return ""
-    low, high = means[places].min(), means[places].max()
+    low = means[places].min()
+    high = means[places].max()
     heights = _SPARK_HEIGHT * ((high - means[places]) / (high - low) if high > low else np.full(len(places), 0.5))
     points = " ".join(f"{x},{y:.0f}" for x, y in zip(places.tolist(), heights.tolist(), strict=True))
     return (
@@ -78,7 +80,10 @@ def _environment_rows(comparison: Comparison, env: str) -> tables.Rows:
 
 
 def as_page(comparison: Comparison, warnings: list[str]) -> str:
-    figures, envs, runs = Figures(comparison), comparison.envs, sum(map(len, comparison.groups.values()))
+    """The whole report as the text of an HTML page."""
+    figures = Figures(comparison)
+    envs = comparison.envs
+    runs = sum(map(len, comparison.groups.values()))
     title = f"{runs} run{'s' * (runs > 1)} on {envs[0] if len(envs) == 1 else f'{len(envs)} environments'}"
     notes = tables.notes(comparison) + [f"The plots show the best {MOST_PLOTTED} settings."] * (
         len(comparison.groups) > MOST_PLOTTED

@@ -1,3 +1,5 @@
+"""Compares run folders, and writes the result as text, a page, a table or figures."""
+
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +30,8 @@ def report(*runs: PathLike, out: PathLike | Sequence[PathLike] = (), score: str 
             raise InputError(f"{path} is a run's own log. Choose another out.")
     if score not in SCORES:
         raise InputError(f"Unknown score '{score}'.{suggest(score, SCORES)}")
-    console, warnings = Console(quiet=quiet), []
+    console = Console(quiet=quiet)
+    warnings = []
 
     def warn(message: str) -> None:
         warnings.append(message)

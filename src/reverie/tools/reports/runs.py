@@ -24,6 +24,8 @@ SCORES = {
 
 @dataclass(frozen=True, eq=False)
 class RunLog:
+    """One run's config and tables, as a report reads them."""
+
     path: Path
     config: dict[str, Any]
     metrics: Table  # NaN where a cell is empty
@@ -31,32 +33,38 @@ class RunLog:
 
     @property
     def steps(self) -> float:
+        """The last step that was logged."""
         return float(self.metrics["step"][-1])
 
     @property
     def progress(self) -> float:
-        target, evaluated = self.config.get("stop_at_return"), self.evaluations.get("mean_return", np.zeros(0))
+        """The share of its steps that the run has logged, or 1 if it has reached its `stop_at_return`."""
+        target = self.config.get("stop_at_return")
+        evaluated = self.evaluations.get("mean_return", np.zeros(0))
         judged = evaluated if self.config.get("eval_every") else self.metrics["episode_return"][-1:]
         if isinstance(target, int | float) and (judged >= target).any():
             return 1.0
         return min(self.steps / max(self.config.get("steps", self.steps), 1), 1.0)
 
     def score(self, kind: str, progress: float) -> float:
-        """As it stood when the run had got that far."""
+        """The run's score, of a kind in `SCORES`, as it stood at that `progress`."""
         until = self.steps * progress / self.progress + 1e-6
         table, column = (self.evaluations, "mean_return") if kind == "evaluation" else (self.metrics, "episode_return")
-        steps, returns = table.get("step", np.zeros(0)), table.get(column, np.zeros(0))
+        steps = table.get("step", np.zeros(0))
+        returns = table.get(column, np.zeros(0))
         known = np.isfinite(returns) & (steps <= until)
         if not known.any():
             what = "evaluation" if kind == "evaluation" else "whole episode"
             raise InputError(f"{self.path} has logged no {what} by step {until:,.0f}")
-        steps, returns = steps[known], returns[known]
+        steps = steps[known]
+        returns = returns[known]
         if kind == "final":
             returns = returns[steps > min(0.9 * until, steps[-1] - 1)]
         return float(returns[-1] if kind == "evaluation" else returns.mean())
 
 
 def read_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[RunLog]:
+    """Reads every run at or below these folders. One that cannot be read is skipped with a warning."""
     found: dict[Path, Path] = {}
     for folder in folders:
         if not folder.is_dir():
@@ -94,6 +102,7 @@ def _run_folders(root: Path) -> Iterator[Path]:
 
 
 def read_run(path: Path) -> RunLog:
+    """Reads one run folder. Raises `InputError` if it is damaged or has logged no episode yet."""
     config = read_config_file(path / "config.toml")
     if not all(isinstance(config.get(name), str) for name in ("agent", "env")):
         raise InputError(f"{path / 'config.toml'} does not name an agent and an env")
@@ -107,7 +116,8 @@ def read_run(path: Path) -> RunLog:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         config["world_size"] = 1  # the tables can be read without it
-    metrics, evaluations = read_table(path / "metrics.csv"), path / "evaluations.csv"
+    metrics = read_table(path / "metrics.csv")
+    evaluations = path / "evaluations.csv"
     if (
         "episode_return" not in metrics
         or not metrics["step"][-1] > 0

@@ -20,12 +20,16 @@ Strata = Sequence[np.ndarray]
 
 
 class Estimate(NamedTuple):
+    """A value with the ends of its 95% interval."""
+
     value: np.ndarray
     low: np.ndarray
     high: np.ndarray
 
 
 class Verdict(NamedTuple):
+    """The outcome of testing whether one group's mean score differs from another's."""
+
     word: Literal["better", "worse", "undecided"]
     difference: float
     p_value: float
@@ -33,6 +37,7 @@ class Verdict(NamedTuple):
 
 
 def interquartile_mean(strata: Strata) -> np.ndarray:
+    """The mean of the middle half of all runs' scores."""
     pooled = np.sort(np.concatenate(strata, -1))
     cut = pooled.shape[-1] // 4
     return pooled[..., cut : pooled.shape[-1] - cut].mean(-1)
@@ -44,7 +49,7 @@ def performance_profile(strata: Strata, thresholds: np.ndarray) -> np.ndarray:
 
 
 def probability_of_improvement(ours: Strata, theirs: Strata) -> np.ndarray:
-    """That a run of ours beats one of theirs on a random environment. A tie counts half."""
+    """The chance that a run of ours beats one of theirs on a random environment. A tie counts half."""
     shares = [
         np.mean([np.sign(x - y[..., [run]]).mean(-1) for run in range(y.shape[-1])], 0)
         for x, y in zip(ours, theirs, strict=True)
@@ -53,16 +58,17 @@ def probability_of_improvement(ours: Strata, theirs: Strata) -> np.ndarray:
 
 
 def bootstrap(statistic: Callable[..., np.ndarray], *samples: Strata) -> Estimate:
-    """With a 95% percentile interval, from resampling the runs within each environment."""
+    """A statistic with its 95% percentile interval, from resampling the runs within each environment."""
     generator = np.random.default_rng(0)
     resampled = [[generator.choice(scores, (RESAMPLES, len(scores))) for scores in strata] for strata in samples]
     return Estimate(statistic(*samples), *np.percentile(statistic(*resampled), [2.5, 97.5], axis=0))
 
 
 def mean_curve(curves: np.ndarray) -> Estimate:
-    """Of [runs, points], with NaN where a run has no value; a point needs half of the runs."""
+    """The mean of [runs, points] curves, with its interval. A point is NaN unless half of the runs have it."""
     counts = np.random.default_rng(0).multinomial(len(curves), np.full(len(curves), 1 / len(curves)), RESAMPLES // 2)
-    counts, known = np.vstack([np.ones(len(curves)), counts]), np.isfinite(curves)
+    counts = np.vstack([np.ones(len(curves)), counts])
+    known = np.isfinite(curves)
     with np.errstate(invalid="ignore", divide="ignore"):
         means = np.where(2 * known.sum(0) >= len(curves), counts @ np.nan_to_num(curves) / (counts @ known), np.nan)
     return Estimate(means[0], *np.percentile(np.where(np.isnan(means), means[0], means)[1:], [2.5, 97.5], axis=0))

@@ -15,7 +15,10 @@ _EMPTY_CELL = re.compile(r",(?=,|$)", re.MULTILINE)
 
 
 def read_table(path: Path) -> Table:
-    """Empty if it has no rows. A last line without its end is still being written, unless it has every cell."""
+    """Reads a table's numeric columns by name. The result is empty if there are no rows.
+
+    A last line that lacks both its end and some cells is still being written, and is left out.
+    """
     try:
         names, separator, body = _split_header(re.sub(r"\Asep=.\n", "", decode_text(path.read_bytes())))
         lines = [line for line in body.split("\n") if line.strip() and not line.startswith(separator)]
@@ -54,11 +57,13 @@ def _as_written(lines: list[str], names: list[str]) -> Table:
 
 def _as_saved(lines: list[str], names: list[str], separator: str) -> Table:
     """Leaves out columns of notes, which have text and no number. Between semicolons or tabs, a comma is a point."""
-    rows, table = list(csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t")), {}
+    rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t"))
+    table = {}
     if any(len(row) != len(names) for row in rows):
         raise ValueError(f"a row does not have the first line's {len(names)} cells")
     for name, cells in zip(names, zip(*rows, strict=True), strict=True):
-        numbers, texts = np.full(len(cells), np.nan), []
+        numbers = np.full(len(cells), np.nan)
+        texts = []
         for index, cell in enumerate(cells):
             try:
                 numbers[index] = float((cell if separator == "," else cell.replace(",", ".")).strip() or "nan")

@@ -15,11 +15,12 @@ Rows = list[list[str]]  # the first is the header
 
 
 def printable(text: str) -> str:
-    """Control characters could steer a terminal, and are not allowed in SVG."""
+    """Escapes control characters, which could steer a terminal and are not allowed in SVG."""
     return "".join(repr(letter)[1:-1] if unicodedata.category(letter) in ("Cc", "Cs") else letter for letter in text)
 
 
 def number(value: Any) -> str:
+    """Formats a number to three significant digits, or in full from a thousand to a billion."""
     return f"{float(value):,.0f}" if 1000 <= abs(value) < 1e9 else f"{float(value):.3g}"
 
 
@@ -28,6 +29,7 @@ def _interval(estimate: Estimate) -> str:
 
 
 def verdict_text(difference: Difference) -> str:
+    """A verdict in words, with the number of seeds that an undecided one needs."""
     word, _, _, more = difference.verdict
     if word != "undecided":
         return word
@@ -37,6 +39,7 @@ def verdict_text(difference: Difference) -> str:
 
 
 def notes(comparison: Comparison) -> list[str]:
+    """The sentences that explain how the runs were scored."""
     lines = [f"A run's score is its {SCORES[comparison.score_kind]}. Intervals are 95% stratified bootstrap intervals."]
     if comparison.unit == "normalised score":
         lines.append("Within each environment, 0 is the worst run and 1 the best; for Atari, random play and a human.")
@@ -51,6 +54,7 @@ def notes(comparison: Comparison) -> list[str]:
 
 
 def group_rows(comparison: Comparison) -> Rows:
+    """The table of groups, best first."""
     rows = [["Setting", "Runs", "Environments", f"Interquartile mean {comparison.unit}", "Mean"]]
     for name, iqm in sorted(comparison.iqm.items(), key=lambda item: -float(item[1].value)):
         strata = comparison.strata[name].values()
@@ -60,6 +64,7 @@ def group_rows(comparison: Comparison) -> Rows:
 
 
 def difference_rows(comparison: Comparison) -> Rows:
+    """The table of comparisons between groups."""
     return [["Setting", "Against", "Difference", "Probability of improvement", "p", "Verdict"]] + [
         [
             each.group,
@@ -74,6 +79,7 @@ def difference_rows(comparison: Comparison) -> Rows:
 
 
 def as_text(comparison: Comparison) -> str:
+    """The tables and notes, aligned for a terminal."""
     blocks = []
     for rows in (group_rows(comparison), difference_rows(comparison)):
         cells = [[printable(cell) for cell in row] for row in rows]
@@ -83,7 +89,7 @@ def as_text(comparison: Comparison) -> str:
 
 
 def as_csv(comparison: Comparison) -> str:
-    """A row for each run, with its setting's figures. A spreadsheet takes no text in it for a formula."""
+    """A CSV row for each run, with its group's figures. Text is escaped so that no spreadsheet runs it."""
     file = io.StringIO()
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(
@@ -108,7 +114,8 @@ def as_csv(comparison: Comparison) -> str:
             f"against {each.other}: {verdict_text(each)}" for each in comparison.differences if each.group == name
         )
         for run in runs:
-            score, span = comparison.scores.get(run), human_range(run.config["env"])
+            score = comparison.scores.get(run)
+            span = human_range(run.config["env"])
             human = (score - span[0]) / (span[1] - span[0]) if span and score is not None else None
             cells = [
                 name,

@@ -28,6 +28,8 @@ _ENGINES = ("local", "slurm")
 
 @dataclass
 class SweepResult:
+    """Which runs of a sweep finished and which failed. It can be passed as the sweep's folder."""
+
     path: Path
     finished: list[Path] = field(default_factory=list)
     failed: dict[Path, str] = field(default_factory=dict)  # why each did not finish
@@ -38,9 +40,11 @@ class SweepResult:
 
 
 def run_sweep(sweep: Sweep, engine: str, slots: int | None, console: Console) -> SweepResult:
+    """Trains or resumes each unfinished run of a sweep, `slots` at a time."""
     if engine not in _ENGINES:
         raise InputError(f"Unknown engine '{engine}'.{suggest(engine, _ENGINES)}")
-    driver, search = _Driver(sweep, engine, slots, console), Search(sweep) if sweep.search else None
+    driver = _Driver(sweep, engine, slots, console)
+    search = Search(sweep) if sweep.search else None
     plans = {} if search else sweep.plans()
     if RunFolder(sweep.out).config.exists():
         raise InputError(f"{sweep.out} holds a single run. Give the sweep another out.")
@@ -63,7 +67,10 @@ def run_sweep(sweep: Sweep, engine: str, slots: int | None, console: Console) ->
 
 class _Driver:
     def __init__(self, sweep: Sweep, engine: str, slots: int | None, console: Console) -> None:
-        self.sweep, self.console, self.stop, self.result = sweep, console, StopRequest(), SweepResult(sweep.out)
+        self.sweep = sweep
+        self.console = console
+        self.stop = StopRequest()
+        self.result = SweepResult(sweep.out)
         self.engine = (
             LocalEngine(slots or usable_cores())
             if engine == "local"
@@ -121,8 +128,12 @@ class _Driver:
                 )
 
     def _watch(self, steps: dict[Job, int]) -> None:
-        console, total, started = self.console, max(sum(steps.values()), 1), time.monotonic()
-        open_jobs, done, failures = set(steps), 0, 0
+        console = self.console
+        total = max(sum(steps.values()), 1)
+        started = time.monotonic()
+        open_jobs = set(steps)
+        done = 0
+        failures = 0
         with console.progress(0, total), contextlib.closing(self.engine.run(list(steps))) as endings:
             for ended in endings:
                 open_jobs -= set(ended)
@@ -154,6 +165,7 @@ def _logged_steps(job: Job) -> int:
 
 
 def require_success(result: SweepResult) -> None:
+    """Raises a `RunError` that lists the failed runs, if there are any."""
     if result.failed:
         lines = "".join(f"\n  {folder}: {' '.join(why.splitlines())}" for folder, why in result.failed.items())
         raise RunError(f"{len(result.failed)} of the runs did not finish. The same command tries them again.{lines}")

@@ -1,4 +1,4 @@
-"""Where a sweep's jobs run. An engine yields, every moment, the jobs that have ended since the last time."""
+"""Engines run a sweep's jobs, on this machine or through Slurm."""
 
 import contextlib
 import shutil
@@ -22,10 +22,13 @@ _GRACE_SECONDS = 120
 
 
 class LocalEngine:
+    """Runs jobs as child processes, `slots` at a time."""
+
     def __init__(self, slots: int) -> None:
         self.slots = slots
 
     def run(self, jobs: Sequence[Job]) -> Endings:
+        """Runs the jobs, and yields at each poll those that have ended. Closing it stops the rest."""
         waiting = list(reversed(jobs))
         running: dict[Job, subprocess.Popen[bytes]] = {}
         try:
@@ -71,10 +74,11 @@ class _Requeueable:
 
 
 class SlurmEngine:
-    """`options` are submitit's. `cluster = "local"` runs its stand-in for Slurm on this machine."""
+    """Runs jobs through submitit, with its `options`. `cluster = "local"` uses its stand-in for Slurm."""
 
     def __init__(self, options: dict[str, Any], notes: Path, slots: int | None) -> None:
-        self.submitit, self.notes = import_extra("submitit", "slurm", "--engine slurm"), notes
+        self.submitit = import_extra("submitit", "slurm", "--engine slurm")
+        self.notes = notes
         self.options = {"name": "reverie", "timeout_min": 240, "cpus_per_task": 1} | options
         self.cluster = str(self.options.pop("cluster", "slurm"))
         if self.cluster == "slurm" and not shutil.which("sbatch"):
@@ -95,6 +99,7 @@ class SlurmEngine:
         return executor
 
     def run(self, jobs: Sequence[Job]) -> Endings:
+        """Submits the jobs, and yields at each poll those that have ended. Closing it cancels the rest."""
         submitted: dict[Job, Any] = {}
         try:
             for start in range(0, len(jobs), _LARGEST_ARRAY):

@@ -25,6 +25,8 @@ _TABLES = ("grid", "variants", "search", "slurm")
 
 @dataclass(frozen=True)
 class Sweep:
+    """The contents of a sweep file: the shared settings, and the tables that vary them."""
+
     path: Path
     out: Path
     shared: dict[str, Any]
@@ -36,6 +38,7 @@ class Sweep:
 
     @classmethod
     def read(cls, path: Path, out: Path | None = None) -> "Sweep":
+        """Reads a sweep file and checks its tables. `out` stands in for the file's."""
         shared = read_config_file(path)
         grid, variants, search, slurm = (
             _table(shared.pop(name, {}), name, path, plain=name != "variants") for name in _TABLES
@@ -74,12 +77,13 @@ class Sweep:
         return fields | fields_of(RunConfig)
 
     def require_at_most(self, trials: int) -> None:
+        """Refuses a sweep that would have more than `MAX_RUNS` runs with this many trials."""
         count = trials * max(len(self.variants), 1) * math.prod(map(len, self.grid.values()))
         if count > MAX_RUNS:
             raise InputError(f"{self.path} asks for {count:,} runs; the limit is {MAX_RUNS:,}. Split it, or search.")
 
     def plans(self, prefix: str = "", chosen: dict[str, Any] | None = None) -> dict[str, Plan]:
-        """By folder name. A setting that only some of the agents have is left out for the others."""
+        """Each run's plan, by folder name. A setting that only some agents have is left out for the others."""
         cells = [
             (variant, dict(zip(self.grid, values, strict=True)))
             for variant in self.variants or [""]
@@ -88,7 +92,8 @@ class Sweep:
         settings = [
             _layered(self.shared, chosen or {}, self.variants.get(variant, {}), cell) for variant, cell in cells
         ]
-        plans, label = {}, ""
+        plans = {}
+        label = ""
         try:
             own = {name: _fields_of_agent(name) for name in {str(values.get("agent", "")) for values in settings}}
             known = set().union(*own.values())
@@ -101,7 +106,8 @@ class Sweep:
                 ]
                 label = ",".join(filter(None, parts))
                 given = {"threads": 1} | {key: value for key, value in values.items() if key not in foreign}
-                agent, env = given.pop("agent"), given.pop("env", None)
+                agent = given.pop("agent")
+                env = given.pop("env", None)
                 if env is None:
                     raise InputError('It names no env. Add a line such as env = "CartPole-v1".')
                 plans[_folder_name(label)] = plan_new_run(str(agent), env, None, given, self._cached_traits)[0]  # type: ignore[arg-type]
@@ -131,7 +137,8 @@ def _layered(*layers: dict[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for key, value in itertools.chain(*(layer.items() for layer in layers)):
         if key.startswith("env_args."):
-            key, value = "env_args", {key.partition(".")[2]: value}
+            value = {key.partition(".")[2]: value}
+            key = "env_args"
         is_joined = key == "env_args" and isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if is_joined else value
     return merged

@@ -22,20 +22,23 @@ _NOT_INHERITED = ("WORLD_SIZE", "RANK")
 
 @dataclass(frozen=True)
 class Job:
+    """One run of a sweep: its folder, and the plugins that its process loads."""
+
     folder: Path
     plugins: tuple[str, ...] = ()
 
     def note(self, suffix: str) -> Path:
-        """Its settings (toml), its output (log) or its outcome (json)."""
+        """The path of the job's settings (toml), output (log) or outcome (json)."""
         return self.folder.parent / NOTES / f"{self.folder.name}.{suffix}"
 
     def outcome(self) -> dict[str, object]:
-        """Empty until it has ended by itself."""
+        """The outcome that the job wrote. It is empty while the job runs, and if it was killed."""
         with contextlib.suppress(OSError, ValueError, TypeError):
             return dict(json.loads(self.note("json").read_bytes()))
         return {}
 
     def start(self) -> "subprocess.Popen[bytes]":
+        """Starts the job's process, which stops when this one ends."""
         names = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         if read_config_file(self.note("toml")).get("threads") == 1:
             names |= _ONE_THREAD
@@ -60,7 +63,8 @@ def _run(job: Job) -> bool:
 
     for plugin in job.plugins:
         load_plugin(plugin)
-    folder, settings = RunFolder(job.folder), job.note("toml")
+    folder = RunFolder(job.folder)
+    settings = job.note("toml")
     if not folder.config.exists():
         return start_run(None, None, settings, {"out": job.folder}, Console(), Callbacks()).finished
     wanted = {"time_limit": None, "stop_at_return": None} | read_config_file(settings)
@@ -69,6 +73,7 @@ def _run(job: Job) -> bool:
 
 
 def main() -> None:
+    """Runs the job that the command line names, and writes its outcome."""
     if hasattr(signal, "SIGUSR2"):  # Slurm's warning of pre-emption, which the parent acts on
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     threading.Thread(target=_stop_with_the_parent, daemon=True).start()

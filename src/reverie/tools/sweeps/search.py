@@ -12,6 +12,8 @@ Settings = dict[str, Any]
 
 
 class Search:
+    """A sweep file's [search] table, checked and ready to run."""
+
     def __init__(self, sweep: Sweep) -> None:
         self.optuna = import_extra("optuna", "search", "A [search] table")
         self.space = dict(sweep.search)
@@ -41,7 +43,9 @@ class Search:
             return kinds.CategoricalDistribution(range(len(given)))  # by position, as a choice may be a list itself
         try:
             given = {"log": False} | with_plain_keys(given)
-            low, high, log = given.pop("low"), given.pop("high"), given.pop("log")
+            low = given.pop("low")
+            high = given.pop("high")
+            log = given.pop("log")
             if not given and isinstance(log, bool):
                 if _is_count(self._fields.get(name), low, high):
                     return kinds.IntDistribution(parse_count(name, low), parse_count(name, high), log)
@@ -55,8 +59,12 @@ class Search:
     def run(
         self, score: Callable[[dict[str, Settings]], dict[str, float | None]]
     ) -> tuple[str, Settings, float] | None:
-        """`score` takes a round's settings by trial name. Returns the best trial, unless all failed."""
-        optuna, before = self.optuna, self.optuna.logging.get_verbosity()
+        """Runs the trials, and returns the best one's name, settings and score, or None if all failed.
+
+        `score` is given one round's settings by trial name, and returns each trial's score.
+        """
+        optuna = self.optuna
+        before = self.optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         results = []
         try:

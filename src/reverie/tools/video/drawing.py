@@ -13,7 +13,7 @@ _BAR_REACH = 3.0
 
 
 def draw_observation(observation: Observations) -> np.ndarray:
-    """One row's parts, top to bottom. Images should lie in [0, 1]; bars end at ±3."""
+    """Draws one observation's parts, top to bottom. Images should lie in [0, 1]; bars end at ±3."""
     return np.concatenate([_bars(part) if key == VECTOR else _picture(part) for key, part in observation.items()])
 
 
@@ -36,6 +36,7 @@ def _bars(vector: np.ndarray) -> np.ndarray:
 
 
 def captioned(picture: np.ndarray, lines: list[str]) -> np.ndarray:
+    """The picture with lines of text above it and a border around it."""
     images, drawing, fonts = (
         import_extra(f"PIL.{name}", "video", "A video") for name in ("Image", "ImageDraw", "ImageFont")
     )

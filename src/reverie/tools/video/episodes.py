@@ -29,7 +29,7 @@ DEFAULT_FPS = 30
 def write_episodes_video(
     policy: PolicyModule, source: EnvSource, out: Path, console: Console, **options: Any
 ) -> Evaluation:
-    """What the environment renders, or if it renders nothing, what the policy sees."""
+    """Evaluates a policy, and writes a video of what the environment renders, or else of its observations."""
     draw_without_a_display()
     try:
         pool = EnvPool(dataclasses.replace(source, args={"render_mode": "rgb_array"} | source.args), 1)
@@ -66,6 +66,7 @@ def _scaled_for_drawing(pool: EnvPool) -> Observations:
 def write_dream_video(
     policy: PolicyModule, source: EnvSource, out: Path, console: Console, *, seed: int, steps: int, horizon: int | None
 ) -> None:
+    """Writes a video of one episode beside the world model's prediction of it."""
     if not isinstance(policy, STORMPolicy):
         raise InputError("Only storm has a world model to dream with. For other agents, use evaluate --video.")
     frames: list[Observations] = []

@@ -42,11 +42,13 @@ class _MP4:
         self.av = import_extra("av", "video", "An MP4 video")
         self.container = self.av.open(file, "w", format="mp4")
         self.stream = self.container.add_stream("libx264", Fraction(fps).limit_denominator(100), {"preset": "veryfast"})
-        self.stream.pix_fmt, self.has_size = "yuv420p", False
+        self.stream.pix_fmt = "yuv420p"
+        self.has_size = False
 
     def add(self, picture: Any) -> None:
         if not self.has_size:
-            (self.stream.width, self.stream.height), self.has_size = picture.size, True
+            self.stream.width, self.stream.height = picture.size
+            self.has_size = True
         self.container.mux(self.stream.encode(self.av.VideoFrame.from_image(picture)))
 
     def finish(self) -> None:
@@ -56,7 +58,9 @@ class _MP4:
 
 class _GIF:
     def __init__(self, file: io.BytesIO, fps: float, warn: Callable[[str], None]) -> None:
-        self.file, self.fps, self.warn = file, fps, warn
+        self.file = file
+        self.fps = fps
+        self.warn = warn
         self.frames: list[Any] = []
         self.offered = 0
 
