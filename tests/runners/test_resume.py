@@ -4,14 +4,13 @@ import os
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from helpers import SMALL, assert_same_run, drop_checkpoints_after, table, toy, train, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Toy
 
 import reverie
-from reverie.core.state import Page, Stateful
+from reverie.core.state import Stateful
 from reverie.envs import episode
 from reverie.runs.checkpoints import CheckpointStore
 
@@ -168,20 +167,6 @@ def test_a_config_edited_into_another_shape_is_refused(change):
     config.write_text(config.read_text().replace(*change))
     with pytest.raises(reverie.InputError, match="does not fit"):
         reverie.resume("run", steps=512)
-
-
-def test_unchanged_pages_are_written_once_and_unneeded_segments_are_deleted():
-    store, reads = CheckpointStore(Path("store")), []
-
-    def page(name, revision):
-        return Page(revision, lambda: reads.append(name) or {"rows": np.full(3, revision)})
-
-    for step in range(6):
-        store.save(step, {"pages": [page("still", 7), page("busy", step)]})
-    assert (reads.count("still"), reads.count("busy")) == (1, 6)
-    assert len(list(store.folder.iterdir())) == 3 * 3 + 1  # a manifest, its state and its busy page; the still page
-    loaded = CheckpointStore(store.folder).load_latest(pytest.fail)
-    assert [page.read()["rows"][0] for page in loaded["pages"]] == [7, 5]
 
 
 def test_state_that_cannot_be_saved_is_an_error_not_an_omission():

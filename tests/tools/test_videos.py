@@ -9,7 +9,7 @@ import reverie
 from reverie.agents.storm.agent import STORM
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.dreaming import predict
-from reverie.tools.video import video
+from reverie.tools.video import writer
 
 av = pytest.importorskip("av")
 
@@ -32,7 +32,7 @@ def test_a_video_has_every_step_and_changes_no_result(name, monkeypatch):
 
 
 def test_an_environment_that_cannot_render_shows_its_observations(capsys, monkeypatch):
-    monkeypatch.setattr(video, "MAX_GIF_FRAMES", 5)
+    monkeypatch.setattr(writer, "MAX_GIF_FRAMES", 5)
     status, _, errors = cli(capsys, "evaluate", train(toy("Toy"), "run").path, "--episodes", 1, "--video", "a.gif")
     assert (status, len(frames_of("a.gif"))) == (0, 5)
     assert "shows its observations" in errors
