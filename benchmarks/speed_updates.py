@@ -20,9 +20,9 @@ GPU_WARM_UP = 5  # more calls than come before a CUDA graph's first replay
 
 def our_update(library: str, row: UpdateRow, stack: contextlib.ExitStack) -> tuple[Callable[[], None], float]:
     """It includes drawing the batch from replay, while the peers are handed a ready one."""
+    from reverie.agents.cqn.torch_path import TorchPath
     from updates import ready_update
 
-    from reverie.agents.cqn.torch_path import TorchPath
     from reverie.runners.process import fixed_arithmetic
 
     settings = {"preset": row.preset, "compiled": library != "plain"}

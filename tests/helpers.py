@@ -1,3 +1,4 @@
+import copy
 import csv
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import torch
 from toy_envs import Sampled
 
 import reverie
-from reverie.agents.protocol import Setup
+from reverie.agents import building
+from reverie.agents.setup import Setup
 from reverie.cli.main import main
 from reverie.core.observations import ObservationLayout
 from reverie.envs.pool import EnvPool
@@ -140,7 +142,7 @@ def make_agent(agent_class, config, env, *, num_envs=3, compiled=True, total_ste
         allow_compiled=compiled,
         **facts,
     )
-    return agent_class(config, setup), pool
+    return building.make_agent(agent_class, config, setup), pool
 
 
 def collect(agent, pool, steps, *, learn=False):
@@ -149,6 +151,36 @@ def collect(agent, pool, steps, *, learn=False):
         pool.reset_finished()
         if learn:
             agent.update()
+
+
+def flat_weights(module):
+    return torch.cat([parameter.detach().cpu().flatten() for parameter in module.parameters()])
+
+
+@torch.no_grad()
+def shake(module, size):
+    """Away from where it was trained to, so that no zeroed layer hides a fault."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in module.parameters():
+        parameter += size * torch.randn(parameter.shape, generator=generator)
+
+
+def assert_same_next_update(first, second, update=lambda agent: agent.learn()):
+    """From the first one's state. Fresh moments then hold the gradients."""
+    results, state = [], copy.deepcopy(first.get_state())
+    for agent in (second, first):
+        agent.set_state(copy.deepcopy(state))
+        optimisers = [getattr(agent, name) for name in ("optimiser", "world_optimiser") if hasattr(agent, name)]
+        for optimiser in optimisers:
+            optimiser.reset()
+        agent.take_metrics()
+        update(agent)
+        gradients = torch.cat([each.first.cpu().flatten() for o in optimisers for each in o.moments.values()])
+        results.append((agent.take_metrics(), gradients))
+    (expected_metrics, expected), (metrics, found) = results
+    assert expected.any()
+    assert metrics == pytest.approx(expected_metrics, rel=1e-3, abs=1e-5)
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=2e-5 * float(expected.abs().max()))
 
 
 def rows_in(run):

@@ -7,7 +7,7 @@ import numpy as np
 from helpers import SMALL, toy, train
 from toy_envs import Toy
 
-from reverie.agents.ppo.agent import PPO
+from reverie.agents.ppo import algorithm
 from reverie.core.state import capture_module
 from reverie.runners.synchronous import Trainer
 
@@ -25,15 +25,9 @@ CASES["storm"] = ("storm", "Match", {"env_args": {"image": [24, 24, 1]}})
 CASES["imitation"] = ("ppo", "Toy", {"demos": "demos", "gail": True, "bc_epochs": 2, "target_kl": 1e-4})
 
 
-def without_action_noise():
+def without_action_noise(generator, layout, *leading):
     """Each rank draws its own, which one process could not repeat. With these, actions follow from observations."""
-    start = PPO._start_rollout
-
-    def start_rollout(self):
-        start(self)
-        self.rollout.noise[:] = 0.5
-
-    return start_rollout
+    return 0.5
 
 
 def main():
@@ -50,7 +44,7 @@ def main():
     for name, (agent, env, settings) in CASES.items():
         if name != "imitation" or Path("demos").exists():
             train(toy(env), name, agent, steps=400, eval_every=200, **settings)
-    PPO._start_rollout = without_action_noise()
+    algorithm.draw_noise = without_action_noise
     for compiled in (True, False):
         train(Toy, f"joined-{compiled}", compiled=compiled, **JOINED)
 

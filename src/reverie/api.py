@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from reverie.agents.protocol import PolicyModule
+from reverie.agents.policy import PolicyModule
 from reverie.agents.registry import AgentLike, find_stored_agent
 from reverie.core.config import Field, Rule, coerce, fields_of
 from reverie.core.console import Console

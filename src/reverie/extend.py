@@ -1,17 +1,43 @@
-"""What is needed to bring an encoder or an agent of one's own. See docs/extending.md."""
+"""What is needed to change an agent, or to bring an encoder or an agent of one's own. See docs/extending.md."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from reverie.agents.protocol import Agent, PolicyModule, Setup
+from reverie.agents.cqn.algorithm import CQN, CQNBatch
+from reverie.agents.parts.protocol import RewardModel
+from reverie.agents.policy import PolicyModule
+from reverie.agents.ppo.algorithm import PPO, PPOBatch
+from reverie.agents.protocol import Agent
+from reverie.agents.rainbow.algorithm import Rainbow, RainbowBatch
 from reverie.agents.registry import AGENTS, BUILT_IN, CustomKind
+from reverie.agents.setup import Setup
+from reverie.agents.storm.algorithm import STORM, ImaginedBatch, WorldBatch
 from reverie.core.config import Config, setting
 from reverie.core.errors import InputError
 from reverie.core.transition import Transition
 from reverie.nn.custom import FACTORIES, EncoderFactory
 
-__all__ = ["Agent", "Config", "PolicyModule", "Setup", "Transition", "register_agent", "register_encoder", "setting"]
+__all__ = [
+    "CQN",
+    "PPO",
+    "STORM",
+    "Agent",
+    "CQNBatch",
+    "Config",
+    "ImaginedBatch",
+    "PPOBatch",
+    "PolicyModule",
+    "Rainbow",
+    "RainbowBatch",
+    "RewardModel",
+    "Setup",
+    "Transition",
+    "WorldBatch",
+    "register_agent",
+    "register_encoder",
+    "setting",
+]
 
 
 def register_encoder(name: str, factory: EncoderFactory) -> None:

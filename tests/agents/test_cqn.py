@@ -1,28 +1,25 @@
 """CQN's action code, losses and memories against hand-computed values, and what it learns on known environments."""
 
-import copy
 import dataclasses
 import math
 
 import numpy as np
 import pytest
 import torch
+from cqn_by_levels import ByLevels
 from gymnasium import spaces
-from helpers import collect, make_agent, needs_gpu, table, train
+from helpers import assert_same_next_update, collect, make_agent, needs_gpu, shake, table, train
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Bandit, Constant, Corridor, Handover, Match, Sampled, Toy
 
 import reverie
-from reverie.agents.cqn.agent import CQN
+from reverie.agents.cqn.algorithm import CQN, imitation_losses
 from reverie.agents.cqn.config import CQNConfig
-from reverie.agents.cqn.loss import batched_losses, imitation_losses
-from reverie.agents.cqn.reference import level_by_level_losses
-from reverie.agents.cqn.torch_path import TorchPath
+from reverie.backends.inputs import as_tensors, prefixed
 from reverie.core.demonstration import Demonstration
 from reverie.maths import zoom
 from reverie.nn.augmentation import random_shift
-from reverie.nn.encoders import to_tensors
 
 ZERO = np.zeros(2, np.float32)
 ARM = spaces.Box(-1, 1, (3,))
@@ -63,8 +60,9 @@ def test_a_shift_moves_whole_pixels_and_repeats_the_border():
     assert shifted[1].tolist() == [[[1, 2, 3, 3], [1, 2, 3, 3], [5, 6, 7, 7]]] * 2
 
 
-def agent_for(env, *, demos=(), device="cpu", **settings):
-    agent, pool = make_agent(CQN, CQNConfig(**(TINY | settings)), env, has_demos=bool(demos), device=device)
+def agent_for(env, *, demos=(), device="cpu", kind=CQN, **settings):
+    facts = {"has_demos": bool(demos), "device": device, "compiled": kind is CQN}
+    agent, pool = make_agent(kind, CQNConfig(**(TINY | settings)), env, **facts)
     if demos:
         layout = pool.observation_layout
         episodes = [
@@ -75,25 +73,22 @@ def agent_for(env, *, demos=(), device="cpu", **settings):
     return agent, pool
 
 
-def plain_path(agent):
-    setup = dataclasses.replace(agent.setup, allow_compiled=False)
-    return TorchPath(agent.policy, agent.target_weights, agent.optimiser, setup)
+def next_batch(agent):
+    return agent._batch(as_tensors(agent.draw_inputs(), "cpu"))
 
 
-def gradients_of(agent, losses):
-    agent.optimiser.gradients.zero_()
-    losses.backward(retain_graph=True)
-    return agent.optimiser.gradients.clone()
+def gradients_of(agent, loss):
+    trained = [parameter for parameter in agent.policy.parameters() if parameter.requires_grad]
+    return torch.cat([each.flatten() for each in torch.autograd.grad(loss, trained, retain_graph=True)])
 
 
 def test_the_losses_start_at_their_known_values():
     agent, pool = agent_for(lambda: Sampled(CAMERAS, ARM), demos=[[[0.5, 0, 0]]], v_min=0, v_max=10, train_freq=1000)
     collect(agent, pool, 8, learn=True)
-    losses = batched_losses(agent.policy, plain_path(agent).rows_of(to_tensors(agent.draw_inputs(), "cpu")))
-    assert [loss.item() for loss in losses[:3]] == pytest.approx([math.log(51), 0, 0.01 * 4 / 5], abs=1e-6)
-    assert losses.q_values.tolist() == pytest.approx([5] * 3)
-    gradients_of(agent, sum(losses[:3]))
-    assert not any(parameter.grad.any() for parameter in agent.policy.encoder.parameters())
+    terms = agent.loss(batch := next_batch(agent))
+    assert [term.item() for term in terms.values()] == pytest.approx([math.log(51), 0, 0.01 * 4 / 5], abs=1e-6)
+    assert [batch.metrics[f"q_level_{level}"].item() for level in range(3)] == pytest.approx([5] * 3)
+    assert not any(each.any() for each in torch.autograd.grad(sum(terms.values()), agent.policy.encoder.parameters()))
     greedy = [agent.act(pool.observations)[:, 0] for _ in range(30)]
     assert np.std(greedy) > 0.01
 
@@ -111,21 +106,20 @@ def test_the_losses_start_at_their_known_values():
 def test_batched_levels_equal_level_by_level_in_losses_and_gradients(seen, demos, settings):
     agent, pool = agent_for(lambda: Sampled(seen, ARM), demos=demos, **settings)
     collect(agent, pool, 8, learn=True)
-    generator = torch.Generator().manual_seed(0)
-    for weights in (agent.optimiser.weights, agent.target_weights):
-        weights += 0.1 * torch.randn(len(weights), generator=generator)
-    rows = plain_path(agent).rows_of(to_tensors(agent.draw_inputs(), "cpu"))
-    fast, plain = batched_losses(agent.policy, rows), level_by_level_losses(agent.policy, rows)
-    torch.testing.assert_close(fast, plain, rtol=1e-4, atol=1e-6)
-    for index in range(3 if demos else 1):
-        expected = gradients_of(agent, plain[index])
+    shake(agent.policy, 0.1)
+    batch = next_batch(agent)
+    twin = dataclasses.replace(batch, metrics={})
+    fast, plain = agent.loss(batch), ByLevels.loss(agent, twin)
+    torch.testing.assert_close((fast, batch.metrics), (plain, twin.metrics), rtol=1e-4, atol=1e-6)
+    for name in plain if demos else ["td"]:
+        expected = gradients_of(agent, plain[name])
         assert expected.any()
         torch.testing.assert_close(
-            gradients_of(agent, fast[index]), expected, rtol=1e-3, atol=1e-5 * float(expected.abs().max())
+            gradients_of(agent, fast[name]), expected, rtol=1e-3, atol=1e-5 * float(expected.abs().max())
         )
     if demos:
-        unflagged = batched_losses(agent.policy, rows._replace(demonstrated=torch.zeros(12)))
-        assert not gradients_of(agent, unflagged.dominance + unflagged.margin).any()
+        unflagged = agent.loss(dataclasses.replace(batch, demonstrated=torch.zeros(12)))
+        assert not gradients_of(agent, unflagged["dominance"] + unflagged["margin"]).any()
 
 
 @pytest.mark.parametrize(
@@ -144,31 +138,24 @@ def test_batched_levels_equal_level_by_level_in_losses_and_gradients(seen, demos
             },
         ),
         ((), {"batch_size": 70, "v_min": -0.1, "v_max": 0.1, "frame_stack": 2, "hidden_sizes": (9, 20, 7)}),
+        ((), {"batch_size": 128, "hidden_sizes": (64,), "seen": CAMERAS}),
         ([[[0.5, -0.2, 0.9]] * 4], {"td_weight": 0.1, "margin": 0.3, "weight_decay": 10, "act_with_target": True}),
         ([[[0.5, -0.2, 0.9]] * 4], {"td_weight": 0, "margin_weight": 0, "dominance_weight": 3, "bins": 4}),
     ],
 )
-def test_the_kernels_act_and_learn_as_level_by_level_does(demos, settings):
-    agent, pool = agent_for(lambda: Sampled(ARM, ARM), demos=demos, **settings)
-    assert agent.path == "compiled path"
-    collect(agent, pool, 8, learn=True)
-    generator = torch.Generator().manual_seed(0)
-    for weights in (agent.optimiser.weights, agent.target_weights, agent.optimiser.second_moments):
-        weights += 0.1 * torch.randn(len(weights), generator=generator)
-    agent.optimiser.second_moments.abs_()
-    start, inputs, results = (
-        copy.deepcopy([agent.policy.state_dict(), agent.optimiser.get_state()]),
-        agent.draw_inputs(),
-        [],
+def test_the_tape_acts_and_learns_as_level_by_level_does(demos, settings):
+    seen = settings.pop("seen", ARM)
+    (agent, pool), (plain, _) = (
+        agent_for(lambda: Sampled(seen, ARM), demos=demos, kind=kind, **settings) for kind in (CQN, ByLevels)
     )
-    seen = inputs | {"noise": agent.generator.normal(0, 0.3, inputs["tie_bins"].shape[1:])}
-    for path in (agent.compute, plain_path(agent)):
-        agent.policy.load_state_dict(start[0])
-        agent.optimiser.set_state(start[1])
-        agent.optimiser.gradients.fill_(math.nan)
-        actions, stats, gradients = path.act(seen), path.learn(inputs), agent.optimiser.gradients
-        results.append([actions, stats, gradients / gradients.abs().max(), copy.deepcopy(agent.policy.state_dict())])
-    torch.testing.assert_close(*results, rtol=1e-3, atol=2e-5, check_dtype=False)
+    collect(agent, pool, 8, learn=True)
+    shake(agent.policy, 0.1)
+    assert_same_next_update(agent, plain)
+    inputs = prefixed("now", agent.actor.carried.peek(pool.observations))
+    inputs |= {"noise": np.full((3, 3), 0.1), "tie_bins": np.zeros((agent.config.levels, 3, 3), int)}
+    plain.policy.load_state_dict(agent.policy.state_dict())
+    np.testing.assert_allclose(*(each.actor.choose(inputs)["rows"] for each in (agent, plain)), atol=1e-6)
+    assert agent.setup.backend.name == "tape"
 
 
 @pytest.mark.parametrize("compiled", [True, False])
@@ -177,7 +164,7 @@ def test_weights_that_are_not_finite_stop_acting_and_learning(compiled):
     agent, pool = make_agent(CQN, CQNConfig(**TINY), lambda: Sampled(ARM, ARM), compiled=compiled)
     collect(agent, pool, 8, learn=True)
     agent.policy.critic.value.head.weight.data[-1] = math.inf
-    for call in (lambda: agent.act(pool.observations), agent._learn):
+    for call in (lambda: agent.act(pool.observations), agent.learn):
         with pytest.raises(reverie.RunError, match="finite"):
             call()
 

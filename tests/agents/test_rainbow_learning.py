@@ -41,7 +41,7 @@ def test_termination_does_not_bootstrap(preset):
 
 @both_losses
 def test_a_time_limit_bootstraps_from_the_true_last_observation(distributional):
-    policy = learn(Handover, gamma=0.5, distributional=distributional)
+    policy = learn(Handover, gamma=0.5, distributional=distributional, noisy=False)
     np.testing.assert_allclose(q_table(policy, (0, 1)), [[1, 1], [2, 2]], rtol=0.03)
 
 

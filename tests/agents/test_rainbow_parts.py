@@ -1,25 +1,27 @@
 """Rainbow's maths, networks, exploration, support and RND, against hand-computed values and invariants."""
 
+import copy
+import dataclasses
 import math
+import types
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import collect, layout_of, make_agent, table, train
+from helpers import collect, flat_weights, layout_of, make_agent, table, train
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Constant, Match, Sampled, Toy
 
 import reverie
-from reverie.agents.rainbow.agent import Rainbow
+from reverie.agents.rainbow.algorithm import Rainbow, RainbowBatch, next_policy
 from reverie.agents.rainbow.config import RainbowConfig
 from reverie.agents.rainbow.exploration import make_exploration
-from reverie.agents.rainbow.loss import next_policy, q_losses
 from reverie.agents.rainbow.networks import QNetwork
-from reverie.agents.rainbow.reference import Draws
 from reverie.agents.support import RewardSurvey
 from reverie.maths.categorical import project
+from reverie.memory.replay_kernels import TRUNCATED
 from reverie.nn.noisy import NoisyLinear
 
 SUPPORT = torch.linspace(-2, 2, 5)
@@ -46,32 +48,37 @@ def test_projection_is_a_distribution_that_keeps_the_mean(seed, reward, discount
     assert (projected @ SUPPORT).item() == pytest.approx(reward + discount * (probabilities @ SUPPORT).item(), abs=1e-5)
 
 
+def loss_of(config, **fields):
+    agent, _ = make_agent(Rainbow, dataclasses.replace(config, n_atoms=5), Toy)
+    agent.policy.support.copy_(SUPPORT)
+    batch = RainbowBatch(observation={}, next_observation={}, **fields)
+    return agent.loss(batch)["td"], batch.priorities
+
+
 def test_huber_loss_and_double_q_by_hand():
-    policy, _ = next_policy(torch.tensor([[5.0, 1], [0, 1]]), None, 0.0)  # the online network's choice
-    rows = q_losses(
+    loss, priorities = loss_of(
+        RainbowConfig(distributional=False),
         outputs=torch.tensor([[9.0, 2.5], [0, 9]])[..., None],
-        actions=torch.tensor([1, 0]),
+        action=torch.tensor([1, 0]),
         returns=torch.tensor([1.0, 1]),
         discounts=torch.tensor([0.5, 0.25]),
         target_outputs=torch.tensor([[2.0, 100], [100, 8]])[..., None],
-        policy=policy,
-        support=SUPPORT,
-        kl=True,
+        next_policy=next_policy(torch.tensor([[5.0, 1], [0, 1]]), None, None)[0],  # the online network's choice
+        weights=torch.tensor([1.0, 0.5]),
     )
-    assert rows.priorities.tolist() == [0.5, 3]  # |2.5 - (1 + 0.5*2)| and |0 - (1 + 0.25*8)|
-    assert rows.losses.tolist() == [0.125, 2.5]
+    assert priorities.tolist() == [0.5, 3]  # |2.5 - (1 + 0.5*2)| and |0 - (1 + 0.25*8)|
+    assert loss.item() == (0.125 + 0.5 * 2.5) / 2
 
 
 def test_kl_and_cross_entropy_differ_by_the_targets_entropy_and_share_a_gradient():
     found = []
-    for kl in (True, False):
+    for name in ("kl", "cross_entropy"):
         outputs = torch.zeros(1, 1, 5, requires_grad=True)
         terminal = {"returns": torch.tensor([0.5]), "discounts": torch.zeros(1), "target_outputs": torch.zeros(1, 1, 5)}
-        rows = q_losses(
-            outputs=outputs, actions=torch.tensor([0]), policy=torch.ones(1, 1), support=SUPPORT, kl=kl, **terminal
-        )
-        rows.losses.sum().backward()
-        found.append(rows.priorities.item())
+        only = {"action": torch.tensor([0]), "next_policy": torch.ones(1, 1), "weights": torch.ones(1)}
+        loss, priorities = loss_of(RainbowConfig(priority_loss=name), outputs=outputs, **terminal, **only)
+        loss.backward()
+        found.append(priorities.item())
         assert outputs.grad.flatten().tolist() == pytest.approx([0.2, 0.2, -0.3, -0.3, 0.2])
     assert found == pytest.approx([math.log(5) - math.log(2), math.log(5)])
 
@@ -79,13 +86,14 @@ def test_kl_and_cross_entropy_differ_by_the_targets_entropy_and_share_a_gradient
 @pytest.mark.parametrize("beta", [0.001, 1.0, 100.0])
 def test_mirls_policy_less_its_cost_is_the_soft_value(beta):
     q_values, prior = torch.tensor([[1.0, 0.5, -3]]), torch.tensor([0.2, 0.7, 0.1], dtype=torch.float64)
-    policy, cost = next_policy(q_values, prior, beta)
+    policy, cost = next_policy(q_values, prior, torch.tensor(beta, dtype=torch.float64))
     soft_value = math.log(sum(p * math.exp(beta * q) for p, q in zip(prior.tolist(), [1, 0.5, -3], strict=True))) / beta
     assert ((policy * q_values).sum() - cost).item() == pytest.approx(soft_value, abs=1e-6)
 
 
-def test_a_noisy_layer_is_the_papers():
-    layer, inputs, noise = NoisyLinear(4, 2, 0.5), torch.randn(3, 4), torch.randn(6)
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_noisy_layer_is_the_papers(rows):
+    layer, inputs, noise = NoisyLinear(4, 2, 0.5), torch.randn(rows, 4), torch.randn(6)
     assert (layer.weight_sigma == 0.25).all()
     weight = layer.weight + layer.weight_sigma * torch.outer(noise[4:], noise[:4])
     torch.testing.assert_close(layer(inputs, noise), inputs @ weight.T + layer.bias + layer.bias_sigma * noise[4:])
@@ -129,14 +137,18 @@ def test_the_target_changes_only_when_copied_and_then_makes_double_moot(settings
     initial = {name: tensor.clone() for name, tensor in agent.target.state_dict().items()}
     collect(agent, pool, 9, learn=True)
     torch.testing.assert_close(agent.target.state_dict(), initial, rtol=0, atol=0)
-    assert not torch.equal(agent.target_weights, agent.optimiser.weights)
+    assert not torch.equal(flat_weights(agent.target), flat_weights(agent.policy.network))
     collect(agent, pool, 1, learn=True)
     torch.testing.assert_close(agent.target.state_dict(), agent.policy.network.state_dict(), rtol=0, atol=0)
-    batch = agent.replay.sample(np.full(8, 0.5), 1.0)._replace(discounts=np.ones(8, np.float32))
-    draws = Draws(agent._noise(3), agent.exploration.prior, 0.0)
-    double = agent.compute.compute_gradients(batch, draws)[0]
-    agent.compute.config = RainbowConfig(double=False)
-    np.testing.assert_allclose(agent.compute.compute_gradients(batch, draws)[0], double, rtol=1e-2, atol=1e-5)
+    single, _ = make_agent(
+        Rainbow, dataclasses.replace(config, double=False), lambda: Match(image=(8, 8, 1)), compiled=False
+    )
+    single.set_state(copy.deepcopy(agent.get_state()))
+    for each in (agent, single):
+        each.replay.arrays["endings"][each.replay.arrays["endings"] > 0] = TRUNCATED  # so that targets bootstrap
+        each.take_metrics()
+        each.learn()
+    assert single.take_metrics()["loss"] == pytest.approx(agent.take_metrics()["loss"], rel=1e-4)
 
 
 @pytest.mark.parametrize(("num_envs", "train_freq", "gradient_steps"), [(1, 4, 1), (3, 4, 1), (4, 3, 2)])
@@ -207,10 +219,14 @@ def test_targets_beyond_the_support_are_warned_of_once(ends, warnings, capsys):
 
 def test_rnd_scores_what_it_has_seen_below_what_it_has_not_and_never_changes_its_target():
     agent, _ = make_agent(Rainbow, RainbowConfig(rnd=True, rnd_learning_rate=1e-3), lambda: Match(image=(9, 9, 1)))
-    rnd, images = agent.rnd, np.random.default_rng(0).integers(256, size=(8, 1, 9, 9), dtype=np.uint8)
+    rnd, images = (
+        agent.parts.reward_models["rnd"],
+        np.random.default_rng(0).integers(256, size=(8, 1, 9, 9), dtype=np.uint8),
+    )
     target = {name: tensor.clone() for name, tensor in rnd.target.state_dict().items()}
+    step = types.SimpleNamespace(next_observation={"image0": images[:4]})
     for _ in range(100):
-        rnd.bonus({"image0": images[:4]})
+        rnd.rewards(step, np.zeros(4))
     errors = rnd.errors({"image0": torch.from_numpy(images)})
     assert errors[:4].max() < errors[4:].min() / 10
     torch.testing.assert_close(rnd.input_moments["image0"].mean.numpy(), images[:4].mean(0))

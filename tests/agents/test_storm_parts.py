@@ -5,19 +5,17 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import SMALL, collect, make_agent
+from helpers import SMALL, assert_same_next_update, collect, make_agent, shake
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Aim, Corridor, Sampled, Toy
 
 import reverie
-from reverie.agents.storm.agent import STORM
+from reverie.agents.storm.algorithm import STORM, balanced_kl
 from reverie.agents.storm.config import STORMConfig
-from reverie.agents.storm.imagination import Noise, imagine, imagine_plainly
+from reverie.agents.storm.imagination import Noise, Rollouts, imagine
 from reverie.agents.storm.layers import Latents
-from reverie.agents.storm.loss import agent_losses
 from reverie.agents.storm.transformer import CachedPass, Transformer, context_positions
-from reverie.agents.storm.world_model import balanced_kl
 from reverie.maths import two_hot
 from reverie.maths.returns import lambda_returns
 from reverie.memory.sequences import draw_contexts, draw_windows
@@ -44,7 +42,7 @@ def on_cpu(arrays):
 
 
 def trained(env=lambda: Sampled(EVERY_KIND, Aim.action_space), steps=60, **changes):
-    agent, pool = make_agent(STORM, dataclasses.replace(CONFIG, **changes), env)
+    agent, pool = make_agent(STORM, dataclasses.replace(CONFIG, **changes), env, compiled=False)
     collect(agent, pool, steps, learn=True)
     return agent
 
@@ -105,7 +103,7 @@ def test_each_kl_term_trains_one_side():
 @pytest.mark.parametrize(("free_bits", "is_trained"), [(0.0, True), (100.0, False)])
 def test_free_bits_stop_the_priors_gradient(free_bits, is_trained):
     agent = trained(Toy, free_bits=free_bits)
-    assert bool(agent.policy.world.prior.weight.grad.any()) == is_trained
+    assert bool(agent.world_optimiser.moments["world.prior.weight"].first.any()) == is_trained
 
 
 def test_a_token_changes_only_later_outputs_of_its_own_episode():
@@ -129,6 +127,42 @@ def test_the_cached_pass_equals_the_full_one():
         torch.testing.assert_close(stepwise[row, 1:], alone[0, -3:])
 
 
+@torch.no_grad()
+def imagine_plainly(policy, contexts, noise):
+    """Every step runs the transformer over the whole sequence so far."""
+    world, taken = policy.world, contexts["actions"]
+    latents, summary = policy.read(contexts, noise.context)
+    summaries, actions = [summary], []
+    for step, (latent_noise, action_noise) in enumerate(zip(noise.latents, noise.actions, strict=True), 1):
+        actions.append(policy.actor(latents[:, -1], summaries[-1]).sample(action_noise))
+        taken = torch.cat([taken, policy.actor.clip(actions[-1])[:, None]], 1)
+        positions = context_positions(contexts["length"] + step, taken.shape[1])
+        summaries.append(world.transformer(world.tokens(latents, taken), positions)[:, -1])
+        following = world.latents.one_hot(world.latents.pick(world.prior(summaries[-1]), latent_noise))
+        latents = torch.cat([latents, following[:, None]], 1)
+    stacked = torch.stack(summaries)
+    return Rollouts(
+        latents[:, -len(summaries) :].transpose(0, 1), stacked, torch.stack(actions), *world.outcomes(stacked[1:])
+    )
+
+
+def agent_terms(agent, rollouts):
+    agent.percentiles.zero_()
+    batch = agent.imagined_batch(rollouts)
+    return agent.loss(batch), batch.metrics
+
+
+@pytest.mark.parametrize("settings", [{}, {"dropout": 0.1, "act_on": "prior", "soft_termination": False}])
+@pytest.mark.parametrize("env", [Toy, lambda: Sampled(EVERY_KIND, Aim.action_space)])
+def test_the_tape_and_eager_agree_on_an_update(env, settings):
+    config = dataclasses.replace(CONFIG, **settings)
+    (tape, pool), (eager, _) = (make_agent(STORM, config, env, compiled=flag) for flag in (True, False))
+    collect(tape, pool, 22, learn=True)
+    shake(tape.policy, 0.02)
+    assert_same_next_update(tape, eager)
+    assert tape.setup.backend.name == "tape"
+
+
 @pytest.mark.parametrize("act_on", ["posterior", "prior"])
 @pytest.mark.parametrize("rows", [1, 40])
 def test_fast_imagination_and_its_gradients_equal_the_reference(act_on, rows):
@@ -137,11 +171,10 @@ def test_fast_imagination_and_its_gradients_equal_the_reference(act_on, rows):
     noise, results = Noise.draw(policy, rows), []
     for function in (imagine, imagine_plainly):
         rollouts = function(policy, contexts, noise)
-        losses = agent_losses(policy, agent.slow_critic, rollouts, lambda returns: returns.std())
-        agent.optimiser.gradients.zero_()
-        losses.agent_loss.backward()
+        terms, metrics = agent_terms(agent, rollouts)
+        trained_ones = [*policy.actor.body.parameters(), *policy.critic.parameters()]
         one_hot = policy.world.latents.one_hot(rollouts.latents) if function is imagine else rollouts.latents
-        results.append([one_hot, *rollouts[1:], *losses, agent.optimiser.gradients.clone()])
+        results.append([one_hot, *rollouts[1:], terms, metrics, torch.autograd.grad(sum(terms.values()), trained_ones)])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
 
@@ -150,11 +183,9 @@ def test_steps_after_an_imagined_end_have_no_weight():
     rollouts = imagine(agent.policy, on_cpu(agent.draw_contexts()), Noise.draw(agent.policy, 4))
     rollouts.going_on[0] = 0
     other = rollouts._replace(rewards=torch.cat([rollouts.rewards[:1], rollouts.rewards[1:] + 50]))
-    first, second = (
-        agent_losses(agent.policy, agent.slow_critic, r, lambda _: torch.ones(())) for r in (rollouts, other)
-    )
+    (first, metrics), (second, _) = (agent_terms(agent, each) for each in (rollouts, other))
     torch.testing.assert_close(first, second)
-    assert first.imagined_return.item() == pytest.approx(rollouts.rewards[0].mean().item())
+    assert metrics["imagined_return"].item() == pytest.approx(rollouts.rewards[0].mean().item())
 
 
 def test_the_return_scale_tracks_the_5th_and_95th_percentiles():
@@ -169,7 +200,7 @@ def test_an_agent_update_leaves_the_world_model_alone_and_moves_the_slow_critic(
         {k: v.clone() for k, v in agent.policy.world.state_dict().items()},
         agent.slow_critic.head.bias.clone(),
     )
-    agent.update_agent(on_cpu(agent.draw_contexts()))
+    agent.update_agent(on_cpu(agent.draw_contexts()), torch.ones(()))
     torch.testing.assert_close(agent.policy.world.state_dict(), before, atol=0, rtol=0)
     torch.testing.assert_close(agent.slow_critic.head.bias, 0.98 * slow + 0.02 * agent.policy.critic.head.bias)
 
@@ -179,17 +210,12 @@ def test_bfloat16_gives_nearly_the_same_losses():
     for precision in ("float32", "bfloat16"):
         agent, pool = make_agent(STORM, CONFIG, lambda: Sampled(EVERY_KIND, Aim.action_space), precision=precision)
         collect(agent, pool, 13)
-        with seeded_torch(1):
-            stats.append(
-                torch.cat(
-                    [
-                        agent.update_world(on_cpu(agent.draw_windows())),
-                        agent.update_agent(on_cpu(agent.draw_contexts())),
-                    ]
-                )
-            )
+        agent.learn()
+        stats.append(
+            torch.tensor([value for name, value in agent.take_metrics().items() if name in STORM.metric_names[:7]])
+        )
     assert not torch.equal(*stats)
-    torch.testing.assert_close(stats[0][:7], stats[1][:7], rtol=0.1, atol=0.05)
+    torch.testing.assert_close(*stats, rtol=0.1, atol=0.05)
 
 
 class Numbered(Toy):

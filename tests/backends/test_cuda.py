@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 from helpers import COMMAND, SMALL, assert_same_run, collect, flags, needs_gpu, table, toy, train
-from test_graphs import build
+from test_devices import build, trained_with_calls
 from test_ranks import outcomes, ranks
 from test_resume import EVERYTHING, broken_copy
 from toy_envs import Match
 
 import reverie
+from reverie.backends.backend import Backend
+from reverie.backends.inputs import as_tensors
 from reverie.core.state import capture_module
-from reverie.nn.encoders import to_tensors
-from reverie.nn.graphs import Graphed
 from reverie.runners.process import fixed_arithmetic
 
 pytestmark = needs_gpu
@@ -25,16 +25,13 @@ CAMERA = {"image": [40, 40, 3]}
 
 @every_agent
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_graphs_give_the_very_weights_of_eager_calls(name, precision):
+def test_devices_give_the_very_weights_of_eager_calls(name, precision):
     weights = []
-    for records in (True, False):
-        agent, pool, graphed = build(name, device="cuda", precision=precision, warn=pytest.fail)
-        parts = (graphed, getattr(agent, "compute", agent).acting)
-        for part in parts:
-            part.records = records
+    for compiled in (True, False):
+        agent, pool = build(name, device="cuda", precision=precision, compiled=compiled, warn=pytest.fail)
         with fixed_arithmetic(1):
             collect(agent, pool, 66, learn=True)
-        assert [any(recording.graph for recording in part._recordings.values()) for part in parts] == [records] * 2
+        assert agent.setup.backend.name == ("cuda-graphs" if compiled else "eager")
         weights.append(capture_module(agent.policy))
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
@@ -47,19 +44,19 @@ def test_an_updates_gradients_agree_with_the_cpus(name, precision, tolerance, mo
         monkeypatch.setattr(torch, draw.__name__, lambda *shape, device="cpu", draw=draw: draw(*shape).to(device))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     settings = {"storm": {"dropout": 0.0}, "ppo": {"rescore_crops": False}}.get(name)
-    (source, pool, on_cpu), calls = build(name, settings), []
-    update, on_cpu.function = on_cpu.function, lambda *call: calls.append(call) or update(*call)
-    collect(source, pool, 34, learn=True)
-    agent, _, on_gpu = build(name, settings, device="cuda", precision=precision)
-    agent.set_state(source.get_state())
-    if name == "ppo":
-        agent.compute.batch = to_tensors(source.compute.batch, "cuda")
-    inputs, *options = calls[-1]
-    for function, device in ((update, "cpu"), (on_gpu.function, "cuda")):
+    trained, calls = trained_with_calls(name, settings)
+    (inputs, *options), gradients = calls["The update"], []
+    for facts in ({"device": "cpu"}, {"device": "cuda", "precision": precision}):
+        agent, _ = build(name, settings, **facts)
+        agent.set_state(trained.get_state())
+        agent.rows = as_tensors(getattr(trained, "rows", {}), facts["device"])
+        optimisers = [getattr(agent, key) for key in ("optimiser", "world_optimiser") if hasattr(agent, key)]
+        for optimiser in optimisers:
+            optimiser.reset()
         torch.manual_seed(0)
-        function(to_tensors(inputs, device), *options)
-    for optimiser in {"optimiser", "world_optimiser"} & vars(agent).keys():
-        expected, found = (getattr(owner, optimiser).gradients.cpu() for owner in (source, agent))
+        agent.minimise.function(as_tensors(inputs, facts["device"]), *options)
+        gradients.append([torch.cat([each.first.cpu().flatten() for each in o.moments.values()]) for o in optimisers])
+    for expected, found in zip(*gradients, strict=True):
         assert (found - expected).norm() < tolerance * expected.norm()
 
 
@@ -95,13 +92,9 @@ def test_demonstrations_are_learned_from(name):
 
 def test_what_cannot_be_recorded_runs_eagerly_after_one_warning():
     total, warnings = torch.zeros((), device="cuda"), []
-    graphed = Graphed(
-        lambda inputs: total.add_(torch.rand_like(total) * 0 + inputs["step"].item()),
-        total.device,
-        record=True,
-        warn=warnings.append,
-    )
-    assert [graphed({"step": np.array(2.0)}).item() for _ in range(6)] == [2, 4, 6, 8, 10, 12]
+    backend = Backend(total.device, compiled=True, seed=0, warn=warnings.append)
+    add = backend.function(lambda inputs: {"total": total.add_(inputs["step"].item())}, "It")
+    assert [add({"step": np.array(2.0)})["total"] for _ in range(6)] == [2, 4, 6, 8, 10, 12]
     assert len(warnings) == 1
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
 

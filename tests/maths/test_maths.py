@@ -1,14 +1,9 @@
-import math
-
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reverie.agents.ppo.loss import ppo_losses
-from reverie.kernels import returns as kernel
-from reverie.maths.returns import explained_variance, gae, linear_scan
+from reverie.maths.returns import explained_variance, gae
 from reverie.maths.schedules import schedule_factor
 
 
@@ -30,9 +25,8 @@ def test_gae_bootstraps_at_a_time_limit_but_not_at_termination():
     ]
 
 
-@pytest.mark.parametrize("scan", [linear_scan, kernel.linear_scan])
 @given(seed=st.integers(0, 1000), gamma=st.floats(0, 1), gae_lambda=st.sampled_from([0, 0.3, 0.95, 1]))
-def test_gae_equals_the_explicit_double_sum(scan, seed, gamma, gae_lambda):
+def test_gae_equals_the_explicit_double_sum(seed, gamma, gae_lambda):
     generator = np.random.default_rng(seed)
     reward, value, next_value = generator.normal(size=(3, 9, 2))
     terminated, truncated = generator.random((2, 9, 2)) < 0.15
@@ -43,7 +37,7 @@ def test_gae_equals_the_explicit_double_sum(scan, seed, gamma, gae_lambda):
             expected[start, env] += (gamma * gae_lambda) ** (t - start) * td_error
             if terminated[t, env] or truncated[t, env]:
                 break
-    found = gae(reward, value, next_value, terminated, truncated, gamma=gamma, gae_lambda=gae_lambda, scan=scan)
+    found = gae(reward, value, next_value, terminated, truncated, gamma=gamma, gae_lambda=gae_lambda)
     np.testing.assert_allclose(found, expected, atol=1e-12)
 
 
@@ -59,26 +53,3 @@ def test_schedules():
     assert [schedule_factor("constant", point) for point in points] == [1] * 5
     assert [schedule_factor("linear", point) for point in points] == pytest.approx([1, 0.81, 0.8, 0.5, 0.01])
     assert [schedule_factor("step", point) for point in points] == [1, 1, 0.5, 0.25, 0.0625]
-
-
-def test_ppo_losses_by_hand():
-    log_prob = torch.tensor([1.5, 0.5, 1.5, 0.5]).log().requires_grad_()
-    losses = ppo_losses(
-        log_prob=log_prob,
-        old_log_prob=torch.zeros(4),
-        entropy=torch.tensor([1.0, 2, 3, 6]),
-        advantage=torch.tensor([2.0, -2, -2, 2]),
-        value=torch.tensor([1.0, 1, 0.1, 0]),
-        old_value=torch.zeros(4),
-        target=torch.tensor([2.0, -1, 0.1, 0]),
-        clip_range=0.2,
-        clip_range_vf=0.5,
-    )
-    assert losses.policy.item() == pytest.approx(-(1.2 * 2 - 0.8 * 2 - 1.5 * 2 + 0.5 * 2) / 4)
-    assert losses.value.item() == pytest.approx((1.5**2 + 2**2) / 4)  # the clipped error, then the plain one
-    assert losses.entropy.item() == 3
-    assert losses.approx_kl.item() == pytest.approx(-math.log(1.5 * 0.5) / 2)
-    assert losses.clip_fraction.item() == 1
-    losses.policy.backward()
-    # No push past the clip range in the advantage's direction; otherwise -ρA/4.
-    assert log_prob.grad.tolist() == pytest.approx([0, 0, 0.75, -0.25])

@@ -13,8 +13,8 @@ from toy_envs import Match
 
 import reverie
 from reverie.core.transition import Transition
-from reverie.kernels import sum_tree
 from reverie.memory import replay as replay_module
+from reverie.memory import sum_tree
 from reverie.memory.replay import Replay, replay_bytes
 from reverie.runs.checkpoints import CheckpointStore
 

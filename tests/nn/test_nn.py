@@ -1,4 +1,3 @@
-import numba
 import numpy as np
 import pytest
 import torch
@@ -7,12 +6,8 @@ from helpers import plain
 from torch import nn
 
 from reverie.core.actions import ActionLayout
-from reverie.core.observations import ObservationLayout
-from reverie.kernels import elementwise
-from reverie.memory.frames import FrameStack
 from reverie.nn.augmentation import centre_crop, random_crop
 from reverie.nn.distributions import ActionHead, draw_noise
-from reverie.nn.flat import FlatAdam
 from reverie.nn.normalizers import ObservationNormalizer, RunningMoments
 
 
@@ -73,48 +68,3 @@ def test_crops_take_the_stated_window():
     cropped = random_crop(images, 4, torch.tensor([[0.0, 0.999], [0.5, 0.2]]))
     assert torch.equal(cropped, torch.stack([images[0, :, 0:4, 4:8], images[1, :, 1:5, 1:5]]))
     assert torch.equal(centre_crop(images, 4), images[:, :, 1:5, 2:6])
-
-
-def test_flat_adam_equals_torchs_clipping_and_adam():
-    def network():
-        torch.manual_seed(0)
-        return nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(12, 1)).to(memory_format=torch.channels_last)
-
-    ours, theirs, images = network(), network(), torch.randn(5, 2, 3, 3)
-    flat = FlatAdam([ours[0].parameters(), ours[2].parameters()], eps=1e-5)
-    groups = [{"params": theirs[0].parameters(), "lr": 0.1}, {"params": theirs[2].parameters(), "lr": 0.01}]
-    adam = torch.optim.Adam(groups, eps=1e-5)
-    for _ in range(4):
-        flat.gradients.zero_()
-        adam.zero_grad()
-        for model in (ours, theirs):
-            model(images).square().sum().backward()
-        torch.testing.assert_close(flat.clip(0.5), nn.utils.clip_grad_norm_(theirs.parameters(), 0.5))
-        flat.step([0.1, 0.01])
-        adam.step()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
-
-
-def test_frame_stacks_never_cross_an_episodes_start():
-    frames = FrameStack(ObservationLayout(plain(spaces.Box(0, 99, (1,)))), 2, 3)
-
-    def batch(first, second):
-        return {"vector": np.array([[first], [second]], np.float32)}
-
-    assert frames.push(batch(1, 11))["vector"].tolist() == [[1, 1, 1], [11, 11, 11]]
-    frames.push(batch(2, 12))
-    assert frames.peek(batch(3, 13))["vector"].tolist() == [[1, 2, 3], [11, 12, 13]]
-    frames.restart(1)
-    assert frames.push(batch(3, 20))["vector"].tolist() == [[1, 2, 3], [20, 20, 20]]
-
-
-def test_the_kernels_exp_and_tanh_are_accurate_and_keep_nan():
-    @numba.njit
-    def both(values):
-        return [(elementwise.exp(value), elementwise.tanh(value)) for value in values]
-
-    values = np.concatenate([np.linspace(-87, 87, 20_001), np.linspace(-9, 9, 20_001)]).astype(np.float32)
-    exp, tanh = np.array(both(values)).T
-    np.testing.assert_allclose(exp, np.exp(values.astype(np.float64)), rtol=3e-7)
-    np.testing.assert_allclose(tanh, np.tanh(values.astype(np.float64)), atol=5e-7, rtol=0)
-    assert np.isnan(both(np.array([np.nan], np.float32))).all()

@@ -46,7 +46,7 @@ def fatal(function):
         return function(*args, **kwargs)
     return call
 
-import reverie.api, reverie.agents.ppo.agent
+import reverie.api, reverie.agents.ppo.algorithm
 while True:
     if os.fork() == 0:
         os.fsync, os.replace = fatal(os.fsync), fatal(os.replace)

@@ -15,7 +15,7 @@ from helpers import COMMAND, SMALL, assert_same_run, cli, flags, table, train, w
 from toy_envs import Toy
 
 import reverie
-from reverie.agents.ppo.agent import PPO
+from reverie.agents.ppo.algorithm import PPO
 from reverie.core.state import capture_module
 
 

@@ -62,10 +62,6 @@ class LastAction(AGENTS["ppo"].policy_class()):
 
 class Stubborn(Decayed):
     policy_class = LastAction
-
-    def __init__(self, config, setup):
-        super().__init__(config, setup)
-        self.policy.__class__ = LastAction
 '''
 
 

@@ -12,15 +12,10 @@ from reverie.agents.registry import AGENTS
 
 
 class FallsBack(AGENTS["ppo"].agent_class()):
-    """Reports another back end from its third update on."""
+    """Branches on a tensor from its third update on."""
 
-    @property
-    def backend(self):
-        return "tape" if self.updates < 3 else "eager"
-
-    @backend.setter
-    def backend(self, _):
-        pass
+    def loss(self, batch):
+        return super().loss(batch) if self.updates < 2 or batch.value.sum() < 1e9 else {}
 
 
 def record(run):

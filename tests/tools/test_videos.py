@@ -6,7 +6,7 @@ from helpers import SMALL, cli, collect, make_agent, toy, train
 from toy_envs import Sampled, Toy
 
 import reverie
-from reverie.agents.storm.agent import STORM
+from reverie.agents.storm.algorithm import STORM
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.dreaming import predict
 from reverie.tools.video import writer

@@ -1,28 +1,100 @@
-"""What Rainbow and CQN share: replay, the warm-up, the value support, and when updates fall due."""
+"""What the agents that learn from replay share: the memory, the warm-up, and when updates come."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from reverie.agents.actor import Decision
 from reverie.agents.off_policy_config import OffPolicyConfig
-from reverie.agents.protocol import Agent, PolicyModule, Setup, updates_in, warn_if_too_short
+from reverie.agents.policy import PolicyModule
+from reverie.agents.setup import Setup
+from reverie.agents.stock import StockAgent
 from reverie.agents.support import EdgeWatch, RewardSurvey
+from reverie.backends.inputs import Outputs
 from reverie.core.actions import ActionLayout
 from reverie.core.demonstration import Demonstration
+from reverie.core.errors import diverged
 from reverie.core.observations import VECTOR, ObservationLayout, Observations
+from reverie.core.state import keys
 from reverie.core.transition import Transition
 from reverie.maths.schedules import schedule_factor
-from reverie.memory.frames import FrameStack
-from reverie.memory.replay import Replay
+from reverie.memory.replay import Replay, warm_up_replay
 from reverie.memory.rollout import merge_steps
 from reverie.nn.encoders import Tensors
 from reverie.nn.normalizers import ObservationNormalizer
 
 NORMALISER_STEPS = 1000
+
+
+class ReplayAgent(StockAgent):
+    """Acts at random for `learning_starts` steps, and then makes `gradient_steps` updates every `train_freq` steps."""
+
+    stored_keys = keys("replay", "steps", "learning_since")
+    replay: Replay
+
+    def __init__(self, config: Any, setup: Setup, stream: str) -> None:
+        super().__init__(config, setup, stream)
+        self.steps = 0
+        self.learning_since: int | None = None
+        if setup.total_steps <= config.learning_starts:
+            setup.warn(
+                f"steps is {setup.total_steps:,}, but learning_starts is {config.learning_starts:,}, "
+                "so nothing will be learned."
+            )
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that has been stored."""
+        return self.steps / self.setup.total_steps
+
+    @property
+    def rate_factor(self) -> float:
+        """What `lr_schedule` makes of the learning rate now."""
+        return schedule_factor(self.config.lr_schedule, self.progress)
+
+    def warm_up(self) -> None:
+        """See `Agent`."""
+        super().warm_up()
+        warm_up_replay(self.setup.observations)
+
+    def abandon(self, env: int, observations: Observations) -> None:
+        """See `Agent`."""
+        self.replay.abandon(env)
+        self.actor.carried.restart(env)
+
+    def update(self) -> None:
+        """Makes the updates that the steps so far have earned."""
+        config, ranks = self.config, self.setup.ranks
+        if self.learning_since is None:
+            if self.steps < config.learning_starts or not all(ranks.gather(self.replay.can_sample)):
+                return
+            self.start_learning()
+        if ranks.size == 1 and not self.replay.can_sample:  # after damage; a rank cannot sit one out
+            return
+        assert self.learning_since is not None
+        while self.updates < (self.steps - self.learning_since) * config.gradient_steps // config.train_freq:
+            self.learn()
+            self.updates += 1
+
+    def start_learning(self) -> None:
+        """Ends the warm-up."""
+        self.learning_since = self.steps
+        self.actor.is_warming_up = False
+
+    @abstractmethod
+    def learn(self) -> None:
+        """One update, from the memory alone."""
+
+    def log(self, results: Outputs, *must_be_finite: str) -> None:
+        """Adds one update's diagnostics to the log, or stops a run that has diverged."""
+        if not math.isfinite(sum([float(results[name]) for name in must_be_finite])):
+            raise diverged("the loss or its gradient")
+        self.metrics.add(results)
 
 
 class SupportedPolicy(PolicyModule):
@@ -38,31 +110,32 @@ class SupportedPolicy(PolicyModule):
         )
 
     def prepare(self, observations: Tensors) -> Tensors:
+        """Normalises the vector."""
         if VECTOR not in observations:
             return observations
         return observations | {VECTOR: self.normalizer(observations[VECTOR])}
 
 
-class OffPolicyAgent(Agent):
+class QLearningAgent(ReplayAgent):
+    """Rainbow and CQN. They fit a value support to the warm-up's rewards, and a normaliser as they go."""
+
+    stored_keys = keys("survey", "edge_watch", "unfitted", "unfitted_count", "fitted_rows")
     config: OffPolicyConfig
     policy: SupportedPolicy
 
-    def __init__(self, config: OffPolicyConfig, setup: Setup, *, action_size: int, alpha: float = 0.0) -> None:
-        self.config, self.setup = config, setup
-        self.replay = self._new_replay(action_size, config.buffer_size, setup.num_envs, alpha)
-        self.frames = FrameStack(setup.observations, setup.num_envs, config.frame_stack)
-        self.survey, self.edge_watch = RewardSurvey(), EdgeWatch()
-        self.steps = 0
-        self.learning_since: int | None = None
-        self.updates = 0
+    def __init__(self, config: OffPolicyConfig, setup: Setup, stream: str) -> None:
+        super().__init__(config, setup, stream)
+        self.survey = RewardSurvey()
+        self.edge_watch = EdgeWatch()
         # Observations wait here for the normaliser, which is too slow to update at every step.
         width = setup.observations.vector_size * config.frame_stack * config.normalize_observations
         waiting = math.ceil(NORMALISER_STEPS / setup.num_envs) if width else 0
         self.unfitted = np.zeros((waiting, setup.num_envs, width), np.float32)
-        self.unfitted_count = self.fitted_rows = 0
-        warn_if_too_short(setup, config.learning_starts)
+        self.unfitted_count = 0
+        self.fitted_rows = 0
 
-    def _new_replay(self, action_size: int, capacity: int, envs: int, alpha: float = 0.0) -> Replay:
+    def new_replay(self, action_size: int, capacity: int, envs: int, alpha: float = 0.0) -> Replay:
+        """A memory with this agent's stacks and n-step returns."""
         config = self.config
         return Replay(
             self.setup.observations,
@@ -76,11 +149,7 @@ class OffPolicyAgent(Agent):
             device=self.setup.device,
         )
 
-    @property
-    def progress(self) -> float:
-        return self.steps / self.setup.total_steps
-
-    def _preload(self, demonstrations: Sequence[Demonstration]) -> None:
+    def preload(self, demonstrations: Sequence[Demonstration]) -> None:
         """Puts episodes, with actions and rewards as they are stored, into the replay memory and the statistics."""
         self.replay.preload(demonstrations, "buffer_size")
         for episode in demonstrations:
@@ -90,67 +159,46 @@ class OffPolicyAgent(Agent):
                 vectors = torch.from_numpy(episode.observations[VECTOR])
                 self.policy.normalizer.update(vectors.repeat(1, self.config.frame_stack))
                 self.fitted_rows += len(vectors)
+        self.parts.begin()
 
-    def _stack(self, observations: Observations) -> Observations:
-        """The policy's input for this step."""
-        stacked = self.frames.push(observations)
+    def add_step(
+        self, transition: Transition, decision: Decision, rewards: np.ndarray, task_rewards: np.ndarray
+    ) -> None:
+        """Stores the decision's `stored` action. `rewards` are learned from; `task_rewards` are without any bonus."""
+        self.replay.add(transition, decision.notes["stored"], rewards)
+        if self.learning_since is None:
+            self.survey.add(rewards, task_rewards, transition.terminated)
         if len(self.unfitted):
             # After a short warm-up the statistics are poor, so they are refitted whenever the data has doubled.
             has_doubled = 0 < self.fitted_rows <= self.unfitted_count * self.setup.num_envs
             if has_doubled or self.unfitted_count == len(self.unfitted):
                 self._fit_normaliser()
-            self.unfitted[self.unfitted_count] = stacked[VECTOR]
+            self.unfitted[self.unfitted_count] = decision.inputs[VECTOR]
             self.unfitted_count += 1
-        return stacked
+        self.steps += self.setup.num_envs
 
     def _fit_normaliser(self) -> None:
         if self.unfitted_count:
-            self.policy.normalizer.update(
-                torch.from_numpy(merge_steps(self.unfitted[: self.unfitted_count])), self.setup.ranks
-            )
-            self.fitted_rows += self.unfitted_count * self.setup.num_envs
+            rows = torch.from_numpy(merge_steps(self.unfitted[: self.unfitted_count]))
+            self.policy.normalizer.update(rows, self.setup.ranks.stack)
+            self.fitted_rows += len(rows)
             self.unfitted_count = 0
 
-    def _store(
-        self, transition: Transition, actions: np.ndarray, rewards: np.ndarray, task_rewards: np.ndarray
-    ) -> None:
-        self.replay.add(transition, actions, rewards)
-        if self.learning_since is None:
-            self.survey.add(rewards, task_rewards, transition.terminated)
-        if transition.any_ended:
-            self.frames.restart(transition.terminated | transition.truncated)
-        self.steps += self.setup.num_envs
+    def start_learning(self) -> None:
+        """Fixes the support, from all ranks' rewards."""
+        super().start_learning()
+        config, survey = self.config, RewardSurvey()
+        for part in self.setup.ranks.gather(self.survey):
+            survey.merge(part)
+        low, high = survey.support(config.gamma, config.v_min, config.v_max)
+        self.policy.support.copy_(torch.linspace(low, high, config.n_atoms))
+        self._fit_normaliser()
 
-    def abandon(self, env: int, observations: Observations) -> None:
-        self.replay.abandon(env)
-        self.frames.restart(env)
+    def log(self, results: Outputs, *must_be_finite: str) -> None:
+        """Also warns if targets pile up at the support's edge."""
+        super().log(results, *must_be_finite)
+        self.edge_watch.add(float(results.get("edge_share", 0)), self.support_ends, self.setup.warn)
 
-    def update(self) -> None:
-        config = self.config
-        if self.learning_since is None:
-            if self.steps < config.learning_starts or not all(self.setup.ranks.gather(self.replay.can_sample)):
-                return
-            self.learning_since, survey = self.steps, RewardSurvey()
-            for part in self.setup.ranks.gather(self.survey):
-                survey.merge(part)
-            low, high = survey.support(config.gamma, config.v_min, config.v_max)
-            self.policy.support.copy_(torch.linspace(low, high, config.n_atoms))
-            self._fit_normaliser()
-        if self.setup.ranks.size == 1 and not self.replay.can_sample:  # after damage; a rank cannot sit one out
-            return
-        while self.updates < updates_in(self.steps - self.learning_since, config):
-            self._learn()
-            self.updates += 1
-
-    @abstractmethod
-    def _learn(self) -> None:
-        """One update."""
-
-    def _watch_edges(self, share: float) -> None:
-        self.edge_watch.add(share, self._support_ends, self.setup.warn)
-
-    def _support_ends(self) -> tuple[float, float]:
+    def support_ends(self) -> tuple[float, float]:
+        """The lowest and the highest atom."""
         return float(self.policy.support[0]), float(self.policy.support[-1])
-
-    def _learning_rate(self) -> float:
-        return self.config.learning_rate * schedule_factor(self.config.lr_schedule, self.progress)

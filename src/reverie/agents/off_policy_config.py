@@ -1,3 +1,5 @@
+"""The settings that Rainbow and CQN share."""
+
 from dataclasses import dataclass
 
 from reverie.core.config import Config, setting

@@ -54,7 +54,7 @@ class AgentKind:
 
     @property
     def _agent_module(self) -> str:
-        return f"reverie.agents.{self.name}.agent"
+        return f"reverie.agents.{self.name}.algorithm"
 
     def agent_class(self) -> Any:
         """The agent's class, which this imports."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from reverie.core.state import Stateful
+from reverie.core.state import Stateful, keys
 
 HEADROOM = 10.0  # a trained policy may be paid this many times as often as a random one
 MARGIN = 0.1
@@ -17,6 +17,8 @@ ALARMING_SHARE = 0.005
 
 class RewardSurvey(Stateful):
     """Gains and losses, in that order, among the rewards that an agent will learn from."""
+
+    stored_keys = keys("count", "paid_count", "largest", "largest_recurring", "total_recurring", "task_range")
 
     def __init__(self) -> None:
         self.count = self.paid_count = 0
@@ -37,6 +39,7 @@ class RewardSurvey(Stateful):
         self.task_range[:] = min(self.task_range[0], task_rewards.min()), max(self.task_range[1], task_rewards.max())
 
     def merge(self, other: "RewardSurvey") -> None:
+        """Takes in another rank's."""
         self.count += other.count
         self.paid_count += other.paid_count
         self.largest[:] = np.maximum(self.largest, other.largest)
@@ -66,10 +69,15 @@ class RewardSurvey(Stateful):
 class EdgeWatch(Stateful):
     """Warns, once, when targets keep falling outside the support."""
 
+    stored_keys = keys("updates", "total_share", "warned")
+
     def __init__(self) -> None:
-        self.updates, self.total_share, self.warned = 0, 0.0, False
+        self.updates = 0
+        self.total_share = 0.0
+        self.warned = False
 
     def add(self, share: float, support: Callable[[], tuple[float, float]], warn: Callable[[str], None]) -> None:
+        """`share` is that of one update's targets which lay outside."""
         self.updates += 1
         self.total_share += share
         # As soon as the block's mean is sure to pass the limit, so that a short run is warned too.

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from reverie.core.errors import describe
+from reverie.core.operations import LISTENER
 
 # PyTorch counts variants for each function, across all the agents of a process, and stops compiling at its limit.
 _VARIANTS = 256
 
 
-class Fused:
+class Compiled:
     """`function`, compiled at its first call. Where no compiler works, it runs as it is."""
 
     def __init__(self, function: Callable[..., Any], warn: Callable[[str], None]) -> None:
@@ -22,7 +23,8 @@ class Fused:
             self.compiled: Callable[..., Any] | None = torch.compile(function, dynamic=False)
 
     def __call__(self, *arguments: Any) -> Any:
-        if self.compiled:
+        """Calls it."""
+        if self.compiled and LISTENER.hear is None:  # a rehearsal must see the function's own operations
             try:
                 with torch._dynamo.config.patch(recompile_limit=_VARIANTS), warnings.catch_warnings(action="ignore"):
                     return self.compiled(*arguments)

@@ -1,7 +1,7 @@
 """The processes that train one agent together. Every rank must make the same calls, in the same order."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ import torch.distributed
 from torch import Tensor
 
 from reverie.core.errors import RunError
+from reverie.core.operations import operation
 
 Value = TypeVar("Value")
 
@@ -20,39 +21,53 @@ class Ranks:
     rank: int = 0
     size: int = 1
 
-    def average(self, tensor: Tensor) -> None:
+    def average(self, *tensors: Tensor) -> None:
         """In place. Every rank ends with the same bits."""
-        if self.size > 1:
-            with self._talking():
-                torch.distributed.all_reduce(tensor)
-            tensor /= self.size
+        if self.size > 1 and tensors:
+            _average(tensors, self)
 
     def gather(self, value: Value) -> list[Value]:
         """Each rank's value, in the ranks' order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            with self._talking():
+            with _talking(self):
                 torch.distributed.all_gather_object(values, value)
         return values
 
     def stack(self, tensor: Tensor) -> list[Tensor]:
         """`gather` for tensors of one shape, which is much quicker."""
-        tensors = [tensor]
-        if self.size > 1:
-            tensors = [torch.empty_like(tensor) for _ in range(self.size)]
-            with self._talking():
-                torch.distributed.all_gather(tensors, tensor)
+        if self.size == 1:
+            return [tensor]
+        tensors = [torch.zeros_like(tensor) for _ in range(self.size)]
+        _gather_into(tensors, tensor, self)
         return tensors
-
-    @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            raise RunError(
-                f"Rank {self.rank} lost touch with another rank, which has died or has been silent for longer "
-                "than rank_timeout. If it left a message, that is the cause."
-            ) from error
 
 
 ALONE = Ranks()
+
+
+@contextlib.contextmanager
+def _talking(ranks: Ranks) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError(
+            f"Rank {ranks.rank} lost touch with another rank, which has died or has been silent for longer "
+            "than rank_timeout. If it left a message, that is the cause."
+        ) from error
+
+
+@operation(writes=(0,), is_collective=True)
+def _average(tensors: Sequence[Tensor], ranks: Ranks) -> None:
+    joined = torch.cat([tensor.reshape(-1) for tensor in tensors])  # one message is much quicker than many
+    with _talking(ranks):
+        torch.distributed.all_reduce(joined)
+    joined /= ranks.size
+    for tensor, part in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))
+
+
+@operation(writes=(0,), is_collective=True)
+def _gather_into(tensors: Sequence[Tensor], own: Tensor, ranks: Ranks) -> None:
+    with _talking(ranks):
+        torch.distributed.all_gather(list(tensors), own)

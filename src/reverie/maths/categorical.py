@@ -1,12 +1,9 @@
 """Distributions of returns over a fixed row of atoms (Bellemare et al., 2017, arXiv:1707.06887)."""
 
-from typing import TypeVar
-
-import numpy as np
 import torch
 from torch import Tensor
 
-Array = TypeVar("Array", Tensor, np.ndarray)
+from reverie.core.operations import operation
 
 
 def project(
@@ -23,10 +20,17 @@ def project(
     last = len(support) - 1
     moved = returns[..., None] + discounts[..., None] * support
     place = ((moved - support[0]) / (support[-1] - support[0]) * last).nan_to_num().clamp(0, last)
-    if not place.is_cpu:  # a GPU scatters in no fixed order, and so would round differently each time
-        return spread_densely(probabilities, place)
-    lower = place.floor().clamp(max=last - 1)
-    upper_share, projected = place - lower, torch.zeros_like(probabilities)
+    if not place.is_cpu or probabilities.requires_grad or place.requires_grad:
+        return spread_densely(probabilities, place)  # a GPU would scatter in no fixed order, and so round differently
+    return spread(probabilities.contiguous(), place.contiguous())
+
+
+@operation()
+def spread(probabilities: Tensor, place: Tensor) -> Tensor:
+    """Shares each probability between the two atoms around its `place`."""
+    lower = place.floor().clamp(max=place.shape[-1] - 2)
+    upper_share = place - lower
+    projected = torch.zeros_like(probabilities)
     for index, share in ((lower, 1 - upper_share), (lower + 1, upper_share)):
         projected.scatter_add_(-1, index.long().expand_as(probabilities), probabilities * share)
     return projected
@@ -38,7 +42,7 @@ def spread_densely(probabilities: Tensor, place: Tensor) -> Tensor:
     return torch.einsum("...j,...ji->...i", probabilities, shares)
 
 
-def beyond_support(values: Array, support: Array) -> Array:
+def beyond_support(values: Tensor, support: Tensor) -> Tensor:
     """Where `values` lie outside the support by more than rounding would explain."""
     slack = 0.001 * (support[-1] - support[0])
     return (values < support[0] - slack) | (values > support[-1] + slack)

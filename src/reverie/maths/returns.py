@@ -1,14 +1,13 @@
 """Discounted sums along time, for T steps of B environments at once."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
-Scan = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+from reverie.maths.jit import kernel
 
 
+@kernel
 def linear_scan(
     term: np.ndarray,  # [T, B]
     decay: np.ndarray,  # [T, B]
@@ -16,9 +15,11 @@ def linear_scan(
 ) -> np.ndarray:  # [T, B]
     """y[t] = term[t] + decay[t] y[t-1], with y[-1] = initial."""
     result = np.empty_like(term)
-    previous = initial
-    for t in range(len(term)):
-        previous = result[t] = term[t] + decay[t] * previous
+    for column in range(term.shape[1]):
+        previous = initial[column]
+        for t in range(len(term)):
+            previous = term[t, column] + decay[t, column] * previous
+            result[t, column] = previous
     return result
 
 
@@ -31,7 +32,6 @@ def gae(
     *,
     gamma: float,
     gae_lambda: float,
-    scan: Scan = linear_scan,
 ) -> np.ndarray:  # [T, B]
     """Generalised advantage estimates.
 
@@ -45,7 +45,7 @@ def gae(
     """
     td_error = reward + gamma * np.where(terminated, 0.0, next_value) - value
     decay = gamma * gae_lambda * ~(terminated | truncated)
-    return scan(td_error[::-1].copy(), decay[::-1].copy(), np.zeros(reward.shape[1]))[::-1]
+    return linear_scan(td_error[::-1].copy(), decay[::-1].copy(), np.zeros(reward.shape[1]))[::-1]
 
 
 def explained_variance(prediction: np.ndarray, target: np.ndarray) -> float:

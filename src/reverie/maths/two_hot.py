@@ -7,14 +7,17 @@ REACH = 20.0  # the bins span ±REACH, which is about ±4.9e8 before the symlog
 
 
 def symlog(values: Tensor) -> Tensor:
+    """sign(x) ln(1 + |x|)."""
     return values.sign() * values.abs().log1p()
 
 
 def symexp(values: Tensor) -> Tensor:
+    """The inverse of `symlog`."""
     return values.sign() * (values.abs().exp() - 1)
 
 
 def bin_centres(bins: int, device: torch.device) -> Tensor:
+    """As symlogs."""
     return (torch.arange(bins, device=device) - (bins - 1) / 2) * (2 * REACH / (bins - 1))
 
 

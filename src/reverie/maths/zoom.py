@@ -6,8 +6,6 @@ So the bins of an action are the digits of its finest cell's number, in base `bi
 import torch
 from torch import Tensor
 
-from reverie.maths.categorical import Array
-
 
 def encode(actions: Tensor, levels: int, bins: int) -> Tensor:
     """[batch, dimensions] to the bins, [levels, batch, dimensions]."""
@@ -15,7 +13,7 @@ def encode(actions: Tensor, levels: int, bins: int) -> Tensor:
     return torch.stack([cells // bins ** (levels - 1 - level) % bins for level in range(levels)])
 
 
-def zoom_in(centres: Array, chosen: Array, level: int, bins: int) -> Array:
+def zoom_in(centres: Tensor, chosen: Tensor, level: int, bins: int) -> Tensor:
     """The centres of the parts that `chosen` picks at `level`, from the centres of the intervals before it."""
     return centres + (2 * chosen + 1 - bins) / bins ** (level + 1)
 
@@ -29,4 +27,5 @@ def centres_along(code: Tensor, bins: int) -> Tensor:
 
 
 def snap(actions: Tensor, levels: int, bins: int) -> Tensor:
+    """The centre of each action's finest cell."""
     return centres_along(encode(actions, levels, bins), bins)[-1]

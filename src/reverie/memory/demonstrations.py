@@ -18,8 +18,6 @@ _Arrays = dict[str, np.ndarray]
 class DemonstratedSteps(Stateful):
     """Each frame is held once. A checkpoint writes them once, in pages of whole episodes."""
 
-    transient = ("stack", "arrays", "page_ends", "rows")
-
     def __init__(self, stack: int) -> None:
         self.stack = stack
         self.arrays: _Arrays = {}
@@ -58,6 +56,7 @@ class DemonstratedSteps(Stateful):
         self.rows = np.flatnonzero(self.arrays["is_used"])
 
     def take(self, rows: np.ndarray) -> tuple[Observations, np.ndarray]:
+        """Those rows' stacked observations, and their actions."""
         arrays = self.arrays
         frames = rows[:, None] - np.minimum(np.arange(self.stack - 1, -1, -1), arrays["ages"][rows, None])
         observations = {
@@ -71,10 +70,12 @@ class DemonstratedSteps(Stateful):
         return {name: array[start:stop] for name, array in self.arrays.items()}
 
     def get_state(self) -> State:
+        """Pages that never change."""
         spans = itertools.pairwise([0, *self.page_ends])
         return {"pages": [Page(0, functools.partial(self._page, *span)) for span in spans]}
 
     def set_state(self, state: State) -> None:
+        """A damaged page's episodes are left out."""
         pages = [page.read() for page in state["pages"]]
         if not any(page and page["is_used"].any() for page in pages):
             raise StateMismatch("its demonstrations are damaged")

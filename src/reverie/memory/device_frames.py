@@ -11,6 +11,7 @@ _ROWS_AT_ONCE = 1024
 
 
 def fits(device: torch.device, nbytes: int) -> bool:
+    """Whether the GPU has room for a copy of that size."""
     return device.type == "cuda" and nbytes < SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
 
 
@@ -23,6 +24,7 @@ class DeviceFrames:
         self.changed: set[int] = set()
 
     def take(self, rows: np.ndarray) -> dict[str, Tensor]:
+        """Those rows' frames, on the device."""
         changed = np.fromiter(self.changed, np.int64)
         self.changed.clear()
         for start in range(0, len(changed), _ROWS_AT_ONCE):

@@ -12,17 +12,18 @@ from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
 from reverie.core.limits import require_memory
 from reverie.core.observations import ObservationLayout, Observations
-from reverie.core.state import Page, State, Stateful, StateMismatch
+from reverie.core.state import Page, State, Stateful, StateMismatch, keys
 from reverie.core.transition import Transition
-from reverie.kernels import replay as kernels
-from reverie.kernels import sum_tree
-from reverie.memory import device_frames
+from reverie.memory import device_frames, sum_tree
+from reverie.memory import replay_kernels as kernels
 
 PAGE_BYTES = 8 * 2**20
 _STEP_ARRAYS = ("ages", "endings", "actions", "rewards")
 
 
 class Batch(NamedTuple):
+    """Rows that were drawn."""
+
     rows: np.ndarray
     observations: dict[str, Any]  # stacked; tensors where the frames are on a GPU
     actions: np.ndarray  # [batch, action size]
@@ -45,20 +46,7 @@ class Replay(Stateful):
     Rows are drawn in proportion to priority^alpha, so alpha 0 is uniform.
     """
 
-    transient = (
-        "arrays",
-        "frames",
-        "tree",
-        "envs",
-        "stack",
-        "n_steps",
-        "gamma",
-        "alpha",
-        "page_rows",
-        "_add_step",
-        "_drawn",
-        "on_device",
-    )
+    stored_keys = keys("revisions", "heads", "starting", "largest_priority")
 
     def __init__(
         self,
@@ -80,7 +68,11 @@ class Replay(Stateful):
             )
         nbytes = replay_bytes(layout, action_size, capacity)
         require_memory(f"A replay memory of {capacity:,} frames", nbytes, "Lower buffer_size.")
-        self.envs, self.stack, self.n_steps, self.gamma, self.alpha = envs, stack, n_steps, gamma, alpha
+        self.envs = envs
+        self.stack = stack
+        self.n_steps = n_steps
+        self.gamma = gamma
+        self.alpha = alpha
         rows = capacity // envs * envs
         # The system backs zeroed arrays with memory only as they are written.
         self.frames = layout.zeros(rows)
@@ -117,6 +109,7 @@ class Replay(Stateful):
 
     @property
     def can_sample(self) -> bool:
+        """Whether any row's window is complete."""
         return bool(self.tree[1] > 0)
 
     def add(self, transition: Transition, actions: np.ndarray, rewards: np.ndarray) -> None:
@@ -215,11 +208,13 @@ class Replay(Stateful):
         return drawn.batch
 
     def frames_at(self, rows: np.ndarray) -> dict[str, Any]:
+        """Single frames, from the GPU's copy if there is one."""
         return (
             self.on_device.take(rows) if self.on_device else {key: frames[rows] for key, frames in self.frames.items()}
         )
 
     def reprioritise(self, rows: np.ndarray, priorities: np.ndarray) -> None:
+        """Gives those rows new priorities."""
         largest = kernels.reprioritise(self.tree, rows, priorities, self.alpha)
         self.largest_priority = max(self.largest_priority, largest)
 
@@ -228,6 +223,7 @@ class Replay(Stateful):
         return {name: array[start : start + self.page_rows] for name, array in self.arrays.items()}
 
     def get_state(self) -> State:
+        """The rows are in pages, so that a checkpoint writes only those that changed."""
         leaves = sum_tree.leaves_of(self.tree)[: len(self.arrays["ages"])]
         used_pages = np.flatnonzero(self.revisions).tolist()
         used_rows = (used_pages[-1] + 1) * self.page_rows if used_pages else 0
@@ -238,11 +234,12 @@ class Replay(Stateful):
         }
 
     def set_state(self, state: State) -> None:
+        """The rows of a damaged page can no longer be drawn."""
         rows = len(self.arrays["ages"])
         if state["shape"] != [rows, self.page_rows, self.stack, self.n_steps]:
             raise StateMismatch("the replay memory was saved with another buffer_size, n_steps or observation")
         self.starting = list(state["starting"])
-        super().set_state(state)
+        super().set_state({key: state[key] for key in state if key not in ("shape", "priorities", "pages")})
         leaves = sum_tree.leaves_of(self.tree)
         leaves[: len(state["priorities"])] = state["priorities"]
         reach = (self.n_steps + self.stack) * self.envs
@@ -256,6 +253,15 @@ class Replay(Stateful):
             else:  # lost to damage: no window or stack may touch it
                 leaves[np.arange(start - reach, min(start + self.page_rows, rows) + reach) % rows] = 0
         sum_tree.rebuild(self.tree)
+
+
+def warm_up_replay(layout: ObservationLayout) -> None:
+    """Compiles or loads the memory's kernels, by using a scratch one."""
+    scratch = Replay(layout, action_size=1, capacity=8, envs=1, stack=1, n_steps=1, gamma=1.0, alpha=0.0)
+    blank, no = layout.zeros(1), np.zeros(1, bool)
+    step = Transition(blank, np.zeros((1, 1), np.float32), np.zeros(1), blank, no, no)
+    scratch.add(step, np.zeros((1, 1), np.int64), step.reward)
+    scratch.reprioritise(scratch.sample(np.zeros(1), 0.0).rows, np.ones(1))
 
 
 class _Drawn:

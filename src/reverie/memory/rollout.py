@@ -4,11 +4,15 @@ import numpy as np
 
 from reverie.core.limits import require_memory
 from reverie.core.observations import ObservationLayout
-from reverie.core.state import Stateful
+from reverie.core.state import Stateful, keys
 
 
 class Rollout(Stateful):
     """Arrays of [steps, envs, ...], of which the first `filled` steps are in use."""
+
+    stored_keys = keys(
+        "filled", "observations", "actions", "log_probs", "values", "final_values", "rewards", "terminated", "truncated"
+    )
 
     def __init__(self, layout: ObservationLayout, action_size: int, steps: int, envs: int, stack: int) -> None:
         require_memory(
@@ -18,7 +22,6 @@ class Rollout(Stateful):
         )
         self.filled = 0
         self.observations = layout.zeros(steps, envs, stack=stack)
-        self.noise = np.zeros((steps, envs, action_size), np.float32)
         self.actions = np.zeros((steps, envs, action_size), np.float32)  # raw: before any tanh or clip
         self.log_probs = np.zeros((steps, envs), np.float32)
         self.values = np.zeros((steps, envs), np.float32)  # the critic's outputs
@@ -33,6 +36,7 @@ class Rollout(Stateful):
         return np.where(self.truncated, self.final_values, following)
 
     def clear(self) -> None:
+        """Makes room for the next rollout."""
         self.filled = 0
         self.terminated.fill(False)
         self.truncated.fill(False)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from reverie.core.observations import Observations
-from reverie.kernels import sum_tree
-from reverie.kernels.replay import TERMINATED
+from reverie.memory import sum_tree
 from reverie.memory.replay import Replay
+from reverie.memory.replay_kernels import TERMINATED
 
 
 class Windows(NamedTuple):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 
 def centre_crop(images: Tensor, size: int) -> Tensor:
+    """The middle square of that side."""
     top, left = (images.shape[2] - size) // 2, (images.shape[3] - size) // 2
     return images[:, :, top : top + size, left : left + size]
 

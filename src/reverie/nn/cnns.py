@@ -11,6 +11,8 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 @dataclass(frozen=True)
 class Architecture:
+    """A CNN, and the sizes of image that it suits."""
+
     build: Callable[..., nn.Module]  # from the number of input channels, and any options of its own
     smallest_side: int
     largest_side: int = 128  # larger images are averaged down first, to bound the layer that follows
@@ -71,6 +73,7 @@ class Impala(nn.Module):
             channels = outputs
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """Feature maps, pooled down to `largest_side`."""
         maps = self.stages(pixels).relu()
         if not self.largest_side:
             return maps
@@ -104,6 +107,7 @@ ARCHITECTURES = {
 
 
 def pick_architecture(height: int, width: int) -> str:
+    """The name of the usual one for an image of that size."""
     side = min(height, width)
     return "nature" if side >= 36 else "small" if side >= 16 else "grid"
 

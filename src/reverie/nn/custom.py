@@ -43,12 +43,15 @@ class CustomEncoder(nn.Module):
         return super().train(False)
 
     def forward(self, observations: Tensors) -> Tensor:
+        """[batch, features]. Images are scaled first."""
         return self.module(
             observations | {image.key: scale_image(image, observations[image.key]) for image in self.layout.images}
         )
 
     def parts(self, observations: Tensors) -> list[Tensor]:
+        """Its features, as the only part."""
         return [self(observations)]
 
     def describe(self) -> list[str]:
+        """One line for the run's first message."""
         return [f"observation -> your encoder '{self.name}', {self.size} features"]

@@ -1,6 +1,7 @@
 """The policy's distribution over action rows: independent categoricals, then Gaussians."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -30,6 +31,13 @@ def _unsquashed(log_std: float) -> float:
     return math.atanh(min(max(2 * (log_std - low) / (high - low) - 1, -0.999), 0.999))
 
 
+def _columns(rows: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
+    """`split`, whose gradient needs no copy where one part is the whole."""
+    if max(widths) < rows.shape[1]:
+        return rows.split(widths, dim=1)
+    return tuple(rows if width else rows.detach()[:, :0] for width in widths)
+
+
 class ActionHead(nn.Module):
     """One linear layer that gives every choice's logits, the means, and optionally the log-stds."""
 
@@ -47,7 +55,8 @@ class ActionHead(nn.Module):
         log_std_init: float,
     ) -> None:
         super().__init__()
-        self.choices, self.continuous_size = layout.choices, layout.continuous_size
+        self.choices = layout.choices
+        self.continuous_size = layout.continuous_size
         self.state_dependent_std = state_dependent_std
         self.widths = [sum(self.choices), self.continuous_size, self.continuous_size * state_dependent_std]
         self.linear = nn.Linear(inputs, sum(self.widths))
@@ -60,6 +69,7 @@ class ActionHead(nn.Module):
         columns = counts.cumsum(0) - counts + torch.minimum(places, counts - 1)
         self.register_buffer("columns", columns, persistent=False)
         self.register_buffer("padding", places >= counts, persistent=False)
+        self.squashes = bool(squash and layout.bounded.any())
         self.register_buffer("squashed", torch.from_numpy(layout.bounded & squash), persistent=False)
 
     @torch.no_grad()
@@ -70,7 +80,8 @@ class ActionHead(nn.Module):
         self.linear.bias[sum(self.widths[:2]) :] = _unsquashed(log_std) - self.log_std_offset
 
     def forward(self, features: Tensor) -> "ActionDistribution":
-        logits, mean, raw_log_std = self.linear(features).split(self.widths, dim=1)
+        """The distribution for each row of features."""
+        logits, mean, raw_log_std = _columns(self.linear(features), self.widths)
         log_std: Tensor = self.log_std
         if self.state_dependent_std:
             low, high = LOG_STD_RANGE
@@ -79,6 +90,8 @@ class ActionHead(nn.Module):
 
     def choice_log_probs(self, logits: Tensor) -> Tensor:
         """[batch, choices, widest]."""
+        if not self.choices:
+            return logits[..., None]
         if len(self.choices) == 1:
             return logits[:, None].log_softmax(-1)
         return logits[:, self.columns].masked_fill(self.padding, _IMPOSSIBLE).log_softmax(-1)
@@ -90,39 +103,62 @@ class ActionDistribution:
     def __init__(self, head: ActionHead, log_probs: Tensor, mean: Tensor, log_std: Tensor) -> None:
         self.head = head
         self.log_probs = log_probs  # [batch, choices, widest]
-        self.mean, self.log_std = mean, log_std  # [batch, continuous size]
-        self.split = [len(head.choices), head.continuous_size]
+        self.mean = mean  # [batch, continuous size]
+        self.log_std = log_std  # likewise
+        self.choices = len(head.choices)
+        self.split = [self.choices, head.continuous_size]
+
+    def _parts(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        return _columns(rows, self.split)  # type: ignore[return-value]
+
+    def _row(self, choice: Tensor, value: Tensor) -> Tensor:
+        return torch.cat([choice, value], dim=1) if all(self.split) else choice if self.choices else value
+
+    def _sum(self, discrete: Callable[[], Tensor], continuous: Callable[[], Tensor]) -> Tensor:
+        """Over the kinds of action that there are."""
+        return discrete() + continuous() if all(self.split) else discrete() if self.choices else continuous()
 
     def sample(self, noise: Tensor) -> Tensor:
-        uniform, normal = noise.split(self.split, dim=1)
-        passed = (self.log_probs.exp().cumsum(-1) <= uniform[..., None]).sum(-1)
-        choice = torch.minimum(passed, (~self.head.padding).sum(-1) - 1)
-        return torch.cat([choice.float(), self.mean + self.log_std.exp() * normal], dim=1)
+        """The raw rows that `draw_noise`'s numbers pick."""
+        uniform, normal = self._parts(noise)
+        passed = (self.log_probs[..., :-1].exp().cumsum(-1) <= uniform[..., None]).sum(-1, dtype=torch.float32)
+        if self.choices > 1:  # rounding must not lead into the padding
+            passed = torch.minimum(passed, (~self.head.padding).sum(-1) - 1)
+        return self._row(passed, torch.addcmul(self.mean, self.log_std.exp(), normal))
 
     def mode(self) -> Tensor:
-        return torch.cat([self.log_probs.argmax(-1).float(), self.mean], dim=1)
+        """The most likely raw rows."""
+        return self._row(self.log_probs.argmax(-1).float(), self.mean)
 
     def squash(self, raw: Tensor) -> Tensor:
-        choice, value = raw.split(self.split, dim=1)
-        return torch.cat([choice, torch.where(self.head.squashed, value.tanh(), value)], dim=1)
+        """Raw rows as actions."""
+        if not self.head.squashes:
+            return raw
+        choice, value = self._parts(raw)
+        return self._row(choice, torch.where(self.head.squashed, value.tanh(), value))
 
     def unsquash(self, rows: Tensor) -> Tensor:
-        """The bounds themselves, which no raw value reaches, count as 0.1% within."""
-        choice, value = rows.split(self.split, dim=1)
-        return torch.cat([choice, torch.where(self.head.squashed, value.clamp(-0.999, 0.999).atanh(), value)], dim=1)
+        """Actions as raw rows. The bounds themselves, which no raw value reaches, count as 0.1% within."""
+        choice, value = self._parts(rows)
+        return self._row(choice, torch.where(self.head.squashed, value.clamp(-0.999, 0.999).atanh(), value))
 
     def log_prob(self, raw: Tensor) -> Tensor:
         """The log-probability of the raw row. Ratios use this: the tanh's slope would cancel."""
-        choice, value = raw.split(self.split, dim=1)
-        discrete = self.log_probs.gather(-1, choice.long()[..., None]).sum((1, 2))
-        standardised = (value - self.mean) * (-self.log_std).exp()
-        return discrete - (0.5 * standardised.square() + self.log_std + HALF_LOG_2PI).sum(1)
+        choice, value = self._parts(raw)
+
+        def gaussian() -> Tensor:
+            standardised = (value - self.mean) * (-self.log_std).exp()
+            return (-0.5 * standardised * standardised - self.log_std).sum(1) - self.split[1] * HALF_LOG_2PI
+
+        return self._sum(lambda: self.log_probs.gather(-1, choice.long()[..., None]).sum((1, 2)), gaussian)
 
     def squashed_log_prob(self, raw: Tensor) -> Tensor:
         """The log-density of `squash(raw)`."""
-        return self.log_prob(raw) - (tanh_log_slope(raw[:, self.split[0] :]) * self.head.squashed).sum(1)
+        return self.log_prob(raw) - (tanh_log_slope(raw[:, self.choices :]) * self.head.squashed).sum(1)
 
     def entropy(self) -> Tensor:
         """Of the raw distribution, before any tanh."""
-        discrete = -(self.log_probs.exp() * self.log_probs).sum((1, 2))
-        return discrete + (self.log_std + HALF_LOG_2PI + 0.5).sum(1)
+        return self._sum(
+            lambda: -(self.log_probs.exp() * self.log_probs).sum((1, 2)),
+            lambda: self.log_std.sum(1) + self.split[1] * (HALF_LOG_2PI + 0.5),
+        )

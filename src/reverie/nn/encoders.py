@@ -22,6 +22,7 @@ _CACHED_FEATURES = 400_000  # a batch whose feature maps are no larger stays in 
 
 
 def to_tensors(arrays: Mapping[str, np.ndarray | Tensor], device: torch.device) -> Tensors:
+    """On the CPU they share the arrays' memory."""
     return {
         key: (array if isinstance(array, Tensor) else torch.from_numpy(array)).to(device)
         for key, array in arrays.items()
@@ -107,14 +108,16 @@ class ImageEncoder(nn.Module):
         return maps.permute(0, 2, 3, 1).flatten(1)  # in memory order, which needs no copy
 
     def features(self, images: Tensor) -> Tensor:
-        pixels = images.to(torch.float32, memory_format=torch.channels_last, copy=True)
+        """The CNN's flat output, before the projection."""
+        pixels = images.to(torch.float32, memory_format=torch.channels_last)
         if not self.is_bounded:
             pixels = symlog(pixels)
         elif (self.low, self.range) != (0, 1):
-            pixels = (pixels.sub_(self.low) if self.low else pixels).div_(self.range)
+            pixels = (pixels - self.low if self.low else pixels) / self.range
         return self._convolve(pixels)
 
     def forward(self, images: Tensor) -> Tensor:
+        """[batch, features]."""
         if images.is_cpu and not torch.compiler.is_exporting() and 0 < self.rows_at_once < len(images):
             return self.projection(torch.cat([self.features(part) for part in images.split(self.rows_at_once)]))
         return self.projection(self.features(images))
@@ -148,6 +151,7 @@ class Encoder(nn.Module):
         return ([observations[VECTOR]] if self.layout.vectors else []) + ([_joined(images)] if images else [])
 
     def forward(self, observations: Tensors) -> Tensor:
+        """All parts side by side."""
         return _joined(self.parts(observations))
 
     def describe(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ class MLP(nn.Module):
         self.size = widths[-1]
 
     def forward(self, features: Tensor) -> Tensor:
+        """The last layer's activations."""
         for layer in self.layers:
             features = ACTIVATIONS[self.activation](layer(features))
         return features
@@ -42,6 +44,7 @@ class ActionFeatures(nn.Module):
         self.register_buffer("options", options.float(), persistent=False)
 
     def forward(self, rows: Tensor) -> Tensor:
+        """[..., size]."""
         if not self.choices:
             return rows
         one_hot = (rows.index_select(-1, self.columns) == self.options).float()
@@ -49,6 +52,7 @@ class ActionFeatures(nn.Module):
 
 
 def initialise_orthogonally(module: nn.Module, gain: float) -> None:
+    """Every linear and convolutional layer, with zero biases. A user's encoder is left as it is."""
     if isinstance(module, nn.Linear | nn.Conv2d):
         nn.init.orthogonal_(module.weight, gain)
         if module.bias is not None:
@@ -56,6 +60,20 @@ def initialise_orthogonally(module: nn.Module, gain: float) -> None:
     elif not getattr(module, "keeps_its_weights", False):
         for child in module.children():
             initialise_orthogonally(child, gain)
+
+
+def structure_of(network: nn.Module) -> frozenset[tuple[Any, ...]]:
+    """Each layer's name with its type, shapes and plain settings: all that saved weights do not bring back."""
+    facts: set[tuple[Any, ...]] = set()
+    for name, layer in network.named_modules():
+        settings = {key: value for key, value in vars(layer).items() if not key.startswith("_") and key != "training"}
+        facts.add((name, type(layer), len(layer._forward_hooks), len(layer._forward_pre_hooks)))
+        facts |= {
+            (name, key, value if isinstance(value, int | float | str) else id(value)) for key, value in settings.items()
+        }
+        facts |= {(name, key, tensor.shape) for key, tensor in layer.named_parameters(recurse=False)}
+        facts |= {(name, key, tensor.shape) for key, tensor in layer.named_buffers(recurse=False)}
+    return frozenset(facts)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+# Mixing the noise into the weights halves the products, at the cost of a pass over the weights.
+_ROWS_WORTH_MIXING = 16
+
 
 def draw_factors(generator: np.random.Generator, *shape: int) -> np.ndarray:
     """f(e) = sgn(e) √|e| for normal e."""
@@ -28,12 +31,17 @@ class NoisyLinear(nn.Linear):
             self.bias_sigma = nn.Parameter(torch.full((outputs,), sigma / math.sqrt(inputs)))
 
     def forward(self, input: Tensor, noise: Tensor | None = None) -> Tensor:
-        mean = super().forward(input)
+        """Without `noise`, it uses the mean weights."""
         if noise is None or not self.is_noisy:
-            return mean
+            return super().forward(input)
         middle = self.noise_start + self.in_features
-        into, out_of = noise[self.noise_start : middle], noise[middle : middle + self.out_features]
-        return torch.addcmul(mean, nn.functional.linear(input * into, self.weight_sigma, self.bias_sigma), out_of)
+        into = noise[self.noise_start : middle]
+        out_of = noise[middle : middle + self.out_features]
+        if len(input) < _ROWS_WORTH_MIXING:
+            spread = nn.functional.linear(input * into, self.weight_sigma, self.bias_sigma)
+            return torch.addcmul(super().forward(input), spread, out_of)
+        weight = torch.addcmul(self.weight, self.weight_sigma, torch.outer(out_of, into))
+        return nn.functional.linear(input, weight, torch.addcmul(self.bias, self.bias_sigma, out_of))
 
 
 def share_out_noise(network: nn.Module) -> int:

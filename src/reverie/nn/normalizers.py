@@ -1,11 +1,16 @@
 """Running statistics that belong to a policy, and so are saved and loaded with its weights."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
-from reverie.backends.ranks import ALONE, Ranks
-
 OBSERVATION_CLIP = 10.0
+Share = Callable[[Tensor], list[Tensor]]  # gives every rank's value of a tensor
+
+
+def _unshared(tensor: Tensor) -> list[Tensor]:
+    return [tensor]
 
 
 class RunningMoments(nn.Module):
@@ -21,15 +26,16 @@ class RunningMoments(nn.Module):
         self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("variance", torch.zeros(shape, dtype=torch.float64))
 
-    def update(self, rows: Tensor, ranks: Ranks = ALONE) -> None:
+    def update(self, rows: Tensor, share: Share = _unshared) -> None:
         """Each rank brings as many rows, and all end with the same statistics."""
         rows = rows.to(self.mean)
         own_mean = rows.mean(0)
-        for mean, variance in ranks.stack(torch.stack([own_mean, (rows - own_mean).square().mean(0)])):
-            self.count += len(rows)
-            share, gap = len(rows) / self.count, mean - self.mean
-            self.mean += share * gap
-            self.variance.copy_((1 - share) * (self.variance + share * gap.square()) + share * variance)
+        for mean, variance in share(torch.stack([own_mean, (rows - own_mean).square().mean(0)])):
+            self.count.add_(len(rows))
+            weight = len(rows) / self.count
+            gap = mean - self.mean
+            self.mean.add_(weight * gap)
+            self.variance.copy_((1 - weight) * (self.variance + weight * gap.square()) + weight * variance)
 
     def floored_std(self) -> float:
         """Of scalars. The floor is relative to the mean, so that it too is free of their scale."""
@@ -50,13 +56,15 @@ class ObservationNormalizer(nn.Module):
         self.register_buffer("shift", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
 
-    def update(self, rows: Tensor, ranks: Ranks = ALONE) -> None:
+    def update(self, rows: Tensor, share: Share = _unshared) -> None:
+        """Takes these rows into the statistics."""
         if self.enabled:
-            self.moments.update(rows, ranks)
+            self.moments.update(rows, share)
             self.shift.copy_(self.moments.mean)
             self.scale.copy_((self.moments.variance + 1e-8).rsqrt())
 
     def forward(self, vector: Tensor) -> Tensor:
+        """[..., size], standardised."""
         return ((vector - self.shift) * self.scale).clamp(-self.clip, self.clip) if self.enabled else vector
 
 
@@ -72,4 +80,5 @@ class ValueScale(nn.Module):
         self.register_buffer("unit", torch.full((), unit, dtype=torch.float64))
 
     def forward(self, output: Tensor) -> Tensor:
+        """In units of return, as float64."""
         return self.offset + self.unit * output.double()

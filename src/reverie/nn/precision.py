@@ -11,5 +11,6 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def autocast(device: torch.device, enabled: bool) -> torch.autocast:
+    """Inside, products are in bfloat16 if `enabled`."""
     # Cached casts of the weights would go stale in a CUDA graph, and lose their gradient after a no_grad pass.
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)

@@ -6,14 +6,16 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from reverie.agents.protocol import COMPILED_PATH, Agent, Setup
+from reverie.agents.building import make_agent
+from reverie.agents.protocol import Agent
 from reverie.agents.registry import note_trained
+from reverie.agents.setup import Setup
 from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
 from reverie.core.errors import InputError, describe
 from reverie.core.observations import ObservationLayout
-from reverie.core.state import State, StateMismatch
+from reverie.core.state import StateMismatch
 from reverie.data.read import read_demonstrations
 from reverie.runners.evaluation import spaces_of
 from reverie.runners.process import fixed_arithmetic, pick_device, pick_threads
@@ -45,22 +47,12 @@ def build_agent(
     )
     agent_class = plan.kind.agent_class()  # first, so that the limits reach the libraries that it loads
     with fixed_arithmetic(1):
-        agent: Agent = agent_class(plan.agent, setup)
-    if plan.kind.base is not plan.kind and type(agent.policy) is not plan.kind.policy_class():
-        raise InputError(
-            f"{plan.kind.label}'s policy is a {type(agent.policy).__name__}, but its policy_class is "
-            f"{plan.kind.policy_class().__name__}, so a saved policy could not be rebuilt. Make the two the same."
-        )
+        agent = make_agent(agent_class, plan.agent, setup)
     note_trained(plan.kind)
-    threads = run.threads or (1 if agent.path == COMPILED_PATH else pick_threads(observations))
+    threads = run.threads or pick_threads(observations)
     eval_every = max(run.steps // 10, 10_000) if run.eval_every is None else run.eval_every
     log_every = run.log_every or agent.log_every * ranks.size
     return plan.with_run(threads=threads, log_every=log_every, eval_every=eval_every), agent
-
-
-def restore_agent(agent: Agent, state: State) -> None:
-    """Puts an agent in the state that a checkpoint holds for it."""
-    agent.set_state(state)
 
 
 @contextlib.contextmanager
@@ -77,7 +69,7 @@ def refusing_misfits(folder: RunFolder) -> Iterator[None]:
 
 def backend_of(agent: Agent) -> str:
     """The name of the back end that the agent runs on at present."""
-    return getattr(agent, "backend", "eager")
+    return agent.setup.backend.name
 
 
 def give_head_start(plan: Plan, agent: Agent, console: Console) -> None:

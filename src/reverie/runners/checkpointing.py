@@ -7,7 +7,7 @@ from reverie.core.console import Console
 from reverie.core.errors import diverged
 from reverie.core.state import State
 from reverie.envs.pool import EnvPool
-from reverie.runners.building import backend_of, refusing_misfits, restore_agent
+from reverie.runners.building import backend_of, refusing_misfits
 from reverie.runners.ranks import all_or_none
 from reverie.runners.schedule import Schedule
 from reverie.runners.tally import Tally
@@ -15,6 +15,7 @@ from reverie.runs.checkpoints import CheckpointStore
 from reverie.runs.config import CHECKPOINT_SECONDS
 from reverie.runs.folder import RunFolder
 from reverie.runs.logs import Logs
+from reverie.runs.migrations import migrated
 from reverie.runs.plan import Plan
 from reverie.runs.policy_file import save_policy
 
@@ -83,9 +84,10 @@ class Checkpointer:
         pool = self._pool
         replays = self._plan.run.restore_env == "replay"
         with refusing_misfits(self._folder):
+            state = migrated(state, self._store.loaded_version, self._plan.kind.name, self._agent)
             self._tally.set_state(state["tally"])
             self._tally.follow_first_rank(self._ranks)
-            restore_agent(self._agent, state["agent"])
+            self._agent.set_state(state["agent"])
             lost = pool.restore(state["envs"], replay=replays and not schedule.is_finished())
         self.saved_step = self._tally.step
         self.log_marks = state["logs"]

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from reverie.agents.policy_memory import PolicyMemory
-from reverie.agents.protocol import PolicyModule
+from reverie.agents.carried import CarriedState
+from reverie.agents.policy import PolicyModule
 from reverie.core.errors import InputError
 from reverie.core.seeds import derive_seed
 from reverie.envs.episode import Episode
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import EnvInfo
+from reverie.nn.encoders import to_tensors
 from reverie.runs.config import DEFAULT_STEP_CAP
 
 
@@ -58,7 +59,7 @@ def play_episodes(
     """
     _require_fit(policy, pool)
     cap = step_cap(max_steps, pool.info, pool.source)
-    memory = PolicyMemory(policy, pool.count)
+    memory = CarriedState(policy, pool.count)
     played: list[Episode] = []
     running: list[int] = []
     idle = list(range(pool.count))
@@ -78,7 +79,7 @@ def play_episodes(
             if should_stop():
                 raise EvaluationStopped
             with torch.inference_mode():
-                actions = policy(memory.push(pool.observations)).cpu().numpy()
+                actions = policy(to_tensors(memory.push(pool.observations), policy.device)).cpu().numpy()
             memory.record(actions)
             pool.step(actions, running)
             on_frame()

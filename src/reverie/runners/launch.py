@@ -169,7 +169,8 @@ def _train(trainer: Trainer) -> Run:
     for name in pool.info.left_out:
         say(f"  {name} is text, and is left out")
     on_each = f", on each of {ranks} ranks" if ranks > 1 else ""
-    say(f"  {agent.path}; device {agent.setup.device}, threads {plan.run.threads}, environments {pool.count}{on_each}")
+    machinery = f"{backend_of(agent)} back end; device {agent.setup.device}, threads {plan.run.threads}"
+    say(f"  {machinery}, environments {pool.count}{on_each}")
     trainer.run()
     if trainer.schedule.has_reached_its_return():
         say(f"Reached a return of {plan.run.stop_at_return:g}. To train on, resume with --stop-at-return none")

@@ -9,5 +9,5 @@ LOADED: list[str] = []  # a sweep's processes load the same
 
 def load_plugin(where: str) -> None:
     """Imports a file or a module, and remembers it for the processes of a sweep."""
-    import_code(where, refuse_scripts=True)
+    import_code(where)
     LOADED.append(str(Path(where).expanduser().resolve()) if where.endswith(".py") else where)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from reverie.agents.policy_memory import PolicyMemory
-from reverie.agents.protocol import PolicyModule
+from reverie.agents.carried import CarriedState
+from reverie.agents.policy import PolicyModule
 from reverie.core.errors import InputError
 from reverie.core.observations import BadObservation, ObservationLayout, Observations, rows_of, unbatch
-from reverie.nn.encoders import Tensors, to_tensors
+from reverie.nn.encoders import to_tensors
 
 _ROWS_AT_ONCE = 256
 
@@ -36,11 +36,12 @@ class Policy:
     def __init__(self, module: PolicyModule, seed: int | None = None) -> None:
         self._module = module
         self._generator = np.random.default_rng(seed)
-        self._memory = PolicyMemory(module, 1)
+        self._memory = CarriedState(module, 1)
 
     def __call__(self, observation: Any, *, greedy: bool = True) -> Any:
         """The action for one observation: the greedy one, or with `greedy=False` a sampled one."""
-        inputs = self._memory.push(as_batch(self._module.observation_layout, [observation]))
+        seen = self._memory.push(as_batch(self._module.observation_layout, [observation]))
+        inputs = to_tensors(seen, self._module.device)
         with torch.inference_mode():
             rows = (self._module(inputs) if greedy else self._module.sample(inputs, self._generator)).cpu().numpy()
         self._memory.record(rows)
@@ -52,10 +53,10 @@ class Policy:
 
     def inspect(self, observation: Any) -> Inspection:
         """Looks at one observation, or at each of a batch, as if it came next. Changes nothing."""
-        return inspect(self._module, self._memory.tensors, observation)
+        return inspect(self._module, self._memory.arrays, observation)
 
 
-def inspect(module: PolicyModule, memory: Tensors, observation: Any) -> Inspection:
+def inspect(module: PolicyModule, memory: Observations, observation: Any) -> Inspection:
     """What a policy with this memory makes of one raw observation, or of each in a batch."""
     layout = module.observation_layout
     try:
@@ -70,7 +71,9 @@ def inspect(module: PolicyModule, memory: Tensors, observation: Any) -> Inspecti
     for start in range(0, len(next(iter(batch.values()))), _ROWS_AT_ONCE):
         some = to_tensors({key: array[start : start + _ROWS_AT_ONCE] for key, array in batch.items()}, module.device)
         count = len(next(iter(some.values())))
-        shared = {name: tensor.expand(count, *tensor.shape[1:]) for name, tensor in memory.items()}
+        shared = {
+            name: tensor.expand(count, *tensor.shape[1:]) for name, tensor in to_tensors(memory, module.device).items()
+        }
         with torch.inference_mode():
             found = module.inspect(module.recall(some, shared))
         parts.append({name: tensor.cpu().numpy() for name, tensor in found.items()})

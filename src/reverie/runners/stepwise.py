@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from reverie.agents.policy_memory import PolicyMemory
+from reverie.agents.carried import CarriedState
 from reverie.agents.registry import AgentLike
 from reverie.core.actions import ActionLayout, BadAction
 from reverie.core.console import Console
@@ -19,22 +19,28 @@ from reverie.core.errors import InputError
 from reverie.core.observations import BadObservation, ObservationLayout, Observations, rows_of
 from reverie.core.seeds import derive_generator, derive_seed
 from reverie.core.spaces import Space, leaves, space_from_json, space_to_json
-from reverie.core.state import Stateful
+from reverie.core.state import Stateful, keys
 from reverie.core.transition import Transition
 from reverie.envs.checked import Misbehaviour, as_flag, as_reward, counts_as_success
 from reverie.envs.source import NO_ENV
 from reverie.envs.spaces import describe_env
-from reverie.runners.building import backend_of, build_agent, give_head_start, refusing_misfits, restore_agent
+from reverie.nn.encoders import to_tensors
+from reverie.runners.building import backend_of, build_agent, give_head_start, refusing_misfits
 from reverie.runners.policy import Inspection, inspect
 from reverie.runners.process import fixed_arithmetic
 from reverie.runs.checkpoints import CheckpointStore
 from reverie.runs.folder import RunFolder
+from reverie.runs.migrations import migrated
 from reverie.runs.plan import Plan, plan_learner
 from reverie.runs.policy_file import save_policy
 
 
 class _Progress(Stateful):
-    def __init__(self, plan: Plan, memory: PolicyMemory, latest: Observations) -> None:
+    stored_keys = keys(
+        "steps", "episodes_begun", "in_episode", "is_frozen", "is_greedy", "memory", "latest", "generator"
+    )
+
+    def __init__(self, plan: Plan, memory: CarriedState, latest: Observations) -> None:
         self.steps = 0
         self.episodes_begun = 0
         self.in_episode = False
@@ -54,7 +60,7 @@ class Learner:
         self._plan, self._agent = build_agent(plan, self._layout, self._actions, Console(quiet=True))
         self._arithmetic = fixed_arithmetic(self._plan.run.threads or 1)
         self._current = self._layout.zeros(1)
-        self._progress = _Progress(plan, PolicyMemory(self._agent.policy, 1), self._layout.zeros(1))
+        self._progress = _Progress(plan, CarriedState(self._agent.policy, 1), self._layout.zeros(1))
         self._pending: np.ndarray | None = None  # the action row that waits for its outcome
         self._stores: dict[Path, CheckpointStore] = {}
         with self._arithmetic:
@@ -90,12 +96,12 @@ class Learner:
         self._write(observation, self._current, "act")
         progress = self._progress
         policy = self._agent.policy
-        if progress.is_frozen or progress.memory.tensors:
+        if progress.is_frozen or progress.memory.arrays:
             progress.memory.push(self._current)
         with self._arithmetic:
             if progress.is_frozen:
                 with torch.no_grad():
-                    inputs = progress.memory.inputs
+                    inputs = to_tensors(progress.memory.inputs, policy.device)
                     rows = policy(inputs) if progress.is_greedy else policy.sample(inputs, progress.generator)
                 self._pending = rows.cpu().numpy()
             else:
@@ -188,7 +194,7 @@ class Learner:
 
     def inspect(self, observation: Any) -> Inspection:
         """Looks at one observation, or at each of a batch, as if it came next. Changes nothing."""
-        return inspect(self._agent.policy, self._progress.memory.tensors, observation)
+        return inspect(self._agent.policy, self._progress.memory.arrays, observation)
 
     def save(self, out: str | os.PathLike[str]) -> Path:
         """Saves the whole learner, and returns the folder. `reverie.load` reads its policy.
@@ -223,8 +229,9 @@ class Learner:
         plan = plan.with_run(steps=plan.run.steps if steps is None else steps, device=device or plan.run.device)
         learner = cls(plan, *map(space_from_json, state["spaces"]))
         with refusing_misfits(folder):
+            state = migrated(state, store.loaded_version, plan.kind.name, learner._agent)
             learner._progress.set_state(state["progress"])
-            restore_agent(learner._agent, state["agent"])
+            learner._agent.set_state(state["agent"])
         learner._stores[key] = store
         return learner
 

@@ -3,7 +3,7 @@
 import statistics
 
 from reverie.backends.ranks import Ranks
-from reverie.core.state import Stateful
+from reverie.core.state import Stateful, keys
 from reverie.envs.episode import Episode
 
 
@@ -19,7 +19,10 @@ def mean_over_ranks(metrics: dict[str, float], ranks: Ranks) -> dict[str, float]
 class Tally(Stateful):
     """A run's progress: its steps, time and episodes, and when it last logged and evaluated."""
 
-    optional = ("pretraining_epochs",)
+    stored_keys = keys(
+        *("step", "pretraining_epochs", "wall_time", "episodes", "logged_step", "logged_time", "evaluated_step"),
+        *("best_return", "episode_return", "episode_length", "success_rate", "reports_success", "unlogged"),
+    )
 
     def __init__(self) -> None:
         self.step = 0

@@ -36,6 +36,7 @@ class CheckpointStore:
         self.folder = folder
         self._pages: dict[str, tuple[int, str]] = {}  # place in the state -> revision, segment
         self.loaded = -1  # the number of the manifest that `load_latest` chose
+        self.loaded_version = FORMAT_VERSION  # and its format
 
     def manifests(self) -> list[Path]:
         """The paths of the checkpoints' manifests, oldest first."""
@@ -123,6 +124,7 @@ class CheckpointStore:
             return None
         chosen, body = usable[0]
         self.loaded = _number(chosen)
+        self.loaded_version = body["format_version"]
         for path, why in damaged.items():
             if path > chosen:
                 warn(f"Checkpoint {path} is damaged ({why}); falling back to the one at step {body['step']}.")
@@ -220,4 +222,4 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     if not whole:
         raise _Damaged("its manifest does not match its checksum")
     check_version(manifest, path)
-    return body
+    return body | {"format_version": manifest["format_version"]}

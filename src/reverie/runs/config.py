@@ -44,14 +44,14 @@ class RunConfig(Config):
     life_loss_ends_episode: bool = setting(False, "In training, treat a lost life (Atari) as a termination.")
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto uses a GPU, if there is one, for camera images.")
-    threads: int | None = setting(
-        None, "CPU threads. By default 1, or up to 8 for camera images on the reference path.", low=1, high=1024
-    )
+    threads: int | None = setting(None, "CPU threads. By default 1, or up to 8 for camera images.", low=1, high=1024)
     precision: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "Of convolutions, and of all STORM's products. auto is bfloat16 where the hardware has it and it pays."
     )
-    compiled: bool = setting(True, "Use the fast path where there is one; off is the plain reference.")
-    torch_compile: bool = setting(False, "Give CQN's and STORM's PyTorch losses to torch.compile, for a long GPU run.")
+    compiled: bool = setting(True, "Run on the tape, or on a GPU as CUDA graphs; off is eager PyTorch.")
+    torch_compile: bool = setting(
+        False, "Give CQN's and STORM's losses to torch.compile, wherever the tape does not run them."
+    )
 
     checkpoint_every: int | None = setting(
         None,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from reverie.agents.protocol import PolicyModule
+from reverie.agents.policy import PolicyModule
 from reverie.agents.registry import AgentKind, AgentLike, find_agent, find_stored_agent
 from reverie.core.actions import ActionLayout
 from reverie.core.config import Config, Field, coerce, fields_of

@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from reverie.agents.protocol import PolicyModule
+from reverie.agents.policy import PolicyModule, make_policy
 from reverie.agents.registry import BUILT_IN, AgentKind, find_agent, find_loaded_agent, find_stored_agent
 from reverie.core.actions import ActionLayout
 from reverie.core.config import Config, fields_of
@@ -18,7 +18,6 @@ from reverie.core.errors import InputError, describe
 from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import space_from_json, space_to_json
 from reverie.core.state import StateMismatch, capture_module, restore_module
-from reverie.nn.layers import seeded_torch
 from reverie.runs.checkpoints import contiguous
 from reverie.runs.files import FORMAT_VERSION, check_version, write_atomically
 
@@ -107,8 +106,9 @@ def _build(kind: AgentKind, header: dict[str, Any], arrays: dict[str, np.ndarray
         )
     observations = ObservationLayout(space_from_json(header["observation_space"]))
     actions = ActionLayout(space_from_json(header["action_space"]))
-    with seeded_torch(0):
-        policy: PolicyModule = kind.policy_class()(kind.config_class(**header["config"]), observations, actions)
+    policy: PolicyModule = make_policy(
+        kind.policy_class(), kind.config_class(**header["config"]), observations, actions, 0
+    )
     try:
         restore_module(policy, arrays)
     except StateMismatch as error:

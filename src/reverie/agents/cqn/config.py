@@ -1,3 +1,5 @@
+"""CQN's settings."""
+
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,3 +1,5 @@
+"""CQN's critic, and the policy that searches it."""
+
 import copy
 import math
 
@@ -10,12 +12,15 @@ from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
 from reverie.maths.zoom import centres_along, zoom_in
+from reverie.nn.chosen import chosen_linear
 from reverie.nn.custom import CustomEncoder
 from reverie.nn.encoders import Encoder, Tensors
 from reverie.nn.layers import initialise_orthogonally
 
 Features = list[Tensor]  # the state's, the cameras', or both
 Pair = tuple[Tensor, Tensor]  # of the value stream and the advantage stream
+# Multiplications that scoring one bin takes. With fewer, grouping rows by their bins costs more than it saves.
+WORTH_GROUPING = 300_000
 
 
 class Stream(nn.Module):
@@ -38,57 +43,78 @@ class Stream(nn.Module):
         nn.init.zeros_(self.head.bias)
 
     def project(self, features: Features) -> Tensor:
-        return torch.cat([project(part) for project, part in zip(self.projections, features, strict=True)], dim=-1)
+        """The features' share of the first hidden layer's sums, which every level has in common."""
+        parts = [project(part) for project, part in zip(self.projections, features, strict=True)]
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        return nn.functional.linear(joined, self.body[0].weight[:, : joined.shape[-1]])  # type: ignore[index]
 
-    def hidden(self, projected: Tensor, centres: Tensor, level_codes: Tensor) -> Tensor:
-        """`centres` is [..., batch, dimensions]; the others broadcast to its leading axes."""
-        parts = [part.expand(*centres.shape[:-1], -1) for part in (projected, centres, level_codes)]
-        return self.body(torch.cat(parts, dim=-1))
+    def hidden(self, projected: Tensor, places: Tensor) -> Tensor:
+        """`places` is [..., batch, dimensions + levels]: the interval's centres, then the level as one-hot."""
+        entry, *layers = self.body
+        hidden = projected + nn.functional.linear(places, entry.weight[:, -places.shape[-1] :])  # type: ignore[index]
+        for layer in layers:
+            hidden = layer(hidden)
+        return hidden
+
+
+def pick(per_bin: Tensor, code: Tensor) -> Tensor:
+    """[..., bins, n] at the bins of `code`, as [..., 1, n]."""
+    return per_bin.gather(-2, code[..., None, None].expand(*code.shape, 1, per_bin.shape[-1]))
 
 
 class Critic(nn.Module):
-    """Projects features once, and scores all levels of a known action in one pass. See `reference.py`."""
+    """A dueling network: the logits of a bin are the value's, plus its advantage less the mean over bins."""
 
     level_codes: Tensor
 
     def __init__(self, config: CQNConfig, feature_sizes: list[int], dimensions: int) -> None:
         super().__init__()
-        self.levels, self.dimensions, self.bins, self.atoms = config.levels, dimensions, config.bins, config.n_atoms
+        self.levels = config.levels
+        self.dimensions = dimensions
+        self.bins = config.bins
+        self.atoms = config.n_atoms
         self.value = Stream(config, feature_sizes, dimensions, dimensions * self.atoms)
         self.advantage = Stream(config, feature_sizes, dimensions, dimensions * self.bins * self.atoms)
         self.register_buffer("level_codes", torch.eye(self.levels)[:, None], persistent=False)
 
     def project(self, features: Features) -> Pair:
+        """What the methods below take."""
         return self.value.project(features), self.advantage.project(features)
 
+    def hidden(self, projected: Pair, centres: Tensor, level: int | slice = slice(None)) -> Pair:
+        """The streams' last hidden layers, for intervals with these centres: [batch, dimensions] at one level, or
+        [levels, batch, dimensions].
+        """
+        places = torch.cat([centres, self.level_codes[level].expand(*centres.shape[:-1], -1)], dim=-1)
+        return self.value.hidden(projected[0], places), self.advantage.hidden(projected[1], places)
+
     def _centred_head(self) -> Pair:
-        """The advantages' mean over bins is linear, so it comes off the weights instead of every row."""
-        head, shape = self.advantage.head, (self.dimensions, self.bins, self.atoms, -1)
-        weight, bias = (part.reshape(shape) - part.reshape(shape).mean(1, keepdim=True) for part in head.parameters())
-        return weight.flatten(0, 2), bias.flatten()
+        """The advantages' mean over bins is linear, so it can come off the weights instead of every row."""
+        shape = (self.dimensions, self.bins, self.atoms)
+        weight, bias = self.advantage.head.weight.view(*shape, -1), self.advantage.head.bias.view(shape)
+        return weight - weight.mean(1, keepdim=True), bias - bias.mean(1, keepdim=True)
 
-    def _streams(self, projected: Pair, centres: Tensor, level_codes: Tensor, head: Pair) -> Pair:
-        value = self.value.head(self.value.hidden(projected[0], centres, level_codes))
-        advantage = nn.functional.linear(self.advantage.hidden(projected[1], centres, level_codes), *head)
-        return value.unflatten(-1, (self.dimensions, 1, -1)), advantage.unflatten(-1, (self.dimensions, self.bins, -1))
+    def _logits(self, hidden: Pair) -> Tensor:
+        value = self.value.head(hidden[0]).unflatten(-1, (self.dimensions, 1, -1))
+        advantage = self.advantage.head(hidden[1]).unflatten(-1, (self.dimensions, self.bins, -1))
+        return advantage + (value - advantage.mean(-2, keepdim=True))
 
-    def along(self, projected: Pair, code: Tensor) -> Pair:
-        """On the path of `code`: [levels, batch, dimensions, 1 and bins, atoms], which add up to the logits."""
-        return self._streams(projected, centres_along(code, self.bins)[:-1], self.level_codes, self._centred_head())
+    def along(self, projected: Pair, code: Tensor) -> Tensor:
+        """The logits of every bin on the path of `code`: [levels, batch, dimensions, bins, atoms]."""
+        return self._logits(self.hidden(projected, centres_along(code, self.bins)[:-1]))
 
     def taken(self, projected: Pair, code: Tensor) -> Tensor:
-        """The logits of `code`'s own bins, [levels, batch, dimensions, atoms]: one bin's share of `along`'s work.
-
-        Rows are grouped by the bin that they took. The groups' sizes vary, so this is for the CPU alone.
-        """
-        centres, groups = centres_along(code, self.bins)[:-1], self.dimensions * self.bins
-        value = self.value.head(self.value.hidden(projected[0], centres, self.level_codes))
-        hidden = self.advantage.hidden(projected[1], centres, self.level_codes).flatten(0, 1)
-        group, order = (code + self.bins * torch.arange(self.dimensions)).flatten().sort(stable=True)
-        members = hidden.index_select(0, order // self.dimensions).split(group.bincount(minlength=groups).tolist())
-        weights, biases = (part.chunk(groups) for part in self._centred_head())
-        advantage = torch.cat(list(map(nn.functional.linear, members, weights, biases)))
-        return value.view(-1, self.atoms).index_add(0, order, advantage).view(*code.shape, self.atoms)
+        """The logits of `code`'s own bins, [levels, batch, dimensions, atoms]. A CPU skips the other bins' work."""
+        work = code[..., 0].numel() * self.advantage.head.in_features * self.atoms
+        if not code.is_cpu or torch.compiler.is_compiling() or work < WORTH_GROUPING:
+            return pick(self.along(projected, code), code).squeeze(-2)
+        value_hidden, hidden = (
+            each.flatten(0, 1) for each in self.hidden(projected, centres_along(code, self.bins)[:-1])
+        )
+        weight, bias = self._centred_head()
+        chosen = code.flatten(0, 1)
+        start = self.value.head(value_hidden).view(*chosen.shape, -1) + bias[torch.arange(self.dimensions), chosen]
+        return chosen_linear(start, hidden, weight, chosen).view(*code.shape, -1)
 
     @torch.no_grad()
     def search(self, projected: Pair, support: Tensor, tie_bins: Tensor | None = None) -> Pair:
@@ -96,11 +122,10 @@ class Critic(nn.Module):
 
         Where the bins are worth the same, `tie_bins` picks one, or else the middle one is taken.
         """
-        centres, head = projected[0].new_zeros(projected[0].shape[0], self.dimensions), self._centred_head()
+        centres = projected[0].new_zeros(projected[0].shape[0], self.dimensions)
         code, q_values = [], []
         for level in range(self.levels):
-            value, advantage = self._streams(projected, centres, self.level_codes[level], head)
-            q_values.append(advantage.add_(value).softmax(-1) @ support)
+            q_values.append(self._logits(self.hidden(projected, centres, level)).softmax(-1) @ support)
             code.append(best_bins(q_values[-1], support, None if tie_bins is None else tie_bins[level]))
             centres = zoom_in(centres, code[-1], level, self.bins)
         return torch.stack(code), torch.stack(q_values)
@@ -134,16 +159,21 @@ class CQNPolicy(SupportedPolicy):
         )
         initialise_orthogonally(self.encoder, math.sqrt(2))
         self.critic = Critic(config, self.encoder.part_sizes, actions.size)
-        self.target = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("action_low", -torch.ones(actions.size))
         self.register_buffer("action_high", torch.ones(actions.size))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def finish_building(self) -> None:
+        """The target is a copy of the critic, as a subclass has left it."""
+        self.target = copy.deepcopy(self.critic).requires_grad_(False)
+
     def features(self, observations: Tensors) -> Features:
+        """The encoder's, from raw observations."""
         return self.encoder.parts(self.prepare(observations))
 
     @property
     def actor(self) -> Critic:
+        """The critic that picks actions."""
         return self.target if self.config.act_with_target else self.critic
 
     def greedy(self, observations: Tensors, tie_bins: Tensor | None = None) -> Pair:
@@ -152,27 +182,31 @@ class CQNPolicy(SupportedPolicy):
         return centres_along(code, self.config.bins)[-1], q_values
 
     def to_rows(self, actions: Tensor) -> Tensor:
+        """The critic's actions as action rows."""
         return self.action_low + (actions + 1) / 2 * (self.action_high - self.action_low)
 
     def from_rows(self, rows: Tensor) -> Tensor:
+        """The reverse of `to_rows`."""
         return 2 * (rows - self.action_low) / (self.action_high - self.action_low) - 1
 
     def forward(self, observations: Tensors) -> Tensor:
+        """See `PolicyModule`."""
         return self.to_rows(self.greedy(observations)[0])
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
+        """See `PolicyModule`."""
         actor = self.actor
         projected = actor.project(self.features(observations))
         code, q_values = actor.search(projected, self.support)
-        hidden = actor.advantage.hidden(projected[1], centres_along(code, actor.bins)[-2], actor.level_codes[-1])
-        value, advantage = actor.along(projected, code)
+        hidden = actor.hidden(projected, centres_along(code, actor.bins)[-2], -1)[1]
         return {
             "value": q_values[-1].amax(-1).mean(-1),
             "q_values": q_values.transpose(0, 1),
             "hidden": hidden,
-            "return_probabilities": (value + advantage).softmax(-1).transpose(0, 1),
+            "return_probabilities": actor.along(projected, code).softmax(-1).transpose(0, 1),
             "support": self.support,
         }
 
     def describe(self) -> list[str]:
+        """See `PolicyModule`."""
         return self.encoder.describe()

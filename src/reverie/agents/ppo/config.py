@@ -1,8 +1,10 @@
+"""PPO's settings."""
+
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from reverie.agents.ppo.imitation_config import ImitationConfig
-from reverie.agents.rnd_config import RNDConfig
+from reverie.agents.parts.imitation_config import ImitationConfig
+from reverie.agents.parts.rnd_config import RNDConfig
 from reverie.core.config import setting
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule

@@ -1,13 +1,13 @@
-import itertools
+"""PPO's actor and critic."""
+
 import math
-from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reverie.agents.policy import PolicyModule
 from reverie.agents.ppo.config import PPOConfig
-from reverie.agents.protocol import PolicyModule
 from reverie.core.actions import ActionLayout
 from reverie.core.observations import VECTOR, ObservationLayout
 from reverie.nn.augmentation import centre_crop, random_crop
@@ -20,6 +20,8 @@ from reverie.nn.normalizers import ObservationNormalizer, ValueScale
 
 
 class Torso(nn.Module):
+    """An encoder, then hidden layers."""
+
     def __init__(self, config: PPOConfig, layout: ObservationLayout) -> None:
         super().__init__()
         self.encoder = (
@@ -39,10 +41,13 @@ class Torso(nn.Module):
             initialise_centre_taps(self)
 
     def forward(self, inputs: Tensors) -> Tensor:
+        """The last hidden layer, from prepared inputs."""
         return self.mlp(self.encoder(inputs))
 
 
 class ActorCritic(PolicyModule):
+    """PPO's policy. Without `shared_network`, the critic has a `critic_torso` of its own."""
+
     config: PPOConfig
 
     def __init__(self, config: PPOConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
@@ -66,15 +71,14 @@ class ActorCritic(PolicyModule):
         initialise_orthogonally(self.critic_head, 1.0)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def parameter_groups(self) -> list[Iterable[nn.Parameter]]:
-        """Shared, actor's and critic's."""
-        if self.critic_torso is None:
-            return [self.torso.parameters(), self.actor_head.parameters(), self.critic_head.parameters()]
-        return [
-            [],
-            itertools.chain(self.torso.parameters(), self.actor_head.parameters()),
-            itertools.chain(self.critic_torso.parameters(), self.critic_head.parameters()),
-        ]
+    def parameter_groups(self) -> dict[str, dict[str, nn.Parameter]]:
+        """The actor's, the critic's, and the shared ones, which include any that a subclass adds."""
+        owners = {"actor_head": "actor", "critic_head": "critic", "critic_torso": "critic"}
+        owners["torso"] = "shared" if self.critic_torso is None else "actor"
+        groups: dict[str, dict[str, nn.Parameter]] = {"shared": {}, "actor": {}, "critic": {}}
+        for name, parameter in self.named_parameters():
+            groups[owners.get(name.partition(".")[0], "shared")][name] = parameter
+        return groups
 
     def prepare(self, observations: Tensors, crop_noise: Tensor | None = None) -> Tensors:
         """Normalises the vector and crops images: where `crop_noise` [batch, images, 2] says, else centred."""
@@ -89,10 +93,12 @@ class ActorCritic(PolicyModule):
         return inputs
 
     def distribution(self, inputs: Tensors) -> ActionDistribution:
+        """The actor's, from prepared inputs."""
         return self.actor_head(self.torso(inputs))
 
     def critic_output(self, inputs: Tensors) -> Tensor:
-        return self.critic_head((self.critic_torso or self.torso)(inputs)).squeeze(1)
+        """From prepared inputs. `value_scale` turns it into units of return."""
+        return self.critic_head((self.torso if self.critic_torso is None else self.critic_torso)(inputs)).squeeze(1)
 
     def evaluate(self, inputs: Tensors) -> tuple[ActionDistribution, Tensor]:
         """Both of the above, with one pass through a shared torso."""
@@ -101,15 +107,18 @@ class ActorCritic(PolicyModule):
         return self.actor_head(hidden), self.critic_head(critic_hidden).squeeze(1)
 
     def forward(self, observations: Tensors) -> Tensor:
+        """See `PolicyModule`."""
         distribution = self.distribution(self.prepare(observations))
         return distribution.squash(distribution.mode())
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
+        """See `PolicyModule`."""
         distribution = self.distribution(self.prepare(observations))
         noise = torch.from_numpy(draw_noise(generator, self.action_layout, len(distribution.mean)))
         return distribution.squash(distribution.sample(noise.to(self.device)))
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
+        """See `PolicyModule`."""
         inputs = self.prepare(observations)
         hidden = self.torso(inputs)
         found = {"value": self.value_scale(self.critic_output(inputs)), "hidden": hidden}
@@ -118,4 +127,5 @@ class ActorCritic(PolicyModule):
         return found
 
     def describe(self) -> list[str]:
+        """See `PolicyModule`."""
         return self.torso.encoder.describe()

@@ -7,8 +7,8 @@ import torch
 
 from reverie.agents.ppo.config import PPOConfig
 from reverie.backends.ranks import ALONE, Ranks
-from reverie.core.state import Stateful
-from reverie.maths.returns import Scan, explained_variance, gae
+from reverie.core.state import Stateful, keys
+from reverie.maths.returns import explained_variance, gae, linear_scan
 from reverie.memory.rollout import Rollout
 from reverie.nn.normalizers import RunningMoments, ValueScale
 
@@ -28,15 +28,16 @@ class Targets(NamedTuple):
 class TargetMaker(Stateful):
     """Sums are taken in float64 and in units of return, so any size of reward is safe."""
 
-    transient = ("ranks",)
+    stored_keys = keys("discounted_return", "return_moments", "target_moments")
 
     def __init__(self, config: PPOConfig, num_envs: int, ranks: Ranks = ALONE) -> None:
-        self.config, self.ranks = config, ranks
+        self.config = config
+        self.ranks = ranks
         self.discounted_return = np.zeros(num_envs)
         self.return_moments = RunningMoments()
         self.target_moments = RunningMoments()
 
-    def make(self, rollout: Rollout, scale: ValueScale, scan: Scan) -> Targets:
+    def make(self, rollout: Rollout, scale: ValueScale) -> Targets:
         """Also moves `scale` to the units in which the critic is about to be trained."""
         config, offset, unit = self.config, float(scale.offset), float(scale.unit)
         values = offset + unit * rollout.values.astype(np.float64)
@@ -44,7 +45,7 @@ class TargetMaker(Stateful):
         rewards = rollout.rewards
         if config.normalize_rewards:
             # Dividing the rewards by a number is the same as measuring values in units of it.
-            unit = self._return_std(rewards, rollout.terminated | rollout.truncated, scan)
+            unit = self._return_std(rewards, rollout.terminated | rollout.truncated)
             rewards = rewards.clip(-REWARD_CLIP * unit, REWARD_CLIP * unit)
         advantages = gae(
             rewards,
@@ -54,12 +55,11 @@ class TargetMaker(Stateful):
             rollout.truncated,
             gamma=config.gamma,
             gae_lambda=config.gae_lambda,
-            scan=scan,
         ).reshape(-1)
         values = values.reshape(-1)
         targets = values + advantages
         if config.normalize_values:
-            self.target_moments.update(torch.from_numpy(targets), self.ranks)
+            self.target_moments.update(torch.from_numpy(targets), self.ranks.stack)
             offset, unit = float(self.target_moments.mean), self.target_moments.floored_std()
         scale.offset.fill_(offset)
         scale.unit.fill_(unit)
@@ -76,10 +76,10 @@ class TargetMaker(Stateful):
             explained_variance=explained_variance(values, targets),
         )
 
-    def _return_std(self, rewards: np.ndarray, ended: np.ndarray, scan: Scan) -> float:
+    def _return_std(self, rewards: np.ndarray, ended: np.ndarray) -> float:
         decay = np.full(rewards.shape, self.config.gamma)
         decay[1:][ended[:-1]] = 0
-        returns = scan(rewards, decay, self.discounted_return)
+        returns = linear_scan(rewards, decay, self.discounted_return)
         self.discounted_return[:] = np.where(ended[-1], 0, returns[-1])
-        self.return_moments.update(torch.from_numpy(returns.reshape(-1)), self.ranks)
+        self.return_moments.update(torch.from_numpy(returns.reshape(-1)), self.ranks.stack)
         return self.return_moments.floored_std()

@@ -1,8 +1,10 @@
+"""Rainbow's settings."""
+
 from dataclasses import dataclass
 from typing import Literal
 
 from reverie.agents.off_policy_config import OffPolicyConfig
-from reverie.agents.rnd_config import RNDConfig
+from reverie.agents.parts.rnd_config import RNDConfig
 from reverie.core.config import setting
 from reverie.core.errors import InputError
 

@@ -1,3 +1,5 @@
+"""Rainbow's Q-network, and the policy that is greedy on it."""
+
 import itertools
 import math
 from collections.abc import Sequence
@@ -32,12 +34,14 @@ class Stream(nn.Module):
         self.output = NoisyLinear(self.size, outputs, sigma) if outputs else None
 
     def last_hidden(self, features: Tensor, noise: Tensor | None) -> Tensor:
+        """The last ReLU layer's activations."""
         hidden = features
         for index, layer in enumerate(self.hidden):
             hidden = layer(torch.cat([hidden, features], dim=1) if self.dense and index else hidden, noise).relu()
         return hidden
 
     def forward(self, features: Tensor, noise: Tensor | None) -> Tensor:
+        """Without `noise`, noisy layers use their mean weights."""
         hidden = self.last_hidden(features, noise)
         return hidden if self.output is None else self.output(hidden, noise)
 
@@ -60,7 +64,7 @@ class QNetwork(nn.Module):
         sizes = (config.d2rl_width,) * D2RL_LAYERS if config.d2rl else config.stream_sizes
         self.advantage = Stream(self.trunk.size, sizes, options * self.atoms, sigma, config.d2rl)
         self.value = Stream(self.trunk.size, sizes, self.atoms, sigma, config.d2rl) if config.dueling else None
-        self.noise_size = share_out_noise(self)
+        self.noise_size = 0  # see `QPolicy.finish_building`
 
     def forward(self, inputs: Tensors, noise: Tensor | None = None) -> Tensor:
         """[batch, options, atoms]: logits, or with a single atom the Q-values themselves."""
@@ -68,7 +72,7 @@ class QNetwork(nn.Module):
         advantage = self.advantage(features, noise).unflatten(1, (self.options, self.atoms))
         if self.value is None:
             return advantage
-        return self.value(features, noise)[:, None] + advantage - advantage.mean(1, keepdim=True)
+        return advantage + (self.value(features, noise)[:, None] - advantage.mean(1, keepdim=True))
 
 
 def expected_values(outputs: Tensor, support: Tensor) -> Tensor:
@@ -96,18 +100,26 @@ class QPolicy(SupportedPolicy):
         self.register_buffer("option_rows", rows, persistent=False)
         self.network = QNetwork(config, observations, len(rows))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.eval()  # spectral norms are re-estimated only in the pass that is trained
+
+    def finish_building(self) -> None:
+        """Gives every noisy layer its share of the noise, a subclass's too."""
+        self.network.noise_size = share_out_noise(self.network)
+        self.eval()
 
     def q_values(self, observations: Tensors, noise: Tensor | None = None) -> Tensor:
+        """[batch, options], from raw observations."""
         return expected_values(self.network(self.prepare(observations), noise), self.support)
 
     def forward(self, observations: Tensors) -> Tensor:
+        """See `PolicyModule`."""
         return self.option_rows[self.q_values(observations).argmax(1)]
 
     def options_of(self, rows: np.ndarray) -> np.ndarray:
+        """The index of each action row's option."""
         return np.ravel_multi_index(tuple(rows.T.astype(np.int64)), self.action_layout.choices)
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
+        """See `PolicyModule`."""
         network, inputs = self.network, self.prepare(observations)
         outputs = network(inputs)
         q_values = expected_values(outputs, self.support)
@@ -118,4 +130,5 @@ class QPolicy(SupportedPolicy):
         return found
 
     def describe(self) -> list[str]:
+        """See `PolicyModule`."""
         return self.network.encoder.describe()

@@ -19,6 +19,7 @@ _CACHED_FRAMES = 32  # so few pictures' feature maps stay in a CPU's cache from 
 
 
 def is_binary(image: ImagePart) -> bool:
+    """Whether its cells are only ever 0 or 1."""
     return image.dtype.kind == "u" and image.bounds == (0, 1)
 
 
@@ -54,11 +55,13 @@ class PictureCodec(nn.Module):
             self.decoder.extend(nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), growth))
 
     def prepare(self, frames: Tensor) -> Tensor:
+        """Scaled to [0, 1], and resized."""
         if self.is_resized:
             return (self.down_rows.T @ scale_image(self.image, frames) @ self.down_columns).float()
         return scale_image(self.image, frames)
 
     def encode(self, pixels: Tensor) -> Tensor:
+        """Flat features of prepared pictures."""
         maps = pixels.contiguous(memory_format=torch.channels_last)
         for convolution, norm in zip(self.convolutions, self.norms, strict=True):
             maps = norm(convolution(maps)).relu_()
@@ -76,6 +79,7 @@ class PictureCodec(nn.Module):
         return torch.cat(features)
 
     def decode(self, latent: Tensor) -> Tensor:
+        """Prepared pictures, from latents."""
         maps = self.expansion(latent).unflatten(1, (_SMALLEST_MAP, _SMALLEST_MAP, -1))
         return self.decoder(maps.permute(0, 3, 1, 2))
 
@@ -124,6 +128,7 @@ class Codec(nn.Module):
         return self.posterior(features[0] if len(features) == 1 else torch.cat(features, 1))
 
     def encode(self, prepared: Tensors) -> Tensor:
+        """The posterior's logits."""
         return self._logits(prepared, [picture.encode(prepared[key]) for key, picture in self.pictures.items()])
 
     def encode_frozen(self, observations: Tensors) -> Tensor:
@@ -160,6 +165,8 @@ class Codec(nn.Module):
         return decoded | {key: decoded[key].sigmoid() for key, grid in self.grids.items() if is_binary(grid)}
 
     def describe(self) -> list[str]:
+        """See `PolicyModule`."""
+
         def route(image: ImagePart) -> str:
             if image.key in self.grids:
                 return "flattened, MLP"

@@ -1,3 +1,5 @@
+"""STORM's settings."""
+
 from dataclasses import dataclass
 from typing import Literal
 

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from reverie.agents.storm.config import STORMConfig
 
+_LARGEST_MULTIPLIED = 2**16  # weights; from a larger table, a CPU does better to add up the rows that a code picks
+
 
 class Latents:
     """A latent is either a code, [..., variables] of integers, or that code as one flat one-hot row."""
@@ -28,10 +30,12 @@ class Latents:
         return self.draw(self.probabilities(logits), uniform)
 
     def draw(self, probabilities: Tensor, uniform: Tensor) -> Tensor:
+        """The code that `uniform` picks from these probabilities."""
         passed = torch.searchsorted(probabilities.cumsum(-1), uniform[..., None].contiguous(), right=True)
         return passed.squeeze(-1).clamp(max=self.classes - 1)
 
     def one_hot(self, code: Tensor) -> Tensor:
+        """A code as a flat row."""
         return (code[..., None] == torch.arange(self.classes, device=code.device)).float().flatten(-2)
 
     def straight_through(self, probabilities: Tensor, uniform: Tensor) -> Tensor:
@@ -53,16 +57,18 @@ class LatentLinear(nn.Module):
         self.register_buffer("offsets", torch.arange(latents.variables) * latents.classes, persistent=False)
 
     def forward(self, latent: Tensor, other: Tensor) -> Tensor:
+        """The latent may be a code or a row."""
         rest = nn.functional.linear(other, self.weight)
         if latent.is_floating_point():
             return latent @ self.table + rest
-        if not latent.is_cpu:  # a GPU multiplies faster than it gathers
+        if not latent.is_cpu or self.table.numel() <= _LARGEST_MULTIPLIED:  # a GPU multiplies faster than it gathers
             return self.latents.one_hot(latent) @ self.table + rest
         rows = (latent + self.offsets).flatten(0, -2)
         return nn.functional.embedding_bag(rows, self.table, mode="sum").view(rest.shape) + rest
 
 
 def blocks(inputs: int, sizes: Sequence[int], *, bias: bool = False) -> nn.Sequential:
+    """Linear layers, each with a layer norm and a ReLU."""
     stack = nn.Sequential()
     for size in sizes:
         stack.extend(nn.Sequential(nn.Linear(inputs, size, bias=bias), nn.LayerNorm(size), nn.ReLU(inplace=True)))
@@ -88,4 +94,5 @@ class StateMLP(nn.Module):
         self.rest = nn.Sequential(nn.LayerNorm(first), nn.ReLU(inplace=True), *blocks(first, others))
 
     def forward(self, latent: Tensor, summary: Tensor) -> Tensor:
+        """The last hidden layer."""
         return self.rest(self.entry(latent, summary))

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.protocol import PolicyModule
+from reverie.agents.policy import PolicyModule
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.layers import StateMLP, zeroed_linear
 from reverie.agents.storm.transformer import context_positions
@@ -22,6 +22,8 @@ SMALLEST_STD = 0.1  # of half an action's range; a narrower policy gives the sco
 
 
 class Actor(nn.Module):
+    """From a state to a distribution over actions."""
+
     limits: Tensor
 
     def __init__(self, config: STORMConfig, layout: ActionLayout) -> None:
@@ -43,15 +45,19 @@ class Actor(nn.Module):
         return ActionDistribution(head, head.choice_log_probs(logits), mean, spread)
 
     def clip(self, raw: Tensor) -> Tensor:
+        """Raw rows as actions, within their bounds."""
         return raw.clamp(-self.limits, self.limits) if self.head.continuous_size else raw
 
 
 class Critic(nn.Module):
+    """From a state to the logits of its value's bins."""
+
     def __init__(self, config: STORMConfig) -> None:
         super().__init__()
         self.body, self.head = StateMLP(config), zeroed_linear(config.hidden_sizes[-1], config.n_bins)
 
     def forward(self, latent: Tensor, summary: Tensor) -> Tensor:
+        """[..., bins]."""
         return self.head(self.body(latent, summary))
 
 
@@ -68,6 +74,7 @@ class STORMPolicy(PolicyModule):
         self.eval()  # only the world model's own update leaves this mode
 
     def blank_memory(self, count: int) -> Tensors:
+        """The carried state is the episode's latest observations and actions."""
         slots = self.config.acting_context
         actions, length = np.zeros((count, slots, self.action_layout.size), np.float32), np.zeros(count, np.int64)
         return to_tensors(
@@ -75,9 +82,11 @@ class STORMPolicy(PolicyModule):
         )
 
     def recall(self, observations: Tensors, memory: Tensors) -> Tensors:
+        """See `PolicyModule`."""
         return memory | {key: torch.cat([memory[key], frame[:, None]], 1) for key, frame in observations.items()}
 
     def remember(self, inputs: Tensors, actions: Tensor) -> Tensors:
+        """See `PolicyModule`."""
         return {key: inputs[key][:, 1:] for key in self.observation_layout.arrays} | {
             "actions": torch.cat([inputs["actions"][:, 1:], actions[:, None]], 1),
             "length": (inputs["length"] + 1).clamp(max=self.config.acting_context),
@@ -108,6 +117,7 @@ class STORMPolicy(PolicyModule):
         return latent, summary
 
     def forward(self, observations: Tensors) -> Tensor:
+        """See `PolicyModule`."""
         latent, summary = self.read(observations)
         return self.actor(latent[:, -1], summary).mode()
 
@@ -117,14 +127,17 @@ class STORMPolicy(PolicyModule):
         return {"uniform": uniform, "noise": draw_noise(generator, self.action_layout, count)}
 
     def sample_with(self, contexts: Tensors, uniform: Tensor, noise: Tensor) -> Tensor:
+        """`sample`, with the numbers of `draws`."""
         latent, summary = self.read(contexts, uniform)
         return self.actor.clip(self.actor(latent[:, -1], summary).sample(noise))
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
+        """See `PolicyModule`."""
         draws = self.draws(generator, len(observations["length"]))
         return self.sample_with(observations, **to_tensors(draws, self.device))
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
+        """See `PolicyModule`."""
         latent, summary = self.read(observations)
         logits = self.critic(latent[:, -1], summary)
         found = {
@@ -138,4 +151,5 @@ class STORMPolicy(PolicyModule):
         return found
 
     def describe(self) -> list[str]:
+        """See `PolicyModule`."""
         return self.world.codec.describe()

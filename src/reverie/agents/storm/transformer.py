@@ -21,6 +21,8 @@ def context_positions(lengths: Tensor, slots: int) -> Tensor:
 
 
 class Layer(nn.Module):
+    """Attention, then a feed-forward block, each followed by a norm."""
+
     def __init__(self, config: STORMConfig) -> None:
         super().__init__()
         width, self.heads = config.width, config.heads
@@ -34,6 +36,7 @@ class Layer(nn.Module):
         return self.projection(tokens).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
 
     def forward(self, tokens: Tensor, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        """The queries are the tokens' own. The keys and values may come from a cache."""
         dropout = self.dropout.p if self.training else 0.0
         attended = nn.functional.scaled_dot_product_attention(queries, keys, values, mask, dropout)
         tokens = self.attention_norm(tokens + self.dropout(self.merge(attended.transpose(1, 2).flatten(2))))
@@ -41,6 +44,8 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A stack of layers, with a learned vector for each position."""
+
     def __init__(self, config: STORMConfig) -> None:
         super().__init__()
         self.places = nn.Parameter(torch.randn(config.sequence_length, config.width))
@@ -49,9 +54,11 @@ class Transformer(nn.Module):
         self.layers = nn.ModuleList(self.stack)
 
     def place(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Adds each token's position."""
         return self.norm(tokens + nn.functional.embedding(positions, self.places))
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """[batch, length, width], in and out."""
         tokens, mask = self.place(tokens, positions), visible(positions)
         for layer in self.stack:
             tokens = layer(tokens, *layer.project(tokens).unbind(), mask)

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.protocol import PolicyModule
+from reverie.agents.policy import PolicyModule
 from reverie.core.actions import is_discrete, scaling
 from reverie.core.errors import InputError
 from reverie.core.observations import VECTOR

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from reverie.agents.protocol import PolicyModule
+from reverie.agents.policy import PolicyModule
 from reverie.core.actions import PLACEHOLDER_BOUND, is_discrete, scaling
 from reverie.core.errors import RunError, describe, import_extra
 from reverie.core.spaces import Leaf, leaves, map_leaves
 from reverie.runners.policy import Policy
-from reverie.runs.files import FORMAT_VERSION, require_suffix, write_atomically
+from reverie.runs.files import require_suffix, write_atomically
 from reverie.tools.export.graph import DeployedPolicy, input_dtype
 
 OPSET = 18
@@ -92,7 +92,7 @@ def _convert(deployed: DeployedPolicy) -> bytes:
     # The exporter notes where each node came from, with this machine's paths.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    program.model.metadata_props["reverie_format_version"] = str(FORMAT_VERSION)
+    program.model.metadata_props["reverie_format_version"] = "1"  # of the inputs and outputs
     return bytes(program.model_proto.SerializeToString())
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from reverie.agents.protocol import PolicyModule
+from reverie.agents.policy import PolicyModule
 from reverie.agents.storm.dreaming import predict
 from reverie.agents.storm.networks import STORMPolicy
 from reverie.core.console import Console

@@ -1,0 +1,107 @@
+"""Behaviour cloning: the phase before PPO's first step, in which the actor fits the demonstrated actions."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reverie.agents.parts.protocol import Phase
+from reverie.agents.ppo.networks import ActorCritic
+from reverie.agents.setup import Setup
+from reverie.backends.inputs import prefixed, scalars, under
+from reverie.core.errors import diverged
+from reverie.core.observations import VECTOR
+from reverie.core.state import keys
+from reverie.maths.schedules import schedule_factor
+from reverie.memory.demonstrations import DemonstratedSteps
+from reverie.nn.adam import Adam
+from reverie.nn.distributions import ActionDistribution
+from reverie.nn.encoders import Tensors
+
+MAX_LOGGED_DIMENSIONS = 32
+
+
+def cloning_loss(distribution: ActionDistribution, actions: Tensor) -> tuple[Tensor, Tensor]:
+    """Cross-entropy of each choice, plus squared error of each continuous value as it would be executed.
+
+    Also gives the greedy action's mean error in each dimension: absolute, or for a choice the share that are wrong.
+    """
+    choices, values = actions.split(distribution.split, dim=1)
+    greedy_choices, greedy_values = distribution.squash(distribution.mode()).split(distribution.split, dim=1)
+    cross_entropy = -distribution.log_probs.gather(-1, choices.long()[..., None]).sum()
+    loss = (cross_entropy + (greedy_values - values).square().sum()) / len(actions)
+    return loss, torch.cat([(greedy_choices != choices).float(), (greedy_values - values).abs()], 1).mean(0).detach()
+
+
+class Cloning(Phase):
+    """It borrows PPO's optimiser, and hands it back fresh."""
+
+    stored_keys = keys("generator", "epoch", "minimise")
+
+    def __init__(
+        self, policy: ActorCritic, optimiser: Adam, demos: DemonstratedSteps, epochs: int, setup: Setup
+    ) -> None:
+        self.policy = policy
+        self.config = policy.config
+        self.optimiser = optimiser
+        self.demos = demos
+        self.epochs = epochs
+        self.generator = setup.generator("cloning")
+        self.epoch = 0
+        self.minimise = setup.function(self._step, "Cloning")
+
+    @property
+    def is_over(self) -> bool:
+        """See `Phase`."""
+        return self.epoch >= self.epochs
+
+    def split(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows to train on, and those held out. Episodes are shuffled, and at most one is on both sides."""
+        rows = self.demos.rows
+        kept = max(round(len(rows) * (1 - self.config.bc_held_out)), 1)
+        return rows[:kept], rows[kept:]
+
+    def begin(self) -> None:
+        """Fits the policy's normaliser, unless it came with one."""
+        if VECTOR in self.demos.arrays and not self.policy.normalizer.moments.count:
+            vectors = torch.from_numpy(self.demos.arrays[VECTOR][self.split()[0]])
+            self.policy.normalizer.update(vectors.repeat(1, self.config.frame_stack))
+
+    def train_epoch(self) -> dict[str, float]:
+        """See `Phase`."""
+        config = self.config
+        training, held_out = self.split()
+        rate = config.bc_learning_rate * schedule_factor("step", self.epoch / self.epochs)
+        loss, errors = self._pass_over(self.generator.permutation(training), rate)
+        row = {"loss": loss}
+        if len(held_out):
+            row["held_out_loss"], errors = self._pass_over(held_out, None)
+        if not np.isfinite(loss):
+            raise diverged("the cloning loss")
+        self.epoch += 1
+        if self.epoch == self.epochs:
+            self.optimiser.reset()
+            self.policy.actor_head.set_log_std(config.bc_log_std)
+        return row | {f"error_{index}": error for index, error in enumerate(errors[:MAX_LOGGED_DIMENSIONS])}
+
+    def _step(self, inputs: Tensors) -> Tensors:
+        """With a `rate` among the inputs, it also learns."""
+        policy = self.policy
+        with torch.set_grad_enabled("rate" in inputs):
+            distribution = policy.distribution(policy.prepare(under("now", inputs), inputs.get("crop_noise")))
+            loss, errors = cloning_loss(distribution, inputs["actions"])
+        if "rate" in inputs:
+            self.optimiser.descend(loss, inputs["rate"])
+        return {"results": torch.cat([loss[None], errors])}
+
+    def _pass_over(self, rows: np.ndarray, rate: float | None) -> tuple[float, list[float]]:
+        policy, config = self.policy, self.config
+        totals = np.zeros(1 + policy.action_layout.size)
+        for start in range(0, len(rows), config.bc_batch_size):
+            observations, actions = self.demos.take(rows[start : start + config.bc_batch_size])
+            inputs = prefixed("now", observations) | {"actions": actions}
+            if rate and config.crop_size:
+                shape = (len(actions), len(policy.observation_layout.images), 2)
+                inputs["crop_noise"] = self.generator.random(shape, np.float32)
+            totals += len(actions) * self.minimise(inputs | (scalars(rate=rate) if rate else {}))["results"]
+        mean_loss, *mean_errors = (totals / len(rows)).tolist()
+        return mean_loss, mean_errors

@@ -1,0 +1,368 @@
+"""Proximal Policy Optimization: Schulman et al. (2017), arXiv:1707.06347."""
+
+import copy
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reverie.agents.actor import Actor, Decision
+from reverie.agents.parts.protocol import RolloutSteps
+from reverie.agents.policy import PolicyModule
+from reverie.agents.ppo.config import PPOConfig
+from reverie.agents.ppo.networks import ActorCritic
+from reverie.agents.ppo.targets import TargetMaker, Targets
+from reverie.agents.setup import Setup
+from reverie.agents.stock import Batch, StockAgent
+from reverie.backends.inputs import Outputs, prefixed, under
+from reverie.core.demonstration import Demonstration
+from reverie.core.errors import diverged
+from reverie.core.observations import VECTOR, Observations
+from reverie.core.seeds import derive_generator
+from reverie.core.state import keys
+from reverie.core.transition import Transition
+from reverie.maths.returns import linear_scan
+from reverie.maths.schedules import schedule_factor
+from reverie.memory.rollout import Rollout, merge_steps
+from reverie.nn.adam import Adam, Groups
+from reverie.nn.distributions import ActionDistribution, draw_noise
+from reverie.nn.encoders import Tensors, to_tensors
+
+# In nats beyond the entropy. The ratio of a still less likely action could overflow within one update.
+_LARGEST_SURPRISE = 10.0
+_NOISE_ROWS = 2048  # drawn at once, as a draw for each step would cost as much as acting does
+
+
+@dataclass(kw_only=True)
+class PPOBatch(Batch):
+    """One minibatch. Tensors are [batch] unless they say otherwise, and values are in the critic's own units."""
+
+    observation: Tensors  # prepared: normalised and cropped
+    action: Tensor  # [batch, action size], raw: before any tanh or clip
+    advantage: Tensor  # standardised, if the config says so
+    target: Tensor  # the critic's
+    old_log_prob: Tensor  # under the policy that acted
+    old_value: Tensor
+    clip_range: Tensor  # a scalar, on its schedule
+    # The policy as it is now, with gradients.
+    distribution: ActionDistribution
+    log_prob: Tensor
+    value: Tensor
+
+
+class PPOActor(Actor):
+    """Samples the policy, and notes each raw action, its log-probability and the critic's output."""
+
+    stored_keys = keys("noise", "noise_used")
+    policy: ActorCritic
+
+    def __init__(self, policy: ActorCritic, setup: Setup) -> None:
+        super().__init__(policy, setup)
+        self.noise = np.zeros((math.ceil(_NOISE_ROWS / setup.num_envs), setup.num_envs, setup.actions.size), np.float32)
+        self.noise_used = len(self.noise)
+
+    @torch.no_grad()
+    def step(self, inputs: Tensors) -> Tensors:
+        """See `Actor`."""
+        noise = inputs.pop("noise")
+        distribution, value = self.policy.evaluate(self.policy.prepare(inputs))
+        raw = distribution.sample(noise)
+        return {"action": distribution.squash(raw), "raw": raw, "log_prob": distribution.log_prob(raw), "value": value}
+
+    def decide(self, inputs: Observations) -> Decision:
+        """See `Actor`."""
+        if self.noise_used == len(self.noise):
+            self.noise[:] = draw_noise(self.generator, self.setup.actions, *self.noise.shape[:2])
+            self.noise_used = 0
+        found = self.choose({**inputs, "noise": self.noise[self.noise_used]})
+        self.noise_used += 1
+        if not math.isfinite(sum(found["log_prob"].tolist())):
+            raise diverged("the policy's output")
+        return Decision(inputs, found["action"], found)
+
+    @torch.no_grad()
+    def override(self, decision: Decision, actions: np.ndarray) -> None:
+        """Learned from as if the policy had drawn them. One that it all but rules out trains only the critic."""
+        policy = self.policy
+        distribution = policy.distribution(policy.prepare(to_tensors(decision.inputs, policy.device)))
+        raw = distribution.unsquash(torch.from_numpy(actions).to(policy.device))
+        log_prob = distribution.log_prob(raw).maximum(-distribution.entropy() - _LARGEST_SURPRISE)
+        decision.action = actions
+        decision.notes = decision.notes | {"raw": raw.cpu().numpy(), "log_prob": log_prob.cpu().numpy()}
+
+    def note_outcome(self, transition: Transition, decision: Decision) -> None:
+        """The critic values the state that a step reached, wherever the rollout's next row will not hold it."""
+        decision.next_inputs = self.carried.peek(transition.next_observation)
+
+
+class PPO(StockAgent):
+    """On-policy: fills a rollout, then makes several passes over it."""
+
+    stored_keys = keys("rollout", "target_maker", "minibatches", "value_of")
+    transient = ("rows", "old_policy")
+    config_class = PPOConfig
+    policy_class = ActorCritic
+    config: PPOConfig
+    policy: ActorCritic
+    metric_names: tuple[str, ...] = (
+        *("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm"),
+        *("entropy_loss", "value_error", "explained_variance", "learning_rate"),
+    )
+
+    def __init__(self, config: PPOConfig, setup: Setup) -> None:
+        layout = setup.observations
+        self.rollout = Rollout(layout, setup.actions.size, config.n_steps, setup.num_envs, config.frame_stack)
+        super().__init__(config, setup, "ppo")
+        self.actor = PPOActor(self.policy, setup)
+        self.optimiser = Adam(self._parameter_groups, eps=config.adam_eps, average=setup.ranks.average)
+        self.target_maker = TargetMaker(config, setup.num_envs, setup.ranks)
+        self.minibatches = 0
+        self.rows: Tensors = {}  # the rollout and its targets, on the device
+        self.old_policy: ActorCritic | None = None  # a copy, if random crops are scored again
+        self.value_of = setup.backend.function(self._critic_output, "The critic")
+        self.minimise = setup.function(self._step, "The update")
+        self.log_every = config.n_steps * setup.num_envs
+        if 0 < setup.total_steps < self.log_every:
+            setup.warn(
+                f"steps is {setup.total_steps:,}, but the first update comes after {self.log_every:,} "
+                "(n_steps x num_envs), so nothing will be learned."
+            )
+
+    def _parameter_groups(self) -> Groups:
+        groups = self.policy.parameter_groups()
+        return groups | {"shared": groups["shared"] | self.own_parameters()}
+
+    def warm_up(self) -> None:
+        """See `Agent`."""
+        super().warm_up()
+        linear_scan(np.zeros((0, 0)), np.zeros((0, 0)), np.zeros(0))
+
+    # Before the first step
+
+    def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
+        """They are for its parts."""
+        assert self.parts.demos
+        config = self.config
+        generator = derive_generator(self.setup.seed, "demos")  # the same on every rank
+        window = (config.demo_start, config.demo_end)
+        self.parts.demos.fill(demonstrations, every=config.demo_every, window=window, generator=generator)
+        self.parts.begin()
+
+    def start_from(self, policy: PolicyModule) -> None:
+        """The actor and its normaliser. The critic starts fresh, as the rewards may be other ones."""
+        for name in ("normalizer", "torso", "actor_head"):
+            self.policy.get_submodule(name).load_state_dict(policy.get_submodule(name).state_dict())
+
+    @property
+    def needs_pretraining(self) -> bool:
+        """See `Agent`."""
+        return self.parts.phase is not None and not self.parts.phase.is_over
+
+    def pretrain(self) -> dict[str, float]:
+        """See `Agent`."""
+        assert self.parts.phase
+        return self.parts.phase.train_epoch()
+
+    # Storing
+
+    def store(self, transition: Transition, decision: Decision) -> None:
+        """Fills the rollout's next row."""
+        rollout, notes = self.rollout, decision.notes
+        t = rollout.filled
+        rollout.filled += 1
+        for key, array in decision.inputs.items():
+            rollout.observations[key][t] = array
+        rollout.actions[t] = notes["raw"]
+        rollout.log_probs[t] = notes["log_prob"]
+        rollout.values[t] = notes["value"]
+        rewards = transition.reward.clip(-1, 1) if self.config.clip_rewards else transition.reward
+        rollout.rewards[t] = self.parts.rewards(transition, rewards)
+        if rollout.filled == self.config.n_steps or (transition.any_ended and transition.truncated.any()):
+            assert decision.next_inputs
+            rollout.final_values[t] = self.value_of(decision.next_inputs)["value"]
+        if transition.any_ended:
+            rollout.terminated[t] = transition.terminated
+            rollout.truncated[t] = transition.truncated
+
+    @torch.no_grad()
+    def _critic_output(self, inputs: Tensors) -> Tensors:
+        return {"value": self.policy.critic_output(self.policy.prepare(inputs))}
+
+    def abandon(self, env: int, observations: Observations) -> None:
+        """See `Agent`."""
+        rollout, t = self.rollout, self.rollout.filled - 1
+        if t < 0:
+            self.target_maker.discounted_return[env] = 0
+        elif not (rollout.terminated[t, env] or rollout.truncated[t, env]):
+            rollout.truncated[t, env] = True
+            rollout.final_values[t, env] = self.value_of(self.actor.carried.peek(observations))["value"][env]
+        self.actor.carried.restart(env)
+
+    # Learning
+
+    def loss(self, batch: PPOBatch) -> dict[str, Tensor]:
+        """The terms of eq. 9, which are summed and minimised. With ρ = π / π_old and ε = clip_range:
+
+        policy  = -E min(ρ A, clip(ρ, 1 ± ε) A)
+        value   = E (V - G)², or with `clip_range_vf` the larger of that and the same for a clipped V
+        entropy = -E H(π)
+        """
+        config = self.config
+        ratio = (batch.log_prob - batch.old_log_prob).exp()
+        clipped_ratio = ratio.clamp(1 - batch.clip_range, 1 + batch.clip_range)
+        surrogate = torch.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage)
+        squared_error = (batch.value - batch.target).square()
+        if reach := config.clip_range_vf:
+            clipped_value = batch.value.clamp(batch.old_value - reach, batch.old_value + reach)
+            squared_error = torch.maximum(squared_error, (clipped_value - batch.target).square())
+        value_loss = squared_error.mean()
+        with torch.set_grad_enabled(config.ent_coef > 0):
+            entropy = batch.distribution.entropy().mean()
+        batch.metrics |= {"value_loss": value_loss, "entropy": entropy}
+        return {
+            "policy": -surrogate.mean(),
+            "value": config.vf_coef * value_loss,
+            "entropy": -config.ent_coef * entropy,
+        }
+
+    def _batch(self, inputs: Tensors) -> PPOBatch:
+        config = self.config
+        rows = {name: tensor[inputs["rows"]] for name, tensor in self.rows.items()}
+        observation = self.policy.prepare(under("now", rows), inputs.get("crop_noise"))
+        old_log_prob, advantage = rows["log_probs"], rows["advantages"]
+        if self.old_policy is not None:
+            old_log_prob = self.old_policy.distribution(observation).log_prob(rows["actions"])
+        # A single row has no spread to divide by.
+        if config.normalize_advantage and config.advantage_scope == "minibatch" and len(advantage) > 1:
+            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        distribution, value = self.policy.evaluate(observation)
+        return PPOBatch(
+            observation=observation,
+            action=rows["actions"],
+            advantage=advantage,
+            target=rows["targets"],
+            old_log_prob=old_log_prob,
+            old_value=rows["values"],
+            clip_range=inputs["clip_range"],
+            distribution=distribution,
+            log_prob=distribution.log_prob(rows["actions"]),
+            value=value,
+        )
+
+    def _step(self, inputs: Tensors, with_actor: bool) -> Tensors:
+        """One minibatch's step."""
+        batch = self._batch(inputs)
+        terms = self.loss(batch)
+        rates = {"shared": inputs["actor_rate"], "actor": inputs["actor_rate"], "critic": inputs["critic_rate"]}
+        if isinstance(terms, dict) and "policy" in terms:
+            batch.metrics["policy_loss"] = terms["policy"]
+        if not with_actor:
+            terms = {name: term.detach() if name in ("policy", "entropy") else term for name, term in terms.items()}
+            del rates["actor"]
+        loss = self.total(terms, batch, ("policy", "value", "entropy"))
+        norm = self.optimiser.descend(loss, rates, self.config.max_grad_norm)
+        log_ratio = (batch.log_prob - batch.old_log_prob).detach()
+        change = log_ratio.exp() - 1
+        clip_fraction = (change.abs() > batch.clip_range).float().mean()
+        return batch.metrics | {
+            "approx_kl": (change - log_ratio).mean(),
+            "clip_fraction": clip_fraction,
+            "gradient_norm": norm,
+        }
+
+    def update(self) -> None:
+        """Once the rollout is full, makes `n_epochs` passes over it."""
+        config, ranks, rollout = self.config, self.setup.ranks, self.rollout
+        if rollout.filled < config.n_steps:
+            return
+        if self.parts.reward_models:
+            rewards = self.parts.rollout_rewards(self._rollout_steps(), rollout.rewards.flatten())
+            rollout.rewards[:] = rewards.reshape(rollout.rewards.shape)
+        targets = self.target_maker.make(rollout, self.policy.value_scale)
+        self._load(targets)
+        results: list[Outputs] = []
+        for _ in range(config.n_epochs):
+            results += (epoch := self._train_epoch())
+            if config.target_kl and np.mean(ranks.gather(_means(epoch)["approx_kl"])) > config.target_kl:
+                break
+        means = _means(results)
+        is_finite = all(weight.isfinite().all() for weight in self.policy.parameters())
+        if not (is_finite and math.isfinite(means["gradient_norm"] + means["approx_kl"] + means.get("value_loss", 0))):
+            raise diverged("the loss or its gradient")
+        self.metrics.add(means | ({"entropy_loss": -means["entropy"]} if "entropy" in means else {}))
+        self.metrics.add({"value_error": targets.value_error, "explained_variance": targets.explained_variance})
+        self.metrics.add({"learning_rate": self._schedules()["actor_rate"]})
+        # Only now, so that the whole update saw the inputs that the policy acted on.
+        # A pretrained actor keeps its statistics: new ones would change what it does.
+        if VECTOR in rollout.observations and not self.parts.phase:
+            self.policy.normalizer.update(torch.from_numpy(merge_steps(rollout.observations[VECTOR])), ranks.stack)
+        self.updates += 1
+        rollout.clear()
+
+    def _rollout_steps(self) -> RolloutSteps:
+        layout = self.setup.actions
+        executed = merge_steps(self.rollout.actions).copy()
+        values = executed[:, len(layout.choices) :]
+        bounded = np.tanh(values) if self.config.distribution == "tanh" else values.clip(-1, 1)
+        values[:] = np.where(layout.bounded, bounded, values)
+        observations = {key: merge_steps(array) for key, array in self.rollout.observations.items()}
+        return RolloutSteps(observations, executed, self._progress())
+
+    def _load(self, targets: Targets) -> None:
+        """Puts the rollout where `_batch` reads it: the same memory each time, as a back end needs."""
+        config, rollout, setup = self.config, self.rollout, self.setup
+        steps = prefixed("now", rollout.observations) | {"actions": rollout.actions, "log_probs": rollout.log_probs}
+        arrays = {name: merge_steps(array) for name, array in steps.items()}
+        arrays |= {"advantages": targets.advantages, "values": targets.values, "targets": targets.targets}
+        self.rows = self.rows or to_tensors(arrays, setup.device)
+        for name, array in arrays.items():
+            self.rows[name].copy_(torch.from_numpy(array))
+        if config.crop_size and config.rescore_crops and setup.observations.images:
+            if self.old_policy is None:
+                self.old_policy = copy.deepcopy(self.policy).requires_grad_(False)
+            self.old_policy.load_state_dict(self.policy.state_dict())
+
+    def _progress(self) -> float:
+        """Measured at the rollout's start, so that a linear schedule's last update still moves."""
+        return self.updates * self.rollout.values.size / max(self.setup.total_steps, 1)
+
+    def _schedules(self) -> dict[str, float]:
+        config, progress = self.config, self._progress()
+        rate_factor = schedule_factor(config.lr_schedule, progress)
+        return {
+            "clip_range": config.clip_range * schedule_factor(config.clip_schedule, progress),
+            "actor_rate": config.learning_rate * rate_factor * (config.bc_rate_factor if self.parts.phase else 1),
+            "critic_rate": (config.critic_learning_rate or config.learning_rate) * rate_factor,
+        }
+
+    def _train_epoch(self) -> list[Outputs]:
+        """Minibatches that are alike go to the back end together."""
+        config, count = self.config, self.rollout.values.size
+        order = self.generator.permutation(count)
+        images = len(self.setup.observations.images) if config.crop_size else 0
+        per_row = {"rows": order} | (
+            {"crop_noise": self.generator.random((count, images, 2), np.float32)} if images else {}
+        )
+        sizes = [min(config.batch_size, count - start) for start in range(0, count, config.batch_size)]
+        kinds = [
+            (size, number % config.actor_update_every == 0) for number, size in enumerate(sizes, self.minibatches + 1)
+        ]
+        self.minibatches += len(sizes)
+        results, start = [], 0
+        for (size, with_actor), alike in itertools.groupby(kinds):
+            repeats = len(list(alike))
+            span = slice(start, start := start + repeats * size)
+            inputs = {name: array[span].reshape(repeats, size, *array.shape[1:]) for name, array in per_row.items()}
+            inputs |= {name: np.full(repeats, value, np.float32) for name, value in self._schedules().items()}
+            results.append(self.minimise.repeat(inputs, with_actor))
+        return results
+
+
+def _means(results: list[Outputs]) -> dict[str, float]:
+    """Over all minibatches."""
+    names = dict.fromkeys(name for result in results for name in result)
+    return {name: np.concatenate([each[name] for each in results if name in each]).mean(dtype=float) for name in names}

@@ -1,0 +1,275 @@
+"""Rainbow: Hessel et al. (2018), arXiv:1710.02298. With every switch off it is DQN."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reverie.agents.actor import Actor, Decision
+from reverie.agents.off_policy import QLearningAgent
+from reverie.agents.rainbow.behaviour import BehaviourLog
+from reverie.agents.rainbow.config import RainbowConfig
+from reverie.agents.rainbow.exploration import make_exploration
+from reverie.agents.rainbow.networks import QPolicy, expected_values
+from reverie.agents.setup import Setup
+from reverie.agents.stock import Batch
+from reverie.backends.inputs import prefixed, under
+from reverie.core.demonstration import Demonstration
+from reverie.core.errors import InputError, diverged
+from reverie.core.observations import Observations
+from reverie.core.state import keys
+from reverie.core.transition import Transition
+from reverie.maths.categorical import beyond_support, project
+from reverie.maths.schedules import ramp
+from reverie.nn.adam import ALL, Adam, Groups
+from reverie.nn.encoders import Tensors
+from reverie.nn.noisy import draw_factors
+
+UPDATE_METRICS = (
+    *("loss", "loss_min", "loss_max", "q_value", "priority_mean", "priority_max", "weight_mean", "weight_min"),
+    *("edge_share", "gradient_norm"),
+)
+
+
+@dataclass(kw_only=True)
+class RainbowBatch(Batch):
+    """Rows from replay. Tensors are [batch] unless they say otherwise.
+
+    A network's outputs are [batch, options, atoms]: logits, or with a single atom the Q-values. `Rainbow.q_values`
+    turns either into [batch, options].
+    """
+
+    observation: Tensors  # prepared: normalised
+    action: Tensor  # the option's index
+    returns: Tensor  # the rewards of up to n steps, discounted, less the cost of a soft `next_policy`
+    discounts: Tensor  # γ to the number of those steps, or 0 after a termination
+    next_observation: Tensors  # after those steps
+    weights: Tensor  # importance weights
+    outputs: Tensor  # the online network's at `observation`, with gradients
+    target_outputs: Tensor  # the target network's at `next_observation`
+    next_policy: Tensor  # [batch, options]: the probabilities of the actions that the target follows
+    priorities: Tensor | None = None  # the loss sets these
+
+
+def next_policy(q_values: Tensor, prior: Tensor | None, beta: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The policy that targets follow, and what it costs. Without a `prior` and `beta` it is greedy, and free.
+
+    MIRL's is π ∝ prior exp(β Q), at the cost KL(π ‖ prior) / β. Its mean Q less that cost is the
+    soft value ln(Σ prior exp(β Q)) / β (Grau-Moya et al., 2019). Split so, it also serves double Q,
+    where another network values π, and distributions, which π mixes and the cost shifts.
+    """
+    if prior is None or beta is None:
+        return torch.zeros_like(q_values).scatter_(1, q_values.argmax(1, keepdim=True), 1), None
+    # In float64: at a small β, the cost is a tiny difference times a huge factor.
+    gaps = (q_values - q_values.amax(1, keepdim=True)).double()
+    weights = prior * (beta * gaps).exp()
+    total = weights.sum(1)
+    policy = weights / total[:, None]
+    return policy.float(), ((policy * gaps).sum(1) - total.log() / beta).float()
+
+
+class RainbowActor(Actor):
+    """Turns Q-values into options by its `exploration`, and notes what that choice costs."""
+
+    stored_keys = keys("exploration")
+    policy: QPolicy
+
+    def __init__(self, policy: QPolicy, setup: Setup) -> None:
+        super().__init__(policy, setup)
+        self.is_warming_up = True
+        self.option_rows = policy.option_rows.cpu().numpy()
+        self.noise_size = policy.network.noise_size
+        self.exploration = make_exploration(policy.config, len(self.option_rows), setup.num_envs)
+
+    @torch.no_grad()
+    def step(self, inputs: Tensors) -> Tensors:
+        """See `Actor`."""
+        noise = inputs.pop("noise", None)
+        return {"q_values": self.policy.q_values(inputs, noise)}
+
+    def decide(self, inputs: Observations) -> Decision:
+        """See `Actor`."""
+        if self.is_warming_up:
+            options = self.generator.integers(len(self.option_rows), size=self.setup.num_envs)
+        else:
+            noise = {"noise": draw_factors(self.generator, self.noise_size)} if self.noise_size else {}
+            q_values = self.choose(inputs | noise)["q_values"]
+            if not math.isfinite(sum(q_values.ravel().tolist())):
+                raise diverged("a Q-value")
+            options = self.exploration.choose(q_values, self.progress, self.generator)
+        notes = {"stored": options[:, None], "penalties": self.exploration.penalties}
+        return Decision(inputs, self.option_rows.take(options, axis=0), notes)
+
+    def override(self, decision: Decision, actions: np.ndarray) -> None:
+        """They cost nothing, as they were not the policy's choice."""
+        decision.action = actions
+        decision.notes = {"stored": self.policy.options_of(actions)[:, None], "penalties": np.zeros(len(actions))}
+
+
+class Rainbow(QLearningAgent):
+    """Off-policy Q-learning for discrete actions. `target` is the delayed copy of `policy.network`."""
+
+    stored_keys = keys("target", "behaviour")
+    config_class = RainbowConfig
+    policy_class = QPolicy
+    config: RainbowConfig
+    policy: QPolicy
+    actor: RainbowActor
+
+    def __init__(self, config: RainbowConfig, setup: Setup) -> None:
+        super().__init__(config, setup, "rainbow")
+        alpha = config.priority_alpha if config.prioritized else 0.0
+        self.replay = self.new_replay(1, config.buffer_size, setup.num_envs, alpha)
+        self.actor = RainbowActor(self.policy, setup)
+        self.target = copy.deepcopy(self.policy.network).requires_grad_(False)
+        self.optimiser = Adam(self._parameter_groups, eps=config.adam_eps, average=setup.ranks.average)
+        self.minimise = setup.function(self._step, "The update")
+        self.behaviour = BehaviourLog(self.policy.network.options, setup.num_envs)
+        self.metric_names = (*UPDATE_METRICS, *self._schedules(), *self.behaviour.names)
+
+    def _parameter_groups(self) -> Groups:
+        return {ALL: dict(self.policy.named_parameters()) | self.own_parameters()}
+
+    # Storing
+
+    def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
+        """They are replayed like the agent's own steps, until the memory overwrites them."""
+        stored = []
+        for episode in demonstrations:
+            options = self.policy.options_of(episode.actions)[:, None]
+            stored.append(dataclasses.replace(episode, actions=options, rewards=self._clipped(episode.rewards)))
+        self.preload(stored)
+
+    def _clipped(self, rewards: np.ndarray) -> np.ndarray:
+        return rewards.clip(-1, 1) if self.config.clip_rewards else rewards
+
+    def store(self, transition: Transition, decision: Decision) -> None:
+        """Adds a step to the replay memory."""
+        clipped = self._clipped(transition.reward)
+        shaped = self.parts.rewards(transition, clipped - decision.notes["penalties"])
+        self.add_step(transition, decision, shaped, clipped)
+        self.behaviour.add(transition, decision.notes["stored"], clipped, shaped)
+
+    def abandon(self, env: int, observations: Observations) -> None:
+        """See `Agent`."""
+        super().abandon(env, observations)
+        self.behaviour.forget(env)
+
+    # Learning
+
+    def q_values(self, outputs: Tensor) -> Tensor:
+        """[batch, options], from a network's outputs."""
+        return expected_values(outputs, self.policy.support)
+
+    def loss(self, batch: RainbowBatch) -> dict[str, Tensor]:
+        """The Huber loss to R + Γ Q', or for distributions the cross-entropy or KL to the projected R + Γ Z'."""
+        support = self.policy.support
+        taken = batch.outputs.gather(1, batch.action[:, None, None].expand(-1, 1, batch.outputs.shape[2]))[:, 0]
+        mean_target = batch.returns + batch.discounts * (batch.next_policy * self.q_values(batch.target_outputs)).sum(1)
+        if self.config.distributional:
+            ahead = (batch.next_policy[..., None] * batch.target_outputs.softmax(-1)).sum(1)
+            target = project(ahead, batch.returns, batch.discounts, support)
+            losses = -(target * taken.log_softmax(-1)).sum(1)
+            if self.config.priority_loss == "kl":
+                losses = losses + torch.xlogy(target, target).sum(1)
+            batch.priorities = losses
+            batch.metrics["edge_share"] = beyond_support(mean_target, support).float().mean()
+        else:
+            losses = torch.nn.functional.huber_loss(taken[:, 0], mean_target, reduction="none")
+            batch.priorities = (taken[:, 0] - mean_target).abs()
+            batch.metrics["edge_share"] = support.new_zeros(())
+        batch.metrics |= {"loss_min": losses.min(), "loss_max": losses.max(), "q_value": self.q_values(taken).mean()}
+        return {"td": (batch.weights * losses).mean()}
+
+    def _batch(self, inputs: Tensors) -> RainbowBatch:
+        policy, network = self.policy, self.policy.network
+        # Each of the three passes has noise of its own.
+        noise = inputs["noise"].unbind() if "noise" in inputs else (None, None, None)
+        observation, next_observation = (policy.prepare(under(end, inputs)) for end in ("now", "next"))
+        with torch.no_grad():
+            target_outputs = self.target(next_observation, noise[2])
+            choosing = network(next_observation, noise[1]) if self.config.double else target_outputs
+            followed, cost = next_policy(self.q_values(choosing), inputs.get("prior"), inputs.get("beta"))
+        network.encoder.train()  # spectral norms are re-estimated only in the pass that is trained
+        outputs = network(observation, noise[0])
+        network.encoder.eval()
+        return RainbowBatch(
+            observation=observation,
+            action=inputs["actions"][:, 0].long(),
+            returns=inputs["returns"] if cost is None else inputs["returns"] - inputs["discounts"] * cost,
+            discounts=inputs["discounts"],
+            next_observation=next_observation,
+            weights=inputs["weights"],
+            outputs=outputs,
+            target_outputs=target_outputs,
+            next_policy=followed,
+        )
+
+    def _step(self, inputs: Tensors) -> Tensors:
+        batch = self._batch(inputs)
+        loss = self.total(self.loss(batch), batch, ("td",))
+        if batch.priorities is None and self.config.prioritized:
+            raise InputError(
+                "Prioritized replay needs the loss to set batch.priorities. Do so, or turn prioritized off."
+            )
+        norm = self.optimiser.descend(loss, inputs["rate"], self.config.max_grad_norm)
+        results = {
+            "loss": loss,
+            "gradient_norm": norm,
+            "weight_mean": batch.weights.mean(),
+            "weight_min": batch.weights.min(),
+        }
+        if (priorities := batch.priorities) is not None:
+            results |= {"priorities": priorities, "priority_mean": priorities.mean(), "priority_max": priorities.max()}
+        return batch.metrics | results
+
+    def learn(self) -> None:
+        """See `ReplayAgent`."""
+        config, actor = self.config, self.actor
+        rows = self.replay.sample(self.generator.random(config.batch_size), self._priority_beta())
+        inputs = prefixed("now", rows.observations) | prefixed("next", rows.next_observations)
+        inputs |= {
+            "actions": rows.actions,
+            "returns": rows.returns,
+            "discounts": rows.discounts,
+            "weights": rows.weights,
+        }
+        inputs["rate"] = np.float32(config.learning_rate * self.rate_factor)
+        if actor.noise_size:
+            inputs["noise"] = draw_factors(self.generator, 3, actor.noise_size)
+        if beta := actor.exploration.target_beta(self.progress):
+            inputs |= {"prior": actor.exploration.prior, "beta": np.float64(beta)}
+        results = dict(self.minimise(inputs))
+        priorities = results.pop("priorities", None)
+        self.log(results, "loss", "gradient_norm")
+        if config.prioritized and priorities is not None:
+            self.replay.reprioritise(rows.rows, priorities.astype(np.float64))
+
+    def update(self) -> None:
+        """Learns, and every `target_update_interval` steps copies the online network to the target."""
+        super().update()
+        if self.learning_since is not None and self.steps % self.config.target_update_interval < self.setup.num_envs:
+            self.target.load_state_dict(self.policy.network.state_dict())
+
+    def _priority_beta(self) -> float:
+        return ramp(self.config.priority_beta, 1.0, self.progress, 1.0) if self.config.prioritized else 0.0
+
+    def _schedules(self) -> dict[str, float]:
+        schedules = {"learning_rate": self.config.learning_rate * self.rate_factor}
+        schedules |= self.actor.exploration.schedule(self.progress)
+        if self.config.prioritized:
+            schedules["priority_beta"] = self._priority_beta()
+        if self.config.distributional:
+            schedules["v_min"], schedules["v_max"] = self.support_ends()
+        return schedules
+
+    def take_metrics(self) -> dict[str, float]:
+        """See `Agent`."""
+        return (
+            super().take_metrics() | ({} if self.learning_since is None else self._schedules()) | self.behaviour.take()
+        )

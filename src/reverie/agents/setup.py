@@ -1,0 +1,75 @@
+"""The facts of a run that an agent is built for."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reverie.backends.backend import Backend
+from reverie.backends.compile import Compiled
+from reverie.backends.function import Function
+from reverie.backends.ranks import ALONE, Ranks
+from reverie.core.actions import ActionLayout
+from reverie.core.observations import ObservationLayout
+from reverie.core.seeds import derive_generator, derive_seed
+from reverie.nn.encoders import convolve_in_bfloat16
+from reverie.nn.precision import has_bfloat16
+
+Plain = TypeVar("Plain", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The spaces, sizes and machinery of a run."""
+
+    observations: ObservationLayout
+    actions: ActionLayout
+    num_envs: int
+    total_steps: int
+    seed: int
+    device: torch.device
+    allow_compiled: bool = True
+    precision: str = "float32"
+    torch_compile: bool = False
+    has_demos: bool = False  # `learn_from` is called at the run's start, but not when it resumes
+    warn: Callable[[str], None] = print
+    ranks: Ranks = ALONE  # `num_envs` and `total_steps` are this rank's own
+
+    @property
+    def team(self) -> Ranks:
+        """Another name for `ranks`."""
+        return self.ranks
+
+    @functools.cached_property
+    def backend(self) -> Backend:
+        """The one that runs this run's functions."""
+        seed = derive_seed(self.seed, "torch", self.ranks.rank)
+        # The tape computes in float32.
+        is_mixed = self.device.type == "cpu" and self.precision == "bfloat16" and bool(self.observations.images)
+        return Backend(self.device, compiled=self.allow_compiled and not is_mixed, seed=seed, warn=self.warn)
+
+    def function(self, function: Callable[..., dict[str, Tensor]], label: str, *, eager: bool = False) -> Function:
+        """An update, on the run's back end. A CUDA graph cannot hold the ranks' talk, so they do without one."""
+        is_talking = self.device.type == "cuda" and self.ranks.size > 1
+        return self.backend.function(function, label, eager=eager or is_talking)
+
+    def compiled(self, function: Plain) -> Plain:
+        """With `torch_compile`, that is used wherever the tape does not run the function."""
+        return cast(Plain, Compiled(function, self.warn)) if self.torch_compile and self.allow_compiled else function
+
+    def uses_bfloat16(self, *, pays: bool) -> bool:
+        """As `precision` says, or for auto, where the hardware has it and it `pays`."""
+        return pays and has_bfloat16(self.device) if self.precision == "auto" else self.precision == "bfloat16"
+
+    def mix_precision(self, *modules: nn.Module) -> None:
+        """Switches their convolutions to bfloat16, if the run uses that."""
+        if self.uses_bfloat16(pays=self.device.type == "cuda"):
+            convolve_in_bfloat16(*modules)
+
+    def generator(self, name: str) -> np.random.Generator:
+        """A stream of this rank's own."""
+        return derive_generator(self.seed, f"{name}/{self.ranks.rank}" if self.ranks.rank else name)

@@ -1,0 +1,1 @@
+"""The CPU back end: a traced function becomes a table of instructions, which precompiled kernels play."""

@@ -1,1 +1,0 @@
-"""Compiled twins of hot functions. Each names the reference that defines its result."""

@@ -1,0 +1,132 @@
+"""Brings a checkpoint of an earlier format up to today's. `tests/fixtures` holds a run of each format."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from reverie.agents.protocol import Agent
+from reverie.core.state import State, StateMismatch
+from reverie.runs.files import FORMAT_VERSION
+
+# Format 1 kept the sums of diagnostics as one array, in these orders.
+_METRICS_1 = {
+    "ppo": "policy_loss value_loss entropy approx_kl clip_fraction gradient_norm entropy_loss value_error "
+    "explained_variance learning_rate",
+    "rainbow": "loss loss_min loss_max q_value priority_mean priority_max weight_mean weight_min edge_share "
+    "gradient_norm",
+    "cqn": "loss td_loss dominance_loss margin_loss edge_share demo_share gradient_norm "
+    + " ".join(f"q_level_{level}" for level in range(8)),
+    "storm": "world_loss reconstruction_loss reward_loss termination_loss dynamics_loss representation_loss kl "
+    "world_gradient_norm agent_loss policy_loss value_loss slow_value_loss entropy imagined_return return_scale "
+    "normalising_ratio agent_gradient_norm",
+    "rnd": "rnd_error rnd_bonus",
+    "gail": "gail_policy_loss gail_expert_loss gail_entropy gail_penalty gail_policy_score gail_expert_score "
+    "gail_reward",
+    "returns": "clipped_return shaped_return",
+}
+
+
+def migrated(state: State, version: int, agent_name: str, agent: Agent) -> State:
+    """A whole checkpoint, in today's format. `agent` is new, and built from the run's config."""
+    for start in range(version, FORMAT_VERSION):
+        try:
+            state = _MIGRATIONS[start](state, agent_name, agent)
+        except (KeyError, TypeError, AttributeError, IndexError) as error:
+            raise StateMismatch(f"it is of format {start}, and differs in {error}") from error
+    return state
+
+
+def _from_1(state: State, agent_name: str, agent: Any) -> State:
+    """Format 2 has moments by parameter name, an actor apart from the learner, and the extras among `parts`.
+
+    A user's own agent is still saved by its attributes' names, and needs no change.
+    """
+    if "tally" in state:
+        state = state | {"tally": {"pretraining_epochs": 0} | state["tally"]}
+    if agent_name not in _AGENTS_1:
+        return state
+    old, new = state["agent"], agent.get_state()
+    new |= {key: old[key] for key in new.keys() & old.keys()}
+    new["metrics"] = _metrics(old["metrics"], agent_name)
+    actor = new["actor"]
+    actor["carried"] = old["memory"] if "memory" in old else _carried(old["frames"], actor["carried"]["tensors"])
+    if "learning_since" in old:
+        actor |= {"steps": old["steps"], "is_warming_up": old["learning_since"] is None}
+    _AGENTS_1[agent_name](old, new, agent)
+    for name in filter(old.get, ("rnd", "gail")):
+        part = new["parts"]["reward_models"][name] | old[name]
+        part["metrics"] = _metrics(old[name]["metrics"], name)
+        part["optimiser"] = _moments(old[name]["optimiser"], [_named(agent.parts.reward_models[name].optimiser)])
+        new["parts"]["reward_models"][name] = part
+    return state | {"agent": new}
+
+
+def _ppo_from_1(old: State, new: State, agent: Any) -> None:
+    new["rollout"] = {key: value for key, value in old["rollout"].items() if key != "noise"}
+    new["optimiser"] = _moments(old["optimiser"], list(agent.optimiser.groups().values()))
+    new["parts"]["demos"] = old.get("demos")
+    if old.get("cloning"):
+        new["parts"]["phase"] |= old["cloning"]
+
+
+def _rainbow_from_1(old: State, new: State, agent: Any) -> None:
+    new["optimiser"] = _moments(old["optimiser"], [_named(agent.optimiser)])
+    new["actor"]["exploration"] = old["exploration"]
+    new["behaviour"] = old["behaviour"] | {"returns": _metrics(old["behaviour"]["returns"], "returns")}
+
+
+def _cqn_from_1(old: State, new: State, agent: Any) -> None:
+    matrices, vectors = agent.optimiser.groups().values()
+    trained = {name: each for name, each in _within(matrices, "encoder.").items() if each.requires_grad}
+    groups = [trained, _within(matrices, "critic."), _within(vectors, "critic."), _within(vectors, "encoder.")]
+    new["optimiser"] = agent.optimiser.get_state() | _moments(old["optimiser"], groups)
+
+
+def _storm_from_1(old: State, new: State, agent: Any) -> None:
+    named = _named(agent.optimiser)
+    new["optimiser"] = _moments(old["optimiser"], [_within(named, "critic.") | _within(named, "actor.")])
+    new["world_optimiser"] = _moments(old["world_optimiser"], [_named(agent.world_optimiser)])
+
+
+def _named(optimiser: Any) -> dict[str, Any]:
+    return functools.reduce(dict.__or__, optimiser.groups().values())
+
+
+def _within(parameters: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {name: each for name, each in parameters.items() if name.startswith(prefix)}
+
+
+def _moments(old: State, groups: Sequence[dict[str, Any]]) -> State:
+    """Format 1 laid all parameters end to end, group by group, each with its own strides."""
+    if sum(each.numel() for group in groups for each in group.values()) != len(old["first_moments"]):
+        raise StateMismatch("the optimiser was saved for a network of another size")
+    state, start = {}, 0
+    for group, step in zip(groups, old["steps"], strict=True):
+        for name, parameter in group.items():
+            strides = [4 * stride for stride in parameter.stride()]
+            first, second = (
+                np.lib.stride_tricks.as_strided(old[key][start:], tuple(parameter.shape), strides).copy()
+                for key in ("first_moments", "second_moments")
+            )
+            state[name] = {"first": first, "second": second, "step": np.asarray(step)}
+            start += parameter.numel()
+    return state
+
+
+def _metrics(old: State, owner: str) -> State:
+    sums = zip(_METRICS_1[owner].split(), old["sums"].tolist(), strict=False)
+    return {"totals": [[name, total, old["count"]] for name, total in sums if old["count"]], "latest": []}
+
+
+def _carried(old: State, blank: dict[str, np.ndarray]) -> State:
+    """Format 1 kept the latest whole stack, of which the next one needs all but the oldest frame."""
+    if not blank:
+        return {"tensors": {}}
+    frames = {key: stack[:, -blank[key].shape[1] :] for key, stack in old["frames"].items()}
+    return {"tensors": frames | {"length": (~old["starting"]).astype(np.int64)}}
+
+
+_AGENTS_1 = {"ppo": _ppo_from_1, "rainbow": _rainbow_from_1, "cqn": _cqn_from_1, "storm": _storm_from_1}
+_MIGRATIONS: dict[int, Callable[[State, str, Any], State]] = {1: _from_1}  # each gives the next format
