@@ -42,4 +42,4 @@ def ready_update(
         agent.rollout.filled, agent.updates = agent.config.n_steps, 0
         agent.update()
 
-    return agent, update_on_the_same_rollout if name == "ppo" else agent._learn, time.time() - started
+    return agent, update_on_the_same_rollout if name == "ppo" else agent.learn, time.time() - started

@@ -5,6 +5,7 @@ restoring writes in place, so what others hold of an object stays valid.
 """
 
 import collections
+import importlib
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -217,8 +218,7 @@ def _rebuild(current: Any, saved: Any, name: str) -> Any:
 
 
 def _new_tensor(saved: State) -> Any:
-    import torch
-
+    torch = importlib.import_module("torch")  # only a process with an agent gets here
     return torch.tensor(saved["$tensor"], device=saved["device"] if torch.cuda.is_available() else "cpu")
 
 
