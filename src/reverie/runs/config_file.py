@@ -1,15 +1,17 @@
 """Reads TOML settings however they were saved: UTF-8 or UTF-16, any line ends, any spelling of keys."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import chardet
+
 from reverie.core.errors import InputError
 
 MAX_BYTES = 1_000_000
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _NO_BREAK_PADDING = re.compile("^\xa0+|\xa0(?==)|(?<==)\xa0|\xa0$", re.MULTILINE)
 
 
@@ -34,18 +36,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """Decodes UTF-8, UTF-16, UTF-32 or Windows-1252 text, and turns every line end into a newline."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32", errors)
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors)
-    elif 0 in data[:2]:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors)
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors)
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
+    return data.decode(encoding or "utf-8", errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def with_plain_keys(values: Mapping[str, Any], where: str = "") -> dict[str, Any]:

@@ -1,14 +1,13 @@
 """Reads a run's CSV table: while it is being written, or after a spreadsheet has saved it."""
 
 import csv
-import io
 import re
 from pathlib import Path
 
 import numpy as np
 
 from reverie.core.errors import InputError, describe
-from reverie.runs.config_file import decode_text
+from reverie.runs.table_file import TableText
 
 Table = dict[str, np.ndarray]
 _EMPTY_CELL = re.compile(r",(?=,|$)", re.MULTILINE)
@@ -20,16 +19,16 @@ def read_table(path: Path) -> Table:
     A last line that lacks both its end and some cells is still being written, and is left out.
     """
     try:
-        names, separator, body = _split_header(re.sub(r"\Asep=.\n", "", decode_text(path.read_bytes())))
-        lines = [line for line in body.split("\n") if line.strip() and not line.startswith(separator)]
-        if lines and not body.endswith("\n") and lines[-1].count(separator) < len(names) - 1:
-            lines.pop()
-        if not lines:
+        text = TableText.read(path)
+        names = [name.lower() for name in text.names]
+        if not text.body.strip():
             return {}
         try:
-            columns = _as_written(lines, names)
+            columns = _as_written(text.body, names)
         except ValueError:
-            columns = _as_saved(lines, names, separator)
+            columns = _as_saved(text, names)
+        if not columns:
+            return {}
         table = {name: np.where(np.isfinite(column), column, np.nan) for name, column in columns.items()}
         if not (np.diff(table.get("step", [np.nan]), prepend=0) >= 0).all():
             raise ValueError("its steps are not numbers in order")
@@ -38,26 +37,21 @@ def read_table(path: Path) -> Table:
         raise InputError(f"{path} cannot be read ({describe(error)[:200]})") from error
 
 
-def _split_header(text: str) -> tuple[list[str], str, str]:
-    """The columns' names, the separator that yields a step column, and the text after the header."""
-    for separator in ",;\t":
-        file = io.StringIO(text)
-        cells = next(csv.reader(file, delimiter=separator, skipinitialspace=separator != "\t"), [])
-        names = [name.strip().lower() for name in cells]
-        if "step" in names:
-            return names, separator, file.read()
-    raise ValueError("its first line does not name a step column")
+def _as_written(body: str, names: list[str]) -> Table:
+    """The quick way, for a whole step and then numbers, between commas."""
+    lines = _EMPTY_CELL.sub(",nan", body.strip("\n")).split("\n")
+    if names[0] != "step" or not all(line.partition(",")[0].isdigit() for line in lines):
+        raise ValueError
+    return dict(zip(names, np.loadtxt(lines, delimiter=",", ndmin=2, comments=None).T, strict=True))
 
 
-def _as_written(lines: list[str], names: list[str]) -> Table:
-    """The quick way, for numbers between commas."""
-    filled = _EMPTY_CELL.sub(",nan", "\n".join(lines)).split("\n")
-    return dict(zip(names, np.loadtxt(filled, delimiter=",", ndmin=2, comments=None).T, strict=True))
-
-
-def _as_saved(lines: list[str], names: list[str], separator: str) -> Table:
-    """Leaves out columns of notes, which have text and no number. Between semicolons or tabs, a comma is a point."""
-    rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t"))
+def _as_saved(text: TableText, names: list[str]) -> Table:
+    """Leaves out columns of notes, which have text and no number."""
+    rows = text.rows()
+    if rows and not text.body.endswith("\n") and len(rows[-1]) < len(names):
+        rows.pop()
+    if not rows:
+        return {}
     table = {}
     if any(len(row) != len(names) for row in rows):
         raise ValueError(f"a row does not have the first line's {len(names)} cells")
@@ -66,7 +60,7 @@ def _as_saved(lines: list[str], names: list[str], separator: str) -> Table:
         texts = []
         for index, cell in enumerate(cells):
             try:
-                numbers[index] = float((cell if separator == "," else cell.replace(",", ".")).strip() or "nan")
+                numbers[index] = float(cell or "nan")
             except ValueError:
                 texts.append(cell)
         if not texts:

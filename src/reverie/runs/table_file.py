@@ -1,0 +1,63 @@
+"""Splits a run's CSV table into cells: as it was written, or after a spreadsheet has saved it."""
+
+import csv
+import io
+import itertools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from reverie.runs.config_file import decode_text
+
+# The header is the first line with a cell that says "step". Any lines above it are a title.
+_STEP_CELL = re.compile(r'(?:^|[,;\t]) *"?step"? *(?:[,;\t]|$)', re.IGNORECASE | re.MULTILINE)
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
+
+
+@dataclass(frozen=True)
+class TableText:
+    """A table's column names, and the text below them."""
+
+    names: list[str]
+    separator: str
+    body: str
+
+    @classmethod
+    def read(cls, path: Path) -> "TableText":
+        """Finds the header and the separator. Raises `ValueError` or `csv.Error` if the file is no such table."""
+        text = decode_text(path.read_bytes(), "replace")
+        step_cell = _STEP_CELL.search(text)
+        if step_cell is None:
+            raise ValueError("no line names a step column")
+        # Only this cell is sniffed: other names may hold separators, and numbers decimal commas.
+        separator = csv.Sniffer().sniff(step_cell[0], ",;\t").delimiter
+        file = io.StringIO(text[text.rfind("\n", 0, step_cell.start()) + 1 :])
+        names = next(csv.reader(file, delimiter=separator, skipinitialspace=separator != "\t"))
+        return cls([name.strip() for name in names], separator, file.read())
+
+    @property
+    def step_column(self) -> int:
+        """The index of the step column."""
+        return [name.lower() for name in self.names].index("step")
+
+    def rows(self, most: int | None = None) -> list[list[str]]:
+        """The cells of each row that has a step, with a point in place of a number's decimal comma."""
+        reader = csv.reader(io.StringIO(self.body), delimiter=self.separator, skipinitialspace=self.separator != "\t")
+        place = self.step_column
+        with_steps = (row for row in reader if "".join(row[place : place + 1]).strip())
+        rows = [[cell.strip() for cell in row] for row in itertools.islice(with_steps, most)]
+        _require_plain_steps([row[place] for row in rows])
+        if self.separator == ",":
+            return rows
+        return [[_with_point(cell) for cell in row] for row in rows]
+
+
+def _require_plain_steps(cells: list[str]) -> None:
+    """Refuses steps such as 1.024: with digits grouped, no number in the table could be told from a fraction."""
+    grouped = [cell for cell in cells if _GROUPED.fullmatch(cell)]
+    if grouped and not any(re.match(r"\d{4}", cell) for cell in cells):
+        raise ValueError(f"its step {grouped[0]!r} has a thousands separator; save it with plain numbers")
+
+
+def _with_point(cell: str) -> str:
+    return cell.replace(",", ".") if re.fullmatch(r"[+-]?\d*,\d+([eE][+-]?\d+)?", cell) else cell
