@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import csv
 import subprocess
@@ -5,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from toy_envs import Sampled
@@ -194,3 +196,19 @@ def wait_for_rows(child, run, rows):
         assert child.poll() is None, child.communicate()
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def have_ended(pids):
+    """A process whose parent has gone may linger as a zombie where nothing collects those."""
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True

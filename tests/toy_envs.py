@@ -1,6 +1,12 @@
 """Tiny environments with known answers, real environments' habits, and faults. Every agent's tests use them."""
 
+import ctypes
+import multiprocessing
 import os
+import random
+import subprocess
+import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -302,6 +308,82 @@ class Faulty(Toy):
             "flag": (2, None),
         }[self.fault]
         return tuple(result)
+
+
+class Hangs(Toy):
+    """Hangs once it has been called `after` times, while a file named `hang` exists. Notes that, and its closing."""
+
+    def __init__(self, call="step", after=30, how="sleep", **options):
+        super().__init__(**options)
+        self.call, self.left, self.how = call, iter(range(after, -(10**9), -1)), how
+
+    def maybe_hang(self, call):
+        if call != self.call or next(self.left) > 0 or not Path("hang").exists():
+            return
+        Path("hanging").touch()
+        if self.how == "sleep":
+            time.sleep(300)
+        # Locking a mutex twice never returns, whatever signal comes. PyDLL keeps the interpreter's lock as well.
+        library, mutex = {"native": ctypes.CDLL, "locked": ctypes.PyDLL}[self.how](None), (ctypes.c_long * 16)()
+        library.pthread_mutex_lock(mutex)
+        library.pthread_mutex_lock(mutex)
+
+    def reset(self, *, seed=None, options=None):
+        self.maybe_hang("reset")
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.maybe_hang("step")
+        return super().step(action)
+
+    def close(self):
+        Path("closed").touch()
+
+
+class Launcher(Toy):
+    """Owns two child processes, whose ids it adds to a file named `children`. Each step reads stdin, or crashes."""
+
+    def __init__(self, crash=False):
+        self.crash = crash
+        self.program = subprocess.Popen(["sleep", "60"])
+        self.fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        self.fork.start()
+        with Path("children").open("a") as file:
+            print(self.program.pid, self.fork.pid, file=file)
+
+    def outcome(self, action):
+        if self.crash:
+            ctypes.string_at(0)
+        return float(len(os.read(0, 1))), False, False
+
+    def close(self):
+        self.program.terminate()
+        self.fork.terminate()
+        self.program.wait()
+        self.fork.join()
+        Path("closed").touch()
+
+
+class Careless(Toy):
+    """Draws from the global generators in its constructor, its resets and its steps."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.bias = np.random.uniform(-0.1, 0.1)
+
+    def observe(self):
+        return np.float32([np.random.normal(0, 0.1) + self.bias, random.random()])
+
+
+class Aliased(Toy):
+    """Always looks the same, and pays for changing the action, which a greedy policy never does."""
+
+    def observe(self):
+        return np.zeros(2, np.float32)
+
+    def outcome(self, action):
+        has_changed, self.last = self.t > 1 and action != self.last, action
+        return float(has_changed), False, self.t >= 20
 
 
 def variable_length():

@@ -1,7 +1,10 @@
 """The functions that `import reverie` offers."""
 
 import contextlib
+import dataclasses
+import math
 import os
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,10 +14,13 @@ from reverie.agents.registry import AgentLike, find_stored_agent
 from reverie.core.config import Field, Rule, coerce, fields_of
 from reverie.core.console import Console
 from reverie.core.errors import InputError
-from reverie.core.user_code import find_function
+from reverie.core.seeds import derive_seed
+from reverie.core.signals import closing_on_signals
+from reverie.core.user_code import find_function, is_same_code
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvLike, EnvSource, find_env
-from reverie.runners.evaluation import Evaluation, play_episodes
+from reverie.runners.cautions import about_greedy_returns, about_statistics
+from reverie.runners.evaluation import Evaluation, can_sample, play_episodes
 from reverie.runners.hooks import Callback, Callbacks
 from reverie.runners.launch import Run, resume_run, start_run
 from reverie.runners.policy import Policy
@@ -26,6 +32,7 @@ from reverie.runs.folder import RunFolder
 from reverie.runs.plan import load_policy_of_run
 from reverie.runs.policy_file import load_policy
 from reverie.tools.export.onnx_file import export_policy
+from reverie.tools.reports.table_file import read_table
 from reverie.tools.sweeps.driver import SweepResult, run_sweep
 from reverie.tools.sweeps.file import Sweep
 from reverie.tools.video.episodes import MAX_DREAM_STEPS, write_dream_video, write_episodes_video
@@ -49,6 +56,7 @@ __all__ = [
 PathLike = str | os.PathLike[str]
 
 
+@closing_on_signals()
 def train(
     agent: AgentLike | None = None,
     env: EnvLike | None = None,
@@ -79,6 +87,7 @@ def train(
     )
 
 
+@closing_on_signals()
 def resume(
     run: PathLike,
     *,
@@ -120,6 +129,7 @@ def make_env(run: PathLike, **env_args: Any) -> Any:
     return _source(RunFolder(run), None, env_args).make()
 
 
+@closing_on_signals()
 def evaluate(
     run: PathLike,
     *,
@@ -130,9 +140,11 @@ def evaluate(
     env: EnvLike | None = None,
     env_args: dict[str, Any] | None = None,
     video: PathLike | None = None,
+    sample: bool | None = None,
 ) -> Evaluation:
-    """Plays greedy episodes, and writes a video of them if `video` names an .mp4 or .gif file.
+    """Plays episodes, and writes a video of them if `video` names an .mp4 or .gif file.
 
+    Actions are greedy unless `sample` is true; by default that is as in the run's own evaluations.
     The result has `mean_return`, `returns`, `lengths` and `success_rate`.
     """
     episodes, seed, cap = _episode_options(episodes, seed, max_episode_steps)
@@ -140,14 +152,34 @@ def evaluate(
     settings = folder.read_outline().run
     policy = _load_module(run, best)
     source = _source(folder, env, env_args or {})
-    options: dict[str, Any] = {"episodes": episodes, "seed": seed, "max_steps": cap or settings.eval_max_steps}
+    sample = settings.sample if sample is None else coerce(fields_of(RunConfig)["sample"], sample)
+    if best or settings.stop_at_return is not None:
+        seed = derive_seed(seed, "held out")  # the run's own episodes picked this policy, and would flatter it
+    options: dict[str, Any] = {
+        "episodes": episodes,
+        "seed": seed,
+        "max_steps": cap or settings.eval_max_steps,
+        "sample": sample,
+    }
+    console = Console()
     with fixed_arithmetic(min(settings.threads or 1, pick_threads(policy.observation_layout))):
         if video is not None:
-            return write_episodes_video(policy, source, Path(video).expanduser(), Console(), **options)
-        with EnvPool(source, min(episodes, settings.num_envs), workers=settings.workers) as pool:
-            return play_episodes(policy, pool, **options)
+            result = write_episodes_video(policy, source, Path(video).expanduser(), console, **options)
+        else:
+            count = min(episodes, settings.num_envs)
+            with EnvPool(
+                source, count, workers=settings.workers, seed=seed, step_timeout=settings.step_timeout
+            ) as pool:
+                for warning in about_statistics(pool.info):
+                    console.warn(warning)
+                result = play_episodes(policy, pool, **options)
+    hint = about_greedy_returns(result.mean_return, _training_return(folder))
+    if hint and not (env or env_args or cap or sample) and can_sample(policy):
+        console.warn(hint)
+    return result
 
 
+@closing_on_signals()
 def dream(
     run: PathLike,
     *,
@@ -196,6 +228,7 @@ def sweep(
     return run_sweep(described, engine.lower(), slots, Console(quiet=quiet))
 
 
+@closing_on_signals()
 def record(
     source: PathLike | Callable[[Any], Any],
     *,
@@ -254,20 +287,38 @@ def _episode_options(episodes: Any, seed: Any, max_episode_steps: Any) -> tuple[
     )
 
 
+def _training_return(folder: RunFolder) -> float | None:
+    """The latest return in the run's table of metrics, if that can be read."""
+    with contextlib.suppress(InputError, LookupError):
+        latest = float(read_table(folder.metrics)["episode_return"][-1])
+        return latest if math.isfinite(latest) else None
+    return None
+
+
 def _source(folder: RunFolder, env: EnvLike | None, env_args: dict[str, Any]) -> EnvSource:
-    """The run's environment, or `env` in its place."""
+    """The run's environment, or `env` in its place. Only the run's own gets the arguments that it trained with."""
     outline = folder.read_outline()
-    wanted = outline.env_name if env is None else env
-    args = outline.run.env_args | env_args
+    source = _find_for(outline.agent_name, outline.env_name if env is None else env)
+    if is_same_code(outline.env_name, source.name):
+        return dataclasses.replace(source, args=outline.run.env_args | env_args)
+    if left_out := sorted(outline.run.env_args.keys() - env_args.keys()):
+        Console().warn(
+            f"{source.name} is not the run's environment, so it is made without the run's {', '.join(left_out)}. "
+            "Pass --env-arg for any that it needs."
+        )
+    return dataclasses.replace(source, args=env_args)
+
+
+def _find_for(agent_name: str, env: EnvLike) -> EnvSource:
     try:
-        return find_env(wanted, args)
+        return find_env(env)
     except InputError:
         # The file of the run's subclass may be the one that registers the environment's id.
-        if ":" not in outline.agent_name or ":" in str(wanted):
+        if ":" not in agent_name or ":" in str(env):
             raise
         with contextlib.suppress(InputError):
-            find_stored_agent(outline.agent_name)
-    return find_env(wanted, args)
+            find_stored_agent(agent_name)
+    return find_env(env)
 
 
 def _load_module(run: PathLike, best: bool) -> PolicyModule:
@@ -281,4 +332,11 @@ def _load_module(run: PathLike, best: bool) -> PolicyModule:
     folder.require_run()
     if best:
         raise InputError(f"{folder.path} has no best policy, as it was never evaluated. Use its latest one.")
-    raise InputError(f"{folder.path} has no policy yet. To write one, run: reverie resume {folder.path}")
+    if folder.has_checkpoints() or not folder.has_results():
+        raise InputError(f"{folder.path} has no latest policy. To write one, run: {folder.resume_command()}")
+    if folder.best_policy.is_file():
+        raise InputError(f"{folder.path} keeps only its best policy. Use that one: --best, or best=True in Python.")
+    raise InputError(
+        f"{folder.path} has neither a policy nor a checkpoint. Restore them from a copy, or train again: "
+        f"reverie train --config {shlex.quote(str(folder.config))}"
+    )

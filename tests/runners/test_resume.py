@@ -174,5 +174,5 @@ def test_state_that_cannot_be_saved_is_an_error_not_an_omission():
         def __init__(self):
             self.handle = object()
 
-    with pytest.raises(TypeError, match="handle"):
+    with pytest.raises(reverie.InputError, match="handle"):
         Holder().get_state()

@@ -24,7 +24,7 @@ def test_a_run_folder_holds_its_config_record_metrics_and_events():
     assert (run.path, run.steps, run.episode_return) == (Path("run"), 256, 5)
     assert tomllib.loads(Path("run/config.toml").read_text())["gamma"] == 0.9
     record = json.loads(Path("run/run.json").read_text())
-    assert (record["format_version"], record["world_size"], record["versions"]["torch"]) == (1, 1, torch.__version__)
+    assert (record["format_version"], record["world_size"], record["versions"]["torch"]) == (2, 1, torch.__version__)
     rows = table(run)
     assert [int(row["step"]) for row in rows] == list(range(32, 257, 32))
     diagnostics = "policy_loss value_loss entropy_loss gradient_norm value_error approx_kl clip_fraction"
@@ -102,8 +102,9 @@ def test_the_best_policy_is_the_one_that_evaluated_best():
     run = train("CartPole-v1", "run", steps=1024, eval_every=64, learning_rate=0.05)
     returns = [float(row["mean_return"]) for row in table(run, "evaluations.csv")]
     assert max(returns) > returns[-1]
-    assert reverie.evaluate(run, best=True, episodes=5).mean_return == max(returns)
     assert reverie.evaluate(run, episodes=5).mean_return == returns[-1]
+    shutil.copy("run/best.safetensors", "run/policy.safetensors")  # as the latest, it gets the run's own episodes
+    assert reverie.evaluate(run, episodes=5).mean_return == max(returns)
 
 
 @every_agent

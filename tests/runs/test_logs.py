@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from reverie.core.errors import InputError
 from reverie.runs.folder import RunFolder
 from reverie.runs.logs import Logs
 from reverie.tools.reports.table_file import read_table
@@ -51,3 +52,25 @@ def test_an_older_table_gains_undeclared_columns_only():
     with open_logs({"metrics_rows": 1}) as logs:
         logs.add_metrics({"step": 2, "loss": 0.5, "mine": 3})
     assert METRICS.read_text() == "step,old,mine\n1,5,\n2,,3\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Step;loss;notes\r\n1;0,5;good, café\r\n;;\r\n2;0,25;\r\n3;9;late\r\n", "cp1252"),
+        ("My run\nstep\tloss\tnotes\n1\t0.5\tgood, café\n2\t0.25\n", "utf-16"),
+        ('step,loss,notes\n1.0,0.5,"good, café"\n2.0,0.25,\n3,\0\0\0\0\0\0', "utf-8"),
+    ],
+)
+def test_a_table_that_a_spreadsheet_saved_is_continued_with_its_notes(text, encoding):
+    METRICS.write_bytes(text.encode(encoding))
+    with open_logs({"metrics_rows": 2, "metrics_columns": 2}) as logs:
+        logs.add_metrics({"step": 3, "loss": 0.125})
+    assert METRICS.read_text("utf-8") == 'step,loss,notes\n1,0.5,"good, café"\n2,0.25,\n3,0.125,\n'
+
+
+def test_a_table_that_cannot_be_continued_is_left_as_it_is():
+    METRICS.write_text("step;loss\n1.024;2\n")
+    with pytest.raises(InputError, match="thousands separator"):
+        open_logs({"metrics_rows": 1})
+    assert METRICS.read_text() == "step;loss\n1.024;2\n"

@@ -1,5 +1,6 @@
 """One function for each command. Each imports what it needs only after its flags have been read."""
 
+import argparse
 import contextlib
 import inspect
 import json
@@ -12,6 +13,7 @@ import reverie
 from reverie.agents.registry import AGENTS, AgentKind, find_agent
 from reverie.cli.flags import Parser
 from reverie.core.config import Field, Rule, coerce, fields_of
+from reverie.core.signals import closing_on_signals
 from reverie.runs.config import RESUME_FIELDS, RunConfig, agent_fields
 from reverie.runs.config_file import read_config_file
 
@@ -80,13 +82,18 @@ def resume(words: Sequence[str]) -> None:
 
 
 def evaluate(words: Sequence[str]) -> None:
-    """Play greedy episodes with a run's policy."""
+    """Play episodes with a run's policy."""
     parser = Parser("reverie evaluate", evaluate.__doc__)
     parser.add_argument("run", metavar="DIR", help="The run folder.")
     _add_episode_flags(parser)
+    parser.add_argument(
+        "--sample",
+        action=argparse.BooleanOptionalAction,
+        help="Sample actions from the policy. By default they are greedy, unless the run was trained with --sample.",
+    )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--video", metavar="FILE", help="Write a video of the episodes, as .mp4 or .gif.")
-    parser.add_argument("--env", metavar="ENV", help=_MOVED_ENV_HELP)
+    parser.add_argument("--env", metavar="ENV", help="Another environment, or the run's own if that has moved.")
     options = parser.read(words)
     as_json = options.pop("json", False)
     with contextlib.redirect_stdout(sys.stderr):  # an environment's prints are no part of the result
@@ -196,11 +203,13 @@ def check(words: Sequence[str]) -> None:
     env = options["env"]
     env_args = options.get("env_args", {})
     if "replay" in options:
-        replay_fault(env, env_args, Path(options["replay"]), print)
+        with closing_on_signals():
+            replay_fault(env, env_args, Path(options["replay"]), print)
     else:
         steps = coerce(Field("steps", int, 1000, Rule("", low=1)), options["steps"])
         seed = coerce(_RUN_FIELDS["seed"], options["seed"])
-        check_env(env, env_args, steps, seed, print)
+        with closing_on_signals():
+            check_env(env, env_args, steps, seed, print)
 
 
 def presets(words: Sequence[str]) -> None:

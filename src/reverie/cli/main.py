@@ -7,12 +7,14 @@ from collections.abc import Sequence
 import reverie
 from reverie.cli.commands import COMMANDS
 from reverie.core.errors import InputError, ReverieError, describe, suggest
+from reverie.core.signals import report_crashes
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
     debug = "--debug" in words
+    report_crashes()
     try:
         _dispatch(_load_plugins([word for word in words if word != "--debug"]))
     except KeyboardInterrupt:

@@ -59,10 +59,10 @@ class Console:
                 self._bar.stop()
             self._bar = None
 
-    def now_and_then(self, message: str, *, force: bool = False) -> None:
-        """Prints a line, unless one was printed this way in the last `LINE_SECONDS`."""
+    def now_and_then(self, message: str, *, force: bool = False, seconds: float = LINE_SECONDS) -> None:
+        """Prints a line, unless one was printed this way in the last few `seconds`."""
         if force or time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + LINE_SECONDS
+            self._next_line = time.monotonic() + seconds
             self.say(message)
 
     def advance(self, step: int, seconds: float, note: str) -> None:

@@ -121,6 +121,8 @@ class ObservationLayout:
                 target[part.one_hot_starts + _positions(value, part)] = 1
         for image in self.images:
             value = checked_leaf(observation, image.path, image.leaf)
+            if image.dtype == np.uint8 and value.dtype not in (np.uint8, np.bool_):
+                _require_bytes(value, image)
             if image.channels_last:
                 value = np.moveaxis(value, -1, -3)
             out[image.key][:] = value.reshape(image.shape)
@@ -174,6 +176,18 @@ def checked_leaf(observation: Any, path: Path, leaf: Leaf) -> np.ndarray:
     else:
         return value
     raise BadObservation(f"{path_name('observation', path)} {problem}")
+
+
+def _require_bytes(value: np.ndarray, image: ImagePart) -> None:
+    lost = (value < 0) | (value > 255)
+    if value.dtype.kind == "f":
+        lost |= value != np.rint(value)
+    if lost.any():
+        raise BadObservation(
+            f"{path_name('observation', image.path)} holds the {value.dtype} value {value[lost][0]:g}, which the cast "
+            f"to its space's dtype, {image.leaf.dtype}, would lose. Declare the space as float32 with its true "
+            "bounds, or return whole numbers from 0 to 255"
+        )
 
 
 def _positions(value: np.ndarray, part: VectorPart) -> np.ndarray:

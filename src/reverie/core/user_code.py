@@ -49,6 +49,20 @@ def short_name(name: str) -> str:
     return name.rpartition(":")[2].rpartition(".")[2] if ":" in name else name
 
 
+def is_same_code(stored: str, given: str) -> bool:
+    """Whether `given` can be taken for the code that a run stored: the same, moved or copied, or never named."""
+    if stored == given or stored.startswith(UNNAMED):
+        return True
+    old_place, _, old_name = stored.rpartition(":")
+    new_place, _, new_name = given.rpartition(":")
+    if old_name != new_name:
+        return False
+    try:
+        return not old_place.endswith(".py") or Path(old_place).read_bytes() == _absolute(new_place).read_bytes()
+    except OSError:
+        return not Path(old_place).exists()
+
+
 def import_code(where: str, *, if_missing: str = "", refuse_scripts: bool = False) -> ModuleType:
     """Imports `file.py` or a module by its name, unless it is already loaded.
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import numbers
+import traceback
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from reverie.core.actions import ActionLayout
 from reverie.core.errors import describe
 from reverie.core.observations import BadObservation, ObservationLayout, Observations
 from reverie.envs.families.atari import LIFE_LOST, NativeAtari
+from reverie.envs.generators import OwnGenerators
 from reverie.envs.snapshot import Snapshot, Snapshotter
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import describe_env
@@ -33,18 +36,27 @@ class CheckedEnv:
         self.identity = id(innermost)
         # Only directly inside the family's own wrapper: another one might change the action.
         self.native = innermost if isinstance(innermost, NativeAtari) and self.env.env is innermost else None
-        self.info = describe_env(self.env)
-        self.observation_layout = ObservationLayout(self.info.observation_space)
-        self.action_layout = ActionLayout(self.info.action_space)
+        try:
+            self.info = describe_env(self.env)
+            self.observation_layout = ObservationLayout(self.info.observation_space)
+            self.action_layout = ActionLayout(self.info.action_space)
+        except BaseException:
+            self.close()
+            raise
         self._write = self.observation_layout.write
         self._decode = self.action_layout.decode
         self.observation: Any = None  # the latest, as the environment gave it
         self._snapshotter = Snapshotter(self.env)
+        self.generators = OwnGenerators()
 
     def reset(self, seed: int, out: Observations) -> None:
         """Starts an episode, and writes its first observation into `out`."""
         try:
-            result = self.env.reset(seed=seed)
+            if self.generators.are_needed:
+                with self.generators.swapped_in(seed):
+                    result = self.env.reset(seed=seed)
+            else:
+                result = self.env.reset(seed=seed)
         except (Exception, SystemExit) as error:
             raise Misbehaviour(f"reset() raised {describe(error)}") from error
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
@@ -67,10 +79,13 @@ class CheckedEnv:
     def step_with(self, action: Any, out: Observations) -> StepResult:
         """Like `step`, for an action that is already in the environment's own space."""
         try:
-            result = self.env.step(action)
+            if self.generators.are_needed:
+                with self.generators.swapped_in():
+                    result = self.env.step(action)
+            else:
+                result = self.env.step(action)
         except (Exception, SystemExit) as error:
-            # Gymnasium's own wrappers trip over the old API before it can reach the check below.
-            if "expected 5, got 4" in str(error):
+            if _is_from_the_old_api(error):
                 raise _wrong_length(4) from error
             raise Misbehaviour(f"step() raised {describe(error)}") from error
         try:
@@ -106,11 +121,16 @@ class CheckedEnv:
         return (frame[..., :3] * 255 if is_fractions else frame[..., :3]).astype(np.uint8, order="C")
 
     def snapshot(self) -> Snapshot:
-        """Captures the environment's plain attributes."""
-        return self._snapshotter.take()
+        """Captures the environment's plain attributes, and the global generators if it draws from them."""
+        return self._snapshotter.take() | {"generators": self.generators.get_state()}
+
+    def constants(self) -> dict[str, str]:
+        """A digest of each numeric attribute that still has the value that the constructor gave it."""
+        return self._snapshotter.constants()
 
     def apply_snapshot(self, snapshot: Snapshot) -> bool:
         """Restores a snapshot, and returns whether that brought back the whole state."""
+        self.generators.set_state(snapshot.get("generators"))
         return self._snapshotter.apply(snapshot)
 
     def close(self) -> None:
@@ -123,6 +143,12 @@ class CheckedEnv:
 def counts_as_success(reported: bool | None, terminated: bool, last_reward: float) -> bool:
     """Whether an episode succeeded: as reported, or with no report, if it ended in a rewarded termination."""
     return bool(terminated and last_reward > 0) if reported is None else reported
+
+
+def _is_from_the_old_api(error: BaseException) -> bool:
+    """Gymnasium's own wrappers trip over a four-tuple before it can be checked. The user's code may say the same."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return "expected 5, got 4" in str(error) and frame.f_globals.get("__name__", "").startswith("gymnasium.")
 
 
 def _wrong_length(length: int) -> Misbehaviour:
@@ -163,6 +189,16 @@ def as_flag(name: str, value: Any) -> bool:
 
 def _success(info: dict[str, Any]) -> bool | None:
     for key in ("success", "is_success"):
-        if key in info and isinstance(value := _scalar(info[key]), numbers.Real):
-            return bool(value)
+        if key in info and (verdict := _verdict(info[key])) is not None:
+            return verdict
     return None
+
+
+def _verdict(report: Any) -> bool | None:
+    """A flag, or a table of flags: its `task` if it has one, as robosuite's do, and otherwise all of them."""
+    if isinstance(report, Mapping):
+        parts = [report["task"]] if "task" in report else report.values()
+        verdicts = [verdict for part in parts if (verdict := _verdict(part)) is not None]
+        return all(verdicts) if verdicts else None
+    value = _scalar(report)
+    return bool(value) if isinstance(value, numbers.Real) else None

@@ -1,15 +1,18 @@
 """The record of an episode in progress, and how an environment is brought back to it."""
 
 import hashlib
+import time
+from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from reverie.core.observations import Observations
-from reverie.envs.checked import Misbehaviour, StepResult
+from reverie.envs.checked import CheckedEnv, Misbehaviour, StepResult
 from reverie.envs.snapshot import Snapshot
 from reverie.envs.spaces import EnvInfo
+from reverie.envs.watchdog import REPLAY_SECONDS
 
 # An endless episode's log would grow, and take longer to replay, for ever. This is a million
 # steps of a single action, or 250,000 steps of four.
@@ -32,11 +35,8 @@ class Env(Protocol):
     def snapshot(self) -> Snapshot:
         """Captures the environment's plain attributes."""
 
-    def apply_snapshot(self, snapshot: Snapshot) -> bool:
-        """Restores a snapshot, and returns whether that brought back the whole state."""
-
-    def close(self) -> None:
-        """Frees the environment."""
+    def constants(self) -> dict[str, str]:
+        """A digest of each numeric attribute that still has the value that the constructor gave it."""
 
 
 @dataclass(slots=True)
@@ -48,10 +48,16 @@ class Episode:
     total_reward: float = 0.0
     success: bool | None = None  # whether any step reported it; None if the environment never does
     log: bytearray = field(default_factory=bytearray)  # the action rows, up to the cap
+    earlier_reward: float = 0.0  # the total before the latest step
 
     def actions(self, action_size: int) -> np.ndarray:
         """The logged action rows, as [steps, action size]."""
         return np.frombuffer(bytes(self.log), np.float32).reshape(-1, action_size)
+
+    def before_its_last_step(self, action_size: int) -> "Episode":
+        """A copy without the latest step."""
+        length = self.length - 1
+        return Episode(self.seed, length, self.earlier_reward, self.success, self.log[: 4 * action_size * length])
 
 
 def log_capacity(action_size: int) -> int:
@@ -59,35 +65,78 @@ def log_capacity(action_size: int) -> int:
     return max(MAX_LOG_BYTES // (4 * action_size), MIN_LOG_STEPS)
 
 
-def bring_back(env: Env, episode: Episode, snapshot: Snapshot, observation: Observations, action_size: int) -> bool:
-    """Puts a fresh environment where the episode stood. Returns whether that worked.
+class SavedEnv(NamedTuple):
+    """What a checkpoint holds of one environment."""
+
+    episode: Episode
+    observation: Observations
+    snapshot: Snapshot | None
+    snapshot_is_older: bool  # it is from an earlier checkpoint, because a call hung
+
+
+class Progress(NamedTuple):
+    """How far a replay has got."""
+
+    steps: int
+    is_restored: bool | None  # None until it has ended
+
+
+class Replay:
+    """Puts a fresh environment where a saved episode stood, a stretch at a time.
 
     Replaying the seed and actions rebuilds a simulator's insides; the snapshot then adds what no
     seed determines, such as a count of episodes. The snapshot alone is trusted only if it is complete
     and the environment does the same thing from it twice.
     """
-    scratch = {key: np.zeros_like(array) for key, array in observation.items()}
-    actions = episode.actions(action_size)
-    try:
-        replayed = _replays(env, episode, actions, scratch) and all(
-            np.array_equal(scratch[key], array) for key, array in observation.items()
-        )
-        complete = env.apply_snapshot(snapshot)
-        if replayed or not complete:
-            return replayed
-        action = actions[-1] if len(actions) else np.zeros(action_size, np.float32)
-        first, second = (_probe(env, snapshot, episode.seed, action, scratch) for _ in range(2))
-    except Misbehaviour:
-        return False
+
+    def __init__(self, env: CheckedEnv, saved: SavedEnv) -> None:
+        self._work = _bring_back(env, saved)
+        self._steps = 0
+
+    def advance(self) -> Progress:
+        """Works for a moment."""
+        deadline = time.monotonic() + REPLAY_SECONDS
+        try:
+            while time.monotonic() < deadline:
+                next(self._work)
+                self._steps += 1
+        except StopIteration as end:
+            return Progress(self._steps, end.value)
+        except Misbehaviour:
+            return Progress(self._steps, False)
+        return Progress(self._steps, None)
+
+
+def _bring_back(env: CheckedEnv, saved: SavedEnv) -> Generator[None, None, bool]:
+    """Yields after each step, and returns whether the environment came back."""
+    episode, observation, snapshot, snapshot_is_older = saved
+    scratch = env.observation_layout.zeros()
+    actions = episode.actions(env.action_layout.size)
+    if snapshot and snapshot_is_older:  # it still holds what outlasts an episode
+        env.reset(episode.seed, scratch)
+        env.apply_snapshot(snapshot)
+    elif snapshot:
+        env.generators.set_state(snapshot.get("generators"))
+    replayed = yield from _replays(env, episode, actions, scratch)
+    replayed = replayed and all(np.array_equal(scratch[key], array) for key, array in observation.items())
+    if snapshot is None or snapshot_is_older:
+        return replayed
+    complete = env.apply_snapshot(snapshot)
+    if replayed or not complete:
+        return replayed
+    action = actions[-1] if len(actions) else np.zeros(env.action_layout.size, np.float32)
+    first = yield from _probe(env, snapshot, episode.seed, action, scratch)
+    second = yield from _probe(env, snapshot, episode.seed, action, scratch)
     return first == second
 
 
-def _replays(env: Env, episode: Episode, actions: np.ndarray, out: Observations) -> bool:
+def _replays(env: CheckedEnv, episode: Episode, actions: np.ndarray, out: Observations) -> Generator[None, None, bool]:
     env.reset(episode.seed, out)
     if len(actions) < episode.length:
         return False
     total_reward = 0.0
     for action in actions:
+        yield
         reward, terminated, truncated, _, _ = env.step(action, out)
         total_reward += reward
         if terminated or truncated:
@@ -95,16 +144,21 @@ def _replays(env: Env, episode: Episode, actions: np.ndarray, out: Observations)
     return total_reward == episode.total_reward
 
 
-def _probe(env: Env, snapshot: Snapshot, seed: int, action: np.ndarray, out: Observations) -> bytes:
+def _probe(
+    env: CheckedEnv, snapshot: Snapshot, seed: int, action: np.ndarray, out: Observations
+) -> Generator[None, None, bytes]:
     """A digest of the next few steps and a reset. Leaves the environment at the snapshot."""
     digest = hashlib.sha256()
     for _ in range(_PROBE_STEPS):
+        yield
         result = env.step(action, out)
         digest.update(repr(result).encode() + b"".join(array.tobytes() for array in out.values()))
         if result[1] or result[2]:
             break
+    yield
     env.reset(seed, out)
     digest.update(b"".join(array.tobytes() for array in out.values()))
+    yield
     env.reset(seed ^ 1, out)  # state that the snapshot misses, such as a module's, now differs for the next probe
     env.apply_snapshot(snapshot)
     return digest.digest()

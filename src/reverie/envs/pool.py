@@ -1,7 +1,8 @@
 """Many environments at once, stepped into preallocated arrays and reset with seeds of their own."""
 
+import contextlib
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
 import numpy as np
@@ -14,9 +15,17 @@ from reverie.core.seeds import derive_seed
 from reverie.core.state import State, StateMismatch
 from reverie.core.transition import Transition
 from reverie.envs.checked import CheckedEnv, Misbehaviour, counts_as_success
-from reverie.envs.episode import Env, Episode, bring_back, log_capacity
+from reverie.envs.episode import Env, Episode, SavedEnv, log_capacity
+from reverie.envs.first import FirstEnv
+from reverie.envs.generators import seeded_globals
+from reverie.envs.replaying import replay_all
+from reverie.envs.shared_state import shared_values
+from reverie.envs.snapshot import Snapshot
 from reverie.envs.source import EnvSource
+from reverie.envs.watchdog import Stall, Supervision, Watchdog
 from reverie.envs.workers import Worker
+
+_COMPARED_COPIES = 8
 
 # Evaluation must not reset an environment that training is stepping, whichever pool holds it.
 _in_use: weakref.WeakValueDictionary[int, CheckedEnv] = weakref.WeakValueDictionary()
@@ -33,6 +42,15 @@ class EnvFault(RunError):
         self.actions = episode.actions(action_size)
 
 
+class EnvHang(EnvFault):
+    """A call to an environment was ended by the step timeout, or by `signal` if that is not 0."""
+
+    def __init__(self, stall: Stall, episode: Episode, action_size: int) -> None:
+        super().__init__(stall.index, stall.cause, episode, action_size)
+        self.signal = stall.signal
+        self.timeout = stall.timeout
+
+
 class EnvPool:
     """Steps several environments together. Call `step`, use its transition, then call `reset_finished`."""
 
@@ -45,8 +63,15 @@ class EnvPool:
         seed: int = 0,
         life_loss_ends: bool = False,
         first: int = 0,
+        step_timeout: float | None = None,
+        role: str = "Environment",
+        first_env: FirstEnv | None = None,
+        before_exit: Callable[[Stall], None] | None = None,
     ) -> None:
-        """`first` is the number of its first environment among those of all ranks."""
+        """`first` is the number of its first environment among those of all ranks, and `role` names them in warnings.
+
+        `before_exit` is called, on another thread, if a call cannot be interrupted and the process has to end.
+        """
         self.source = source
         self.count = count
         self.first = first
@@ -54,8 +79,18 @@ class EnvPool:
         self._life_loss_ends = life_loss_ends
         self.envs: list[Env] = []
         self._workers: list[Worker] = []
+        self._action_size = 1  # until the spaces are known
+        self.episodes = [Episode(0) for _ in range(count)]
+        self._generators = contextlib.ExitStack()
+        self.watchdog = Watchdog(Supervision(step_timeout, role, first))
+        if before_exit:
+            self.watchdog.before_exit = before_exit
         try:
-            self._make_envs(min(workers, count))
+            made = first_env.take(source, workers > 0) if first_env else None
+            if workers:
+                self._make_in_workers(min(workers, count), made)
+            else:
+                self._make_here(made)
             self.info = self.envs[0].info
             self.observation_layout = ObservationLayout(self.info.observation_space)
             self.action_layout = ActionLayout(self.info.action_space)
@@ -65,9 +100,10 @@ class EnvPool:
             raise
         self._native = {n: env for n, env in enumerate(self.envs) if isinstance(env, CheckedEnv) and env.native}
         self._log_capacity = log_capacity(self.action_layout.size)
-        self.episodes = [Episode(0) for _ in range(count)]
+        self._action_size = self.action_layout.size
         self._episodes_begun = [0] * count
         self.finished: list[int] = []
+        self._snapshots: list[Snapshot | None] = [None] * count  # the latest that were saved or restored
         # Two batches take turns as "before" and "after", so that nothing is copied between steps.
         self.observations, spare = (self.observation_layout.zeros(count) for _ in range(2))
         self._rows = rows_of(self.observations, count)
@@ -81,17 +117,23 @@ class EnvPool:
             truncated=np.zeros(count, bool),
         )
 
-    def _make_envs(self, workers: int) -> None:
-        if workers:
-            for share in np.array_split(np.arange(self.count), workers):
-                self._workers.append(Worker(self.source, len(share)))
-            for worker in self._workers:
-                for env in worker.envs:
+    def _make_in_workers(self, workers: int, made: object) -> None:
+        for share in np.array_split(np.arange(self.count), workers):
+            worker = made if isinstance(made, Worker) and not self._workers else Worker(self.source)
+            self._workers.append(worker)
+            self.watchdog.hosts |= dict.fromkeys(share.tolist(), worker)
+            worker.grow_to(len(share))
+        for worker in self._workers:
+            for env in worker.envs:
+                with self._watching(len(self.envs), "its constructor"):
                     env.wait_until_made()
-                    self.envs.append(env)
-            return
-        for _ in range(self.count):
-            local = CheckedEnv(self.source)
+                self.envs.append(env)
+            worker.envs[0].call("seed_globals", derive_seed(self._seed, "globals", self.first + len(self.envs)))
+
+    def _make_here(self, made: object) -> None:
+        for index in range(self.count):
+            with self._watching(index, "its constructor"):
+                local = made if isinstance(made, CheckedEnv) and not index else CheckedEnv(self.source)
             if local.identity in _in_use:
                 raise InputError(
                     f"{self.source.name} returned the same environment twice. Make a new one at each call, "
@@ -100,16 +142,31 @@ class EnvPool:
             self.envs.append(local)
             _in_use[local.identity] = local
 
+    @contextlib.contextmanager
+    def _watching(self, index: int, doing: str) -> Iterator[None]:
+        """Watches one call to an environment, and reports its trouble as an `EnvFault`."""
+        try:
+            with self.watchdog.watching(index, doing):
+                yield
+        except (Misbehaviour, Stall) as error:
+            raise self._fault(index, error) from error
+
     def reset(self, index: int, seed: int | None = None) -> None:
         """Starts an episode, by default with the next seed of that environment's own stream."""
         if seed is None:
             seed = derive_seed(self._seed, "episode", self.first + index, self._episodes_begun[index])
-        self._episodes_begun[index] += 1
         self.episodes[index] = Episode(seed)
+        watchdog = self.watchdog
+        watchdog.calls += 1
+        watchdog.doing = "reset()"
         try:
+            watchdog.index = index
             self.envs[index].reset(seed, self._rows[index])
-        except Misbehaviour as error:
+        except (Misbehaviour, Stall) as error:
             raise self._fault(index, error) from error
+        finally:
+            watchdog.index = None
+        self._episodes_begun[index] += 1
 
     def reset_finished(self) -> None:
         """Starts a new episode in each environment whose episode ended at the last step."""
@@ -118,6 +175,10 @@ class EnvPool:
 
     def step(self, actions: np.ndarray, only: Iterable[int] | None = None) -> Transition:
         """Steps every environment, or `only` some; the other rows of the result then mean nothing."""
+        actions = np.asarray(actions, np.float32)  # workers and the action log take the rows as bytes
+        watchdog = self.watchdog
+        watchdog.calls += 1
+        watchdog.doing = "step()"
         if self._workers:
             self._submit(actions, set(range(self.count) if only is None else only))
         elif self._native and only is None:
@@ -140,10 +201,14 @@ class EnvPool:
             episode.length += 1
             if episode.length <= self._log_capacity:
                 episode.log += action.tobytes()
+            episode.earlier_reward = episode.total_reward
             try:
+                watchdog.index = index
                 reward, terminated, truncated, life_lost, success = self.envs[index].step(action, self._rows[index])
-            except Misbehaviour as error:
+            except (Misbehaviour, Stall) as error:
                 raise self._fault(index, error) from error
+            finally:
+                watchdog.index = None
             transition.reward[index] = reward
             episode.total_reward += reward
             if success is not None:
@@ -164,37 +229,77 @@ class EnvPool:
         first = 0
         for worker in self._workers:
             members = enumerate(worker.envs, first)
-            worker.send([env.submit_step(actions[index]) for index, env in members if index in chosen])
+            worker.send([env.step_call(actions[index]) for index, env in members if index in chosen])
             first += len(worker.envs)
 
-    def _fault(self, index: int, error: Misbehaviour) -> EnvFault:
-        return EnvFault(index, str(error), self.episodes[index], self.action_layout.size)
+    def _fault(self, index: int, error: Misbehaviour | Stall) -> EnvFault:
+        stall = error if isinstance(error, Stall) else self.watchdog.stall()
+        self.watchdog.index = None
+        if stall:
+            return EnvHang(stall, self.episodes[index], self._action_size)
+        return EnvFault(index, str(error), self.episodes[index], self._action_size)
+
+    def constants(self) -> list[dict[str, str]]:
+        """For each of the first few environments, a digest of the numeric attributes that no call has changed."""
+        found = []
+        for index, env in enumerate(self.envs[:_COMPARED_COPIES]):
+            with self._watching(index, "a snapshot"):
+                found.append(env.constants())
+        return found
+
+    def cut_off(self) -> list[str]:
+        """The variables of the environment's code that have one value here and another in the first worker."""
+        if not self._workers:
+            return []
+        with self._watching(0, "a snapshot"):
+            theirs = self._workers[0].envs[0].call("shared_values")
+        ours = shared_values(self.source.load())
+        return sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name])
 
     def get_state(self) -> State:
         """What `restore` needs to bring every environment back to this point."""
-        saved = []
-        for index, (env, episode) in enumerate(zip(self.envs, self.episodes, strict=True)):
-            try:
-                snapshot = env.snapshot()
-            except Misbehaviour as error:
-                raise self._fault(index, error) from error
-            saved.append(
-                {
-                    "episodes_begun": self._episodes_begun[index],
-                    "seed": episode.seed,
-                    "length": episode.length,
-                    "total_reward": float(episode.total_reward),
-                    "success": episode.success,
-                    "actions": episode.actions(self.action_layout.size),
-                    "snapshot": snapshot,
-                }
-            )
-        return {"observations": self.observations, "envs": saved}
+        for index, env in enumerate(self.envs):
+            with self._watching(index, "a snapshot"):
+                self._snapshots[index] = env.snapshot()
+        return self._state_of(self.observations, self.episodes)
 
-    def restore(self, state: State, *, replay: bool) -> list[int]:
+    def state_before_hang(self, index: int) -> State:
+        """The state after the last whole step, when that environment hung in `step` or in `reset_finished`.
+
+        No environment is called. `is_in_mid_step` says that the agent had already chosen its next actions.
+        """
+        if self.watchdog.doing == "step()":
+            begun = [episode.before_its_last_step(self._action_size) for episode in self.episodes[: index + 1]]
+            state = self._state_of(self._transition.observation, begun + self.episodes[index + 1 :])
+            state["is_in_mid_step"] = True
+        else:
+            state = self._state_of(self.observations, self.episodes)
+            if self.watchdog.doing == "reset()":
+                state["ended"] = [each for each in self.finished if each >= index]
+        return state | {"snapshots_are_older": True}
+
+    def _state_of(self, observations: Observations, episodes: list[Episode]) -> State:
+        saved = [
+            {
+                "episodes_begun": self._episodes_begun[index],
+                "seed": episode.seed,
+                "length": episode.length,
+                "total_reward": float(episode.total_reward),
+                "success": episode.success,
+                "actions": episode.actions(self._action_size),
+                "snapshot": self._snapshots[index],
+            }
+            for index, episode in enumerate(episodes)
+        ]
+        return {"observations": observations, "envs": saved}
+
+    def restore(
+        self, state: State, *, replay: bool, on_progress: Callable[[int, int], None] = lambda done, total: None
+    ) -> list[int]:
         """Restores a saved state, and returns the indices of the environments that could not be brought back.
 
-        Those hold their saved observation until they are reset. Without `replay`, that is all of them.
+        Those hold their saved observation until they are reset. Without `replay`, that is all of them, apart from
+        those in the state's `ended`, which were waiting for a reset anyway. `on_progress` is given counts of steps.
         """
         observations: Observations = state["observations"]
         shapes = [{key: array.shape for key, array in batch.items()} for batch in (observations, self.observations)]
@@ -202,27 +307,38 @@ class EnvPool:
             raise StateMismatch(f"observations were saved as {shapes[0]}, but are now {shapes[1]}")
         for key, array in observations.items():
             self.observations[key][...] = array
-        lost = []
+        are_older = state.get("snapshots_are_older", False)
+        wanted = {}
         for index, saved in enumerate(state["envs"]):
             self._episodes_begun[index] = saved["episodes_begun"]
+            self._snapshots[index] = saved["snapshot"]
             log = bytearray(saved["actions"].tobytes())
             episode = Episode(saved["seed"], saved["length"], saved["total_reward"], saved["success"], log)
             self.episodes[index] = episode
-            env = self.envs[index]
-            row = self._rows[index]
-            if not (replay and bring_back(env, episode, saved["snapshot"], row, self.action_layout.size)):
-                lost.append(index)
-        return lost
+            wanted[index] = SavedEnv(episode, self._rows[index], saved["snapshot"], are_older)
+        restored = replay_all(self.envs, wanted, self._watching, on_progress) if replay else set()
+        return [index for index in wanted if index not in restored and index not in state.get("ended", ())]
 
     def close(self) -> None:
         """Closes the environments and ends the workers."""
-        for part in self._workers or self.envs:
-            part.close()
-        for env in self.envs:
-            if isinstance(env, CheckedEnv):
-                _in_use.pop(env.identity, None)
+        with contextlib.ExitStack() as stack:  # so that an interruption of one skips no other
+            stack.callback(self._generators.close)
+            stack.callback(self.watchdog.close)
+            for worker in self._workers:
+                worker.begin_closing()
+                stack.callback(worker.close)
+            for index, env in reversed(list(enumerate(self.envs))):
+                if isinstance(env, CheckedEnv):
+                    stack.callback(self._close_here, index, env)
+
+    def _close_here(self, index: int, env: CheckedEnv) -> None:
+        _in_use.pop(env.identity, None)
+        with contextlib.suppress(Stall), self.watchdog.watching(index, "close()"):
+            env.close()
 
     def __enter__(self) -> Self:
+        """Within the block the global generators are seeded too, for an environment that draws only now and then."""
+        self._generators.enter_context(seeded_globals(derive_seed(self._seed, "globals", self.first)))
         return self
 
     def __exit__(self, *_: object) -> None:

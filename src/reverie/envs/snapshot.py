@@ -4,6 +4,7 @@ Only what changed since construction is kept, so a constant that the user correc
 stays corrected. A snapshot is complete if every attribute was plain data; a simulator's is not.
 """
 
+import hashlib
 import random
 from collections import deque
 from collections.abc import Iterator
@@ -31,9 +32,7 @@ class Snapshotter:
     """Takes and applies snapshots of one environment and its wrappers."""
 
     def __init__(self, env: Any) -> None:
-        self._layers = [env]
-        while isinstance(self._layers[-1], gym.Wrapper):
-            self._layers.append(self._layers[-1].env)
+        self._layers = layers_of(env)
         self._initial = [dict(_attributes(layer)) for layer in self._layers]
 
     def take(self) -> Snapshot:
@@ -57,6 +56,52 @@ class Snapshotter:
                 if data and not _same(data, now.get(name)):
                     vars(layer)[name] = _decode(data, vars(layer).get(name))
         return bool(snapshot["complete"])
+
+    def constants(self) -> dict[str, str]:
+        """A digest of each numeric attribute that still has the value that the constructor gave it."""
+        found = {}
+        for layer, initial in zip(self._layers, self._initial, strict=True):
+            for name, data in _attributes(layer):
+                if data and _is_numeric(data) and _same(data, initial.get(name)):
+                    found[f"{type(layer).__name__}.{name}"] = _digest(data)
+        return found
+
+
+def differing(constants: list[dict[str, str]]) -> list[str]:
+    """The attributes that all copies have among their `constants`, but with different values."""
+    shared = [name for name in constants[0] if all(name in each for each in constants)]
+    return [name for name in shared if any(each[name] != constants[0][name] for each in constants)]
+
+
+def layers_of(env: Any) -> list[Any]:
+    """An environment's wrappers from the outside in, and then the environment itself."""
+    layers = [env]
+    while isinstance(layers[-1], gym.Wrapper):
+        layers.append(layers[-1].env)
+    return layers
+
+
+def digest_of(value: Any) -> str | None:
+    """A digest that is the same for equal values in any process, or None if the value is not plain data."""
+    try:
+        return _digest(_encode(value, [MAX_ATTRIBUTE_BYTES]))
+    except (_NotPlain, RecursionError):
+        return None
+
+
+def _digest(data: Any) -> str:
+    if isinstance(data, np.ndarray):
+        return hashlib.sha256(data.tobytes()).hexdigest()
+    if not isinstance(data, list):
+        return repr(data)
+    is_set = len(data) == 2 and isinstance(data[0], str) and data[0] == "set"
+    parts = sorted(map(_digest, data[1])) if is_set else map(_digest, data)
+    return hashlib.sha256(" ".join(parts).encode(errors="replace")).hexdigest()
+
+
+def _is_numeric(data: list[Any]) -> bool:
+    """Text, such as a temporary folder's name, and generators may differ between copies that behave alike."""
+    return not (isinstance(data[1], str) or data[0] in ("generator", "random_state", "random"))
 
 
 def _attributes(layer: Any) -> Iterator[tuple[str, list[Any] | None]]:

@@ -1,5 +1,6 @@
 """From what the user wrote (an id, `module:Id-v0`, `file.py:factory` or a function) to environments."""
 
+import sys
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from reverie.core.errors import InputError, ReverieError, describe, suggest
 from reverie.core.user_code import UNNAMED, absolute_name, import_code, importable_name, no_such_function
 from reverie.envs.families.known import Family, family_of, register_family_of
 from reverie.envs.families.plain import make_plain
+from reverie.envs.generators import CONSTRUCTION_SEED, seeded_globals
 
 EnvLike = str | Callable[..., Any]
 
@@ -34,16 +36,29 @@ class EnvSource:
         """The family that the environment belongs to, if it is a known one."""
         return family_of(self.spec) if self.spec else None
 
+    def load(self) -> Any:
+        """The function or class that makes the environment. For an id, it is None until its module is imported."""
+        if self.spec is None:
+            return self.factory or _find(self.name)
+        entry = self.spec.entry_point
+        if not isinstance(entry, str):
+            return entry
+        module, _, name = entry.partition(":")
+        return getattr(sys.modules.get(module), name, None)
+
     def make(self) -> Any:
-        """Makes one environment, with its family's adapter."""
+        """Makes one environment, with its family's adapter. The global generators are seeded alike for every copy."""
         try:
-            if self.spec is None:
-                env = (self.factory or _find(self.name))(**self.args)
-            elif family := self.family:
+            if family := self.family:
                 family.load(self.name)
-                env = family.make(self.spec, self.args)
-            else:
-                env = make_plain(self.spec, self.args)
+            factory = self.load()
+            with seeded_globals(CONSTRUCTION_SEED):
+                if self.spec is None:
+                    env = factory(**self.args)
+                elif family:
+                    env = family.make(self.spec, self.args)
+                else:
+                    env = make_plain(self.spec, self.args)
         except ReverieError:
             raise
         except Exception as error:
@@ -91,7 +106,8 @@ def _find(env: str) -> Any:
         raise InputError(f"Name the function in {env} that makes the environment: {env}:make_env")
     if not where:
         return _find_spec(name)
-    module = import_code(where, if_missing="If a run's file has moved, pass --env FILE.py:NAME.")
+    with seeded_globals(CONSTRUCTION_SEED):  # a module may draw as it is imported
+        module = import_code(where, if_missing="If a run's file has moved, pass --env FILE.py:NAME.")
     if callable(getattr(module, name, None)):
         return getattr(module, name)
     if name in gym.registry or not name.isidentifier():

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from reverie.core.errors import InputError
 from reverie.core.spaces import Group, Key, Leaf, Path, Space, path_name
+from reverie.envs.statistics import statistics_keepers
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class EnvInfo:
     action_space: Space
     left_out: list[str]  # names of the text parts of the observation
     time_limit: int | None
+    statistics_keepers: dict[str, str]  # wrappers with running statistics, and what each rescales
 
 
 def describe_env(env: Any) -> EnvInfo:
@@ -28,6 +30,7 @@ def describe_env(env: Any) -> EnvInfo:
         _convert(getattr(env, "action_space", None), "action", (), left_out),
         left_out,
         getattr(getattr(env, "spec", None), "max_episode_steps", None),
+        statistics_keepers(env),
     )
 
 

@@ -2,60 +2,86 @@
 
 A worker is a fresh interpreter, not a fork: it inherits no threads and no lock on the run, needs
 no `__main__` guard in the user's script, and ends when its parent does. It answers each call by
-itself, so the environment that killed it is known.
+itself, so the environment that killed it is known. Whatever it started ends with it.
 """
 
 import contextlib
+import json
 import os
 import pickle
 import signal
 import subprocess
 import sys
-import traceback
-from typing import IO, Any
+import tempfile
+import threading
+import time
+from typing import Any
 
 import cloudpickle
 import numpy as np
 
 from reverie.core.errors import InputError, describe
 from reverie.core.observations import Observations
-from reverie.envs.checked import CheckedEnv, Misbehaviour, StepResult
+from reverie.envs.checked import Misbehaviour, StepResult
 from reverie.envs.snapshot import Snapshot
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import EnvInfo
+from reverie.envs.watchdog import INTERRUPT
+from reverie.envs.worker_host import SHOW_STACK, send
 
 Call = tuple[int, str, Any]  # the environment's slot in its worker, a method, and its argument
+
+_CLOSING_SECONDS = 5.0
+_INTERRUPTED_SECONDS = 2.0
+_STACK_SECONDS = 0.1
 _START = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); from reverie.envs.workers import serve; serve()"
+    "import json, sys; sys.path[:], arguments = json.loads(sys.argv.pop()); "
+    "from reverie.envs.worker_host import serve; serve(*arguments)"
 )
 
 
 class Worker:
     """A child process that hosts some environments."""
 
-    def __init__(self, source: EnvSource, count: int) -> None:
+    def __init__(self, source: EnvSource) -> None:
         try:
-            pickled_source = cloudpickle.dumps(source)
+            self._pickled_source = cloudpickle.dumps(source)
         except Exception as error:
             raise InputError(
                 f"The environment's factory cannot be sent to a worker ({describe(error)}). "
                 "Use workers=0, or name it as file.py:factory."
             ) from error
+        self.envs: list[RemoteEnv] = []
+        self._unanswered = 0
+        self._deadline: float | None = None  # for the process to end, once it has been asked to
+        self._stack_file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  It is open until `close`.
+        their_end, our_end = os.pipe()
+        self._lifeline = os.fdopen(our_end, "wb")
+        descriptors = [their_end, self._stack_file.fileno()]
+        start = json.dumps([list(map(str, sys.path)), [os.getpid(), *descriptors]])
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START],
+            [sys.executable, "-P", "-c", _START, start],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            pass_fds=descriptors if os.name == "posix" else (),
             start_new_session=True,  # Ctrl-C is for the parent, which needs its workers to checkpoint
         )
-        self.envs = [RemoteEnv(self, slot) for slot in range(count)]
-        self.send(sys.path)
-        self.send([(slot, "make", pickled_source) for slot in range(count)])
+        os.close(their_end)
+        self._reaper = threading.Thread(target=self._reap, daemon=True)
+        self._reaper.start()
 
-    def send(self, message: Any) -> None:
-        """Sends a message without waiting for the answer."""
+    def grow_to(self, count: int) -> None:
+        """Starts making environments until it has `count`. Call `wait_until_made` on each."""
+        new = [RemoteEnv(self, slot) for slot in range(len(self.envs), count)]
+        self.envs += new
+        self.send([(env.slot, "make", self._pickled_source) for env in new])
+
+    def send(self, calls: list[Call]) -> None:
+        """Sends calls without waiting for their answers."""
         assert self._process.stdin
+        self._unanswered += len(calls)
         with contextlib.suppress(OSError):  # a dead worker is reported by `receive`
-            _send(self._process.stdin, message)
+            send(self._process.stdin, calls)
 
     def receive(self) -> Any:
         """Waits for the next answer. Raises the worker's error, or `Misbehaviour` if it has died."""
@@ -66,24 +92,64 @@ class Worker:
             code = self._wait()
             how = f"killed by signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
             raise Misbehaviour(f"its worker process died ({how})") from None
+        self._unanswered -= 1
         if isinstance(reply, Exception):
             raise reply
         return reply
 
-    def close(self) -> None:
-        """Ends the process, killing it if it does not exit in time."""
+    def stack(self) -> str:
+        """Where the worker is now, as text. That works in native code too."""
+        frames: list[str] = []
+        if SHOW_STACK and self.envs and self.envs[0].is_made:  # before that, the signal might end it
+            start = self._stack_file.tell()
+            self._process.send_signal(SHOW_STACK)
+            time.sleep(_STACK_SECONDS)
+            self._stack_file.seek(start)
+            frames = self._stack_file.read().decode(errors="replace").splitlines()[1:]
+        inside = next((depth for depth, frame in enumerate(frames) if "checked.py" in frame), len(frames))
+        return "\n".join([f"  In the worker with process id {self._process.pid}", *reversed(frames[: inside + 1])])
+
+    def interrupt(self) -> None:
+        """Asks the worker to leave its call and close its environments. Asked again too late, it kills it."""
+        if self._deadline is None:
+            self._deadline = time.monotonic() + _INTERRUPTED_SECONDS
+            self._process.send_signal(INTERRUPT or signal.SIGTERM)
+        elif time.monotonic() > self._deadline:
+            self._process.kill()
+
+    def begin_closing(self) -> None:
+        """Tells the worker to end, so that several can close side by side."""
+        if self._deadline is None:
+            self._deadline = time.monotonic() + _CLOSING_SECONDS
+            if self._unanswered and INTERRUPT:
+                self._process.send_signal(INTERRUPT)
         for pipe in (self._process.stdin, self._process.stdout):
             with contextlib.suppress(OSError):
                 assert pipe
                 pipe.close()
-        self._wait()
+
+    def close(self) -> None:
+        """Ends the process, killing it if it does not exit in time."""
+        self.begin_closing()
+        try:
+            self._wait()
+        finally:
+            self._lifeline.close()
+            self._stack_file.close()
 
     def _wait(self) -> int:
-        try:
-            return self._process.wait(timeout=5)
-        except subprocess.TimeoutExpired:
+        self._reaper.join(_CLOSING_SECONDS if self._deadline is None else self._deadline - time.monotonic())
+        if self._reaper.is_alive():
             self._process.kill()
-            return self._process.wait()
+            self._reaper.join()
+        return self._process.wait()
+
+    def _reap(self) -> None:
+        """Ends what the worker leaves behind. A child of its own could otherwise keep its pipe open."""
+        self._process.wait()
+        if hasattr(os, "killpg"):
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
 
 
 class RemoteEnv:
@@ -92,108 +158,48 @@ class RemoteEnv:
     info: EnvInfo
 
     def __init__(self, worker: Worker, slot: int) -> None:
-        self._worker = worker
-        self._slot = slot
-        self._step_submitted = False
+        self.worker = worker
+        self.slot = slot
+        self.is_made = False
 
     def wait_until_made(self) -> None:
         """Waits for the worker to make the environment, and fills in `info`."""
+        if self.is_made:
+            return
         try:
-            self.info = self._worker.receive()
+            self.info = self.worker.receive()
         except Misbehaviour as error:
             raise InputError(f"Could not make the environment: {error}.") from error
+        self.is_made = True
 
-    def submit_step(self, action: np.ndarray) -> Call:
-        """Returns the call that starts a step, for the pool to send early so that workers run side by side."""
-        self._step_submitted = True
-        return self._slot, "step", action.tobytes()
+    def step_call(self, action: np.ndarray) -> Call:
+        """The call that starts a step. The pool sends it before `step`, so that workers run side by side."""
+        return self.slot, "step", action.tobytes()
 
     def reset(self, seed: int, out: Observations) -> None:
         """Starts an episode, and writes its first observation into `out`."""
-        _unpack(self._call("reset", seed)[1], out)
+        _unpack(self.call("reset", seed), out)
 
     def step(self, action: np.ndarray, out: Observations) -> StepResult:
-        """Collects the step that was submitted, or takes a whole one, and writes its observation into `out`."""
-        if not self._step_submitted:
-            self._worker.send([self.submit_step(action)])
-        self._step_submitted = False
-        result, observation = self._worker.receive()
+        """Collects the step that was sent, and writes its observation into `out`."""
+        result, observation = self.worker.receive()
         _unpack(observation, out)
         return result
 
     def snapshot(self) -> Snapshot:
         """Captures the environment's plain attributes."""
-        return self._call("snapshot", None)
+        return self.call("snapshot")
 
-    def apply_snapshot(self, snapshot: Snapshot) -> bool:
-        """Restores a snapshot, and returns whether that brought back the whole state."""
-        return self._call("apply_snapshot", snapshot)
+    def constants(self) -> dict[str, str]:
+        """A digest of each numeric attribute that still has the value that the constructor gave it."""
+        return self.call("constants")
 
-    def close(self) -> None:
-        """Ends the worker, with all of its environments."""
-        self._worker.close()
-
-    def _call(self, method: str, argument: Any) -> Any:
-        self._worker.send([(self._slot, method, argument)])
-        return self._worker.receive()
-
-
-def _send(pipe: IO[bytes], message: Any) -> None:
-    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
-    pipe.flush()
+    def call(self, method: str, argument: Any = None) -> Any:
+        """Makes one call to the worker, and waits for its answer."""
+        self.worker.send([(self.slot, method, argument)])
+        return self.worker.receive()
 
 
 def _unpack(buffers: list[bytes], out: Observations) -> None:
     for buffer, array in zip(buffers, out.values(), strict=True):
         array[...] = np.frombuffer(buffer, array.dtype).reshape(array.shape)
-
-
-class _Host:
-    """The worker's side of the calls."""
-
-    def __init__(self) -> None:
-        self.envs: list[CheckedEnv] = []
-        self.out: Observations = {}
-
-    def answer(self, slot: int, method: str, argument: Any) -> Any:
-        if method == "make":
-            try:
-                source = pickle.loads(argument)
-            except Exception as error:
-                raise Misbehaviour(f"a worker cannot load its factory ({describe(error)})") from error
-            self.envs.append(CheckedEnv(source))
-            self.out = self.envs[slot].observation_layout.zeros()
-            return self.envs[slot].info
-        env = self.envs[slot]
-        if method == "snapshot":
-            return env.snapshot()
-        if method == "apply_snapshot":
-            return env.apply_snapshot(argument)
-        argument = np.frombuffer(argument, np.float32) if method == "step" else argument
-        return getattr(env, method)(argument, self.out), [array.tobytes() for array in self.out.values()]
-
-
-def serve() -> None:
-    """The worker's main loop: answers calls until the parent closes the pipe."""
-    # Schedulers signal every process of a job; the parent decides when to stop.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # an environment's prints must not land among the replies
-    host = _Host()
-    try:
-        while True:
-            for call in pickle.load(sys.stdin.buffer):
-                try:
-                    reply = host.answer(*call)
-                except (Misbehaviour, InputError) as error:
-                    error.add_note(traceback.format_exc())
-                    reply = error
-                _send(replies, reply)
-    except (EOFError, BrokenPipeError):
-        pass
-    finally:
-        for env in host.envs:
-            env.close()
-        with contextlib.suppress(OSError):
-            replies.close()

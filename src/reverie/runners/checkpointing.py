@@ -2,12 +2,15 @@
 
 import time
 
+import numpy as np
+
 from reverie.agents.protocol import Agent
 from reverie.core.console import Console
 from reverie.core.errors import diverged
 from reverie.core.state import State
 from reverie.envs.pool import EnvPool
 from reverie.runners.building import backend_of, refusing_misfits
+from reverie.runners.in_flight import capture_decision, restore_decision
 from reverie.runners.ranks import all_or_none
 from reverie.runners.schedule import Schedule
 from reverie.runners.tally import Tally
@@ -36,6 +39,7 @@ class Checkpointer:
         self._store = CheckpointStore(folder.checkpoints_of(self._ranks.rank))
         self._saved_at = time.monotonic()
         self._finished_envs: State | None = None
+        self._decision: State | None = None  # of the step that a hang interrupted
         self.saved_step: int | None = None
         self.log_marks: dict[str, int] = {}  # how far the logs had got at the restored checkpoint
         self.envs_to_reset = list(range(pool.count))  # those that no checkpoint has brought back
@@ -44,29 +48,48 @@ class Checkpointer:
         """Whether the default time between checkpoints has passed since the last one."""
         return time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
 
-    def save(self, logs: Logs | None) -> None:
-        """Writes a checkpoint, unless a weight is not finite. Every rank must call it at the same step."""
+    def save(self, logs: Logs | None, *, hung: int | None = None) -> None:
+        """Writes a checkpoint, unless a weight is not finite. Every rank must call it at the same step.
+
+        `hung` is the environment whose call did not return. The checkpoint is then of the last whole step.
+        """
         tally = self._tally
         if not all(weight.isfinite().all() for weight in self._agent.policy.parameters()):
             raise diverged("a weight")
+        envs = self._finished_envs or (self._pool.get_state() if hung is None else self._pool.state_before_hang(hung))
         state = {
             "tally": tally.get_state(),
             "agent": self._agent.get_state(),
-            "envs": self._finished_envs or self._pool.get_state(),
+            "envs": envs,
             "logs": logs.sync() if logs else {},
         }
-        self._store.save(tally.step, state, number=tally.step + tally.pretraining_epochs)
+        if envs.get("is_in_mid_step"):
+            state["decision"] = self._decision or capture_decision(self._agent) or {}
+
+        def write() -> None:
+            self._store.folder = self._folder.checkpoints_of(self._ranks.rank)
+            self._store.save(tally.step, state, number=tally.step + tally.pretraining_epochs)
+
+        self._folder.write_wherever_it_is(write)
         self._ranks.gather(None)  # it is whole only once every rank has written its part
         self.saved_step = tally.step
         self.save_latest_policy()
         if not self._ranks.rank:
-            self._folder.record_backend(backend_of(self._agent))
+            self._folder.write_wherever_it_is(lambda: self._folder.record_backend(backend_of(self._agent)))
         self._saved_at = time.monotonic()
 
     def save_latest_policy(self) -> None:
         """Writes the run's policy file, on the first rank."""
         if not self._ranks.rank:
-            save_policy(self._folder.policy, self._plan.kind, self._agent.policy, self._tally.step)
+            self._folder.write_wherever_it_is(
+                lambda: save_policy(self._folder.policy, self._plan.kind, self._agent.policy, self._tally.step)
+            )
+
+    def take_actions_in_flight(self) -> np.ndarray | None:
+        """Once after a resume from a hang in a step: the actions that the agent had chosen, and now waits on."""
+        decision = self._decision
+        self._decision = None
+        return restore_decision(self._agent, decision) if decision else None
 
     def load(self) -> State | None:
         """The newest checkpoint that every rank has whole, or None. A kill may have come between two ranks' writes."""
@@ -88,19 +111,42 @@ class Checkpointer:
             self._tally.set_state(state["tally"])
             self._tally.follow_first_rank(self._ranks)
             self._agent.set_state(state["agent"])
-            lost = pool.restore(state["envs"], replay=replays and not schedule.is_finished())
+            lost = pool.restore(
+                state["envs"], replay=replays and not schedule.is_finished(), on_progress=self._show_replay
+            )
         self.saved_step = self._tally.step
         self.log_marks = state["logs"]
+        self._decision = state.get("decision")
         if schedule.is_finished():  # it leaves its environments alone, and their saved state with them
             self._finished_envs = state["envs"]
-            lost = []
-        self.envs_to_reset = lost
+            self.envs_to_reset = []
+        else:
+            self._give_up(lost, warn=replays)
+            self.envs_to_reset += state["envs"].get("ended", [])
+        self._store.drop_after(self._store.loaded)
+
+    def _show_replay(self, done: int, total: int) -> None:
+        if done < total:
+            self._console.now_and_then(f"Replaying the open episodes: {done:,}/{total:,} steps", seconds=2)
+
+    def _give_up(self, lost: list[int], *, warn: bool) -> None:
+        """Cuts short the episodes that did not come back."""
+        pool = self._pool
+        if self._decision == {}:
+            self._console.warn(
+                "An environment hung between this agent's act() and observe(). Every environment starts a new "
+                "episode, so this resume is not exact."
+            )
+            lost = list(range(pool.count))
+            warn = False
+        if lost:
+            self._decision = None
+        self.envs_to_reset = list(lost)
         for index in lost:
             self._agent.abandon(index, pool.observations)
-        if lost and replays:
+        if lost and warn:
             self._console.warn(
                 f"Environments {[pool.first + index for index in lost]} could not be restored: their seed and "
                 "actions do not determine the episode, or it outgrew the action log. They start new episodes, so "
                 "this resume is not exact."
             )
-        self._store.drop_after(self._store.loaded)

@@ -1,4 +1,4 @@
-"""Greedy episodes on environments of their own. Nothing here touches training's state."""
+"""Episodes on environments of their own. Nothing here touches training's state."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from reverie.agents.carried import CarriedState
 from reverie.agents.policy import PolicyModule
 from reverie.core.errors import InputError
-from reverie.core.seeds import derive_seed
+from reverie.core.seeds import derive_generator, derive_seed
 from reverie.envs.episode import Episode
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvSource
@@ -43,6 +43,26 @@ def step_cap(asked: int | None, info: EnvInfo, source: EnvSource) -> int:
     return asked or info.time_limit or (source.family and source.family.time_limit) or DEFAULT_STEP_CAP
 
 
+def can_sample(policy: PolicyModule) -> bool:
+    """Whether the policy draws actions from a distribution when asked, rather than refusing."""
+    inputs = CarriedState(policy, 1).push(policy.observation_layout.zeros(1))
+    was_training = policy.training
+    try:
+        with torch.inference_mode():
+            policy.eval().sample(to_tensors(inputs, policy.device), np.random.default_rng(0))
+    except InputError:
+        return False
+    finally:
+        policy.train(was_training)
+    return True
+
+
+def require_sampling(policy: PolicyModule) -> None:
+    """Refuses `sample` for a policy that has only greedy actions."""
+    if not can_sample(policy):
+        raise InputError("This agent's policy has no distribution to sample from. Leave out --sample.")
+
+
 def play_episodes(
     policy: PolicyModule,
     pool: EnvPool,
@@ -50,14 +70,18 @@ def play_episodes(
     episodes: int,
     seed: int,
     max_steps: int | None,
+    sample: bool = False,
     should_stop: Callable[[], bool] = lambda: False,
     on_frame: Callable[[], None] = lambda: None,  # called after each reset and each step
 ) -> Evaluation:
-    """Plays greedy episodes on a pool of environments.
+    """Plays episodes on a pool of environments, with greedy actions or with `sample`d ones.
 
     Episode k always has the same seed, and every episode is played out, so short ones are not favoured.
     """
     _require_fit(policy, pool)
+    if sample:
+        require_sampling(policy)
+    generator = derive_generator(seed, "evaluation")
     cap = step_cap(max_steps, pool.info, pool.source)
     memory = CarriedState(policy, pool.count)
     played: list[Episode] = []
@@ -79,7 +103,8 @@ def play_episodes(
             if should_stop():
                 raise EvaluationStopped
             with torch.inference_mode():
-                actions = policy(to_tensors(memory.push(pool.observations), policy.device)).cpu().numpy()
+                inputs = to_tensors(memory.push(pool.observations), policy.device)
+                actions = (policy.sample(inputs, generator) if sample else policy(inputs)).cpu().numpy()
             memory.record(actions)
             pool.step(actions, running)
             on_frame()

@@ -61,7 +61,9 @@ def wandb_listener(plan: Plan, folder: RunFolder, warn: Callable[[str], None]) -
     wandb = import_wandb()
     opened = None
     try:
-        settings = wandb.Settings(console="off", silent=True)
+        # Beside a run that the caller has open, this one must neither be handed that run nor finish it.
+        beside = {"reinit": "create_new"} if wandb.run else {}
+        settings = wandb.Settings(console="off", silent=True, **beside)
         naming = {"project": plan.run.wandb, "id": folder.identity(), "name": folder.path.resolve().name}
         opened = wandb.init(**naming, config=plan.to_dict(), dir=folder.path, resume="allow", settings=settings)
         service = opened

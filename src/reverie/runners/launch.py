@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import shlex
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ from reverie.agents.registry import AgentLike
 from reverie.backends.ranks import Ranks
 from reverie.core.console import Console
 from reverie.core.errors import InputError, suggest
+from reverie.envs.first import FirstEnv
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvLike, EnvSource, find_env
 from reverie.runners.building import backend_of, build_agent, give_head_start
+from reverie.runners.evaluation import require_sampling
 from reverie.runners.hooks import Callbacks, import_wandb
 from reverie.runners.process import fixed_arithmetic
 from reverie.runners.ranks import all_or_none, join_ranks
@@ -51,14 +54,15 @@ def start_run(
 ) -> Run:
     """Plans a new run, makes its folder, and trains until it finishes or is stopped."""
     started = time.monotonic()
-    plan, source, out = plan_new_run(requested, env, config, given)
-    ranks = _join(plan, console)
     with contextlib.ExitStack() as stack:
+        first_env = stack.enter_context(contextlib.closing(FirstEnv()))
+        plan, source, out = plan_new_run(requested, env, config, given, first_env=first_env)
+        ranks = _join(plan, console)
         # Everything is built before the folder is, so that bad input leaves nothing behind.
         with all_or_none(ranks):
             if out is not None:
                 RunFolder(out).require_empty()
-            plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks))
+            plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks, first_env))
         give_head_start(plan, agent, console)
         with all_or_none(ranks):
             if not ranks.rank:
@@ -88,15 +92,16 @@ def resume_run(
             if not ranks.rank:
                 stack.enter_context(folder.locked())
             _require_world_size(folder, ranks)
+            folder.require_unedited(saved, ignoring="" if env is None else "env")
             source = find_env(saved.env_name if env is None else env, saved.run.env_args)
             plan = dataclasses.replace(saved, env_name=source.name).with_run(**changes)
             plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks))
         trainer = Trainer(plan, agent, pool, folder, console, callbacks, started)
         state = trainer.checkpointer.load()
-        if state is None and folder.policy.exists():
+        if state is None and folder.has_results():
             raise InputError(
                 f"{folder.checkpoints} holds no checkpoint, so this run cannot go on. Nothing was changed. "
-                f"Restore that folder from a copy, or train again with --config {folder.config}"
+                f"Restore that folder from a copy, or train again with --config {shlex.quote(str(folder.config))}"
             )
         step = state["tally"]["step"] if state else 0
         if plan.run.steps <= step - plan.run.num_envs * ranks.size:
@@ -108,7 +113,7 @@ def resume_run(
             give_head_start(plan, agent, console)
         del state
         if not ranks.rank:
-            folder.write_plan(plan, agent.setup.device, ranks.size, backend_of(agent))
+            folder.write_plan(plan, agent.setup.device, ranks.size, backend_of(agent), step)
         return _train(trainer)
 
 
@@ -140,7 +145,9 @@ def _require_world_size(folder: RunFolder, ranks: Ranks) -> None:
 
 
 @contextlib.contextmanager
-def _built(plan: Plan, source: EnvSource, console: Console, ranks: Ranks) -> Iterator[tuple[Plan, Agent, EnvPool]]:
+def _built(
+    plan: Plan, source: EnvSource, console: Console, ranks: Ranks, first_env: FirstEnv | None = None
+) -> Iterator[tuple[Plan, Agent, EnvPool]]:
     run = plan.run
     with EnvPool(
         source,
@@ -149,9 +156,13 @@ def _built(plan: Plan, source: EnvSource, console: Console, ranks: Ranks) -> Ite
         seed=run.seed,
         life_loss_ends=run.life_loss_ends_episode,
         first=ranks.rank * run.num_envs,
+        step_timeout=run.step_timeout,
+        first_env=first_env,
     ) as pool:
         plan, agent = build_agent(plan, pool.observation_layout, pool.action_layout, console, ranks)
         with fixed_arithmetic(plan.run.threads or 1):
+            if plan.run.sample:
+                require_sampling(agent.policy)
             yield plan, agent, pool
 
 

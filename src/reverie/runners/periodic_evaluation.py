@@ -8,9 +8,11 @@ import numpy as np
 from reverie.agents.protocol import Agent
 from reverie.core.console import Console
 from reverie.core.errors import InputError, RunError
-from reverie.envs.pool import EnvFault, EnvPool
+from reverie.core.seeds import derive_seed
+from reverie.envs.pool import EnvFault, EnvHang, EnvPool
 from reverie.envs.source import EnvSource
-from reverie.runners.evaluation import Evaluation, EvaluationStopped, play_episodes
+from reverie.runners.cautions import about_greedy_returns
+from reverie.runners.evaluation import Evaluation, EvaluationStopped, can_sample, play_episodes
 from reverie.runners.tally import Tally
 from reverie.runs.faults import report_fault
 from reverie.runs.folder import RunFolder
@@ -19,7 +21,7 @@ from reverie.runs.plan import Plan
 from reverie.runs.policy_file import save_policy
 
 
-@dataclass(frozen=True)
+@dataclass
 class PeriodicEvaluator:
     """Evaluates the agent's current policy, logs the result, and keeps the best policy. Only the first rank does."""
 
@@ -29,6 +31,7 @@ class PeriodicEvaluator:
     tally: Tally
     folder: RunFolder
     console: Console
+    has_hinted: bool = False
 
     def evaluate(self, logs: Logs, *, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> Row | None:
         """Returns the logged row, or None if `should_stop` cut the evaluation short.
@@ -37,10 +40,12 @@ class PeriodicEvaluator:
         """
         tally = self.tally
         try:
-            result = self._play(should_stop)
+            result = self._play(should_stop, on_failure)
         except EvaluationStopped:
             return None
         except EnvFault as fault:
+            if isinstance(fault, EnvHang) and fault.signal:
+                return None
             on_failure()
             raise report_fault(fault, self.source, self.folder.faults, tally.step, "evaluation environment") from fault
         except InputError as error:
@@ -49,7 +54,9 @@ class PeriodicEvaluator:
         is_best = tally.best_return is None or result.mean_return >= tally.best_return
         if is_best:
             tally.best_return = result.mean_return
-            save_policy(self.folder.best_policy, self.plan.kind, self.agent.policy, tally.step)
+            self.folder.write_wherever_it_is(
+                lambda: save_policy(self.folder.best_policy, self.plan.kind, self.agent.policy, tally.step)
+            )
         tally.evaluated_step = tally.step
         row = {
             "step": tally.step,
@@ -60,17 +67,30 @@ class PeriodicEvaluator:
         }
         logs.add_evaluation(row)
         self.console.say(f"Evaluation at step {tally.step:,}: {result.mean_return:.5g}{' (best)' if is_best else ''}")
+        hint = about_greedy_returns(result.mean_return, tally.episode_return)
+        if hint and not (self.has_hinted or self.plan.run.sample) and can_sample(self.agent.policy):
+            self.has_hinted = True
+            self.console.say(hint)
         return row
 
-    def _play(self, should_stop: Callable[[], bool]) -> Evaluation:
+    def _play(self, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> Evaluation:
         run = self.plan.run
         # Made afresh, so that no evaluation depends on the ones before it.
-        with EnvPool(self.source, min(run.eval_episodes, run.num_envs), workers=run.workers) as pool:
+        with EnvPool(
+            self.source,
+            min(run.eval_episodes, run.num_envs),
+            workers=run.workers,
+            seed=derive_seed(run.seed, "evaluation"),
+            step_timeout=run.step_timeout,
+            role="Evaluation environment",
+            before_exit=lambda _: on_failure(),
+        ) as pool:
             return play_episodes(
                 self.agent.policy,
                 pool,
                 episodes=run.eval_episodes,
                 seed=run.seed,
                 max_steps=run.eval_max_steps,
+                sample=run.sample,
                 should_stop=should_stop,
             )

@@ -1,13 +1,8 @@
-"""The process-wide settings that a run borrows, and gives back: threads, the device, and signals."""
+"""The process-wide settings that a run borrows, and gives back: threads and the device."""
 
-import contextlib
 import functools
 import os
-import signal
-import threading
-import time
-from collections.abc import Callable, Iterator
-from types import FrameType
+from collections.abc import Callable
 
 import threadpoolctl
 import torch
@@ -66,42 +61,3 @@ class fixed_arithmetic:
     def __exit__(self, *_: object) -> None:
         for put, before, _value in self._changes:
             put(before)
-
-
-class StopRequest:
-    """Turns SIGINT and SIGTERM into a flag, so that the run can checkpoint. A second Ctrl-C acts at once."""
-
-    def __init__(self) -> None:
-        self.signal = 0
-        self._requested_at = 0.0
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """Catches the signals within the block. Outside the main thread it does nothing."""
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        # `timeout` and some shells deliver one request twice, microseconds apart.
-        if self.signal and number == signal.SIGINT and time.monotonic() > self._requested_at + 0.5:
-            raise KeyboardInterrupt
-        if not self.signal:
-            self.signal = number
-            self._requested_at = time.monotonic()
-
-    def adopt(self, number: int) -> int:
-        """Takes on a signal that the ranks have agreed on, and returns it."""
-        self.signal = self.signal or number
-        return number
-
-    def pass_on(self) -> None:
-        """Raises what the caught signal would have caused, if there was one."""
-        if self.signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        if self.signal:
-            raise SystemExit(128 + self.signal)

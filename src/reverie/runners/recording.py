@@ -11,11 +11,14 @@ from reverie.core.actions import BadAction
 from reverie.core.errors import InputError, ReverieError, RunError, describe
 from reverie.core.observations import BadObservation, checked_leaf
 from reverie.core.seeds import derive_seed
+from reverie.core.signals import StopRequest, Terminated
 from reverie.core.spaces import Space, leaves, map_leaves
 from reverie.data.fit import Episode
 from reverie.data.write import DatasetWriter, require_writer
 from reverie.envs.checked import CheckedEnv, Misbehaviour, counts_as_success
+from reverie.envs.generators import seeded_globals
 from reverie.envs.source import EnvSource
+from reverie.envs.watchdog import Supervision, Watchdog
 from reverie.runners.evaluation import step_cap
 from reverie.runs.files import writing
 
@@ -42,7 +45,10 @@ def record_episodes(
     require_writer()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Choose another out: recordings are never overwritten.")
-    with contextlib.closing(CheckedEnv(source)) as env:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(seeded_globals(derive_seed(seed, "globals")))
+        watchdog = stack.enter_context(contextlib.closing(Watchdog(Supervision())))
+        env = stack.enter_context(contextlib.closing(CheckedEnv(source)))
         policy = policy or _expert_of(env, source)
         cap = step_cap(max_steps, env.info, source)
         writer = None
@@ -51,19 +57,26 @@ def record_episodes(
         for attempt in range(episodes * (ATTEMPTS_PER_SUCCESS if successes_only else 1)):
             episode_seed = derive_seed(seed, "record", attempt)
             try:
-                episode, success = _play(policy, env, episode_seed, cap)
+                episode, success = _play(policy, env, watchdog, episode_seed, cap)
+            except (Terminated, KeyboardInterrupt):
+                say(f"Stopped. {_kept(returns, out)}")
+                raise
             except (Misbehaviour, BadAction) as error:
                 raise RunError(
                     f"Episode {attempt} (seed {episode_seed}) failed: {error}. {_kept(returns, out)}"
                 ) from error
             if success or not successes_only:
-                with writing(out):
+                stop = StopRequest()  # a signal in the middle of a write would damage the whole dataset
+                with stop.listening(), writing(out):
                     if writer is None:
                         description = f"{origin} on {source.name} {source.args}"
                         writer = DatasetWriter(out, env.info.observation_space, env.info.action_space, description)
                     writer.add(episode, episode_seed)
                 returns.append(episode.rewards.sum())
                 successes += success
+                if stop.signal:
+                    say(f"Stopped. {_kept(returns, out)}")
+                    stop.pass_on()
             if len(returns) == episodes:
                 say(
                     f"Recorded {episodes} episodes into {out}: {successes} successes, mean return "
@@ -87,13 +100,14 @@ def _expert_of(env: CheckedEnv, source: EnvSource) -> Callable[[Any], Any]:
     return lambda observation: expert()
 
 
-def _play(policy: Any, env: CheckedEnv, seed: int, cap: int) -> tuple[Episode, bool]:
+def _play(policy: Any, env: CheckedEnv, watchdog: Watchdog, seed: int, cap: int) -> tuple[Episode, bool]:
     """What is recorded is the environment's own observations and the policy's own actions, not the agents' forms."""
     seen = env.info.observation_space
     taken = env.info.action_space
     kinds = {path: leaf.kind for path, leaf in leaves(taken)}
     scratch = env.observation_layout.zeros()
-    env.reset(seed, scratch)
+    with watchdog.watching(0, "reset()"):
+        env.reset(seed, scratch)
     getattr(policy, "reset", lambda: None)()
     observations = [_copy(seen, env.observation)]
     actions = []
@@ -110,7 +124,8 @@ def _play(policy: Any, env: CheckedEnv, seed: int, cap: int) -> tuple[Episode, b
             raise BadAction(f"at step {step}, the policy raised {describe(error)}") from error
         env.action_layout.encode({path: value[None] for path, value in actions[-1].items()}, first_step=step)
         action = map_leaves(taken, lambda path: _as_action(actions[-1][path], kinds[path]))
-        reward, terminated, truncated, _, success = env.step_with(action, scratch)
+        with watchdog.watching(0, "step()"):
+            reward, terminated, truncated, _, success = env.step_with(action, scratch)
         observations.append(_copy(seen, env.observation))
         rewards.append(reward)
         reported = reported if success is None else reported or success

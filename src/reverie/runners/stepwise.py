@@ -207,7 +207,7 @@ class Learner:
             folder.require_empty()
         with folder.locked():
             store = self._stores.setdefault(key, CheckpointStore(key / folder.checkpoints.name))
-            folder.write_plan(self._plan, self._agent.setup.device, 1, backend_of(self._agent))
+            folder.write_plan(self._plan, self._agent.setup.device, 1, backend_of(self._agent), self.steps)
             spaces = [space_to_json(layout.space) for layout in (self._layout, self._actions)]
             state = {"spaces": spaces, "progress": self._progress.get_state(), "agent": self._agent.get_state()}
             store.save(self.steps, state, number=max(self.steps, store.newest() + 1))
@@ -222,6 +222,7 @@ class Learner:
         plan = folder.read_plan()
         if plan.env_name != NO_ENV:
             raise InputError(f"{folder.path} was written by train, not by a learner's save(). Use reverie.resume.")
+        folder.require_unedited(plan)
         key = folder.path.resolve()
         store = CheckpointStore(key / folder.checkpoints.name)
         if (state := store.load_latest(Console().warn)) is None:

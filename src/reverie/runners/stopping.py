@@ -5,8 +5,8 @@ import time
 from typing import NamedTuple
 
 from reverie.backends.ranks import Ranks
+from reverie.core.signals import StopRequest
 from reverie.runners.hooks import Callback, asks_to_stop
-from reverie.runners.process import StopRequest
 from reverie.runs.logs import Row
 
 

@@ -4,9 +4,13 @@ import contextlib
 import time
 
 from reverie.agents.protocol import Agent
+from reverie.core.config import fields_of
 from reverie.core.console import Console
 from reverie.core.errors import RunError
-from reverie.envs.pool import EnvFault, EnvPool
+from reverie.envs.pool import EnvFault, EnvHang, EnvPool
+from reverie.envs.snapshot import differing
+from reverie.envs.watchdog import Stall
+from reverie.runners.cautions import about_cut_off, about_differences, about_statistics
 from reverie.runners.checkpointing import Checkpointer
 from reverie.runners.hooks import Callbacks, wandb_listener
 from reverie.runners.periodic_evaluation import PeriodicEvaluator
@@ -52,13 +56,16 @@ class Trainer:
         self._stopper = Stopper(self.ranks, started, plan.run.time_limit)
         self._logs: Logs | None = None  # only the first rank has them
         self._tick_steps = 1
+        self._is_prepared = False
+        self._has_warned_of_workers = False
 
     def run(self) -> None:
         """Trains until the run finishes or is stopped. Either way it ends with a checkpoint."""
         stopper = self._stopper
-        advice = f"To go on: {self.folder.resume_command(self.ranks.size)}"
+        self.pool.watchdog.before_exit = self._save_before_exit
         try:
             with contextlib.ExitStack() as stack:
+                stack.enter_context(self.folder.pinned())
                 if not self.ranks.rank:
                     self._open_logs(stack)
                 stack.enter_context(stopper.request.listening())
@@ -67,18 +74,41 @@ class Trainer:
                     self._prepare()
                     self._run_ticks()
                 except EnvFault as fault:
-                    fault.index += self.pool.first
-                    step = self.tally.step + (fault.index + 1 if fault.episode.length else 0)
-                    raise report_fault(fault, self.pool.source, self.folder.faults, step, "environment") from fault
+                    self._end_on(fault)
         except RunError as error:
-            saved_step = self.checkpointer.saved_step
-            if saved_step is None:
+            if self.checkpointer.saved_step is None or not self.folder.path.exists():
                 raise
-            raise RunError(f"{error}\nThe checkpoint at step {saved_step} is intact. {advice}") from error
+            raise RunError(f"{error}\n{self._what_is_kept()}") from error
         if stopper.request.signal or not self.schedule.is_finished():
             reason = f" {stopper.reason}" if stopper.reason else ""
-            self.console.say(f"Stopped{reason}, with a checkpoint at step {self.tally.step}. {advice}")
+            self.console.say(f"Stopped{reason}, with a checkpoint at step {self.tally.step}. {self._advice()}")
         stopper.pass_on()
+
+    def _advice(self) -> str:
+        return f"To go on: {self.folder.resume_command(self.ranks.size)}"
+
+    def _what_is_kept(self) -> str:
+        return f"The checkpoint at step {self.checkpointer.saved_step} is intact. {self._advice()}"
+
+    def _end_on(self, fault: EnvFault) -> None:
+        """Raises the fault as a `RunError`, unless it is a hang that a signal ended and the run could be saved."""
+        if isinstance(fault, EnvHang) and self._save_before_hang(fault.index) and fault.signal:
+            self._stopper.request.adopt(fault.signal)
+            return
+        fault.index += self.pool.first
+        step = self.tally.step + (fault.index + 1 if fault.episode.length else 0)
+        raise report_fault(fault, self.pool.source, self.folder.faults, step, "environment") from fault
+
+    def _save_before_hang(self, index: int) -> bool:
+        """Checkpoints the last whole step, and returns whether it could. Several ranks can only do so together."""
+        if not self._is_prepared or self.ranks.size > 1:
+            return False
+        self.checkpointer.save(self._logs, hung=index)
+        return True
+
+    def _save_before_exit(self, stall: Stall) -> None:
+        if self._logs and self._logs.are_open and self._save_before_hang(stall.index):
+            self.console.warn(self._what_is_kept())
 
     def _open_logs(self, stack: contextlib.ExitStack) -> None:
         self._logs = Logs(self.folder, self.agent.metric_names, self.checkpointer.log_marks)
@@ -89,12 +119,27 @@ class Trainer:
     def _prepare(self) -> None:
         for index in self.checkpointer.envs_to_reset:
             self.pool.reset(index)
+        if not self.ranks.rank and not self.schedule.is_finished():
+            self._warn_of_the_environment()
         if self.checkpointer.saved_step is None:
             self.checkpointer.save(self._logs)
         else:
             self.checkpointer.save_latest_policy()
         if not self.schedule.is_finished():
             self.agent.warm_up()
+        self._is_prepared = True
+
+    def _warn_of_the_environment(self) -> None:
+        for warning in about_statistics(self.pool.info, fields_of(type(self.plan.agent))):
+            self.console.warn(warning)
+        if not self.pool.source.family and (names := differing(self.pool.constants())):
+            self.console.warn(about_differences(names))
+        self._warn_of_workers()
+
+    def _warn_of_workers(self) -> None:
+        if not (self._has_warned_of_workers or self.ranks.rank) and (names := self.pool.cut_off()):
+            self._has_warned_of_workers = True
+            self.console.warn(about_cut_off(names))
 
     def _run_ticks(self) -> None:
         tally = self.tally
@@ -103,6 +148,7 @@ class Trainer:
         clock = time.monotonic()
         unsaved = False
         while True:
+            self.folder.follow()
             if schedule.log_is_due():
                 self._log_metrics()
             if schedule.evaluation_is_due():
@@ -112,6 +158,7 @@ class Trainer:
             is_due = schedule.checkpoint_is_due(checkpointer.saved_step or 0, is_old=vote.checkpoint_is_old)
             if unsaved and (ending or is_due):
                 checkpointer.save(self._logs)
+                self._warn_of_workers()
             recent = "-" if tally.episode_return is None else f"{tally.episode_return:.5g}"
             self.console.advance(tally.step, tally.wall_time, f"return {recent}")
             if ending:
@@ -138,14 +185,16 @@ class Trainer:
         deadline = now() + _TICK_SECONDS
         if not is_alone:  # ranks must leave at the same step, which no clock could promise
             until = min(until, tally.step + tick_steps * stride)
+        actions = self.checkpointer.take_actions_in_flight()
         while tally.step < until:
-            agent.observe(pool.step(agent.act(pool.observations)))
+            agent.observe(pool.step(agent.act(pool.observations) if actions is None else actions))
+            actions = None
             tally.step += stride
+            agent.update()  # before the resets, so that the step is whole if one of them hangs
             if pool.finished:
                 for index in pool.finished:
                     tally.add(pool.episodes[index])
                 pool.reset_finished()
-            agent.update()
             if is_alone and (request.signal or now() >= deadline):
                 break
         if now() < deadline + _TICK_SECONDS:

@@ -58,6 +58,10 @@ class CheckpointStore:
 
         `number` orders the manifests. It is the step by default; give it where the state can change without a step.
         """
+        with writing(self.folder):
+            if self.folder.name.startswith("rank-"):
+                self.folder.parent.mkdir(exist_ok=True)
+            self.folder.mkdir(exist_ok=True)
         arrays: dict[str, np.ndarray] = {}
         pages: dict[str, tuple[int, str]] = {}
 
@@ -86,7 +90,9 @@ class CheckpointStore:
         }
         manifest = {"format_version": FORMAT_VERSION, "sha256": _checksum(body), "body": body}
         write_atomically(
-            self.folder / f"step-{step if number is None else number:016d}.json", json.dumps(manifest).encode()
+            self.folder / f"step-{step if number is None else number:016d}.json",
+            json.dumps(manifest).encode(),
+            make_folders=False,
         )
         self._pages = pages
         self._prune()
@@ -145,7 +151,7 @@ class CheckpointStore:
         # The label keeps two checkpoints from sharing a segment, and so its damage, by coincidence.
         data = safetensors.numpy.save(contiguous(arrays), {"label": label})
         segment = hashlib.sha256(data).hexdigest()
-        write_atomically(self._segment_path(segment), data)
+        write_atomically(self._segment_path(segment), data, make_folders=False)
         return segment
 
     def _read_segment(self, segment: str) -> dict[str, np.ndarray]:

@@ -22,7 +22,9 @@ RESUME_FIELDS = (
     "torch_compile",
     "checkpoint_every",
     "eval_every",
+    "sample",
     "restore_env",
+    "step_timeout",
     "stop_at_return",
     "time_limit",
     "rank_timeout",
@@ -69,6 +71,7 @@ class RunConfig(Config):
     eval_max_steps: int | None = setting(
         None, f"Cap on an evaluation episode. By default the time limit, or else {DEFAULT_STEP_CAP}.", low=1
     )
+    sample: bool = setting(False, "Evaluate with actions sampled from the policy, not with its greedy ones.")
 
     stop_at_return: float | None = setting(
         None,
@@ -81,6 +84,9 @@ class RunConfig(Config):
         "Checkpoint and exit after this long, as in 600, 90m or 2h. Each resume gets as long.",
         above=0,
         is_duration=True,
+    )
+    step_timeout: float | None = setting(
+        None, "A step or a reset that takes longer, as in 30 or 2m, is a fault.", above=0, is_duration=True
     )
     rank_timeout: float = setting(
         1800.0, "Under torchrun, how long a rank waits for a silent one.", low=1, high=1e6, is_duration=True

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from reverie.core.errors import InputError, RunError, describe
-from reverie.envs.pool import EnvFault
+from reverie.envs.pool import EnvFault, EnvHang
 from reverie.envs.source import EnvSource
 from reverie.runs.config_file import decode_text
 from reverie.runs.files import FORMAT_VERSION, check_version, write_atomically
@@ -26,6 +26,7 @@ class SavedFault:
     seed: int
     episode_step: int
     actions: np.ndarray
+    step_timeout: float | None  # if that is what it exceeded
 
 
 def report_fault(fault: EnvFault, source: EnvSource, folder: Path, step: int, role: str) -> RunError:
@@ -42,6 +43,8 @@ def report_fault(fault: EnvFault, source: EnvSource, folder: Path, step: int, ro
         "episode_step": fault.episode.length,
         "actions": fault.actions.tolist(),
     }
+    if isinstance(fault, EnvHang) and fault.timeout:
+        contents["step_timeout"] = fault.timeout
     try:
         write_atomically(path, json.dumps(contents, default=str).encode())
         replay = f"To replay the episode: reverie check {shlex.quote(source.name)} --replay {shlex.quote(str(path))}"
@@ -66,6 +69,7 @@ def read_fault(path: Path) -> SavedFault:
             int(saved["seed"]),
             int(saved["episode_step"]),
             np.array(saved["actions"], np.float32),
+            float(saved["step_timeout"]) if "step_timeout" in saved else None,
         )
     except InputError:
         raise

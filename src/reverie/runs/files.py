@@ -23,12 +23,16 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Writes a file so that, after a kill or a power cut, it holds its old contents or all of `data`."""
+def write_atomically(path: Path, data: bytes, *, make_folders: bool = True) -> None:
+    """Writes a file so that, after a kill or a power cut, it holds its old contents or all of `data`.
+
+    A run's own files are written without `make_folders`, which would bring back a folder that has been renamed.
+    """
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     with writing(path):
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            if make_folders:
+                path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 file.write(data)
                 file.flush()

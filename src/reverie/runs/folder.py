@@ -7,23 +7,27 @@ import os
 import platform
 import re
 import shlex
+import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import filelock
+import psutil
 import torch
 
-from reverie.core.errors import InputError
+from reverie.core.errors import InputError, RunError
 from reverie.core.limits import machine_memory
 from reverie.runs.config_file import decode_text
 from reverie.runs.files import FORMAT_VERSION, PARTIAL_SUFFIX, check_version, write_atomically
+from reverie.runs.history import changes_between, forbidden_changes, settings_of
 from reverie.runs.plan import CONFIG_NAME, Outline, Plan, read_outline, read_plan
-from reverie.runs.policy_file import POLICY_NAME
+from reverie.runs.policy_file import POLICY_NAME, settings_in_policy
 
 _LOCK = ".lock"
+_HOLDER = ".lock-holder"
 _PACKAGES = ("reverie", "numpy", "numba", "scipy", "gymnasium", "mujoco", "ale-py", "minatar", "minigrid")
 
 
@@ -31,7 +35,11 @@ class RunFolder:
     """The paths of a run's files, and the reading and writing of its config and record."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self._descriptor: int | None = None  # of the folder itself, while it is pinned
+        self._point_at(Path(path).expanduser())
+
+    def _point_at(self, path: Path) -> None:
+        self.path = path
         self.config = self.path / CONFIG_NAME
         self.record = self.path / "run.json"
         self.metrics = self.path / "metrics.csv"
@@ -73,10 +81,10 @@ class RunFolder:
             ) from error
         if self.config.name in names:
             raise InputError(
-                f"{self.path} already holds a run. Choose another out, or continue it: reverie resume {self.path}"
+                f"{self.path} already holds a run. Choose another out, or continue it: {self.resume_command()}"
             )
         # A run that was killed before its config was in place left nothing worth keeping.
-        if names - {_LOCK, self.config.name + PARTIAL_SUFFIX}:
+        if names - {_LOCK, _HOLDER, self.config.name + PARTIAL_SUFFIX}:
             raise InputError(f"{self.path} already exists and is not empty. Choose another out.")
 
     def require_run(self) -> None:
@@ -94,14 +102,91 @@ class RunFolder:
             lock.acquire()
         except filelock.Timeout:
             raise InputError(
-                f"{self.path} is in use: another process is running it. Wait for that one, or stop it."
+                f"{self.path} is in use: {self._holder()} is running it. Wait for that one, or stop it."
             ) from None
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another folder.") from error
         try:
+            with contextlib.suppress(OSError):
+                (self.path / _HOLDER).write_text(f"{os.getpid()} {socket.gethostname()}")
             yield
         finally:
+            with contextlib.suppress(OSError):
+                (self.path / _HOLDER).unlink()
             lock.release()
+
+    def _holder(self) -> str:
+        """Words for the process that holds the lock."""
+        try:
+            pid, host = (self.path / _HOLDER).read_text().split()
+            has_ended = host == socket.gethostname() and not psutil.pid_exists(int(pid))
+        except (OSError, ValueError, OverflowError):
+            return "another process"
+        return f"a child of the ended process {pid}" if has_ended else f"process {pid} on {host}"
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Within the block, `follow` finds the folder again if it is renamed or the working directory changes."""
+        with contextlib.suppress(OSError):  # Windows opens no folder, but neither does it rename one that is in use
+            self._descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            yield
+        finally:
+            if self._descriptor is not None:
+                with contextlib.suppress(RunError):
+                    self.follow()
+                os.close(self._descriptor)
+                self._descriptor = None
+
+    def follow(self) -> bool:
+        """Points the paths at where a pinned folder is now, and returns whether it had moved."""
+        if self._descriptor is None or _is_at(self._descriptor, self.path):
+            return False
+        found = Path(os.path.realpath(f"/proc/self/fd/{self._descriptor}"))
+        if not _is_at(self._descriptor, found):
+            raise RunError(
+                f"{self.path} was deleted or moved while the run was writing it. If it was moved, resume it there."
+            )
+        self._point_at(found)
+        return True
+
+    def write_wherever_it_is(self, write: Callable[[], None]) -> None:
+        """Calls `write`, and again if the folder was renamed under it."""
+        self.follow()
+        try:
+            write()
+        except RunError:
+            if not self.follow():
+                raise
+            write()
+
+    def has_results(self) -> bool:
+        """Whether the folder holds a policy or a logged row, which training from the start would overwrite."""
+        tables = [path for path in (self.metrics, self.evaluations, self.cloning) if path.is_file()]
+        has_rows = any(len(decode_text(path.read_bytes(), "replace").strip().splitlines()) > 1 for path in tables)
+        return has_rows or self.policy.exists() or self.best_policy.exists()
+
+    def has_checkpoints(self) -> bool:
+        """Whether the folder holds any checkpoint's manifest."""
+        return any(self.checkpoints.glob("step-*.json"))
+
+    def require_unedited(self, plan: Plan, *, ignoring: str = "") -> None:
+        """Refuses a plan, read from `config.toml`, whose settings are not those that the run has trained with."""
+        if not self.has_checkpoints():
+            return
+        before = self._read_record().get("settings")
+        if not isinstance(before, dict):  # an older release's run, or its record is lost
+            before = settings_in_policy(self.policy)
+        changes = forbidden_changes(before, settings_of(plan))
+        changes.pop(ignoring, None)
+        if changes:
+            edits = "; ".join(f"{name} is {new!r}, but was {old!r}" for name, (old, new) in changes.items())
+            other_env = " To go on in another environment, pass it as --env." if "env" in changes else ""
+            raise InputError(
+                f"{self.config} does not fit the run that was trained: {edits}. Nothing was changed.{other_env} "
+                "Undo the edit, "
+                f"or start a new run from it: reverie train --config {shlex.quote(str(self.config))}"
+            )
 
     def _read_record(self) -> dict[str, Any]:
         """Only a newer version is an error: a run can go on without its record."""
@@ -118,7 +203,7 @@ class RunFolder:
             return size
         return 1 + len(list(self.checkpoints.glob("rank-*"))) if self.checkpoints.exists() else None
 
-    def resume_command(self, world_size: int) -> str:
+    def resume_command(self, world_size: int = 1) -> str:
         """The shell command that continues this run."""
         launcher = "reverie" if world_size == 1 else f"torchrun --nproc-per-node {world_size} -m reverie"
         return f"{launcher} resume {shlex.quote(str(self.path))}"
@@ -139,11 +224,19 @@ class RunFolder:
         self._read_record()
         return read_outline(self.config)
 
-    def write_plan(self, plan: Plan, device: torch.device, world_size: int, backend: str) -> None:
-        """Writes `config.toml`, and `run.json` unless the run already has one."""
+    def write_plan(self, plan: Plan, device: torch.device, world_size: int, backend: str, step: int = 0) -> None:
+        """Writes `config.toml`, and notes in `run.json` each setting that changes at this `step`."""
         write_atomically(self.config, plan.to_toml().encode())
-        if not self.record.exists():
-            self._write_record(_record(plan, device, world_size, backend))
+        record = self._read_record() if self.record.exists() else _record(plan, device, world_size, backend)
+        before = record.get("settings")
+        settings = settings_of(plan)
+        if not record or before == settings:
+            return
+        earlier = record.get("changes")
+        changes = earlier if isinstance(earlier, list) else []
+        for name, (old, new) in changes_between(before if isinstance(before, dict) else {}, settings).items():
+            changes.append({"step": step, "setting": name, "from": old, "to": new})
+        self._write_record(record | {"settings": settings, "changes": changes})
 
     def record_backend(self, backend: str) -> None:
         """Updates the back end in `run.json` if it has changed. A record that cannot be read is left alone."""
@@ -152,7 +245,15 @@ class RunFolder:
             self._write_record(record | {"backend": backend})
 
     def _write_record(self, record: dict[str, Any]) -> None:
-        write_atomically(self.record, json.dumps(record, indent=2).encode() + b"\n")
+        write_atomically(self.record, json.dumps(record, indent=2).encode() + b"\n", make_folders=False)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    """Other errors than a missing path are left to the write that meets them."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
 def _record(plan: Plan, device: torch.device, world_size: int, backend: str) -> dict[str, object]:

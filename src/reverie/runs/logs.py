@@ -10,9 +10,10 @@ from pathlib import Path
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from reverie.runs.config_file import decode_text
+from reverie.core.errors import InputError, describe
 from reverie.runs.files import write_atomically, writing
 from reverie.runs.folder import RunFolder
+from reverie.runs.table_file import TableText
 
 Row = Mapping[str, float | int | None]
 
@@ -43,17 +44,20 @@ class _Table(_Appender):
     """A CSV table that gains a column when a row brings a name that was not declared."""
 
     def __init__(self, path: Path, declared: Sequence[str], keep_rows: int, keep_columns: int | None = None) -> None:
-        header, lines = _read_table(path) if keep_rows else ([], [])
-        lines = lines[:keep_rows]
-        # The file's own header rules, so that a run from an older release keeps its columns.
-        self.columns = header if header[:1] == ["step"] else list(declared)
+        header, rows = _read_table(path, keep_rows) if keep_rows else ([], [])
+        # The file's own header rules, so that a run keeps the columns of an older release, and the user's notes.
+        spelling = {name.lower(): name for name in declared}
+        self.columns = [name if name in declared else spelling.get(name.lower(), name) for name in header] or [
+            *declared
+        ]
         # A column that was added after the checkpoint goes with its rows.
-        while keep_columns and len(self.columns) > keep_columns and all(line.endswith(",") for line in lines):
+        while keep_columns and len(self.columns) > keep_columns and self.columns[-1] not in declared:
+            if any(row[len(self.columns) - 1] for row in rows):
+                break
             self.columns.pop()
-            lines = [line[:-1] for line in lines]
-        self.rows = len(lines)
+        self.rows = len(rows)
         self._known = {*declared, *self.columns}
-        _write_table(path, self.columns, lines)
+        _write_table(path, self.columns, rows)
         super().__init__(path)
 
     def add(self, row: Row) -> None:
@@ -63,9 +67,9 @@ class _Table(_Appender):
         self.rows += 1
 
     def _widen(self, names: list[str]) -> None:
-        _, lines = _read_table(self.path)
+        _, rows = _read_table(self.path, self.rows)
         self.file.close()  # the rewrite replaces the file that it has open
-        _write_table(self.path, [*self.columns, *names], [line + "," * len(names) for line in lines])
+        _write_table(self.path, [*self.columns, *names], rows)
         self.columns += names
         self._known.update(names)
         super().__init__(self.path)
@@ -77,20 +81,32 @@ def _csv_line(cells: Iterable[object]) -> str:
     return line.getvalue()
 
 
-def _read_table(path: Path) -> tuple[list[str], list[str]]:
-    """A table's column names, and its rows as the lines of numbers that they are."""
+def _read_table(path: Path, count: int) -> tuple[list[str], list[list[str]]]:
+    """A table's column names and its first `count` rows, however a spreadsheet has saved them."""
     with writing(path):
-        text = decode_text(path.read_bytes(), "replace") if path.exists() else ""
-    file = io.StringIO(text)
-    try:
-        header = next(csv.reader(file, strict=True), [])
-    except csv.Error:
-        return [], text.splitlines()[1:]
-    return header, file.read().splitlines()
+        if not path.exists() or not path.stat().st_size:
+            return [], []
+        try:
+            text = TableText.read(path)
+            rows = text.rows(count)
+            for row in rows:
+                row[text.step_column] = str(round(float(row[text.step_column])))
+        except (ValueError, OverflowError, csv.Error) as error:
+            raise InputError(
+                f"{path} cannot be continued ({describe(error)[:200]}). It was left as it is. "
+                "Correct it, or move it away to start a new table."
+            ) from error
+    width = max(map(len, [text.names, *rows]))
+    return _padded(text.names, width), [_padded(row, width) for row in rows]
 
 
-def _write_table(path: Path, columns: Sequence[str], lines: Sequence[str]) -> None:
-    write_atomically(path, (_csv_line(columns) + "".join(f"{line}\n" for line in lines)).encode())
+def _padded(cells: list[str], width: int) -> list[str]:
+    return (cells + [""] * width)[:width]
+
+
+def _write_table(path: Path, columns: Sequence[str], rows: Sequence[list[str]]) -> None:
+    lines = [columns, *(_padded(row, len(columns)) for row in rows)]
+    write_atomically(path, "".join(map(_csv_line, lines)).encode(), make_folders=False)
 
 
 class _Events(_Appender):
@@ -133,6 +149,7 @@ class Logs:
 
     def add_metrics(self, row: Row) -> None:
         """Logs a row of training metrics. A name that is new and undeclared gets a new column."""
+        self._metrics.path = self._folder.metrics  # the folder may have been renamed
         self._metrics.add(row)
         self._events.add("", row)
         self.listener("", row)
@@ -148,6 +165,11 @@ class Logs:
         self._pretraining = self._pretraining or _Table(self._folder.cloning, list(row), self._pretraining_rows)
         self._pretraining.add(row)
         self._pretraining_rows += 1
+
+    @property
+    def are_open(self) -> bool:
+        """Whether `close` has yet to be called."""
+        return not self._metrics.file.closed
 
     def _open_logs(self) -> list[_Appender]:
         return [log for log in (self._metrics, self._evaluations, self._pretraining, self._events) if log]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import tomllib
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from reverie.core.config import Config, Field, coerce, fields_of
 from reverie.core.errors import InputError, suggest
 from reverie.core.observations import ObservationLayout
 from reverie.data.read import locate
-from reverie.envs.checked import CheckedEnv
+from reverie.envs.first import FirstEnv
 from reverie.envs.source import NO_ENV, EnvLike, EnvSource, find_env
 from reverie.envs.spaces import EnvInfo
 from reverie.runs.config import RunConfig, agent_fields
@@ -73,6 +74,7 @@ def plan_new_run(
     config_file: Path | None,
     given: Mapping[str, Any],
     traits_of: Callable[[EnvSource], dict[str, str]] | None = None,
+    first_env: FirstEnv | None = None,
 ) -> tuple[Plan, EnvSource, str | None]:
     """Resolves a new run's settings. Returns the plan, its environment, and the `out` that was asked for."""
     from_file = read_config_file(config_file) if config_file else {}
@@ -84,7 +86,8 @@ def plan_new_run(
     kind = find_agent(agent)
     user = _merged(_checked(kind, from_file, where), _checked(kind, with_plain_keys(given), ""))
     source = find_env(env, _storable(user.get("env_args", {})))
-    preset, from_preset = _beneath_the_user(kind, user, lambda: (traits_of or env_traits)(source))
+    traits_of = traits_of or functools.partial(env_traits, first_env=first_env, in_worker=bool(user.get("workers")))
+    preset, from_preset = _beneath_the_user(kind, user, lambda: traits_of(source))
     family_args = from_preset.pop("family_env_args", {})
     from_preset["env_args"] = family_args.get(source.family.name, {}) if source.family else {}
     plan = _assemble(kind, source.name, preset, _merged(from_preset, user | {"env_args": source.args}))
@@ -219,11 +222,14 @@ def _storable(env_args: dict[str, Any]) -> dict[str, Any]:
     return stored
 
 
-def env_traits(source: EnvSource) -> dict[str, str]:
-    """The environment's family and kinds of observation and action, which decide the default preset."""
-    env = CheckedEnv(source)
-    env.close()
-    return _traits(env.info, source.family.name if source.family else "")
+def env_traits(source: EnvSource, first_env: FirstEnv | None = None, in_worker: bool = False) -> dict[str, str]:
+    """The environment's family and kinds of observation and action, which decide the default preset.
+
+    The environment that is made to find them is left with `first_env`, or without one is closed.
+    """
+    with contextlib.closing(FirstEnv()) as passing:
+        info = (first_env or passing).describe(source, in_worker)
+    return _traits(info, source.family.name if source.family else "")
 
 
 def _traits(info: EnvInfo, family: str) -> dict[str, str]:

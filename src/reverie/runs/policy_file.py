@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ def save_policy(path: Path, kind: AgentKind, policy: PolicyModule, step: int) ->
         "action_space": space_to_json(policy.action_layout.space),
     }
     header["sha256"] = _checksum(header, arrays)
-    write_atomically(path, safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)}))
+    write_atomically(path, safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)}), make_folders=False)
 
 
 def _description(kind: AgentKind, config: Config) -> tuple[str, dict[str, Any]]:
@@ -80,6 +81,14 @@ def load_policy(path: Path, run_agent: str = "") -> PolicyModule:
     )
 
 
+def settings_in_policy(path: Path) -> dict[str, Any]:
+    """The agent's settings that a policy file was trained with, or none if it cannot be read."""
+    try:
+        return dict(_read(path)[0]["config"])
+    except InputError:
+        return {}
+
+
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
         with safetensors.safe_open(path, "np") as file:
@@ -93,7 +102,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     except (OSError, ValueError, KeyError, TypeError, RecursionError, safetensors.SafetensorError) as error:
         raise InputError(
             f"{path} is damaged, or is not a reverie policy ({describe(error)}). "
-            f"To write the latest policy again from its checkpoint, run: reverie resume {path.parent}"
+            f"To write the latest policy again from its checkpoint, run: reverie resume {shlex.quote(str(path.parent))}"
         ) from error
     return header, arrays
 

@@ -18,7 +18,7 @@ MAX_RUNS = 10_000
 SCORES = {
     "final": "mean training return over the last tenth of the run",
     "mean": "mean training return over the whole run",
-    "evaluation": "mean return of the latest greedy evaluation",
+    "evaluation": "mean return of the latest evaluation",
 }
 
 

@@ -11,8 +11,9 @@ from typing import Any
 
 from reverie.core.console import Console
 from reverie.core.errors import InputError, RunError, suggest
+from reverie.core.signals import StopRequest
 from reverie.runners.plugins import LOADED
-from reverie.runners.process import StopRequest, usable_cores
+from reverie.runners.process import usable_cores
 from reverie.runs.config import RESUME_FIELDS
 from reverie.runs.files import write_atomically
 from reverie.runs.folder import RunFolder

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from reverie.core.errors import ReverieError, describe
+from reverie.core.signals import disregard, report_crashes
 from reverie.runs.config import RESUME_FIELDS
 from reverie.runs.config_file import read_config_file
 from reverie.runs.files import FORMAT_VERSION, write_atomically
@@ -49,8 +50,16 @@ class Job:
             )
 
 
-def _stop_with_the_parent() -> None:
-    os.read(0, 1)  # returns when the parent has ended, however it ended
+def _take_stdin() -> int:
+    """Moves the parent's pipe off stdin, where an environment or its children would wait on it."""
+    pipe = os.dup(0)
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return pipe
+
+
+def _stop_with_the_parent(pipe: int) -> None:
+    os.read(pipe, 1)  # returns when the parent has ended, however it ended
     os.kill(os.getpid(), signal.SIGTERM)
 
 
@@ -75,8 +84,9 @@ def _run(job: Job) -> bool:
 def main() -> None:
     """Runs the job that the command line names, and writes its outcome."""
     if hasattr(signal, "SIGUSR2"):  # Slurm's warning of pre-emption, which the parent acts on
-        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    threading.Thread(target=_stop_with_the_parent, daemon=True).start()
+        disregard(signal.SIGUSR2)
+    report_crashes()
+    threading.Thread(target=_stop_with_the_parent, args=(_take_stdin(),), daemon=True).start()
     job = Job(Path(sys.argv[1]), tuple(sys.argv[2:]))
     try:
         problem = "" if _run(job) else "It reached its time limit."

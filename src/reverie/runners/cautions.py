@@ -1,0 +1,52 @@
+"""Warnings about what would otherwise make a result silently misleading."""
+
+from collections.abc import Collection
+
+from reverie.envs.spaces import EnvInfo
+
+_FAR_BELOW = 0.5  # of the larger return's size
+
+
+def about_statistics(
+    info: EnvInfo, settings: Collection[str] = ("normalize_observations", "normalize_rewards")
+) -> list[str]:
+    """A warning for each wrapper that keeps running statistics. `settings` are the names that the agent has."""
+    warnings = []
+    for wrapper, rescaled in info.statistics_keepers.items():
+        if rescaled == "rewards":
+            harm = "so logged and evaluated returns are rescaled, and each evaluation's differently"
+        else:
+            harm = "which start afresh in each evaluation and are no part of the saved policy, so that will act worse"
+        if f"normalize_{rescaled}" in settings:
+            fix = f"Remove it, and use --normalize-{rescaled}, which is saved with the run and leaves returns true."
+        else:
+            fix = f"Remove it, or scale the {rescaled} by a constant."
+        warnings.append(f"The wrapper {wrapper} keeps running statistics of {rescaled}, {harm}. {fix}")
+    return warnings
+
+
+def about_differences(names: list[str]) -> str:
+    """The warning for attributes that each copy's constructor made differently."""
+    return (
+        f"Copies of the environment differ in {', '.join(names[:5])}. If that is part of the task, evaluation meets "
+        "another task than training, and a seed does not repeat the run. Seed the constructor's generator, or draw "
+        "in reset() from self.np_random."
+    )
+
+
+def about_cut_off(names: list[str]) -> str:
+    """The warning for variables that the caller and its workers no longer agree on."""
+    return (
+        f"Each worker has its own copy of {', '.join(names[:5])}, and that now differs from this process's: what one "
+        "side writes, the other never sees. If the environment shares it with your code, use --workers 0."
+    )
+
+
+def about_greedy_returns(evaluated: float, trained: float | None) -> str | None:
+    """A hint at `--sample` if greedy episodes return far less than training's, and otherwise None."""
+    if trained is None or trained - evaluated <= _FAR_BELOW * max(abs(trained), abs(evaluated)):
+        return None
+    return (
+        f"Greedy episodes return {evaluated:.5g}, far below training's {trained:.5g}. "
+        "The policy may rely on its randomness: --sample evaluates it with sampled actions."
+    )
