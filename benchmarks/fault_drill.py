@@ -1,6 +1,6 @@
-"""Kills runs at random, fills their disk and damages their checkpoints. Each must end like an unbroken run.
+"""Kills, hangs and hangs up on runs, fills their disk and damages their checkpoints. Each must end unbroken.
 
-    python benchmarks/fault_drill.py [--small-disk DIR]
+    python benchmarks/fault_drill.py [--agents NAME...] [--kills N] [--small-disk DIR]
 
 DIR is on a file system of a few megabytes that holds nothing else, such as a tmpfs: the drill fills it to the
 last byte. Without it, a limit on the size of files stands in for the full disk.
@@ -22,7 +22,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from helpers import SMALL, assert_same_run, drop_checkpoints_after, suited, train
+import psutil
+from helpers import SMALL, assert_same_run, drop_checkpoints_after, have_ended, rows_in, suited, toy, train, wait_until
 
 import reverie
 from reverie.runs.checkpoints import CheckpointStore
@@ -30,6 +31,7 @@ from reverie.runs.checkpoints import CheckpointStore
 STEPS = {"ppo": 12_000, "rainbow": 6000, "cqn": 2000, "storm": 2000}
 LARGEST_SMALL_DISK = 200_000_000
 DAMAGES = 10
+HANG_STEPS = 400
 
 
 def forked(work: Callable[[], object]) -> int:
@@ -40,7 +42,9 @@ def forked(work: Callable[[], object]) -> int:
         work()
         os._exit(0)
     except reverie.RunError as error:
-        os._exit(1 if "Could not write" in str(error) else 3)
+        os._exit(1 if "Could not write" in str(error) or "step timeout" in str(error) else 3)
+    except SystemExit as error:
+        os._exit(int(error.code or 0))
     except BaseException as error:
         print(repr(error), file=sys.stderr)
         os._exit(3)
@@ -103,14 +107,70 @@ def damage_a_checkpoint(whole: Path, chance: random.Random) -> None:
     shutil.rmtree(out)
 
 
+def status_of(pid: int) -> int:
+    wait_until(lambda: have_ended([pid]))
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def hang_up(whole: Path, chance: random.Random) -> None:
+    out = whole.with_name("hung-up")
+    rows = chance.randrange(1, 10)
+    pid = forked(lambda: go_on(whole, out))
+    wait_until(lambda: rows_in(out) >= rows)
+    os.kill(pid, signal.SIGHUP)
+    assert status_of(pid) == 128 + signal.SIGHUP
+    assert CheckpointStore(out / "checkpoints").newest() > 0
+    go_on(whole, out)
+    assert_same_run(whole, out)
+
+
+def hang(agent: str, call: str, how: str, workers: int, ending: signal.Signals | None, chance: random.Random) -> None:
+    """Ends a hung run by a signal, or with no `ending` by the step timeout. No process of it may be left."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        after = chance.randrange(50, 150) if call == "step" else chance.randrange(3, 8)
+        env_args = {"call": call, "how": how, "after": after}
+        whole = train(toy("Hangs"), "whole", agent, steps=HANG_STEPS, checkpoint_every=0, env_args=env_args).path
+        out = Path("hung")
+
+        def work() -> None:
+            sys.stderr = io.StringIO()  # the warning that shows where it hangs
+            go_on(whole, out, workers=workers, step_timeout=None if ending else 1)
+
+        Path("hang").touch()
+        pid = forked(work)
+        wait_until(Path("hanging").exists)
+        family = [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        if ending:
+            os.kill(pid, ending)
+        assert status_of(pid) == {None: 1, signal.SIGKILL: -signal.SIGKILL}.get(ending, 128 + (ending or 0))
+        wait_until(lambda: have_ended(family))
+        if ending != signal.SIGKILL:
+            assert CheckpointStore(out / "checkpoints").newest() == 2 * after * (1 if call == "step" else 20)
+        Path("hang").unlink()
+        go_on(whole, out, workers=0, step_timeout=None)
+        assert_same_run(whole, out)
+
+
+HANGS = [
+    ("step", "sleep", 0, signal.SIGTERM),
+    ("step", "native", 0, signal.SIGHUP),
+    ("reset", "sleep", 0, None),
+    ("reset", "sleep", 2, signal.SIGTERM),
+    ("step", "locked", 2, None),
+    ("step", "sleep", 2, signal.SIGKILL),
+    ("step", "locked", 1, signal.SIGKILL),
+]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--agents", nargs="+", choices=SMALL, default=list(SMALL))
     parser.add_argument("--small-disk", type=Path)
     options, chance = parser.parse_args(), random.Random(0)
     if options.small_disk and shutil.disk_usage(options.small_disk).total > LARGEST_SMALL_DISK:
         parser.error(f"{options.small_disk} is on a file system of more than {LARGEST_SMALL_DISK:,} bytes")
-    for agent in SMALL:
+    for agent in options.agents:
         with tempfile.TemporaryDirectory() as folder:
             steps = STEPS[agent]
             periods = {
@@ -124,8 +184,12 @@ def main() -> None:
             fill_the_disk(whole, options.small_disk, chance.randrange(steps // 2))
             for _ in range(DAMAGES):
                 damage_a_checkpoint(whole, chance)
+            hang_up(whole, chance)
+            for case in HANGS:
+                hang(agent, *case, chance)
             print(
-                f"{agent}: {options.kills} kills, a full disk and {DAMAGES} damaged checkpoints; nothing was lost",
+                f"{agent}: {options.kills} kills, a full disk, {DAMAGES} damaged checkpoints, a SIGHUP and "
+                f"{len(HANGS)} hangs, of which 2 with a killed parent; nothing was lost",
                 flush=True,
             )
 
