@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, TOYS, assert_same_run, cli, drop_checkpoints_after, table, toy, train, weights
+from helpers import SMALL, assert_same_run, cli, drop_checkpoints_after, table, toy, train, weights
 from toy_envs import Aliased, Careless, Toy
 
 import reverie
@@ -123,7 +123,7 @@ def test_the_best_policy_is_judged_on_episodes_that_did_not_pick_it():
 
 
 def test_only_the_runs_own_environment_inherits_its_arguments(capsys):
-    shutil.copy(TOYS, "here.py")
+    Path("here.py").write_text("from toy_envs import Constant  # the run's own")
     Path("other.py").write_text("from toy_envs import Constant")
     run = train("here.py:Constant", "run", steps=8, env_args={"length": 3})
     assert reverie.evaluate(run, env="other.py:Constant", episodes=1).lengths == [5]

@@ -75,6 +75,7 @@ def test_a_run_follows_its_folder(move, place, tmp_path):
     run = train(Toy, "run", on_metrics=lambda row: row["step"] == 64 and move(), **settings)
     assert run.path == tmp_path / place
     assert not Path("run").exists()
+    assert not (run.path / ".lock-holder").exists()
     assert_same_run(tmp_path / "whole", run)
 
 

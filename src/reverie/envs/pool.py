@@ -249,11 +249,14 @@ class EnvPool:
 
     def cut_off(self) -> list[str]:
         """The variables of the environment's code that have one value here and another in the first worker."""
-        if not self._workers:
+        if not self._workers or self.source.family:
             return []
         with self._watching(0, "a snapshot"):
             theirs = self._workers[0].envs[0].call("shared_values")
-        ours = shared_values(self.source.load())
+        try:
+            ours = shared_values(self.source.load())
+        except InputError:  # its file has gone, which is no reason to stop the workers
+            return []
         return sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name])
 
     def get_state(self) -> State:

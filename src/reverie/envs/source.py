@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from reverie.core.errors import InputError, ReverieError, describe, suggest
 from reverie.core.user_code import UNNAMED, absolute_name, import_code, importable_name, no_such_function
@@ -37,14 +37,16 @@ class EnvSource:
         return family_of(self.spec) if self.spec else None
 
     def load(self) -> Any:
-        """The function or class that makes the environment. For an id, it is None until its module is imported."""
+        """The function or class that makes the environment. Loading it imports its module."""
         if self.spec is None:
             return self.factory or _find(self.name)
         entry = self.spec.entry_point
         if not isinstance(entry, str):
             return entry
-        module, _, name = entry.partition(":")
-        return getattr(sys.modules.get(module), name, None)
+        if entry.partition(":")[0] in sys.modules:
+            return load_env_creator(entry)
+        with seeded_globals(CONSTRUCTION_SEED):  # a module may draw as it is imported
+            return load_env_creator(entry)
 
     def make(self) -> Any:
         """Makes one environment, with its family's adapter. The global generators are seeded alike for every copy."""

@@ -71,9 +71,12 @@ def start_run(
                 folder.require_empty()
                 folder.write_plan(plan, agent.setup.device, ranks.size, backend_of(agent))
                 out = os.fspath(folder.path)
-        folder = RunFolder(ranks.gather(out)[0] or "")
+        out = ranks.gather(out)[0]
+        if ranks.rank:
+            folder = RunFolder(out or "")
         with all_or_none(ranks):
             _wait_until_visible(folder)
+        stack.enter_context(folder.pinned())
         return _train(Trainer(plan, agent, pool, folder, console, callbacks, started))
 
 
@@ -91,11 +94,13 @@ def resume_run(
         with all_or_none(ranks):
             if not ranks.rank:
                 stack.enter_context(folder.locked())
+            stack.enter_context(folder.pinned())
             _require_world_size(folder, ranks)
             folder.require_unedited(saved, ignoring="" if env is None else "env")
             source = find_env(saved.env_name if env is None else env, saved.run.env_args)
             plan = dataclasses.replace(saved, env_name=source.name).with_run(**changes)
             plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks))
+        folder.follow()
         trainer = Trainer(plan, agent, pool, folder, console, callbacks, started)
         state = trainer.checkpointer.load()
         if state is None and folder.has_results():
@@ -112,6 +117,7 @@ def resume_run(
         else:
             give_head_start(plan, agent, console)
         del state
+        folder.follow()
         if not ranks.rank:
             folder.write_plan(plan, agent.setup.device, ranks.size, backend_of(agent), step)
         return _train(trainer)

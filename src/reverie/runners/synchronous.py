@@ -65,7 +65,6 @@ class Trainer:
         self.pool.watchdog.before_exit = self._save_before_exit
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(self.folder.pinned())
                 if not self.ranks.rank:
                     self._open_logs(stack)
                 stack.enter_context(stopper.request.listening())

@@ -226,7 +226,7 @@ class RunFolder:
 
     def write_plan(self, plan: Plan, device: torch.device, world_size: int, backend: str, step: int = 0) -> None:
         """Writes `config.toml`, and notes in `run.json` each setting that changes at this `step`."""
-        write_atomically(self.config, plan.to_toml().encode())
+        write_atomically(self.config, plan.to_toml().encode(), make_folders=False)
         record = self._read_record() if self.record.exists() else _record(plan, device, world_size, backend)
         before = record.get("settings")
         settings = settings_of(plan)
