@@ -33,6 +33,7 @@ class Program(ABC):
     """A back end's fast form of one function, for one set of shapes. Making one checks it against PyTorch."""
 
     guards: Guards
+    holds: Callable[[], bool]  # the guards' test
     draws: bool  # from PyTorch's generator
     uses = 0  # calls
     steps = 0  # counting each repeat
@@ -135,7 +136,7 @@ class Function(Stateful):
             return None
         key = (options, *inputs, *[array.shape for array in inputs.values()])
         for program in self._programs.get(key, ()):
-            if program.guards.holds():
+            if program.holds():
                 break
         else:
             return self._attempt(self._add_program, self._programs.setdefault(key, []), inputs, options)
@@ -160,7 +161,8 @@ class Function(Stateful):
         return Rehearsal(self.function, self._varying, self.device)
 
     def _check(self, program: Program, inputs: Inputs) -> Program:
-        program.next_check = max(2 * program.next_check, _SHORT_LIFE * 2)
+        # Acting is called far more often than an update, and mostly reads the same values.
+        program.next_check = max(2 * program.uses, 16) if program.guards.learns else max(8 * program.uses, 512)
         program.check(self._rehearsal(), inputs)
         return program
 
@@ -169,6 +171,7 @@ class Function(Stateful):
         if programs:
             self._learn_from_change(programs[0])
         program = self.make_program(self._rehearsal(), inputs, options, self._say)
+        program.holds = program.guards.test()
         programs[:] = [program, *programs[: _KEPT_PROGRAMS - 1]]
         return program
 

@@ -74,17 +74,20 @@ def one_test(places: Iterable[Place], sized: list[Any], probes: Iterable[Probe])
 
     It runs before every acting step, so it is written out as one expression, which is three times as quick as a loop.
     """
-    names: dict[str, Any] = {"same": is_same, "empty": [each for each in sized if not each]}
-    names["filled"] = [each for each in sized if each]
-    names["lengths"] = list(map(len, names["filled"]))
+    filled = [each for each in sized if each]
+    names: dict[str, Any] = {"empty": tuple(each for each in sized if not each), "filled": filled}
+    names |= {"lengths": list(map(len, filled)), "same": is_same}
     terms = ["not any(empty)", "[*map(len, filled)] == lengths"]
     for n, place in enumerate(places):
-        names |= {f"o{n}": place.owner, f"k{n}": place.key, f"v{n}": place.value, f"p{n}": place}
-        if place.value is MISSING:
+        if place.value is MISSING or not isinstance(place.key, int | str):
+            names[f"p{n}"] = place
             terms.append(f"not p{n}.has_changed")
-        else:
-            found = f"o{n}[k{n}]" if place.is_item else f"getattr(o{n}, k{n})"
-            terms.append(f"({found} is v{n} or same({found}, v{n}))")
+            continue
+        names |= {f"o{n}": place.owner, f"v{n}": place.value}
+        key = repr(int(place.key) if isinstance(place.key, int) else str.__str__(place.key))
+        found = f"o{n}[{key}]" if place.is_item else f"getattr(o{n}, {key})"
+        is_compared = isinstance(place.value, _COMPARED_BY_VALUE) and not isinstance(place.value, bool)
+        terms.append(f"({found} is v{n} or same({found}, v{n}))" if is_compared else f"{found} is v{n}")
     for n, probe in enumerate(probes):
         names |= {f"m{n}": probe.measure, f"w{n}": probe.value}
         terms.append(f"m{n}() == w{n}")

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from reverie.backends.decompositions import decomposition_of
 from reverie.backends.trace import Buffer, Node, TooLarge, Trace, Untraceable, View, views_in
 from reverie.core.operations import LISTENER, Operation
 
@@ -66,7 +66,7 @@ class _NoRule(Exception):
 
 
 class Recorder(TorchDispatchMode):
-    """`can_run` says which operations the back end has; PyTorch's own decompositions break others down into those.
+    """`can_run` says which operations the back end has; decompositions break others down into those.
 
     With a `limit`, in bytes, it keeps each result for a later check, and gives up on a function that makes more.
     """
@@ -218,14 +218,15 @@ class Recorder(TorchDispatchMode):
         """Its result by way of simpler operations. If the back end lacks one of those, they are all forgotten."""
         facts, count = _facts_of(operation), len(self._nodes)
         is_in_place = facts.written == ((0, "self"),)
-        if operation not in decomposition_table or operation in self._decomposing or facts.draws:
+        decomposition = decomposition_of(operation)
+        if decomposition is None or operation in self._decomposing or facts.draws:
             raise _NoRule
         if facts.written and not is_in_place:
             raise _NoRule
         self._decomposing.append(operation)
         try:
             with self:
-                results = decomposition_table[operation](*arguments, **keywords)
+                results = decomposition(*arguments, **keywords)
         except (_NoRule, Untraceable, RuntimeError) as error:
             if isinstance(error, TooLarge):
                 raise

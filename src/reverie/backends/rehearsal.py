@@ -28,10 +28,15 @@ def is_number(value: Any) -> bool:
 class Guards:
     """The Python values that a trace depends on."""
 
-    holds: Callable[[], bool]
     places: list[Place]
+    sized: list[Any]  # containers, to which nothing may be added
     probes: list[Probe]
     slots: list[tuple[Tensor, Callable[[], Any]]]  # for the numbers that became inputs
+    learns: bool  # the function changes weights or statistics
+
+    def test(self) -> Callable[[], bool]:
+        """A quick test that all are as they are now."""
+        return one_test(self.places, self.sized, self.probes)
 
     def changed(self) -> list[Place | Probe]:
         """Those that are no longer as the trace found them."""
@@ -88,4 +93,4 @@ class Rehearsal:
         if learns:
             facts["requires_grad"] = lambda: [*map(_REQUIRES_GRAD, tensors)]
         probes += [Probe(measure, measure(), label) for label, measure in facts.items()]
-        return Guards(one_test(places, watcher.sized, probes), places, probes, numbers.slots)
+        return Guards(places, watcher.sized, probes, numbers.slots, learns)

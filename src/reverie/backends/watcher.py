@@ -26,6 +26,7 @@ from reverie.backends.trace import Untraceable
 
 _LIBRARIES = frozenset({"reverie", "torch", "numpy", "numba", *sys.stdlib_module_names}) - {"__main__"}
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, types.BuiltinFunctionType)
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
@@ -308,6 +309,8 @@ class Watcher:
                 self._follow(own, type(instance).__name__)
         elif name in _MODULE_TABLES or isinstance(inherited, property | functools.cached_property):
             return
+        elif name in _MODULE_HOOKS:  # PyTorch adds to these, but never replaces them
+            self._follow(own.get(name), label)
         elif isinstance(inherited, types.MemberDescriptorType):
             self._note(instance, name, False, label)
         elif name in own or reader is None:

@@ -155,7 +155,10 @@ class Table:
             dtype if dtype in (torch.float64, torch.int64) else torch.int64 if dtype == torch.uint8 else torch.float32
         )
         if out.size:
-            self.over_elements(kernel, function, out, *(self.view(operand, native) for operand in operands))
+            step = self.over_elements(kernel, function, out, *(self.view(operand, native) for operand in operands))
+            is_dense = step.columns.strides[0] == 1 and set(step.columns.strides) <= {0, 1}
+            if kernel == Kernel.MAP and is_dense and all(view.dtype == torch.float32 for view in step.views):
+                step.kernel = Kernel.MAP_DENSE
         return out
 
     def compute(self, like: View, function: Map, *operands: Operand) -> View:

@@ -26,7 +26,8 @@ Operand = tuple[int, int, int, int]
 class Kernel(IntEnum):
     """Where there are three, they compute in float32, float64 and int64."""
 
-    MAP = 0
+    MAP_DENSE = 0
+    MAP = auto()
     MAP_FLOAT64 = auto()
     MAP_INT64 = auto()
     REDUCE = auto()

@@ -303,6 +303,16 @@ def poke(typing: Any, address: Any, number: Any) -> Any:
 
 
 @intrinsic
+def scratch(typing: Any) -> Any:
+    """The address of room for three sets of float32 lanes, which lasts until the calling routine returns."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.VectorType(ir.FloatType(), WIDTH), size=3), _I64)
+
+    return types.int64(), generate
+
+
+@intrinsic
 def call_with_pointers(typing: Any, function: Any, addresses: Any) -> Any:
     """Calls the C function at an address, as Fortran's BLAS wants it: every argument by reference."""
 

@@ -23,7 +23,9 @@ FEED_WORDS = 5  # the target's and the source's address, the length, and how far
 @inline
 def _play_tile(at: int) -> bool:
     code = word(at, KERNEL)
-    if code == Kernel.MAP:
+    if code == Kernel.MAP_DENSE:
+        pointwise.map_dense(at)
+    elif code == Kernel.MAP:
         pointwise.map_float32(at)
     elif code == Kernel.MAP_FLOAT64:
         pointwise.map_float64(at)

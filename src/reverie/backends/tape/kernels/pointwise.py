@@ -25,7 +25,7 @@ from reverie.backends.tape.kernels.instruction import (
     store_as,
     word,
 )
-from reverie.backends.tape.kernels.lanes import WIDTH, convert, floor, fma, load, peek, poke, rint, select, sqrt, store
+from reverie.backends.tape.kernels.lanes import WIDTH, convert, floor, fma, load, peek, poke, rint, scratch, select, splat, sqrt, store
 from reverie.maths.jit import inline, routine
 
 _ROOT_HALF = math.sqrt(0.5)
@@ -211,6 +211,63 @@ def _map_kernel(dtype: Any, code: int, apply: Any) -> Any:
 map_float32 = _map_kernel(np.float32, FLOAT32, _of_float32)
 map_float64 = _map_kernel(np.float64, FLOAT64, _of_floats)
 map_int64 = _map_kernel(np.int64, INT64, _of_any_dtype)
+
+
+@inline
+def _lanes_of(tile: Operand, room: int, row: int) -> tuple[int, int]:
+    """Where a row's lanes begin, and how far they move with each column. A single number is spread over `room`."""
+    if tile[2]:
+        return place(tile, row, 0), 4
+    store(room, 4, WIDTH, splat(np.float32, peek(np.float32, place(tile, row, 0))))
+    return room, 0
+
+
+@inline
+def _dense_loop(at: int, function: int, inputs: int) -> None:
+    columns, room = word(at, COLUMNS), scratch()
+    out, first, second, third = operand(at, 0), operand(at, 1), operand(at, min(inputs, 2)), operand(at, inputs)
+    for row in range(word(at, ROWS)):
+        a, a_step = _lanes_of(first, room, row)
+        b, b_step = _lanes_of(second, room + 4 * WIDTH, row) if inputs > 1 else (a, a_step)
+        c, c_step = _lanes_of(third, room + 8 * WIDTH, row) if inputs > 2 else (a, a_step)
+        target = place(out, row, 0)
+        for column in range(0, columns, WIDTH):
+            count = columns - column
+            x = load(np.float32, a + a_step * column, 4, count)
+            y = load(np.float32, b + b_step * column, 4, count)
+            z = load(np.float32, c + c_step * column, 4, count)
+            store(target + 4 * column, 4, count, _of_float32(np.float32, function, x, y, z))
+
+
+@routine
+def map_dense(at: int) -> None:
+    """For float32 tiles whose rows are dense or a single number.
+
+    The commonest functions get a copy of the loop each, in which no choice is left. That is three times as quick.
+    """
+    function = word(at, VARIANT)
+    if function == Map.COPY:
+        _dense_loop(at, Map.COPY.value, 1)
+    elif function == Map.ADD:
+        _dense_loop(at, Map.ADD.value, 2)
+    elif function == Map.SUBTRACT:
+        _dense_loop(at, Map.SUBTRACT.value, 2)
+    elif function == Map.MULTIPLY:
+        _dense_loop(at, Map.MULTIPLY.value, 2)
+    elif function == Map.MULTIPLY_ADD:
+        _dense_loop(at, Map.MULTIPLY_ADD.value, 3)
+    elif function == Map.DIVIDE:
+        _dense_loop(at, Map.DIVIDE.value, 2)
+    elif function == Map.MAXIMUM:
+        _dense_loop(at, Map.MAXIMUM.value, 2)
+    elif function == Map.ZERO_UP_TO:
+        _dense_loop(at, Map.ZERO_UP_TO.value, 3)
+    elif function == Map.TANH:
+        _dense_loop(at, Map.TANH.value, 1)
+    elif function == Map.TANH_SLOPE:
+        _dense_loop(at, Map.TANH_SLOPE.value, 2)
+    else:
+        _dense_loop(at, function, word(at, OPERANDS) - 1)
 
 
 class Scalar(IntEnum):
