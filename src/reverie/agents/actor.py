@@ -22,7 +22,7 @@ class Decision:
     inputs: Observations  # what the policy saw, earlier frames included
     action: np.ndarray  # the rows to execute
     notes: dict[str, np.ndarray]  # whatever else its agent stores, such as log-probabilities
-    next_inputs: Observations | None = None  # what it would see next if no episode ended; only PPO needs that
+    next_inputs: Observations | None = None  # with a carried state, what it would see next if no episode ended
 
 
 class Actor(Stateful, ABC):
@@ -32,15 +32,16 @@ class Actor(Stateful, ABC):
     """
 
     stored_keys = keys("carried", "generator", "steps", "is_warming_up", "choose")
+    looks_ahead = False  # whether its decisions need `next_inputs`
 
-    def __init__(self, policy: PolicyModule, setup: Setup, *, eager: bool = False) -> None:
+    def __init__(self, policy: PolicyModule, setup: Setup) -> None:
         self.policy = policy
         self.setup = setup
         self.carried = CarriedState(policy, setup.num_envs, setup.backend)
         self.generator = setup.generator("acting")
         self.steps = 0
         self.is_warming_up = False  # an off-policy agent's actor moves at random until learning starts
-        self.choose = setup.backend.function(self.step, "Acting", eager=eager)
+        self.choose = setup.backend.function(self.step, "Acting")
 
     @property
     def progress(self) -> float:
@@ -57,7 +58,7 @@ class Actor(Stateful, ABC):
 
     def act(self, observations: Observations) -> Decision:
         """For every environment."""
-        return self.decide(self.carried.push(observations))
+        return self.decide(self.carried.push(observations) if self.carried.arrays else observations)
 
     def override(self, decision: Decision, actions: np.ndarray) -> None:
         """Amends a decision, as these rows were executed instead."""
@@ -65,11 +66,10 @@ class Actor(Stateful, ABC):
 
     def observe(self, transition: Transition, decision: Decision) -> None:
         """Moves the carried state on."""
-        self.carried.record(transition.action)
-        self.note_outcome(transition, decision)
-        if transition.any_ended:
-            self.carried.restart(transition.terminated | transition.truncated)
-        self.steps += len(transition.reward)
-
-    def note_outcome(self, transition: Transition, decision: Decision) -> None:
-        """Called before the ended episodes are forgotten."""
+        self.steps += self.setup.num_envs
+        if self.carried.arrays:
+            self.carried.record(transition.action)
+            if self.looks_ahead:
+                decision.next_inputs = self.carried.peek(transition.next_observation)
+            if transition.any_ended:
+                self.carried.restart(transition.terminated | transition.truncated)

@@ -1,5 +1,6 @@
 """Constructs an agent, and hands it the parts that its config asks for."""
 
+import inspect
 from typing import Any
 
 from reverie.agents.parts.cloning import Cloning
@@ -10,6 +11,7 @@ from reverie.agents.parts.rnd import RND
 from reverie.agents.protocol import Agent
 from reverie.agents.setup import Setup
 from reverie.agents.stock import StockAgent
+from reverie.backends.watcher import is_users
 from reverie.core.seeds import derive_seed
 from reverie.memory.demonstrations import DemonstratedSteps
 from reverie.nn.layers import seeded_torch
@@ -21,7 +23,17 @@ def make_agent(agent_class: Any, config: Any, setup: Setup) -> Agent:
         agent: Agent = agent_class(config, setup)
         if isinstance(agent, StockAgent):
             agent.finish_building(_parts_for(agent, config, setup))
+    if not _has_users_code(agent):
+        for function in setup.backend.functions:
+            function.is_sealed = True
     return agent
+
+
+def _has_users_code(agent: Agent) -> bool:
+    """Only through a class or method of their own can users get at an agent while it trains."""
+    classes = {base for owner in (agent, *agent.policy.modules()) for base in type(owner).__mro__}
+    methods = [member for base in type(agent).__mro__ for member in vars(base).values() if inspect.isfunction(member)]
+    return any(is_users(each.__module__) for each in (*classes, *methods))
 
 
 def _parts_for(agent: Any, config: Any, setup: Setup) -> Parts:

@@ -5,6 +5,7 @@ replay that program for as long as the Python values that it read stay the same.
 """
 
 import contextlib
+import operator
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -23,6 +24,7 @@ from reverie.core.state import State, Stateful, keys
 from reverie.nn.layers import seeded_torch
 
 TOO_LARGE = "is large"
+_SHAPE = operator.attrgetter("shape")
 _KEPT_PROGRAMS = 4  # for one set of shapes, as a branch may go back and forth
 _SHORT_LIFE = 32  # in steps; tracing takes about as long as so many calls of PyTorch
 _MOST_SHORT_LIVES = 8
@@ -33,7 +35,7 @@ class Program(ABC):
     """A back end's fast form of one function, for one set of shapes. Making one checks it against PyTorch."""
 
     guards: Guards
-    holds: Callable[[], bool]  # the guards' test
+    holds: Callable[[], bool] | None  # the guards' test, unless nothing could change them
     draws: bool  # from PyTorch's generator
     uses = 0  # calls
     steps = 0  # counting each repeat
@@ -83,6 +85,8 @@ class Function(Stateful):
         self.backend = backend
         self.make_program = make_program
         self.warn = warn
+        # No code of the user's can reach what it belongs to. Testing the guards would take longer than acting does.
+        self.is_sealed = False
         self.calls = 0
         # Why it runs eagerly. A resumed run must too, or it would round differently.
         self.obstacle = ""
@@ -134,9 +138,9 @@ class Function(Stateful):
     def _program_for(self, inputs: Inputs, options: tuple[Hashable, ...]) -> Program | None:
         if self.obstacle or not self.make_program:
             return None
-        key = (options, *inputs, *[array.shape for array in inputs.values()])
+        key = (options, *inputs, *map(_SHAPE, inputs.values()))
         for program in self._programs.get(key, ()):
-            if program.holds():
+            if program.holds is None or program.holds():
                 break
         else:
             return self._attempt(self._add_program, self._programs.setdefault(key, []), inputs, options)
@@ -162,7 +166,7 @@ class Function(Stateful):
 
     def _check(self, program: Program, inputs: Inputs) -> Program:
         # Acting is called far more often than an update, and mostly reads the same values.
-        program.next_check = max(2 * program.uses, 16) if program.guards.learns else max(8 * program.uses, 512)
+        program.next_check = 4 * program.uses if program.guards.learns else max(8 * program.uses, 512)
         program.check(self._rehearsal(), inputs)
         return program
 
@@ -171,7 +175,7 @@ class Function(Stateful):
         if programs:
             self._learn_from_change(programs[0])
         program = self.make_program(self._rehearsal(), inputs, options, self._say)
-        program.holds = program.guards.test()
+        program.holds = None if self.is_sealed and not program.guards.met_user else program.guards.test()
         programs[:] = [program, *programs[: _KEPT_PROGRAMS - 1]]
         return program
 

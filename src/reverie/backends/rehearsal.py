@@ -33,6 +33,7 @@ class Guards:
     probes: list[Probe]
     slots: list[tuple[Tensor, Callable[[], Any]]]  # for the numbers that became inputs
     learns: bool  # the function changes weights or statistics
+    met_user: bool  # a class or code of the user's took part
 
     def test(self) -> Callable[[], bool]:
         """A quick test that all are as they are now."""
@@ -93,4 +94,4 @@ class Rehearsal:
         if learns:
             facts["requires_grad"] = lambda: [*map(_REQUIRES_GRAD, tensors)]
         probes += [Probe(measure, measure(), label) for label, measure in facts.items()]
-        return Guards(places, watcher.sized, probes, numbers.slots, learns)
+        return Guards(places, watcher.sized, probes, numbers.slots, learns, watcher.met_user)

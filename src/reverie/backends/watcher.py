@@ -30,8 +30,10 @@ _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_ba
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-def _is_users(module_name: object) -> bool:
-    return str(module_name).partition(".")[0] not in _LIBRARIES
+def is_users(module_name: object) -> bool:
+    """Whether a module is neither Python's, PyTorch's, NumPy's nor reverie's."""
+    package = str(module_name).partition(".")[0]
+    return package not in _LIBRARIES and not package.startswith("namedtuple_")
 
 
 def _is_frozen(owner: Any) -> bool:
@@ -75,6 +77,7 @@ class Watcher:
         self.probes: list[Probe] = []
         self.tensors: list[Tensor] = []
         self.effects: list[str] = []  # what the function changed, each as the end of a sentence
+        self.met_user = False  # whether any class or code of the user's took part
         self._stand_in = stand_in
         self._replaced: list[tuple[Place, Any]] = []
         self._seen: dict[int, Any] = {}
@@ -215,8 +218,9 @@ class Watcher:
 
     def _follow_namespace(self, namespace: Any, module_name: str) -> None:
         """A class or module cannot report reads, so every name that the user's code mentions counts as read."""
-        if _is_users(module_name) and namespace not in self._namespaces:
+        if is_users(module_name) and namespace not in self._namespaces:
             self._namespaces.append(namespace)
+            self.met_user = True
             for member in vars(namespace).values() if isinstance(namespace, type) else ():
                 function = getattr(member, "fget", getattr(member, "__func__", member))
                 if isinstance(function, types.FunctionType):
@@ -236,6 +240,7 @@ class Watcher:
         if code.co_name == "<module>":  # what an import sets up is no effect of the function's
             self._is_busy = True
             return self._on_import_event
+        self.met_user |= is_users(frame.f_globals.get("__name__"))
         if not self._is_own_code(frame.f_globals):
             return None
         with self._busy():
@@ -259,7 +264,7 @@ class Watcher:
         """An installed package's globals are its caches, unless it is where the agent or a layer comes from."""
         name = str(module.get("__name__"))
         is_installed = "-packages" in str(module.get("__file__"))
-        return _is_users(name) and (not is_installed or name.partition(".")[0] in self._packages)
+        return is_users(name) and (not is_installed or name.partition(".")[0] in self._packages)
 
     def _patch(self, owner: type) -> None:
         if owner in self._patched:
@@ -295,7 +300,7 @@ class Watcher:
         """`reader` is None where the attribute is about to be set."""
         own, label = getattr(instance, "__dict__", {}), f"{type(instance).__name__}.{name}"
         if _is_frozen(instance):
-            if _is_users(type(instance).__module__):
+            if is_users(type(instance).__module__):
                 self._follow(own.get(name), label)
             return
         if id(instance) not in self._opened:
@@ -305,7 +310,7 @@ class Watcher:
                 self._follow(own[table], type(instance).__name__)
         base, inherited = _on_class(type(instance), name)
         if name == "__dict__":
-            if reader and _is_users(reader.f_globals.get("__name__")):
+            if reader and is_users(reader.f_globals.get("__name__")):
                 self._follow(own, type(instance).__name__)
         elif name in _MODULE_TABLES or isinstance(inherited, property | functools.cached_property):
             return
@@ -317,5 +322,5 @@ class Watcher:
             self._note(own, name, True, label)
         elif inherited is not MISSING and not hasattr(inherited, "__get__") and base is not nn.Module:
             self._note(base, name, False, label)
-        if _is_users(base.__module__) and isinstance(inherited, types.FunctionType):
+        if is_users(base.__module__) and isinstance(inherited, types.FunctionType):
             self._note(base, name, False, label)

@@ -58,6 +58,7 @@ class PPOActor(Actor):
     """Samples the policy, and notes each raw action, its log-probability and the critic's output."""
 
     stored_keys = keys("noise", "noise_used")
+    looks_ahead = True  # for the value of the state that a step reached, where the rollout's next row will not hold it
     policy: ActorCritic
 
     def __init__(self, policy: ActorCritic, setup: Setup) -> None:
@@ -93,10 +94,6 @@ class PPOActor(Actor):
         log_prob = distribution.log_prob(raw).maximum(-distribution.entropy() - _LARGEST_SURPRISE)
         decision.action = actions
         decision.notes = decision.notes | {"raw": raw.cpu().numpy(), "log_prob": log_prob.cpu().numpy()}
-
-    def note_outcome(self, transition: Transition, decision: Decision) -> None:
-        """The critic values the state that a step reached, wherever the rollout's next row will not hold it."""
-        decision.next_inputs = self.carried.peek(transition.next_observation)
 
 
 class PPO(StockAgent):
@@ -180,10 +177,9 @@ class PPO(StockAgent):
         rollout.log_probs[t] = notes["log_prob"]
         rollout.values[t] = notes["value"]
         rewards = transition.reward.clip(-1, 1) if self.config.clip_rewards else transition.reward
-        rollout.rewards[t] = self.parts.rewards(transition, rewards)
+        rollout.rewards[t] = self.parts.rewards(transition, rewards) if self.parts.reward_models else rewards
         if rollout.filled == self.config.n_steps or (transition.any_ended and transition.truncated.any()):
-            assert decision.next_inputs
-            rollout.final_values[t] = self.value_of(decision.next_inputs)["value"]
+            rollout.final_values[t] = self.value_of(decision.next_inputs or transition.next_observation)["value"]
         if transition.any_ended:
             rollout.terminated[t] = transition.terminated
             rollout.truncated[t] = transition.truncated
@@ -276,9 +272,9 @@ class PPO(StockAgent):
 
     def update(self) -> None:
         """Once the rollout is full, makes `n_epochs` passes over it."""
-        config, ranks, rollout = self.config, self.setup.ranks, self.rollout
-        if rollout.filled < config.n_steps:
+        if self.rollout.filled < self.config.n_steps:
             return
+        config, ranks, rollout = self.config, self.setup.ranks, self.rollout
         if self.parts.reward_models:
             rewards = self.parts.rollout_rewards(self._rollout_steps(), rollout.rewards.flatten())
             rollout.rewards[:] = rewards.reshape(rollout.rewards.shape)
