@@ -1,5 +1,7 @@
 """Each operation on the tape against PyTorch, forwards and backwards. A warning of a fall-back fails a test."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -254,6 +256,25 @@ def test_a_layer(name):
     assert_agrees(
         function, {"x": normal(0, *shape)}, {"x": normal(1, *shape)}, tolerance=2e-3 if "tran" in name else 1e-4
     )
+
+
+@pytest.mark.parametrize("by_blocks", [True, False])
+@settings(max_examples=40)
+@given(st.tuples(*[st.sampled_from([1, 2, 5, 16, 17, 35, 50, 70])] * 3), st.tuples(*[st.booleans()] * 4))
+def test_a_product_of_any_shape_and_layout(by_blocks, sizes, choices):
+    (rows, depth, columns), (flips_left, flips_right, is_batched, adds) = sizes, choices
+
+    def compute(left, right):
+        left, right = (x.mT.contiguous().mT if flips else x for x, flips in ((left, flips_left), (right, flips_right)))
+        if adds:
+            return (
+                torch.baddbmm(left[..., :1], left, right) if is_batched else torch.addmm(right[0, 0], left[0], right[1])
+            )
+        return left @ right if is_batched else left[1] @ right[0]
+
+    calls = [{"left": normal(n, 2, rows, depth), "right": normal(n + 2, 2, depth, columns)} for n in (0, 1)]
+    with mock.patch("reverie.backends.tape.rules.products.has_wide_registers", lambda: by_blocks):
+        assert_agrees(with_gradients(compute), *calls, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("backend", ["tape", "eager"])

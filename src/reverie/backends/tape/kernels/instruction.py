@@ -36,6 +36,7 @@ class Kernel(IntEnum):
     SCALAR = auto()
     SCAN = auto()
     PRODUCT = auto()
+    TRANSPOSE = auto()
     SOFTMAX = auto()
     SOFTMAX_BACKWARD = auto()
     LAYER_NORM = auto()

@@ -32,19 +32,21 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), WIDTH))
 
 
-def _indices(values: Any) -> ir.Constant:
+def indices(values: Any) -> ir.Constant:
+    """A constant vector of int32s, for a shuffle."""
     values = list(values)
     return ir.Constant(ir.VectorType(_I32, len(values)), values)
 
 
-def _broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    """Emits one number in every lane."""
     empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), None)
-    return builder.shuffle_vector(builder.insert_element(empty, scalar, _I32(0)), empty, _indices([0] * WIDTH))
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, _I32(0)), empty, indices([0] * WIDTH))
 
 
 def _as_lanes(context: Any, builder: ir.IRBuilder, value: ir.Value, given: types.Type, lanes: Lanes) -> ir.Value:
     """A plain number takes the dtype of the lanes that it meets."""
-    return value if isinstance(given, Lanes) else _broadcast(builder, context.cast(builder, value, given, lanes.dtype))
+    return value if isinstance(given, Lanes) else broadcast(builder, context.cast(builder, value, given, lanes.dtype))
 
 
 def _lanes_among(*given: types.Type) -> Any:
@@ -52,7 +54,8 @@ def _lanes_among(*given: types.Type) -> Any:
     return found.pop() if len(found) == 1 else None
 
 
-def _call(builder: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
+def call_llvm(builder: ir.IRBuilder, name: str, returns: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Emits a call of one of LLVM's own functions."""
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -100,7 +103,7 @@ def _llvm_function(name: str) -> Any:
     @intrinsic
     def function(typing: Any, lanes: Any) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-            return _call(builder, f"llvm.{name}.{_suffix(lanes.dtype)}", values[0].type, *values)
+            return call_llvm(builder, f"llvm.{name}.{_suffix(lanes.dtype)}", values[0].type, *values)
 
         return lanes(lanes), generate
 
@@ -117,7 +120,7 @@ def fma(typing: Any, first: Any, second: Any, third: Any) -> Any:
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         operands = [_as_lanes(context, builder, *pair, lanes) for pair in zip(values, signature.args, strict=True)]
-        return _call(builder, f"llvm.fmuladd.{_suffix(lanes.dtype)}", operands[0].type, *operands)
+        return call_llvm(builder, f"llvm.fmuladd.{_suffix(lanes.dtype)}", operands[0].type, *operands)
 
     return lanes(first, second, third), generate
 
@@ -145,15 +148,16 @@ def splat(typing: Any, dtype: Any, number: Any) -> Any:
     return lanes(dtype, number), generate
 
 
-def _leading(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+def leading_mask(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+    """Emits the mask of the first `count` lanes."""
     capped = builder.select(builder.icmp_signed("<", count, _I64(WIDTH)), count, _I64(WIDTH))
-    return builder.icmp_signed("<", _indices(range(WIDTH)), _broadcast(builder, builder.trunc(capped, _I32)))
+    return builder.icmp_signed("<", indices(range(WIDTH)), broadcast(builder, builder.trunc(capped, _I32)))
 
 
 @intrinsic
 def leading(typing: Any, count: Any) -> Any:
     """The mask of the first `count` lanes."""
-    return Lanes(types.boolean)(types.int64), lambda context, builder, signature, values: _leading(builder, *values)
+    return Lanes(types.boolean)(types.int64), lambda context, builder, signature, values: leading_mask(builder, *values)
 
 
 @intrinsic
@@ -171,10 +175,10 @@ def convert(typing: Any, lanes: Any, dtype: Any) -> Any:
                 return (builder.fpext if target.bitwidth > source.bitwidth else builder.fptrunc)(value, result)
             return (builder.sitofp if is_signed else builder.uitofp)(value, result)
         if isinstance(source, types.Float):
-            size = _call(builder, f"llvm.fabs.{_suffix(source)}", value.type, value)
-            fits = builder.fcmp_ordered("<", size, _broadcast(builder, value.type.element(2.0**63)))
+            size = call_llvm(builder, f"llvm.fabs.{_suffix(source)}", value.type, value)
+            fits = builder.fcmp_ordered("<", size, broadcast(builder, value.type.element(2.0**63)))
             whole = builder.fptosi(value, ir.VectorType(_I64, WIDTH))
-            value = builder.select(fits, whole, _broadcast(builder, _I64(-(2**63))))
+            value = builder.select(fits, whole, broadcast(builder, _I64(-(2**63))))
         if value.type.element.width < target.bitwidth:
             return (builder.sext if is_signed else builder.zext)(value, result)
         return builder.trunc(value, result)
@@ -203,7 +207,7 @@ def _fold(symbol: str) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
             value = values[0]
             while half := value.type.count // 2:
-                low, high = (builder.shuffle_vector(value, value, _indices(range(n, n + half))) for n in (0, half))
+                low, high = (builder.shuffle_vector(value, value, indices(range(n, n + half))) for n in (0, half))
                 if symbol == "+":
                     value = (builder.fadd if is_float else builder.add)(low, high)
                 else:
@@ -219,7 +223,8 @@ def _fold(symbol: str) -> Any:
 total, highest, lowest = map(_fold, "+><")  # the last two may pass over a NaN
 
 
-def _pointer(builder: ir.IRBuilder, address: ir.Value, to: ir.Type) -> ir.Value:
+def pointer(builder: ir.IRBuilder, address: ir.Value, to: ir.Type) -> ir.Value:
+    """Emits an address as a pointer."""
     return builder.inttoptr(address, to.as_pointer())
 
 
@@ -228,7 +233,7 @@ def _lane_pointers(builder: ir.IRBuilder, values: Any, element: ir.Type) -> list
     address, stride, count = values[:3]
     last = builder.sub(count, _I64(1))
     places = [builder.select(builder.icmp_signed("<", _I64(n), last), _I64(n), last) for n in range(WIDTH)]
-    return [_pointer(builder, builder.add(address, builder.mul(place, stride)), element) for place in places]
+    return [pointer(builder, builder.add(address, builder.mul(place, stride)), element) for place in places]
 
 
 @intrinsic
@@ -243,17 +248,24 @@ def load(typing: Any, dtype: Any, address: Any, stride: Any, count: Any) -> Any:
         with builder.if_else(builder.icmp_signed("==", stride, _I64(size)), likely=True) as (dense, sparse):
             with dense, builder.if_else(builder.icmp_signed(">=", count, _I64(WIDTH))) as (whole, part):
                 with whole:
-                    builder.store(builder.load(_pointer(builder, address, vector), align=size), result)
+                    builder.store(builder.load(pointer(builder, address, vector), align=size), result)
                 with part:
-                    arguments = (_pointer(builder, address, vector), _I32(size), _leading(builder, count), vector(None))
-                    builder.store(_call(builder, f"llvm.masked.load.{_suffix(number)}.p0", vector, *arguments), result)
+                    arguments = (
+                        pointer(builder, address, vector),
+                        _I32(size),
+                        leading_mask(builder, count),
+                        vector(None),
+                    )
+                    builder.store(
+                        call_llvm(builder, f"llvm.masked.load.{_suffix(number)}.p0", vector, *arguments), result
+                    )
             with sparse, builder.if_else(builder.icmp_signed("==", stride, _I64(0))) as (same, spread):
                 with same:
-                    builder.store(_broadcast(builder, builder.load(_pointer(builder, address, vector.element))), result)
+                    builder.store(broadcast(builder, builder.load(pointer(builder, address, vector.element))), result)
                 with spread:
                     lanes = vector(None)
-                    for lane, pointer in enumerate(_lane_pointers(builder, values[1:], vector.element)):
-                        lanes = builder.insert_element(lanes, builder.load(pointer), _I32(lane))
+                    for lane, place in enumerate(_lane_pointers(builder, values[1:], vector.element)):
+                        lanes = builder.insert_element(lanes, builder.load(place), _I32(lane))
                     builder.store(lanes, result)
         return builder.load(result)
 
@@ -270,10 +282,10 @@ def store(typing: Any, address: Any, stride: Any, count: Any, lanes: Any) -> Any
         with builder.if_else(builder.icmp_signed("==", stride, _I64(size)), likely=True) as (dense, sparse):
             with dense, builder.if_else(builder.icmp_signed(">=", count, _I64(WIDTH))) as (whole, part):
                 with whole:
-                    builder.store(value, _pointer(builder, address, value.type), align=size)
+                    builder.store(value, pointer(builder, address, value.type), align=size)
                 with part:
-                    arguments = (value, _pointer(builder, address, value.type), _I32(size), _leading(builder, count))
-                    _call(builder, f"llvm.masked.store.{_suffix(lanes.dtype)}.p0", ir.VoidType(), *arguments)
+                    arguments = (value, pointer(builder, address, value.type), _I32(size), leading_mask(builder, count))
+                    call_llvm(builder, f"llvm.masked.store.{_suffix(lanes.dtype)}.p0", ir.VoidType(), *arguments)
             with sparse:
                 pointers = _lane_pointers(builder, values, value.type.element)
                 for lane in reversed(range(WIDTH)):  # so that the last real lane overwrites those after it
@@ -287,7 +299,7 @@ def peek(typing: Any, dtype: Any, address: Any) -> Any:
     """The one number at an address."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.load(_pointer(builder, values[1], context.get_value_type(dtype.instance_type)))
+        return builder.load(pointer(builder, values[1], context.get_value_type(dtype.instance_type)))
 
     return dtype.instance_type(dtype, types.int64), generate
 
@@ -297,7 +309,7 @@ def poke(typing: Any, address: Any, number: Any) -> Any:
     """Writes one number, in its own dtype."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        builder.store(values[1], _pointer(builder, values[0], values[1].type))
+        builder.store(values[1], pointer(builder, values[0], values[1].type))
 
     return types.void(types.int64, number), generate
 
@@ -317,8 +329,8 @@ def call_with_pointers(typing: Any, function: Any, addresses: Any) -> Any:
     """Calls the C function at an address, as Fortran's BLAS wants it: every argument by reference."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        pointers = [_pointer(builder, each, ir.IntType(8)) for each in cgutils.unpack_tuple(builder, values[1])]
-        prototype = ir.FunctionType(ir.VoidType(), [pointer.type for pointer in pointers])
-        builder.call(_pointer(builder, values[0], prototype), pointers)
+        pointers = [pointer(builder, each, ir.IntType(8)) for each in cgutils.unpack_tuple(builder, values[1])]
+        prototype = ir.FunctionType(ir.VoidType(), [each.type for each in pointers])
+        builder.call(pointer(builder, values[0], prototype), pointers)
 
     return types.void(types.int64, addresses), generate

@@ -43,6 +43,8 @@ def _play_tile(at: int) -> bool:
         reductions.scan(at)
     elif code == Kernel.PRODUCT:
         products.product(at)
+    elif code == Kernel.TRANSPOSE:
+        products.transpose(at)
     elif code == Kernel.SOFTMAX:
         layers.softmax(at)
     elif code == Kernel.SOFTMAX_BACKWARD:

@@ -25,7 +25,21 @@ from reverie.backends.tape.kernels.instruction import (
     store_as,
     word,
 )
-from reverie.backends.tape.kernels.lanes import WIDTH, convert, floor, fma, load, peek, poke, rint, scratch, select, splat, sqrt, store
+from reverie.backends.tape.kernels.lanes import (
+    WIDTH,
+    convert,
+    floor,
+    fma,
+    load,
+    peek,
+    poke,
+    rint,
+    scratch,
+    select,
+    splat,
+    sqrt,
+    store,
+)
 from reverie.maths.jit import inline, routine
 
 _ROOT_HALF = math.sqrt(0.5)

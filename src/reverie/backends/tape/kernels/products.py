@@ -1,10 +1,22 @@
-"""Matrix products. BLAS takes all but the thinnest, for which its set-up costs more than the arithmetic."""
+"""Matrix products. BLAS takes the large ones. For small ones, its packing and set-up cost a third of the time or more."""
 
 from enum import IntEnum, auto
 
 import numpy as np
 
-from reverie.backends.tape.kernels.instruction import COLUMNS, EXTRA, ROWS, VARIANT, operand, place, read, word, write
+from reverie.backends.tape.kernels.blocks import block_product, transpose_block
+from reverie.backends.tape.kernels.instruction import (
+    COLUMNS,
+    EXTRA,
+    ROWS,
+    VARIANT,
+    Operand,
+    operand,
+    place,
+    read,
+    word,
+    write,
+)
 from reverie.backends.tape.kernels.lanes import (
     WIDTH,
     call_with_pointers,
@@ -26,6 +38,7 @@ class Product(IntEnum):
     """How out = left × right + start is computed. `left` has `EXTRA` columns."""
 
     BLAS = 0  # `start` holds sgemm's address and its plain arguments instead
+    BLOCKS = auto()  # all but `left` have dense rows
     DOTS = auto()  # left's rows and right's columns are dense
     ROWS = auto()  # right's rows and out's are dense
 
@@ -40,6 +53,44 @@ def sgemm(arguments: int, left: int, right: int, out: int) -> None:
     call_with_pointers(peek(np.int64, arguments), pointers)
 
 
+_wide, _middling, _narrow = block_product(4, 4), block_product(8, 2), block_product(8, 1)
+
+
+@inline
+def _from(tile: Operand, row: int, column: int) -> Operand:
+    return place(tile, row, column), tile[1], tile[2], tile[3]
+
+
+@routine
+def _by_blocks(
+    out: Operand, left: Operand, right: Operand, start: Operand, rows: int, columns: int, depth: int
+) -> None:
+    """A panel of `right` stays in the cache while all rows pass."""
+    column = 0
+    while column < columns:
+        rest = columns - column
+        vectors = 4 if rest > 3 * WIDTH else 2 if rest > WIDTH else 1
+        panel = _from(right, 0, column)
+        for row in range(0, rows, 4 if vectors == 4 else 8):
+            target, factors, first = _from(out, row, column), _from(left, row, 0), _from(start, row, column)
+            if vectors == 4:
+                _wide(target, factors, panel, first, rows - row, rest, depth)
+            elif vectors == 2:
+                _middling(target, factors, panel, first, rows - row, rest, depth)
+            else:
+                _narrow(target, factors, panel, first, rows - row, rest, depth)
+        column += vectors * WIDTH
+
+
+@routine
+def transpose(at: int) -> None:
+    """Operands: out and its source, both with dense rows. The rows and columns are the source's."""
+    out, source, rows, columns = operand(at, 0), operand(at, 1), word(at, ROWS), word(at, COLUMNS)
+    for column in range(0, columns, WIDTH):
+        for row in range(0, rows, WIDTH):
+            transpose_block(_from(out, column, row), _from(source, row, column), rows - row, columns - column)
+
+
 @routine
 def product(at: int) -> None:
     """Operands: out, left, right, start."""
@@ -47,6 +98,8 @@ def product(at: int) -> None:
     out, left, right, start = operand(at, 0), operand(at, 1), operand(at, 2), operand(at, 3)
     if method == Product.BLAS:
         sgemm(start[0], left[0], right[0], out[0])
+    elif method == Product.BLOCKS:
+        _by_blocks(out, left, right, start, rows, columns, depth)
     elif method == Product.DOTS:
         transposed = (right[0], right[2], right[1], right[3])
         for row in range(rows):

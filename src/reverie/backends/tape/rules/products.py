@@ -3,6 +3,7 @@
 import functools
 import struct
 
+import llvmlite.binding
 import numpy as np
 import scipy.linalg.cython_blas  # noqa: F401  Loaded now, so that a run's thread limit reaches it.
 import torch
@@ -17,6 +18,15 @@ from reverie.backends.trace import View
 
 # In multiplications. BLAS has threads of its own, which would contend with PyTorch's.
 _WORTH_THREADS = 2**20
+_LARGEST_BY_BLOCKS = 2**18  # elements of the right factor, which must stay in the cache
+_FEWEST_COLUMNS = 12  # with fewer, most lanes would be idle
+_ROWS_WORTH_TRANSPOSING = 16
+
+
+@functools.cache
+def has_wide_registers() -> bool:
+    """A block of a product needs 21 registers of 16 floats, as AVX-512 has. Elsewhere, BLAS does better."""
+    return bool(llvmlite.binding.get_host_cpu_features().get("avx512f"))
 
 
 @functools.cache
@@ -55,6 +65,26 @@ def _readable(table: Table, view: View) -> View:
     return view if _leading_dimension(view) or _leading_dimension(transposed(view)) else table.dense(view)
 
 
+def _with_dense_rows(table: Table, matrix: View) -> View:
+    """A weight that several products read is transposed only once."""
+
+    def transpose() -> View:
+        out, source = View.new(matrix.shape, matrix.dtype), transposed(matrix)
+        tile = [Axis(source.shape[axis], (out.strides[axis], source.strides[axis])) for axis in (-2, -1)]
+        table.add(Kernel.TRANSPOSE, 0, (out, source), *tile, loops=axes_of((out, source), -2))
+        return out
+
+    if matrix.strides[-1] == 1 or matrix.strides[-2] != 1:
+        return table.dense_rows(matrix)
+    return table.remembered("transposed", matrix, transpose)
+
+
+def _suits_blocks(rows: int, right: View) -> bool:
+    depth, columns = right.shape[-2:]
+    fits = columns >= _FEWEST_COLUMNS and depth * columns <= _LARGEST_BY_BLOCKS
+    return has_wide_registers() and fits and (right.strides[-1] == 1 or rows >= _ROWS_WORTH_TRANSPOSING)
+
+
 def multiply(table: Table, out: View, left: View, right: View, start: View | None = None) -> View:
     """out = left × right + start, over any leading axes that all share."""
     (rows, columns), depth = out.shape[-2:], left.shape[-1]
@@ -74,6 +104,10 @@ def multiply(table: Table, out: View, left: View, right: View, start: View | Non
         if method == Product.DOTS:
             left, right = table.dense_rows(left), transposed(table.dense_rows(transposed(right)))
         last = (start or table.view(0, out.dtype)).expand(out.shape)
+    elif _suits_blocks(rows, right):
+        method, right = Product.BLOCKS, _with_dense_rows(table, right)
+        last = (start or table.constant(np.zeros(columns), out.dtype)).expand(out.shape)
+        last = last if last.strides[-1] == 1 else table.copy(out, last)
     else:
         method, left, right = Product.BLAS, _readable(table, left), _readable(table, right)
         if start and start != out:
