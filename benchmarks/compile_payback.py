@@ -15,7 +15,6 @@ CARTPOLE = "dm_control/cartpole-swingup-v0"
 WORK = {
     "cpu": [
         ("cqn", CARTPOLE, {"preset": "image", "env_args": {"cameras": [0]}}),
-        ("storm", "CartPole-v1", {"preset": "classic"}),
     ],
     "cuda": [
         ("cqn", "dm_control/walker-walk-v0", {"preset": "control"}),

@@ -2,6 +2,7 @@
 
     python benchmarks/speed.py --cleanrl PATH --cqn PATH --storm PATH    # every row; each PATH is a peer's checkout
     python benchmarks/speed.py 1 3 --peer-python OTHER_VENV/bin/python
+    python benchmarks/speed.py --release 98eca58 --no-peers             # beside an earlier commit
 
 Each library has a process of its own, on one pinned core. The libraries take turns, and each figure
 is the median of the rounds. The peers are installed apart, into .venv-peers, on first use.
@@ -9,12 +10,14 @@ is the median of the rounds. The peers are installed apart, into .venv-peers, on
 
 import argparse
 import contextlib
+import io
 import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 import venv
@@ -22,13 +25,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from speed_rows import ROWS, Row
+from speed_rows import LEAD_OVER_RELEASE, ROWS, Row
 
 HERE = Path(__file__).resolve().parent
 # CleanRL assigns one-element arrays to scalars, which NumPy refuses from 2.4 on.
 PEER_PACKAGES = ("stable-baselines3", "sbx-rl", "tianshou", "tyro", "einops", "opencv-python-headless", "numpy<2.4")
 SHARED_PACKAGES = ("gymnasium", "mujoco", "ale-py", "minatar")
-OURS = ("reverie", "plain", "eager", "limit")
+OURS = ("reverie", "plain", "eager", "limit", "stock", "release")
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -53,14 +56,35 @@ def install_peers() -> Path:
     return python
 
 
+def unpack(commit: str) -> Path:
+    """That commit's files, kept beside the peers so that its kernels are compiled only once."""
+    folder = HERE.parent / ".venv-peers" / f"reverie-{commit}"
+    if not folder.exists():
+        archive = subprocess.run(["git", "archive", commit], cwd=HERE.parent, capture_output=True, check=True).stdout
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
+    return folder
+
+
+def targets_of(name: str, options: argparse.Namespace) -> dict[str, float]:
+    """The libraries to compare this row with, and the lead wanted over each."""
+    wanted = {peer: lead for peer, lead in ROWS[name].targets.items() if vars(options).get(peer, True)}
+    targets = {peer: lead for peer, lead in wanted.items() if peer in OURS or not options.no_peers}
+    return targets | ({"release": LEAD_OVER_RELEASE} if options.release and "stock" not in targets else {})
+
+
 def start(library: str, name: str, options: argparse.Namespace, folder: str) -> subprocess.Popen:
     python = Path(sys.executable) if library in OURS else options.peer_python
     script = "speed_runners.py" if isinstance(ROWS[name], Row) else "speed_updates.py"
-    checkout = vars(options).get(library)
+    checkout, scripts, names = vars(options).get(library), HERE, os.environ | ONE_THREAD
+    if library == "release":
+        names["PYTHONPATH"] = str(checkout / "src")
+        if not isinstance(ROWS[name], Row):  # single updates are reached through each commit's own insides
+            library, scripts = "reverie", checkout / "benchmarks"
     return subprocess.Popen(
-        [python.absolute(), HERE / script, library, name, str(checkout and checkout.resolve())],
+        [python.absolute(), scripts / script, library, name, str(checkout and checkout.resolve())],
         cwd=folder,
-        env=os.environ | ONE_THREAD,
+        env=names,
         preexec_fn=lambda: os.sched_setaffinity(0, {options.core}),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -102,7 +126,7 @@ def measure(name: str, libraries: list[str], options: argparse.Namespace) -> dic
 
 def compare(name: str, options: argparse.Namespace) -> None:
     row = ROWS[name]
-    targets = {peer: lead for peer, lead in row.targets.items() if vars(options).get(peer, True)}
+    targets = targets_of(name, options)
     results = measure(name, ["reverie", *targets], options)
     with tempfile.TemporaryDirectory() as folder, start("limit", name, options, folder) as process:
         limit = answer(process)["speed"]
@@ -121,7 +145,7 @@ def compare(name: str, options: argparse.Namespace) -> None:
             name,
             f"{library} {rounds[0].get('version', '')}".strip(),
             pace,
-            f"{lead:.1f}x ({target}x{', **missed**' * (lead < target)})" if target else "",
+            f"{lead:.{1 if lead > 1.5 else 2}f}x ({target}x{', **missed**' * (lead < target)})" if target else "",
             f"{speed / limit:.0%}",
             f"{median(library, 'first_step'):.1f}",
             " + ".join(f"{median(library, key):,.0f}" for key in ("peak_mb", "gpu_mb") if key in rounds[0]),
@@ -149,11 +173,13 @@ def main() -> None:
     )
     parser.add_argument("--cqn", type=Path, help="a checkout of younggyoseo/CQN; likewise")
     parser.add_argument("--storm", type=Path, help="a checkout of weipu-zhang/STORM; likewise")
+    parser.add_argument("--release", type=unpack, metavar="COMMIT", help="also time that commit of reverie")
+    parser.add_argument("--no-peers", action="store_true", help="leave out the other libraries")
     options = parser.parse_args()
-    if unknown := set(options.rows) - {*ROWS, *(name[0] for name in ROWS)}:
+    if unknown := set(options.rows) - {*ROWS, *(name.partition("-")[0] for name in ROWS)}:
         parser.error(f"no row {unknown.pop()}; choose from {', '.join(ROWS)}")
-    names = [name for name in ROWS if not options.rows or {name, name[0]} & set(options.rows)]
-    if not options.peer_python and any(ROWS[name].targets.keys() - set(OURS) for name in names):
+    names = [name for name in ROWS if not options.rows or {name, name.partition("-")[0]} & set(options.rows)]
+    if not options.peer_python and any(targets_of(name, options).keys() - set(OURS) for name in names):
         options.peer_python = install_peers()
     print("| Row | Library | Speed (range) | reverie's lead (target) | Of the limit | First step, s | Peak, MB |")
     print("|---|---|---|---|---|---|---|", flush=True)

@@ -26,7 +26,7 @@ class UpdateRow:
     env: str
     preset: str
     repeats: int
-    targets: dict[str, float]  # `plain` is reverie with --no-compiled; `eager` is its fast path, untuned
+    targets: dict[str, float]  # `plain` is CQN level by level; `eager` is reverie with --no-compiled, in float32
     device: str = "cpu"
 
 
@@ -60,10 +60,14 @@ ROWS: dict[str, Row | UpdateRow] = {
     "7-state": UpdateRow("cqn", _WALKER, "vector", 100, {"plain": 3}),
     "7-pixels": UpdateRow("cqn", _WALKER, "control", 1, {"cqn": 2}),
     "8": UpdateRow("storm", "ALE/Boxing-v5", "atari-100k", 1, {"storm": 2}),
+    "8-classic": Row("storm", "CartPole-v1", "classic", {}, 2000, 2000, {}),
     "9-rainbow": Row(
         "rainbow", "ALE/Qbert-v5", "atari-100k", _ATARI, 1650, 400, {"tianshou": 3, "cleanrl": 3, "eager": 3}, "cuda"
     ),
     "9-ppo": UpdateRow("ppo", "ALE/Pong-v5", "atari", 5, {"sb3": 3, "eager": 3}, "cuda"),
     "9-cqn": UpdateRow("cqn", _WALKER, "control", 20, {"cqn": 3, "eager": 3}, "cuda"),
     "9-storm": UpdateRow("storm", "ALE/Boxing-v5", "atari-100k", 10, {"storm": 3, "eager": 3}, "cuda"),
+    "10": Row("ppo", "HalfCheetah-v5", "sb3", _NORMALISED, 4096, 16_384, {"stock": 0.8}),
 }
+# Beside an earlier commit, no row may be more than 15% slower.
+LEAD_OVER_RELEASE = 0.85

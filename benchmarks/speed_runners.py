@@ -27,7 +27,7 @@ STABLE_BASELINES_SETTINGS = (
 )
 
 
-def run_reverie(row: Row, **changes: Any) -> dict[str, Any]:
+def run_reverie(row: Row, agent: Any = None, **changes: Any) -> dict[str, Any]:
     """The user's real path: checks, logs and checkpoints are on, and the times are the run's own."""
     import reverie
 
@@ -35,7 +35,7 @@ def run_reverie(row: Row, **changes: Any) -> dict[str, Any]:
     # A row of metrics must fall where the timing starts.
     log_every = None if row.agent == "ppo" else math.gcd(row.warm_steps, 1000)
     fixed = {"preset": row.preset, "steps": total, "seed": SEED, "eval_every": 0, "log_every": log_every}
-    run = reverie.train(row.agent, row.env, **fixed, **row.settings, device=row.device, **changes)
+    run = reverie.train(agent or row.agent, row.env, **fixed, **row.settings, device=row.device, **changes)
     with (run.path / "metrics.csv").open() as file:
         times = {int(line["step"]): float(line["wall_time"]) for line in csv.DictReader(file)}
     seconds = times[total] - times[row.warm_steps]
@@ -72,7 +72,11 @@ def run_stable_baselines(row: Row, module: str, package: str) -> dict[str, Any]:
 
 
 def run(library: str, row: Row, cleanrl: str) -> dict[str, Any]:
-    if library == "reverie":
+    if library == "reverie" and "stock" in row.targets:
+        from speed_changed import Decayed
+
+        return run_reverie(row, Decayed, encoder="mine", hidden_sizes=[64])
+    if library in ("reverie", "release", "stock"):
         return run_reverie(row)
     if library == "eager":
         return run_reverie(row, compiled=False, precision="float32")

@@ -1,9 +1,7 @@
 """One library's side of a row of single updates. It answers each line from `speed.py` with one of JSON."""
 
 import contextlib
-import cProfile
 import json
-import pstats
 import sys
 import time
 from collections.abc import Callable
@@ -15,24 +13,21 @@ from speed_rows import ROWS, UpdateRow
 from speed_runners import peak_memory
 from speed_update_peers import PEERS
 
-GPU_WARM_UP = 5  # more calls than come before a CUDA graph's first replay
+GPU_WARM_UP = 5  # calls in which a graph is recorded and first checked
 
 
 def our_update(library: str, row: UpdateRow, stack: contextlib.ExitStack) -> tuple[Callable[[], None], float]:
     """It includes drawing the batch from replay, while the peers are handed a ready one."""
-    from reverie.agents.cqn.torch_path import TorchPath
     from updates import ready_update
 
     from reverie.runners.process import fixed_arithmetic
 
-    settings = {"preset": row.preset, "compiled": library != "plain"}
+    settings, agent = {"preset": row.preset, "compiled": library == "reverie"}, row.agent
     if library != "reverie" or row.device == "cpu":
         settings["precision"] = "float32"
-    agent, update, gathering = ready_update(row.agent, row.env, settings, row.device)
-    if library == "limit" and row.agent == "cqn":  # the kernels' products cannot be counted, but their twin's can
-        agent.compute = TorchPath(agent.policy, agent.target_weights, agent.optimiser, agent.setup)
-    if library != "reverie":
-        getattr(agent, "compute", agent).graphed.records = False
+    if library == "plain":
+        agent = f"{Path(__file__).resolve().parents[1]}/tests/agents/cqn_by_levels.py:ByLevels"
+    _, update, gathering = ready_update(agent, row.env, settings, row.device)
     stack.enter_context(fixed_arithmetic(1))
     return update, gathering
 
@@ -61,12 +56,8 @@ def profile(update: Callable[[], object], row: UpdateRow) -> str:
     events = [event for event in profiler.key_averages() if event.device_type.name.lower() == row.device]
     times = {e.key: e.self_device_time_total if row.device == "cuda" else e.self_cpu_time_total for e in events}
     calls = sum(event.count for event in events) // row.repeats
-    if row.device == "cpu" and sum(times.values()) < elapsed / 10:  # the kernels, which PyTorch does not see
-        with cProfile.Profile() as python:
-            elapsed = row.repeats * seconds(update, row.repeats, row.device)
-        functions = pstats.Stats(python).stats
-        times = {f"{Path(file).stem}.{name}:{line}": own for (file, line, name), (_, _, own, *_) in functions.items()}
-        calls = sum(count for count, *_ in functions.values()) // row.repeats
+    if row.device == "cpu" and sum(times.values()) < elapsed / 10:
+        return "it runs on the tape, which PyTorch's profiler does not see"
     largest = sorted(times, key=times.__getitem__, reverse=True)[:12]
     shares = ", ".join(f"{name[:80]} {times[name] / elapsed:.0%}" for name in largest)
     return f"{calls:,} operations take {sum(times.values()) / elapsed:.0%} of the time: {shares}"

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, table
+from helpers import cli, process, table
+from safetensors.numpy import load_file
 
 import reverie
 import reverie.extend
@@ -22,6 +23,7 @@ from reverie.agents.registry import AGENTS, BUILT_IN
 from reverie.cli.commands import COMMANDS
 from reverie.cli.main import main
 from reverie.core.config import fields_of
+from reverie.runners.synchronous import Trainer
 from reverie.runs.config import RunConfig
 
 HERE = Path(__file__).parent
@@ -75,6 +77,34 @@ def test_a_version_1_run_loads_reports_and_resumes(agent, capsys):
     assert reverie.load(run).inspect(expected["observations"][0]).value != pytest.approx(
         expected["values"][0], rel=1e-6
     )
+
+
+def test_version_1_moments_and_extras_come_back_under_their_names(monkeypatch):
+    """Cloning, GAIL, RND, a CNN and a frame stack. `extras.npz` has the arrays as that release held them."""
+    run, expected, agents = shutil.copytree(STORED / "extras", "run"), np.load(STORED / "extras.npz"), []
+    train_on = Trainer.run
+
+    def check_first(trainer):
+        agent = trainer.agent
+        optimisers = {"optimiser": agent.optimiser, "rnd": agent.parts.reward_models["rnd"].optimiser}
+        found = {f"{key}/{name}": each.first for key, o in optimisers.items() for name, each in o.moments.items()}
+        found["stack/image0"] = agent.actor.carried.peek(trainer.pool.observations)["image0"]
+        assert found.keys() >= expected.keys()
+        assert all(np.array_equal(found[name], expected[name]) for name in expected)
+        agents.append(agent)
+        train_on(trainer)
+
+    monkeypatch.setattr(Trainer, "run", check_first)
+    assert reverie.resume(run, steps=100, quiet=True).steps == 100
+    assert agents[0].parts.phase.is_over
+
+
+def test_a_version_1_plugins_run_resumes_as_if_unbroken():
+    plugin = ("--plugin", STORED / "own_parts.py")
+    assert process("resume", shutil.copytree(STORED / "plugin", "run"), "--steps", 400, *plugin).returncode == 0
+    assert process("train", "--config", "run/config.toml", "--out", "whole", *plugin).returncode == 0
+    resumed, whole = (load_file(f"{name}/policy.safetensors")["weights"] for name in ("run", "whole"))
+    np.testing.assert_allclose(resumed, whole, rtol=1e-4, atol=1e-6)
 
 
 def test_version_1_learners_and_demonstrations_load():

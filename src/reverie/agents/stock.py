@@ -1,5 +1,6 @@
 """What PPO, Rainbow, CQN and STORM share: an actor, named losses, and the parts that they are handed."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,12 +18,14 @@ from reverie.agents.protocol import Agent
 from reverie.agents.setup import Setup
 from reverie.core.config import Config
 from reverie.core.errors import InputError
+from reverie.core.limits import require_memory
 from reverie.core.observations import Observations
 from reverie.core.seeds import derive_seed
 from reverie.core.state import keys
 from reverie.core.transition import Transition
 from reverie.nn.adam import Adam
 from reverie.nn.layers import structure_of
+from reverie.nn.pixels import PixelRanges
 
 
 @dataclass(kw_only=True)
@@ -35,7 +38,9 @@ class Batch:
 class StockAgent(Agent):
     """`act` and `observe` join two halves that a runner may drive apart: the `actor`, and `store` with `update`."""
 
-    stored_keys = keys("policy", "optimiser", "actor", "parts", "generator", "metrics", "updates", "minimise")
+    stored_keys = keys(
+        "policy", "optimiser", "actor", "parts", "generator", "metrics", "updates", "minimise", "pixel_ranges"
+    )
     transient: ClassVar[tuple[str, ...]] = ("decision", "own_networks", "built_policy")
     config_class: ClassVar[type[Config]]
     policy_class: ClassVar[type[PolicyModule]]
@@ -54,6 +59,7 @@ class StockAgent(Agent):
         self.generator = setup.generator(stream)
         self.metrics = MetricMeans()
         self.parts = Parts()
+        self.pixel_ranges = PixelRanges(setup.observations.images)
         self.updates = 0
         self.own_networks: tuple[str, ...] = ()  # the attributes in which a subclass keeps weights
 
@@ -122,6 +128,15 @@ class StockAgent(Agent):
         if value.numel() != 1:
             raise InputError(f"{what} must be one number, but has shape {tuple(value.shape)}. Take its mean.")
         return value.reshape(()) if value.ndim else value
+
+    def fit_pixels(self, observations: Mapping[str, Any], *copies: nn.Module) -> None:
+        """Stretches faint pictures to the range that they use, in the policy and in these copies of its networks."""
+        self.pixel_ranges.fit(observations, (self.policy, *copies), self.setup.ranks.stack)
+
+    def require_batch_memory(self, rows: int, floats: int, name: str = "batch_size") -> None:
+        """Refuses a batch that cannot fit. Each row has its frames as floats, and at least so many activations."""
+        frames = self.policy.frame_stack * sum(math.prod(shape) for shape, _ in self.setup.observations.arrays.values())
+        require_memory(f"A batch of {rows:,} rows", 4 * rows * (2 * frames + floats), f"Lower {name}.")
 
     def warm_up(self) -> None:
         """See `Agent`."""

@@ -33,10 +33,12 @@ def _softplus_backward(gradient: Tensor, values: Tensor, beta: float, threshold:
     return torch.where(values * beta > threshold, gradient, gradient * (values * beta).sigmoid())
 
 
-def _binary_cross_entropy(logits: Tensor, targets: Tensor, *options: Any) -> Any:
-    weight, positive_weight, reduction = (*options, *(None, None, _MEAN)[len(options) :])
+def _binary_cross_entropy(
+    logits: Tensor, targets: Tensor, weight: Any = None, positive_weight: Any = None, reduction: int = _MEAN
+) -> Any:
     if weight is not None or positive_weight is not None:
-        return decomposition_table[aten.binary_cross_entropy_with_logits.default](logits, targets, *options)
+        theirs = decomposition_table[aten.binary_cross_entropy_with_logits.default]
+        return theirs(logits, targets, weight, positive_weight, reduction)
     return _reduced(logits.relu() - logits * targets + (-logits.abs()).exp().log1p(), reduction)
 
 

@@ -4,15 +4,16 @@ There is no fastmath: it could hide NaN, and let fresh and cached code round dif
 resume.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,17 +25,33 @@ def _cache_for(folder: Path) -> Path:
     return Path(os.environ.get("NUMBA_CACHE_DIR") or folder / "__pycache__") / f"kernels-{fingerprint[:12]}"
 
 
+class _ForgivingCache(FunctionCache):
+    """A damaged file or a full disk costs a compilation, not the run."""
+
+    def load_overload(self, *arguments: Any) -> Any:
+        try:
+            return super().load_overload(*arguments)
+        except Exception:
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, *arguments: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(*arguments)
+
+
 def kernel(function: Function) -> Function:
     """A function that Python calls. It is compiled on first use, and cached on disk."""
-    folder = Path(sys.modules[function.__module__].__file__ or "").parent
+    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
     usual_cache = numba.config.CACHE_DIR  # type: ignore[attr-defined]
-    numba.config.CACHE_DIR = str(_cache_for(folder))  # type: ignore[attr-defined]
+    numba.config.CACHE_DIR = str(_cache_for(Path(function.__code__.co_filename).parent))  # type: ignore[attr-defined]
     try:
-        return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
-    except RuntimeError:  # no folder is writable
-        return cast(Function, numba.njit(nogil=True, error_model="numpy")(function))
+        with contextlib.suppress(RuntimeError):  # no folder is writable
+            compiled._cache = _ForgivingCache(function)
     finally:
         numba.config.CACHE_DIR = usual_cache  # type: ignore[attr-defined]
+    return cast(Function, compiled)
 
 
 _INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}

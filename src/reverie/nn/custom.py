@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from reverie.core.errors import InputError, describe, suggest
 from reverie.core.observations import ObservationLayout
-from reverie.nn.encoders import Tensors, scale_image, to_tensors
+from reverie.nn.encoders import Tensors, to_tensors
+from reverie.nn.pixels import scale_image
 
 EncoderFactory = Callable[[dict[str, tuple[int, ...]]], nn.Module]
 FACTORIES: dict[str, EncoderFactory] = {}

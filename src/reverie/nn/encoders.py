@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.core.actions import PLACEHOLDER_BOUND
 from reverie.core.errors import InputError
 from reverie.core.observations import VECTOR, ImagePart, ObservationLayout
 from reverie.core.spaces import path_name
-from reverie.maths.two_hot import symlog
 from reverie.nn.cnns import ARCHITECTURES, pick_architecture
+from reverie.nn.pixels import PixelScale
 from reverie.nn.precision import autocast
 
 Tensors = dict[str, Tensor]
@@ -37,14 +36,6 @@ def join_batches(batches: Sequence[Mapping[str, Any]], device: torch.device) -> 
         return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
     parts = [to_tensors(batch, device) for batch in batches]
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
-
-
-def scale_image(image: ImagePart, values: Tensor) -> Tensor:
-    """To [0, 1] by its space's bounds, or where it has none, to its symlog."""
-    low, high = image.bounds
-    if not -PLACEHOLDER_BOUND < low < high < PLACEHOLDER_BOUND:
-        return symlog(values.float())
-    return (values.float() - low) / (high - low) if low else values / high
 
 
 def _joined(parts: list[Tensor]) -> Tensor:
@@ -82,9 +73,7 @@ class ImageEncoder(nn.Module):
                 f"but {where}. Set image_encoder to auto."
             )
         self.pooling = [math.ceil(side / architecture.largest_side) for side in (height, width)]
-        low, high = image.bounds if scaled else (0, 1)
-        self.is_bounded = -PLACEHOLDER_BOUND < low < high < PLACEHOLDER_BOUND
-        self.low, self.range = (low + high) / 2 if centred else low, high - low
+        self.pixel_scale = PixelScale(image, centred=centred) if scaled else nn.Identity()
         self.cnn = architecture.build(channels * stack, **(cnn_options or {}))
         self.uses_bfloat16 = False
         with torch.no_grad():
@@ -109,12 +98,7 @@ class ImageEncoder(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         """The CNN's flat output, before the projection."""
-        pixels = images.to(torch.float32, memory_format=torch.channels_last)
-        if not self.is_bounded:
-            pixels = symlog(pixels)
-        elif (self.low, self.range) != (0, 1):
-            pixels = (pixels - self.low if self.low else pixels) / self.range
-        return self._convolve(pixels)
+        return self._convolve(self.pixel_scale(images.to(torch.float32, memory_format=torch.channels_last)))
 
     def forward(self, images: Tensor) -> Tensor:
         """[batch, features]."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from reverie.agents.protocol import Agent
-from reverie.core.state import State, StateMismatch
+from reverie.core.state import State, StateMismatch, capture_module
 from reverie.runs.files import FORMAT_VERSION
 
 # Format 1 kept the sums of diagnostics as one array, in these orders.
@@ -38,6 +38,11 @@ def migrated(state: State, version: int, agent_name: str, agent: Agent) -> State
     return state
 
 
+def with_pixel_scales(weights: dict[str, np.ndarray], network: Any) -> dict[str, np.ndarray]:
+    """Format 1 always scaled a picture by its declared range, which is how a new network starts."""
+    return {name: array for name, array in capture_module(network).items() if "pixel_scale." in name} | weights
+
+
 def _from_1(state: State, agent_name: str, agent: Any) -> State:
     """Format 2 has moments by parameter name, an actor apart from the learner, and the extras among `parts`.
 
@@ -49,6 +54,10 @@ def _from_1(state: State, agent_name: str, agent: Any) -> State:
         return state
     old, new = state["agent"], agent.get_state()
     new |= {key: old[key] for key in new.keys() & old.keys()}
+    for key in {"policy", "target"} & new.keys():
+        new[key] = with_pixel_scales(old[key], getattr(agent, key))
+    ranges = new["pixel_ranges"]
+    ranges["is_settled"] = dict.fromkeys(ranges["is_settled"], True)  # at the scale that it has learned on
     new["metrics"] = _metrics(old["metrics"], agent_name)
     actor = new["actor"]
     actor["carried"] = old["memory"] if "memory" in old else _carried(old["frames"], actor["carried"]["tensors"])

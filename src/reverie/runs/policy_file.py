@@ -21,6 +21,7 @@ from reverie.core.spaces import space_from_json, space_to_json
 from reverie.core.state import StateMismatch, capture_module, restore_module
 from reverie.runs.checkpoints import contiguous
 from reverie.runs.files import FORMAT_VERSION, check_version, write_atomically
+from reverie.runs.migrations import with_pixel_scales
 
 POLICY_NAME = "policy.safetensors"
 # All in one entry: safetensors writes several in no fixed order, and equal policies should be equal files.
@@ -119,7 +120,7 @@ def _build(kind: AgentKind, header: dict[str, Any], arrays: dict[str, np.ndarray
         kind.policy_class(), kind.config_class(**header["config"]), observations, actions, 0
     )
     try:
-        restore_module(policy, arrays)
+        restore_module(policy, with_pixel_scales(arrays, policy) if header["format_version"] == 1 else arrays)
     except StateMismatch as error:
         raise InputError(
             f"The weights in {path} do not fit {type(policy).__name__}: {error}. Load it with the code that trained "

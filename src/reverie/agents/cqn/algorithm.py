@@ -132,6 +132,10 @@ class CQN(QLearningAgent):
 
     def __init__(self, config: CQNConfig, setup: Setup) -> None:
         super().__init__(config, setup, "cqn")
+        logits = setup.actions.size * config.n_atoms * (3 * config.bins + 4 * config.levels)
+        rows = config.batch_size + config.demo_batch_size * setup.has_demos
+        name = "batch_size or demo_batch_size" if setup.has_demos else "batch_size"
+        self.require_batch_memory(rows, logits + 6 * config.levels * sum(config.hidden_sizes), name)
         width = setup.actions.size + 1
         self.replay = self.new_replay(width, config.buffer_size, setup.num_envs)
         self.demos: Replay | None = self.new_replay(width, config.demo_buffer_size, 1) if setup.has_demos else None
@@ -287,7 +291,9 @@ class CQN(QLearningAgent):
 
     def learn(self) -> None:
         """See `ReplayAgent`."""
-        self.log(self.minimise(self.draw_inputs()), "loss", "gradient_norm")
+        inputs = self.draw_inputs()
+        self.fit_pixels(under("now", inputs))
+        self.log(self.minimise(inputs), "loss", "gradient_norm")
 
     def _schedules(self) -> dict[str, float]:
         v_min, v_max = self.support_ends()

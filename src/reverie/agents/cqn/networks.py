@@ -3,6 +3,7 @@
 import copy
 import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +12,7 @@ from reverie.agents.off_policy import SupportedPolicy
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
-from reverie.maths.zoom import centres_along, zoom_in
+from reverie.maths.zoom import centres_along, snap, zoom_in
 from reverie.nn.chosen import chosen_linear
 from reverie.nn.custom import CustomEncoder
 from reverie.nn.encoders import Encoder, Tensors
@@ -192,6 +193,12 @@ class CQNPolicy(SupportedPolicy):
     def forward(self, observations: Tensors) -> Tensor:
         """See `PolicyModule`."""
         return self.to_rows(self.greedy(observations)[0])
+
+    def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
+        """The greedy action, with the exploration noise that training ends on."""
+        config, (actions, _) = self.config, self.greedy(observations)
+        noise = torch.from_numpy(generator.normal(0, config.noise_std_end, actions.shape)).to(self.device)
+        return self.to_rows(snap(actions + noise, config.levels, config.bins))
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
         """See `PolicyModule`."""

@@ -22,9 +22,10 @@ from reverie.core.transition import Transition
 from reverie.maths.schedules import schedule_factor
 from reverie.memory.demonstrations import DemonstratedSteps
 from reverie.nn.adam import Adam, one_group
-from reverie.nn.encoders import Encoder, Tensors, scale_image
+from reverie.nn.encoders import Encoder, Tensors
 from reverie.nn.layers import MLP, ActionFeatures, initialise_orthogonally, seeded_torch
 from reverie.nn.normalizers import ObservationNormalizer
+from reverie.nn.pixels import scale_image
 
 _ROWS_AT_ONCE = 1024
 REWARDS: dict[str, Callable[[Tensor], Tensor]] = {

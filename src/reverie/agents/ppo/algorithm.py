@@ -114,6 +114,9 @@ class PPO(StockAgent):
         layout = setup.observations
         self.rollout = Rollout(layout, setup.actions.size, config.n_steps, setup.num_envs, config.frame_stack)
         super().__init__(config, setup, "ppo")
+        self.require_batch_memory(min(config.batch_size, self.rollout.values.size), 3 * sum(config.hidden_sizes))
+        if config.gail:
+            self.require_batch_memory(3 * config.gail_batch_size, 3 * sum(config.gail_hidden_sizes), "gail_batch_size")
         self.actor = PPOActor(self.policy, setup)
         self.optimiser = Adam(self._parameter_groups, eps=config.adam_eps, average=setup.ranks.average)
         self.target_maker = TargetMaker(config, setup.num_envs, setup.ranks)
@@ -147,6 +150,7 @@ class PPO(StockAgent):
         generator = derive_generator(self.setup.seed, "demos")  # the same on every rank
         window = (config.demo_start, config.demo_end)
         self.parts.demos.fill(demonstrations, every=config.demo_every, window=window, generator=generator)
+        self.fit_pixels(self.parts.demos.arrays)
         self.parts.begin()
 
     def start_from(self, policy: PolicyModule) -> None:
@@ -294,8 +298,10 @@ class PPO(StockAgent):
         self.metrics.add({"learning_rate": self._schedules()["actor_rate"]})
         # Only now, so that the whole update saw the inputs that the policy acted on.
         # A pretrained actor keeps its statistics: new ones would change what it does.
-        if VECTOR in rollout.observations and not self.parts.phase:
-            self.policy.normalizer.update(torch.from_numpy(merge_steps(rollout.observations[VECTOR])), ranks.stack)
+        if not self.parts.phase:
+            self.fit_pixels(rollout.observations)
+            if VECTOR in rollout.observations:
+                self.policy.normalizer.update(torch.from_numpy(merge_steps(rollout.observations[VECTOR])), ranks.stack)
         self.updates += 1
         rollout.clear()
 

@@ -123,6 +123,8 @@ class Rainbow(QLearningAgent):
 
     def __init__(self, config: RainbowConfig, setup: Setup) -> None:
         super().__init__(config, setup, "rainbow")
+        outputs = self.policy.network.options * self.policy.network.atoms
+        self.require_batch_memory(config.batch_size, 6 * outputs + 3 * sum(config.hidden_sizes + config.stream_sizes))
         alpha = config.priority_alpha if config.prioritized else 0.0
         self.replay = self.new_replay(1, config.buffer_size, setup.num_envs, alpha)
         self.actor = RainbowActor(self.policy, setup)
@@ -232,6 +234,7 @@ class Rainbow(QLearningAgent):
         """See `ReplayAgent`."""
         config, actor = self.config, self.actor
         rows = self.replay.sample(self.generator.random(config.batch_size), self._priority_beta())
+        self.fit_pixels(rows.observations, self.target)
         inputs = prefixed("now", rows.observations) | prefixed("next", rows.next_observations)
         inputs |= {
             "actions": rows.actions,

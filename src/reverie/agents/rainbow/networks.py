@@ -15,7 +15,7 @@ from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
 from reverie.nn.custom import CustomEncoder
 from reverie.nn.encoders import Encoder, Tensors
-from reverie.nn.noisy import NoisyLinear, share_out_noise
+from reverie.nn.noisy import NoisyLinear, draw_factors, share_out_noise
 
 MAX_OPTIONS = 4096
 D2RL_LAYERS = 4
@@ -113,6 +113,16 @@ class QPolicy(SupportedPolicy):
     def forward(self, observations: Tensors) -> Tensor:
         """See `PolicyModule`."""
         return self.option_rows[self.q_values(observations).argmax(1)]
+
+    def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
+        """With noise on its noisy layers, or without any, ε-greedy at `exploration_final_eps`."""
+        if size := self.network.noise_size:
+            noise = torch.from_numpy(draw_factors(generator, size)).to(self.device)
+            return self.option_rows[self.q_values(observations, noise).argmax(1)]
+        rows = self(observations)
+        for row in np.flatnonzero(generator.random(len(rows)) < self.config.exploration_final_eps):
+            rows[row] = self.option_rows[generator.integers(len(self.option_rows))]
+        return rows
 
     def options_of(self, rows: np.ndarray) -> np.ndarray:
         """The index of each action row's option."""

@@ -352,6 +352,8 @@ class STORM(ReplayAgent):
 
     def learn(self) -> None:
         """See `ReplayAgent`."""
-        inputs = prefixed("window", self.draw_windows()) | prefixed("context", self.draw_contexts())
+        windows = self.draw_windows()
+        self.fit_pixels(windows)
+        inputs = prefixed("window", windows) | prefixed("context", self.draw_contexts())
         results = self.minimise(inputs | scalars(rate_factor=self.rate_factor))
         self.log(results, "world_loss", "world_gradient_norm", "agent_loss", "agent_gradient_norm")

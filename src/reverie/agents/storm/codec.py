@@ -10,8 +10,9 @@ from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.layers import Latents, blocks
 from reverie.core.observations import VECTOR, ImagePart, ObservationLayout
 from reverie.core.spaces import path_name
-from reverie.nn.encoders import Tensors, scale_image
+from reverie.nn.encoders import Tensors
 from reverie.nn.normalizers import ObservationNormalizer
+from reverie.nn.pixels import PixelScale
 
 LARGEST_GRID = 400  # cells; a larger image is a picture, and gets a CNN
 _SMALLEST_MAP = 4
@@ -37,7 +38,8 @@ class PictureCodec(nn.Module):
 
     def __init__(self, config: STORMConfig, image: ImagePart) -> None:
         super().__init__()
-        self.image, side = image, config.image_size
+        side = config.image_size
+        self.pixel_scale = PixelScale(image)
         self.is_resized = image.shape[1:] != (side, side)
         for name, length in zip(("down_rows", "down_columns"), image.shape[1:], strict=True):
             self.register_buffer(name, nn.functional.adaptive_avg_pool1d(torch.eye(length), side), persistent=False)
@@ -57,8 +59,8 @@ class PictureCodec(nn.Module):
     def prepare(self, frames: Tensor) -> Tensor:
         """Scaled to [0, 1], and resized."""
         if self.is_resized:
-            return (self.down_rows.T @ scale_image(self.image, frames) @ self.down_columns).float()
-        return scale_image(self.image, frames)
+            return (self.down_rows.T @ self.pixel_scale(frames) @ self.down_columns).float()
+        return self.pixel_scale(frames)
 
     def encode(self, pixels: Tensor) -> Tensor:
         """Flat features of prepared pictures."""
@@ -94,6 +96,7 @@ class Codec(nn.Module):
         self.pictures = {
             image.key: PictureCodec(config, image) for image in layout.images if image.key not in self.grids
         }
+        self.pixel_scale = nn.ModuleDict({key: PixelScale(image) for key, image in self.grids.items()})
         self.picture_codecs = nn.ModuleDict(self.pictures)
         self.normalizer = ObservationNormalizer(layout.vector_size, enabled=config.normalize_observations)
         self.flat_shapes = {key: shape for key, (shape, _) in layout.arrays.items() if key not in self.pictures}
@@ -108,9 +111,7 @@ class Codec(nn.Module):
 
     def _prepare_flat(self, observations: Tensors) -> Tensors:
         return {
-            key: self.normalizer(observations[key])
-            if key == VECTOR
-            else scale_image(self.grids[key], observations[key])
+            key: self.normalizer(observations[key]) if key == VECTOR else self.pixel_scale[key](observations[key])
             for key in self.flat_shapes
         }
 

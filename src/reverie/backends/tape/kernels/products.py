@@ -1,4 +1,4 @@
-"""Matrix products. BLAS takes the large ones. For small ones, its packing and set-up cost a third of the time or more."""
+"""Matrix products. BLAS takes the large ones: on small ones, its packing and set-up cost a third of the time."""
 
 from enum import IntEnum, auto
 
