@@ -64,6 +64,11 @@ class Slotted:
     value: float = 2.0
 
 
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value: float = 2.0
+
+
 class Owner:
     on_class = 2.0
     shadowed = 2.0
@@ -73,6 +78,7 @@ class Owner:
         self.table = {"rates": [1.0, 2.0]}
         self.space = types.SimpleNamespace(value=2.0)
         self.slotted = Slotted()
+        self.frozen = Frozen()
         self.tensor = torch.tensor(2.0)
         self.array = np.float32([2.0])
         self.layer = nn.Linear(3, 3)
@@ -103,6 +109,13 @@ READS = {
     "namespace": (lambda o, x: x * o.space.value, lambda o, v: setattr(o.space, "value", v), True),
     "slot": (lambda o, x: x * o.slotted.value, lambda o, v: setattr(o.slotted, "value", v), True),
     "global": (lambda o, x: x * SCALE, set_scale, True),
+    "frozen": (lambda o, x: x * o.frozen.value, lambda o, v: object.__setattr__(o.frozen, "value", v), True),
+    "type": (
+        lambda o, x: x * (o.number if isinstance(o.number, float) else 0),
+        lambda o, v: setattr(o, "number", v),
+        True,
+    ),
+    "literal": (lambda o, x: x * torch.tensor(o.number), lambda o, v: setattr(o, "number", v), False),
     "in place": (lambda o, x: x * o.tensor, lambda o, v: o.tensor.fill_(v), True),
     "math": (lambda o, x: x * math.exp(-o.number), lambda o, v: setattr(o, "number", v), False),
     "bound": (lambda o, x: x.clamp(max=o.number / 9), lambda o, v: setattr(o, "number", v), False),
@@ -173,6 +186,7 @@ OBSTACLES = {
     "NumPy's global generator": lambda o, x: x * np.random.rand(),
     "random module": lambda o, x: x * random.random(),
     "Owner.generator": lambda o, x: x * o.generator.random(),
+    "calls backward": lambda o, x: o.layer(x).sum().backward() or o.layer.bias.grad.clone(),
     "prints": lambda o, x: print("here") or x,
     ".data": lambda o, x: setattr(o.tensor, "data", o.tensor + x.sum()) or x * o.tensor,
 }

@@ -92,6 +92,7 @@ class Function(Stateful):
         self.obstacle = ""
         self._programs: dict[Hashable, list[Program]] = {}
         self._varying: dict[Hashable, Place] = {}  # a place keeps its owner, and so its identity, alive
+        self._constant: dict[Hashable, Place] = {}  # numbers that cannot be inputs
         self._short_lives = 0
         self._trace_error = ""
 
@@ -167,14 +168,24 @@ class Function(Stateful):
     def _check(self, program: Program, inputs: Inputs) -> Program:
         # Acting is called far more often than an update, and mostly reads the same values.
         program.next_check = 4 * program.uses if program.guards.learns else max(8 * program.uses, 512)
-        program.check(self._rehearsal(), inputs)
+        program.check(Rehearsal(self.function, self._varying, self.device, watches=program.holds is not None), inputs)
         return program
 
     def _add_program(self, programs: list[Program], inputs: Inputs, options: tuple[Hashable, ...]) -> Program:
         assert self.make_program
         if programs:
             self._learn_from_change(programs[0])
-        program = self.make_program(self._rehearsal(), inputs, options, self._say)
+        try:
+            program = self.make_program(self._rehearsal(), inputs, options, self._say)
+        except Exception:
+            if not self._varying:
+                raise
+            # Something may insist on a real number, as torch.tensor does. Each change then needs a new trace.
+            self._constant.update(self._varying)
+            self._varying.clear()
+            for each in self._programs.values():  # they were traced with those inputs
+                each.clear()
+            program = self.make_program(self._rehearsal(), inputs, options, self._say)
         program.holds = None if self.is_sealed and not program.guards.met_user else program.guards.test()
         programs[:] = [program, *programs[: _KEPT_PROGRAMS - 1]]
         return program
@@ -182,9 +193,9 @@ class Function(Stateful):
     def _learn_from_change(self, outdated: Program) -> None:
         """A number that has changed once is an input from now on. Anything else must not keep changing."""
         changes = outdated.guards.changed()
-        for change in changes:
-            if isinstance(change, Place) and is_number(change.value) and is_number(change.get()):
-                self._varying[change.identity] = change
+        for place in (change for change in changes if isinstance(change, Place)):
+            if is_number(place.value) and is_number(place.get()) and place.identity not in self._constant:
+                self._varying[place.identity] = place
         self._short_lives = self._short_lives + 1 if outdated.steps < _SHORT_LIFE else 0
         if self._short_lives > _MOST_SHORT_LIVES:
             raise Untraceable(f"depends on {changes[0].label if changes else 'a container'}, which keeps changing")

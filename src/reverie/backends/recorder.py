@@ -6,6 +6,7 @@ noted as a place in a buffer.
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -59,6 +60,20 @@ def _tensors_in(nested: Any) -> list[Tensor]:
     if isinstance(nested, Tensor):
         return [nested]
     return [tensor for item in nested for tensor in _tensors_in(item)] if isinstance(nested, list | tuple) else []
+
+
+class _unobserved:
+    """The recorder's own work is none of the function's, and Python runs at half speed under a watcher's tracer."""
+
+    def __enter__(self) -> None:
+        self.tracer = sys.gettrace()
+        sys.settrace(None)
+        self.plain_calls = torch._C.DisableTorchFunction()
+        self.plain_calls.__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self.plain_calls.__exit__(*details)
+        sys.settrace(self.tracer)
 
 
 class _NoRule(Exception):
@@ -167,14 +182,14 @@ class Recorder(TorchDispatchMode):
         changed = _tensors_in([arguments[index] for index in operation.writes])
         call = (lambda *_: None) if operation.is_collective else operation.definition
         count = len(self._nodes)
-        with self.paused():
+        with self.paused(), _unobserved():
             results = self._run(operation, call, arguments, {}, changed)
         for node in self._nodes[count:]:
             node.must_run = operation.is_collective
         return results
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with _unobserved():
             return self._dispatch(operation, arguments, keywords or {})
 
     def _dispatch(self, operation: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
@@ -279,6 +294,8 @@ class _PythonCalls(TorchFunctionMode):
             return function(*arguments, **keywords)
         if function in _READS_ON_THE_HOST:
             raise Untraceable(f"reads a tensor's value in Python, with {function.__name__.strip('_')}")
+        if function is Tensor.backward or function is torch.autograd.backward:  # .grad is set where no replay sees it
+            raise Untraceable("calls backward itself")
         if function == _SET_DATA:
             raise Untraceable("assigns to a tensor's .data")
         if function is torch.nn.functional.one_hot:

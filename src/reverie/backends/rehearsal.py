@@ -1,5 +1,6 @@
 """One call of a function that leaves no mark, from which a back end learns what the function does and what it reads."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Container, Hashable
@@ -53,10 +54,13 @@ class Guards:
 class Rehearsal:
     """The numbers at the `varying` places become inputs. Other values are constants, which the guards watch."""
 
-    def __init__(self, function: Callable[..., Any], varying: Container[Hashable], device: torch.device) -> None:
+    def __init__(
+        self, function: Callable[..., Any], varying: Container[Hashable], device: torch.device, *, watches: bool = True
+    ) -> None:
         self.function = function
         self.varying = varying
         self.device = device
+        self.watches = watches  # off for a function that reads nothing of the user's
 
     def run(self, recorder: Recorder, *arguments: Any) -> tuple[Trace, Guards]:
         """Raises `Untraceable` where a replay could not do what the function does."""
@@ -67,7 +71,7 @@ class Rehearsal:
 
         numbers = Numbers(make_slot)
         watcher = Watcher(functools.partial(self._stand_in, numbers))
-        with recorder.recording(), watcher.watching(self.function):
+        with recorder.recording(), watcher.watching(self.function) if self.watches else contextlib.nullcontext():
             outputs = {name: tensor.detach().contiguous() for name, tensor in self.function(*arguments).items()}
         if watcher.effects:
             raise Untraceable(watcher.effects[0])

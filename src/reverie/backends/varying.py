@@ -43,6 +43,11 @@ class Varying:
         self.compute = compute
         self.label = label
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        """So that `isinstance` answers as for the number."""
+        return type(self.value)
+
     def derived(self, function: Callable[..., Any], *operands: Any) -> "Varying":
         """`function` of the operands, some of which vary."""
         value = function(*(each.value if isinstance(each, Varying) else each for each in operands))

@@ -7,7 +7,6 @@ closures of the user's code. While it watches, their classes report each attribu
 import builtins
 import collections
 import contextlib
-import dataclasses
 import dis
 import functools
 import gc
@@ -34,10 +33,6 @@ def is_users(module_name: object) -> bool:
     """Whether a module is neither Python's, PyTorch's, NumPy's nor reverie's."""
     package = str(module_name).partition(".")[0]
     return package not in _LIBRARIES and not package.startswith("namedtuple_")
-
-
-def _is_frozen(owner: Any) -> bool:
-    return dataclasses.is_dataclass(owner) and type(owner).__dataclass_params__.frozen  # type: ignore[union-attr]
 
 
 def _on_class(owner: type, name: str) -> tuple[type, Any]:
@@ -81,6 +76,7 @@ class Watcher:
         self._stand_in = stand_in
         self._replaced: list[tuple[Place, Any]] = []
         self._seen: dict[int, Any] = {}
+        self._attributes: set[tuple[int, str, bool]] = set()
         self._opened: set[int] = set()  # objects of which an attribute has been read
         self._undo: list[tuple[Callable[[], bool], Callable[[], Any], str]] = []
         self._patched: dict[type, dict[str, Any]] = {}
@@ -288,21 +284,21 @@ class Watcher:
             self._patched[owner] = originals
 
     def _on_attribute(self, instance: Any, name: str, reader: types.FrameType | None) -> None:
-        if name == "__class__":
+        if name == "__class__" or (noted := (id(instance), name, reader is None)) in self._attributes:
             return
+        if name != "__dict__":  # which counts only when the user's code reads it
+            self._attributes.add(noted)
         self._is_busy = True
+        sys.settrace(None)  # under which Python runs at half speed
         try:
             self._note_attribute(instance, name, reader)
         finally:
             self._is_busy = False
+            sys.settrace(self._on_call)
 
     def _note_attribute(self, instance: Any, name: str, reader: types.FrameType | None) -> None:
         """`reader` is None where the attribute is about to be set."""
         own, label = getattr(instance, "__dict__", {}), f"{type(instance).__name__}.{name}"
-        if _is_frozen(instance):
-            if is_users(type(instance).__module__):
-                self._follow(own.get(name), label)
-            return
         if id(instance) not in self._opened:
             self._opened.add(id(instance))
             self.sized.append(own)

@@ -147,10 +147,10 @@ class Tape(Program):
             for step in self._steps:
                 failed = play(step.start, step.stop, 1, 0, 0, 0)
                 for view, expected in zip(step.node.writes, trace.nodes[step.index].expected, strict=True):
-                    found = view.tensor()
-                    if step.instructions is not None and (failed or not agrees(found.numpy(), expected, step.node)):
+                    found = view.tensor().numpy()
+                    if step.instructions is not None and (failed or not agrees(found, expected, step.node)):
                         raise Untraceable(f"gets another result from the tape's {step.node.name} than from PyTorch's")
-                    found.copy_(torch.from_numpy(expected))
+                    found[...] = expected
         finally:
             for storage, saved in before.items():
                 storage.copy_(saved)
