@@ -53,7 +53,7 @@ def test_it_ends_with_the_weights_of_train_even_if_saved_and_loaded_in_mid_episo
 
 
 def test_it_takes_the_fast_path():
-    assert new_learner("ppo", Toy())._agent.path == "compiled path"
+    assert new_learner("ppo", Toy())._agent.setup.backend.name == "tape"
 
 
 @every_agent

@@ -171,6 +171,7 @@ def test_the_page_works_in_a_browser_and_loads_nothing(hostile_runs):
         "step,episode_return,loss\n10,1.5,\n20,-2e3,0.25\n30,1",
         "sep=;\r\nStep;Episode_Return;Loss\r\n10;1,5;\r\n20;-2,0E+03;0,25\r\n;;\r\n",
         "Run 3, by step;;\n\nstep;episode_return;loss;a, b\n10;1,5;;x\n20;-2000;0,25;\n",
+        "step,episode_return,loss,\n10,1.5,,\n20,\N{MINUS SIGN}2000,0.25,\n",
         "step\tepisode_return\tloss\n10\t1.5\t\n20\t-2000\t0.25",
         '"step","episode_return","loss"\n"10","1.5",""\n"20","-2000","0.25"\n',
         'step, episode_return, loss, note\n10, 1.5, , "good, so far"\n20, -2000, 0.25, \n',
@@ -194,4 +195,10 @@ def test_text_among_a_columns_numbers_is_refused_by_name():
 def test_a_step_with_a_thousands_separator_is_refused_by_name(text):
     Path("metrics.csv").write_text(text)
     with pytest.raises(reverie.InputError, match=r"step '1.024' has a thousands separator"):
+        read_table(Path("metrics.csv"))
+
+
+def test_a_column_of_bracketed_negatives_is_not_taken_for_notes():
+    Path("metrics.csv").write_text("step,loss\n10,(0.5)\n20,(1.5)\n")
+    with pytest.raises(reverie.InputError, match=r"column loss holds '\(0.5\)'"):
         read_table(Path("metrics.csv"))

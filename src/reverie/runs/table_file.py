@@ -11,7 +11,7 @@ from reverie.runs.config_file import decode_text
 
 # The header is the first line with a cell that says "step". Any lines above it are a title.
 _STEP_CELL = re.compile(r'(?:^|[,;\t]) *"?step"? *(?:[,;\t]|$)', re.IGNORECASE | re.MULTILINE)
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’\s]\d{3})+")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,9 @@ class TableText:
         reader = csv.reader(io.StringIO(self.body), delimiter=self.separator, skipinitialspace=self.separator != "\t")
         place = self.step_column
         with_steps = (row for row in reader if "".join(row[place : place + 1]).strip())
-        rows = [[cell.strip() for cell in row] for row in itertools.islice(with_steps, most)]
+        rows = [
+            [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in row] for row in itertools.islice(with_steps, most)
+        ]
         _require_plain_steps([row[place] for row in rows])
         if self.separator == ",":
             return rows

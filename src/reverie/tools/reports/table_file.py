@@ -11,6 +11,7 @@ from reverie.runs.table_file import TableText
 
 Table = dict[str, np.ndarray]
 _EMPTY_CELL = re.compile(r",(?=,|$)", re.MULTILINE)
+_ACCOUNTING_NEGATIVE = re.compile(r"\(\d+[.,]\d+\)|\d+[.,]\d+-")
 
 
 def read_table(path: Path) -> Table:
@@ -29,7 +30,7 @@ def read_table(path: Path) -> Table:
             columns = _as_saved(text, names)
         if not columns:
             return {}
-        table = {name: np.where(np.isfinite(column), column, np.nan) for name, column in columns.items()}
+        table = {name: np.where(np.isfinite(column), column, np.nan) for name, column in columns.items() if name}
         if not (np.diff(table.get("step", [np.nan]), prepend=0) >= 0).all():
             raise ValueError("its steps are not numbers in order")
         return table
@@ -65,6 +66,6 @@ def _as_saved(text: TableText, names: list[str]) -> Table:
                 texts.append(cell)
         if not texts:
             table[name] = numbers
-        elif not np.isnan(numbers).all():
+        elif not np.isnan(numbers).all() or all(map(_ACCOUNTING_NEGATIVE.fullmatch, texts)):
             raise ValueError(f"its column {name} holds {texts[0]!r}, which is not a number")
     return table
