@@ -26,6 +26,7 @@ from reverie.envs.watchdog import Stall, Supervision, Watchdog
 from reverie.envs.workers import Worker
 
 _COMPARED_COPIES = 8
+_FLOAT32 = np.dtype(np.float32)
 
 # Evaluation must not reset an environment that training is stepping, whichever pool holds it.
 _in_use: weakref.WeakValueDictionary[int, CheckedEnv] = weakref.WeakValueDictionary()
@@ -74,6 +75,7 @@ class EnvPool:
         """
         self.source = source
         self.count = count
+        self._indices = tuple(range(count))
         self.first = first
         self._seed = seed
         self._life_loss_ends = life_loss_ends
@@ -175,7 +177,8 @@ class EnvPool:
 
     def step(self, actions: np.ndarray, only: Iterable[int] | None = None) -> Transition:
         """Steps every environment, or `only` some; the other rows of the result then mean nothing."""
-        actions = np.asarray(actions, np.float32)  # workers and the action log take the rows as bytes
+        if actions.dtype is not _FLOAT32:  # workers and the action log take the rows as bytes
+            actions = actions.astype(_FLOAT32)
         watchdog = self.watchdog
         watchdog.calls += 1
         watchdog.doing = "step()"
@@ -195,7 +198,7 @@ class EnvPool:
         transition.observation, transition.next_observation = self.observations, transition.observation
         self.observations = transition.next_observation
         self._rows, self._spare_rows = self._spare_rows, self._rows
-        for index in range(self.count) if only is None else only:
+        for index in self._indices if only is None else only:
             episode = self.episodes[index]
             action = actions[index]
             episode.length += 1
