@@ -143,3 +143,13 @@ def test_a_segfault_says_so_and_where():
     error = subprocess.run([sys.executable, "-c", crash], capture_output=True, text=True).stderr
     assert "Segmentation fault" in error
     assert "string_at" in error
+
+
+def test_an_agent_whose_decision_cannot_be_saved_starts_new_episodes_after_a_hang(monkeypatch, capsys):
+    monkeypatch.setattr("reverie.runners.checkpointing.capture_decision", lambda agent: None)
+    Path("hang").touch()
+    with pytest.raises(reverie.RunError, match="step 60 is intact"):
+        train(Hangs, "run", step_timeout=0.2, compiled=False)
+    Path("hang").unlink()
+    assert reverie.resume("run", step_timeout=None, quiet=True).steps == 256
+    assert "Every environment starts a new episode" in capsys.readouterr().err
