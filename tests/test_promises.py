@@ -25,6 +25,7 @@ from reverie.cli.main import main
 from reverie.core.config import fields_of
 from reverie.runners.synchronous import Trainer
 from reverie.runs.config import RunConfig
+from reverie.runs.files import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 STORED = HERE / "fixtures/format-1"
@@ -63,9 +64,11 @@ def test_the_public_surface_is_the_pinned_one(capsys):
     assert public_surface(help_of) == json.loads((HERE / "public_surface.json").read_text())
 
 
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 @pytest.mark.parametrize("agent", BUILT_IN)
-def test_a_version_1_run_loads_reports_and_resumes(agent, capsys):
-    run, expected = shutil.copytree(STORED / agent, "run"), json.loads((STORED / "expected.json").read_text())[agent]
+def test_a_run_of_each_version_loads_reports_and_resumes(agent, version, capsys):
+    stored = HERE / f"fixtures/format-{version}"
+    run, expected = shutil.copytree(stored / agent, "run"), json.loads((stored / "expected.json").read_text())[agent]
     policy, rows = reverie.load(run), table(run)
     for observation, action, value in zip(*expected.values(), strict=True):
         assert policy.inspect(observation).value == pytest.approx(value, rel=1e-3, abs=1e-5)

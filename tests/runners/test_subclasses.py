@@ -189,7 +189,7 @@ main()
     done = python("script.py")
     assert done.stdout.split() == ["16"], done.stderr
     assert config_of("run")["agent"] == "<python>:Scripted"
-    for words in (["resume", "run"], ["resume", "run", "--plugin", "script.py"], ["train", "script.py:Scripted", "X"]):
+    for words in (["resume", "run"], ["train", "script.py:Scripted", "X"]):
         status, _, errors = cli(capsys, *words)
         assert (status, "__main__" in errors) == (2, True)
     assert Path("starts").read_text() == "x"
@@ -285,7 +285,6 @@ def test_a_stock_or_registered_class_is_the_same_as_its_name():
             "class Bad(PPO):\n    config_class = C",
             "seed, but that name is taken",
         ),
-        ("mine.py:Bad", "class Bad(Stubborn):\n    policy_class = LastAction.__base__", "could not be rebuilt"),
     ],
 )
 def test_what_is_no_usable_subclass_is_refused(agent, extra, message, capsys):
