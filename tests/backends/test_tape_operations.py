@@ -305,7 +305,7 @@ def test_adam_follows_pytorchs_with_clipping_and_decay(backend):
     [
         (lambda x: torch.arange(3)[x.long()], "index was given an index out of range"),
         (lambda x: 7 // (x.long() + 9), "divisor of 0"),
-        (lambda x: dist.Normal(0.0, x).entropy(), "outside its range"),
+        (lambda x: dist.Normal(0.0, x, validate_args=True).entropy(), "outside its range"),
     ],
 )
 def test_what_pytorch_would_refuse_stops_the_tape_too(compute, words):

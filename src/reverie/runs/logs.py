@@ -44,7 +44,8 @@ class _Table(_Appender):
     """A CSV table that gains a column when a row brings a name that was not declared."""
 
     def __init__(self, path: Path, declared: Sequence[str], keep_rows: int, keep_columns: int | None = None) -> None:
-        header, rows = _read_table(path, keep_rows) if keep_rows else ([], [])
+        self._counter = declared[0]  # the step, or the epoch of cloning
+        header, rows = _read_table(path, keep_rows, self._counter) if keep_rows else ([], [])
         # The file's own header rules, so that a run keeps the columns of an older release, and the user's notes.
         spelling = {name.lower(): name for name in declared}
         self.columns = [name if name in declared else spelling.get(name.lower(), name) for name in header] or [
@@ -67,7 +68,7 @@ class _Table(_Appender):
         self.rows += 1
 
     def _widen(self, names: list[str]) -> None:
-        _, rows = _read_table(self.path, self.rows)
+        _, rows = _read_table(self.path, self.rows, self._counter)
         self.file.close()  # the rewrite replaces the file that it has open
         _write_table(self.path, [*self.columns, *names], rows)
         self.columns += names
@@ -81,13 +82,13 @@ def _csv_line(cells: Iterable[object]) -> str:
     return line.getvalue()
 
 
-def _read_table(path: Path, count: int) -> tuple[list[str], list[list[str]]]:
+def _read_table(path: Path, count: int, counter: str) -> tuple[list[str], list[list[str]]]:
     """A table's column names and its first `count` rows, however a spreadsheet has saved them."""
     with writing(path):
         if not path.exists() or not path.stat().st_size:
             return [], []
         try:
-            text = TableText.read(path)
+            text = TableText.read(path, counter)
             rows = text.rows(count)
             for row in rows:
                 row[text.step_column] = str(round(float(row[text.step_column])))

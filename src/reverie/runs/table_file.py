@@ -9,8 +9,6 @@ from pathlib import Path
 
 from reverie.runs.config_file import decode_text
 
-# The header is the first line with a cell that says "step". Any lines above it are a title.
-_STEP_CELL = re.compile(r'(?:^|[,;\t]) *"?step"? *(?:[,;\t]|$)', re.IGNORECASE | re.MULTILINE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'’\s]\d{3})+")
 
 
@@ -21,24 +19,26 @@ class TableText:
     names: list[str]
     separator: str
     body: str
+    counter: str  # the column that numbers the rows
 
     @classmethod
-    def read(cls, path: Path) -> "TableText":
+    def read(cls, path: Path, counter: str = "step") -> "TableText":
         """Finds the header and the separator. Raises `ValueError` or `csv.Error` if the file is no such table."""
         text = decode_text(path.read_bytes(), "replace")
-        step_cell = _STEP_CELL.search(text)
+        # The header is the first line with a cell of that name. Any lines above it are a title.
+        step_cell = re.search(rf'(?im)(?:^|[,;\t]) *"?{counter}"? *(?:[,;\t]|$)', text)
         if step_cell is None:
-            raise ValueError("no line names a step column")
+            raise ValueError(f"no line names the {counter} column")
         # Only this cell is sniffed: other names may hold separators, and numbers decimal commas.
         separator = csv.Sniffer().sniff(step_cell[0], ",;\t").delimiter
         file = io.StringIO(text[text.rfind("\n", 0, step_cell.start()) + 1 :])
         names = next(csv.reader(file, delimiter=separator, skipinitialspace=separator != "\t"))
-        return cls([name.strip() for name in names], separator, file.read())
+        return cls([name.strip() for name in names], separator, file.read(), counter)
 
     @property
     def step_column(self) -> int:
-        """The index of the step column."""
-        return [name.lower() for name in self.names].index("step")
+        """The index of the column that numbers the rows."""
+        return [name.lower() for name in self.names].index(self.counter)
 
     def rows(self, most: int | None = None) -> list[list[str]]:
         """The cells of each row that has a step, with a point in place of a number's decimal comma."""
