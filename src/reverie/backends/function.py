@@ -166,8 +166,9 @@ class Function(Stateful):
         return Rehearsal(self.function, self._varying, self.device)
 
     def _check(self, program: Program, inputs: Inputs) -> Program:
-        # Acting is called far more often than an update, and mostly reads the same values.
-        program.next_check = 4 * program.uses if program.guards.learns else max(8 * program.uses, 512)
+        # A user's update is the likeliest to read something unseen. Acting is called far more often.
+        is_users_update = program.guards.learns and program.holds is not None
+        program.next_check = 4 * program.uses if is_users_update else max(8 * program.uses, 512)
         program.check(Rehearsal(self.function, self._varying, self.device, watches=program.holds is not None), inputs)
         return program
 
