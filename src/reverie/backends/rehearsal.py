@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from reverie.backends.places import Place, Probe, one_test
 from reverie.backends.recorder import Recorder
@@ -97,5 +98,10 @@ class Rehearsal:
         facts: dict[str, Callable[[], Any]] = {"a tensor's memory": lambda: [*map(Tensor.data_ptr, tensors)]}
         if learns:
             facts["requires_grad"] = lambda: [*map(_REQUIRES_GRAD, tensors)]
+        # Half of all containers are layers' empty tables of hooks. PyTorch counts hooks, which saves looking in each.
+        unhooked = {id(table): table for table in watcher.hook_tables if not table}
+        hook_count = RemovableHandle.next_id
+        facts["a layer's hooks"] = lambda: RemovableHandle.next_id != hook_count and any(unhooked.values())
+        sized = [container for container in watcher.sized if id(container) not in unhooked]
         probes += [Probe(measure, measure(), label) for label, measure in facts.items()]
-        return Guards(places, watcher.sized, probes, numbers.slots, learns, watcher.met_user)
+        return Guards(places, sized, probes, numbers.slots, learns, watcher.met_user)

@@ -69,6 +69,7 @@ class Watcher:
     def __init__(self, stand_in: Callable[[Place], Any]) -> None:
         self.places: dict[Hashable, Place] = {}
         self.sized: list[Any] = []  # containers and objects' dicts, to which nothing may be added
+        self.hook_tables: list[Any] = []  # of the layers that were called; they are among `sized` too
         self.probes: list[Probe] = []
         self.tensors: list[Tensor] = []
         self.effects: list[str] = []  # what the function changed, each as the end of a sentence
@@ -312,6 +313,7 @@ class Watcher:
             return
         elif name in _MODULE_HOOKS:  # PyTorch adds to these, but never replaces them
             self._follow(own.get(name), label)
+            self.hook_tables.append(own.get(name))
         elif isinstance(inherited, types.MemberDescriptorType):
             self._note(instance, name, False, label)
         elif name in own or reader is None:
