@@ -65,7 +65,8 @@ def main() -> None:
         return
     if command == ["test"]:
         os.chdir(ROOT)
-        words = [str(PYTHON), "-m", "pytest", "--numprocesses", "auto", "--maxprocesses", "4", *rest]
+        words = [str(PYTHON), "-m", "pytest", "--numprocesses", "auto", "--maxprocesses", "4"]
+        words += ["--dist", "worksteal", *rest]
     elif command == ["benchmark"]:
         scripts = {
             path.stem: path for path in (ROOT / "benchmarks").glob("*.py") if "def main(" in path.read_text("utf-8")
