@@ -7,6 +7,7 @@ from reverie.core.errors import InputError, ReverieError, RunError
 
 if TYPE_CHECKING:
     from reverie.api import (
+        Curriculum,
         Learner,
         Policy,
         Run,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Curriculum",
     "InputError",
     "Learner",
     "Policy",

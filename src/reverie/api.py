@@ -5,7 +5,7 @@ import dataclasses
 import math
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from reverie.core.errors import InputError
 from reverie.core.seeds import derive_seed
 from reverie.core.signals import closing_on_signals
 from reverie.core.user_code import find_function, is_same_code
-from reverie.envs.pool import EnvPool
-from reverie.envs.source import EnvLike, EnvSource, find_env
+from reverie.envs.opening import open_envs
+from reverie.envs.source import EnvLike, EnvSource, Wrapper, find_env
 from reverie.runners.cautions import about_greedy_returns, about_statistics
+from reverie.runners.curriculum import Curriculum
 from reverie.runners.evaluation import Evaluation, can_sample, play_episodes
 from reverie.runners.hooks import Callback, Callbacks
 from reverie.runners.launch import Run, resume_run, start_run
@@ -31,6 +32,7 @@ from reverie.runs.config import RunConfig
 from reverie.runs.folder import RunFolder
 from reverie.runs.plan import load_policy_of_run
 from reverie.runs.policy_file import load_policy
+from reverie.runs.sources import with_code_named, wrapped
 from reverie.tools.export.onnx_file import export_policy
 from reverie.tools.reports.table_file import read_table
 from reverie.tools.sweeps.driver import SweepResult, run_sweep
@@ -38,6 +40,7 @@ from reverie.tools.sweeps.file import Sweep
 from reverie.tools.video.episodes import MAX_DREAM_STEPS, write_dream_video, write_episodes_video
 
 __all__ = [
+    "Curriculum",
     "Learner",
     "Policy",
     "Run",
@@ -69,12 +72,15 @@ def train(
     on_evaluation: Callback | None = None,
     **settings: Any,
 ) -> Run:
-    """Trains `agent` on `env`: an id, `module:Id-v0`, `file.py:factory`, or a function that makes one.
+    """Trains `agent` on `env`: an id, `module:Id-v0`, `file.py:factory`, a function that makes one, or an object.
+
+    An object, or what a function makes, may be a batch, such as a Gymnasium vector environment.
 
     `agent` is a name such as "ppo", a subclass of a stock agent, or such a class as `file.py:Class`.
     `settings` are the flags of `reverie train AGENT --help`, such as `steps=50_000` or `gamma=0.9`.
     They override the `config` file, which overrides the `preset`. The file may name the agent and env.
     `on_metrics` and `on_evaluation` are given each row of those logs as a dict, and return True to stop early.
+    One that has a second parameter is also given the run's `Curriculum`.
     """
     named = {name: value for name, value in {"out": out, "preset": preset}.items() if value is not None}
     return start_run(
@@ -113,8 +119,8 @@ def online(
     """Makes an agent that you drive one step at a time, from a loop of your own.
 
     `agent` is a name or a subclass, as for `train`. `settings` are its fields, `seed`, and `steps`, the length of its
-    schedules. `demos`, `init_from`, `device`, `threads`, `precision`, `compiled` and `torch_compile` work as for
-    `train`.
+    schedules. `demos`, `init_from`, `action_mask`, `device`, `threads`, `precision`, `compiled` and
+    `torch_compile` work as for `train`.
     """
     return Learner._start(agent, observation_space, action_space, settings | ({"preset": preset} if preset else {}))
 
@@ -125,8 +131,16 @@ def load(run: PathLike, *, best: bool = False, seed: int | None = None) -> Polic
 
 
 def make_env(run: PathLike, **env_args: Any) -> Any:
-    """Makes a run's Gymnasium environment, with its family's wrappers. `env_args` add to those it trained with."""
-    return _source(RunFolder(run), None, env_args).make()
+    """Makes the environment of a run or of an id, with its family's adapter.
+
+    A run's has its `wrappers` too, and `env_args` add to those that it trained with.
+    """
+    folder = RunFolder(run)
+    # An id's namespace, as in ALE/Pong-v5, is no folder.
+    is_in_a_folder = folder.path.exists() or (len(folder.path.parts) > 1 and folder.path.parent.is_dir())
+    if isinstance(run, str) and not folder.config.is_file() and (":" in run or not is_in_a_folder):
+        return find_env(run, env_args).make()
+    return _source(folder, None, env_args).make()
 
 
 @closing_on_signals()
@@ -141,9 +155,11 @@ def evaluate(
     env_args: dict[str, Any] | None = None,
     video: PathLike | None = None,
     sample: bool | None = None,
+    wrappers: Sequence[Wrapper] | None = None,
 ) -> Evaluation:
     """Plays episodes, and writes a video of them if `video` names an .mp4 or .gif file.
 
+    By default they are played on the run's `eval_env`, if it has one. `wrappers` stand in for the run's.
     Actions are greedy unless `sample` is true; by default that is as in the run's own evaluations.
     The result has `mean_return`, `returns`, `lengths` and `success_rate`.
     """
@@ -151,7 +167,7 @@ def evaluate(
     folder = RunFolder(run)
     settings = folder.read_outline().run
     policy = _load_module(run, best)
-    source = _source(folder, env, env_args or {})
+    source = _source(folder, env, env_args or {}, wrappers, to_evaluate=True)
     sample = settings.sample if sample is None else coerce(fields_of(RunConfig)["sample"], sample)
     if best or settings.stop_at_return is not None:
         seed = derive_seed(seed, "held out")  # the run's own episodes picked this policy, and would flatter it
@@ -167,14 +183,15 @@ def evaluate(
             result = write_episodes_video(policy, source, Path(video).expanduser(), console, **options)
         else:
             count = min(episodes, settings.num_envs)
-            with EnvPool(
+            with open_envs(
                 source, count, workers=settings.workers, seed=seed, step_timeout=settings.step_timeout
             ) as pool:
                 for warning in about_statistics(pool.info):
                     console.warn(warning)
                 result = play_episodes(policy, pool, **options)
+    is_elsewhere = env is not None or env_args or settings.eval_env or settings.eval_env_args or settings.train_wrappers
     hint = about_greedy_returns(result.mean_return, _training_return(folder))
-    if hint and not (env or env_args or cap or sample) and can_sample(policy):
+    if hint and not (is_elsewhere or cap or sample) and can_sample(policy):
         console.warn(hint)
     return result
 
@@ -240,28 +257,35 @@ def record(
     successes_only: bool = False,
     best: bool = False,
     max_episode_steps: int | None = None,
+    wrappers: Sequence[Wrapper] | None = None,
+    action_mask: bool = False,
     quiet: bool = False,
 ) -> Path:
     """Writes episodes as a Minari dataset, for `train(demos=...)`, and returns its folder.
 
     `source` is a run folder, or a scripted policy: a function from an observation to an action,
     `file.py:function`, or "expert" for an environment that has `expert_action()`.
+    With `action_mask`, the masks are recorded, and given to a function that has a parameter of that name.
     """
     episodes, seed, cap = _episode_options(episodes, seed, max_episode_steps)
     name = "" if callable(source) else os.fspath(source)
+    asked = RunConfig(**with_code_named({"wrappers": wrappers, "action_mask": action_mask}))
     policy: Callable[[Any], Any] | None
     if name and (Path(name).exists() or (name != EXPERT and ":" not in name)):
-        policy = load(name, best=best)
+        module = _load_module(name, best)
+        policy = Policy(module)
         origin = "a trained policy"
-        made = (
-            find_env(env, env_args) if env and Path(name).is_file() else _source(RunFolder(name), env, env_args or {})
-        )
+        if env is not None and Path(name).is_file():
+            made = wrapped(find_env(env, env_args), asked)
+        else:
+            made = _source(RunFolder(name), env, env_args or {}, wrappers)
+        made = dataclasses.replace(made, action_mask=action_mask or module.observation_layout.mask is not None)
     elif env is None:
         raise InputError("A scripted policy needs an environment to act in. Name one with --env.")
     else:
         policy = source if callable(source) else None if name == EXPERT else find_function(name)
         origin = "a scripted policy"
-        made = find_env(env, env_args)
+        made = wrapped(find_env(env, env_args), asked)
     folder = Path(out).expanduser()
     say = Console(quiet=quiet).say
     with fixed_arithmetic(1):
@@ -295,13 +319,32 @@ def _training_return(folder: RunFolder) -> float | None:
     return None
 
 
-def _source(folder: RunFolder, env: EnvLike | None, env_args: dict[str, Any]) -> EnvSource:
+def _source(
+    folder: RunFolder,
+    env: EnvLike | None,
+    env_args: dict[str, Any],
+    wrappers: Sequence[Wrapper] | None = None,
+    *,
+    to_evaluate: bool = False,
+) -> EnvSource:
     """The run's environment, or `env` in its place. Only the run's own gets the arguments that it trained with."""
     outline = folder.read_outline()
-    source = _find_for(outline.agent_name, outline.env_name if env is None else env)
-    if is_same_code(outline.env_name, source.name):
-        return dataclasses.replace(source, args=outline.run.env_args | env_args)
-    if left_out := sorted(outline.run.env_args.keys() - env_args.keys()):
+    run = (
+        outline.run if wrappers is None else dataclasses.replace(outline.run, **with_code_named({"wrappers": wrappers}))
+    )
+    if to_evaluate and run.eval_env and (env is None or is_same_code(run.eval_env, find_env(env).name)):
+        own_name, own_args = run.eval_env, run.eval_env_args
+    else:
+        own_name, own_args = (
+            outline.env_name,
+            run.env_args | (run.eval_env_args if to_evaluate and not run.eval_env else {}),
+        )
+    source = wrapped(_find_for(outline.agent_name, own_name if env is None else env), run)
+    if source.is_object:
+        return wrapped(find_env(source.name, env_args), run)
+    if is_same_code(own_name, source.name):
+        return dataclasses.replace(source, args=own_args | env_args)
+    if left_out := sorted(own_args.keys() - env_args.keys()):
         Console().warn(
             f"{source.name} is not the run's environment, so it is made without the run's {', '.join(left_out)}. "
             "Pass --env-arg for any that it needs."

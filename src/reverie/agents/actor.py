@@ -22,7 +22,7 @@ class Decision:
     inputs: Observations  # what the policy saw, earlier frames included
     action: np.ndarray  # the rows to execute
     notes: dict[str, np.ndarray]  # whatever else its agent stores, such as log-probabilities
-    next_inputs: Observations | None = None  # with a carried state, what it would see next if no episode ended
+    memory: Observations | None = None  # the carried state that the step left, before any episode restarted
 
 
 class Actor(Stateful, ABC):
@@ -32,16 +32,15 @@ class Actor(Stateful, ABC):
     """
 
     stored_keys = keys("carried", "generator", "steps", "is_warming_up", "choose")
-    looks_ahead = False  # whether its decisions need `next_inputs`
 
     def __init__(self, policy: PolicyModule, setup: Setup) -> None:
         self.policy = policy
         self.setup = setup
-        self.carried = CarriedState(policy, setup.num_envs, setup.backend)
+        self.carried = CarriedState(policy, setup.num_envs, setup.backend, keeps_tensors=setup.keeps_tensors)
         self.generator = setup.generator("acting")
         self.steps = 0
         self.is_warming_up = False  # an off-policy agent's actor moves at random until learning starts
-        self.choose = setup.backend.function(self.step, "Acting")
+        self.choose = setup.backend.function(self.step, "Acting", keeps_tensors=setup.keeps_tensors)
 
     @property
     def progress(self) -> float:
@@ -66,10 +65,10 @@ class Actor(Stateful, ABC):
 
     def observe(self, transition: Transition, decision: Decision) -> None:
         """Moves the carried state on."""
-        self.steps += self.setup.num_envs
+        self.steps += self.setup.num_envs - transition.uncounted
         if self.carried.arrays:
-            self.carried.record(transition.action)
-            if self.looks_ahead:
-                decision.next_inputs = self.carried.peek(transition.next_observation)
+            decision.memory = self.carried.record(transition.action)
+            if transition.idle is not None:
+                self.carried.restart(transition.idle)
             if transition.any_ended:
                 self.carried.restart(transition.terminated | transition.truncated)

@@ -1,5 +1,6 @@
 """Constructs an agent, and hands it the parts that its config asks for."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -12,6 +13,7 @@ from reverie.agents.protocol import Agent
 from reverie.agents.setup import Setup
 from reverie.agents.stock import StockAgent
 from reverie.backends.watcher import is_users
+from reverie.core.errors import InputError
 from reverie.core.seeds import derive_seed
 from reverie.memory.demonstrations import DemonstratedSteps
 from reverie.nn.layers import seeded_torch
@@ -19,6 +21,11 @@ from reverie.nn.layers import seeded_torch
 
 def make_agent(agent_class: Any, config: Any, setup: Setup) -> Agent:
     """Networks that a user's `__init__` makes follow the run's seed too."""
+    if setup.observations.mask and not agent_class.takes_masks:
+        raise InputError(
+            f"{agent_class.__name__} would ignore action masks. Leave out action_mask, or use ppo, rainbow or storm."
+        )
+    config = copy.copy(config)  # a curriculum changes the agent's, and never the plan's
     with seeded_torch(derive_seed(setup.seed, "agent")):
         agent: Agent = agent_class(config, setup)
         if isinstance(agent, StockAgent):

@@ -1,4 +1,4 @@
-"""What a policy carries from step to step of each environment's episode: a frame stack, or STORM's context."""
+"""What a policy carries from step to step of each episode: a frame stack, a recurrent state, or STORM's context."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,7 @@ import torch
 from reverie.agents.policy import PolicyModule
 from reverie.backends.backend import Backend
 from reverie.backends.inputs import Inputs, Outputs, as_tensors, prefixed, under
+from reverie.core.arrays import copy_of, to_host
 from reverie.core.observations import Observations
 from reverie.core.state import Stateful, keys
 from reverie.nn.encoders import Tensors
@@ -18,20 +19,26 @@ class CarriedState(Stateful):
 
     stored_keys = keys(tensors="arrays")
 
-    def __init__(self, policy: PolicyModule, count: int, backend: Backend | None = None) -> None:
+    def __init__(
+        self, policy: PolicyModule, count: int, backend: Backend | None = None, *, keeps_tensors: bool = False
+    ) -> None:
+        """With `keeps_tensors`, all that it takes and gives are tensors on the policy's device."""
         self.policy = policy
-        self.arrays = {name: tensor.cpu().numpy() for name, tensor in policy.blank_memory(count).items()}
+        self.keeps_tensors = keeps_tensors
+        self.arrays = self._delivered(policy.blank_memory(count))
         self.inputs: Observations = {}
-        backend = backend if self.arrays and policy.device.type == "cpu" else None
+        backend = backend if self.arrays and policy.device.type == "cpu" and not keeps_tensors else None
         self._recall = self._runner(self._recalled, backend, "Recalling earlier steps")
         self._remember = self._runner(self._remembered, backend, "Remembering a step")
+
+    def _delivered(self, tensors: Tensors) -> Outputs:
+        return {name: tensor if self.keeps_tensors else to_host(tensor) for name, tensor in tensors.items()}  # type: ignore[misc]
 
     def _runner(
         self, function: Callable[[Tensors], Tensors], backend: Backend | None, label: str
     ) -> Callable[[Inputs], Outputs]:
         def eagerly(inputs: Inputs) -> Outputs:
-            outputs = function(as_tensors(inputs, self.policy.device))
-            return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+            return self._delivered(function(as_tensors(inputs, self.policy.device)))
 
         return backend.function(function, label) if backend else eagerly
 
@@ -48,20 +55,23 @@ class CarriedState(Stateful):
         if not self.arrays:
             return observations
         inputs = self._recall(prefixed("now", observations) | prefixed("memory", self.arrays))
-        return {name: array.copy() for name, array in inputs.items()}
+        return {name: copy_of(array) for name, array in inputs.items()}
 
     def push(self, observations: Observations) -> Observations:
         """The policy's inputs for this step."""
         self.inputs = self.peek(observations)
         return self.inputs
 
-    def record(self, actions: np.ndarray) -> None:
-        """Moves on past the step that was pushed."""
-        if self.arrays:
-            for name, array in self._remember(prefixed("inputs", self.inputs) | {"actions": actions}).items():
-                self.arrays[name][...] = array
+    def record(self, actions: np.ndarray) -> Observations:
+        """Moves on past the step that was pushed. Returns the state, in arrays that `restart` leaves alone."""
+        if not self.arrays:
+            return {}
+        memory = self._remember(prefixed("inputs", self.inputs) | {"actions": actions})
+        for name, array in memory.items():
+            self.arrays[name][...] = array
+        return memory
 
-    def restart(self, which: np.ndarray | int) -> None:
+    def restart(self, which: np.ndarray | int | slice) -> None:
         """The next observation of these environments begins an episode."""
         if self.arrays:
             self.arrays["length"][which] = 0

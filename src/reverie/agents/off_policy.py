@@ -17,6 +17,7 @@ from reverie.agents.stock import StockAgent
 from reverie.agents.support import EdgeWatch, RewardSurvey
 from reverie.backends.inputs import Outputs
 from reverie.core.actions import ActionLayout
+from reverie.core.arrays import stand_ins
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.observations import VECTOR, ObservationLayout, Observations
@@ -166,16 +167,18 @@ class QLearningAgent(ReplayAgent):
     ) -> None:
         """Stores the decision's `stored` action. `rewards` are learned from; `task_rewards` are without any bonus."""
         self.replay.add(transition, decision.notes["stored"], rewards)
-        if self.learning_since is None:
-            self.survey.add(rewards, task_rewards, transition.terminated)
+        is_step: Any = slice(None) if transition.idle is None else ~transition.idle
+        if self.learning_since is None and len(rewards[is_step]):
+            self.survey.add(rewards[is_step], task_rewards[is_step], transition.terminated[is_step])
         if len(self.unfitted):
             # After a short warm-up the statistics are poor, so they are refitted whenever the data has doubled.
             has_doubled = 0 < self.fitted_rows <= self.unfitted_count * self.setup.num_envs
             if has_doubled or self.unfitted_count == len(self.unfitted):
                 self._fit_normaliser()
-            self.unfitted[self.unfitted_count] = decision.inputs[VECTOR]
+            counted = is_step if transition.idle is None else stand_ins(transition.idle, is_step, self.generator)
+            self.unfitted[self.unfitted_count] = decision.inputs[VECTOR][counted]
             self.unfitted_count += 1
-        self.steps += self.setup.num_envs
+        self.steps += self.setup.num_envs - transition.uncounted
 
     def _fit_normaliser(self) -> None:
         if self.unfitted_count:

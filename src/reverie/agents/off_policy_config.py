@@ -13,7 +13,7 @@ class OffPolicyConfig(Config):
 
     gamma: float = setting(0.99, "Weight of a reward one step later.", low=0, high=1)
     n_steps: int = setting(3, "Rewards summed before bootstrapping; 1 is off.", low=1, high=1000)
-    learning_rate: float = setting(5e-4, "Adam's step size.", above=0)
+    learning_rate: float = setting(5e-4, "Adam's step size.", above=0, can_change=True)
     lr_schedule: Schedule = setting("constant", "linear falls to 0; step halves after each fifth of the run.")
     batch_size: int = setting(64, "Rows that an update draws from the replay memory.", low=1, high=65_536)
     buffer_size: int = setting(100_000, "Frames in the replay memory.", low=1)

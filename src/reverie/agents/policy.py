@@ -9,13 +9,18 @@ from torch import Tensor, nn
 
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
+from reverie.core.masks import MASK
 from reverie.core.observations import ObservationLayout
+from reverie.core.spaces import Path
 from reverie.nn.encoders import Tensors, to_tensors
 from reverie.nn.layers import seeded_torch
 
 
 class PolicyModule(nn.Module, ABC):
     """Everything that acting needs, preprocessing included. It is saved and loaded alone."""
+
+    critic_paths: frozenset[Path] = frozenset()  # the parts of an observation on which no action depends
+    critic_memory: tuple[str, ...] = ()  # likewise, of the carried state; `recall` does without them
 
     def __init__(self, config: Any, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__()
@@ -40,14 +45,16 @@ class PolicyModule(nn.Module, ABC):
         if self.frame_stack == 1:
             return {}
         frames = self.observation_layout.zeros(count, stack=self.frame_stack - 1)
+        frames.pop(MASK, None)
         return to_tensors(frames | {"length": np.zeros(count, np.int64)}, self.device)
 
     def recall(self, observations: Tensors, memory: Tensors) -> Tensors:
         """The policy's inputs: here a stack, in which an episode's first frame stands in for those before it."""
-        if not memory:
+        if not memory or self.frame_stack == 1:
             return observations
-        stacks = {}
-        for key, frame in observations.items():
+        stacks = dict(observations)
+        for key in self.observation_layout.seen:
+            frame = observations[key]
             has_begun = (memory["length"] > 0).reshape(-1, *[1] * (frame.ndim - 1))
             earlier = torch.where(has_begun, memory[key], torch.cat([frame] * (self.frame_stack - 1), 1))
             stacks[key] = torch.cat([earlier, frame], 1)
@@ -55,7 +62,8 @@ class PolicyModule(nn.Module, ABC):
 
     def remember(self, inputs: Tensors, actions: Tensor) -> Tensors:
         """The carried state after taking `actions`."""
-        frames = {key: inputs[key][:, shape[0] :] for key, (shape, _) in self.observation_layout.arrays.items()}
+        stacked = self.observation_layout.seen if self.frame_stack > 1 else {}
+        frames = {key: inputs[key][:, shape[0] :] for key, (shape, _) in stacked.items()}
         return frames | {"length": torch.ones_like(actions[:, 0], dtype=torch.int64)}
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,6 +19,10 @@ class Agent(Stateful, ABC):
     """Driven by `act`, `observe`, `update`, in that order, once for each step of all environments."""
 
     transient: ClassVar[tuple[str, ...]] = ("setup", "metric_names", "log_every", "path")
+    takes_masks: ClassVar[bool] = False  # it keeps to the `action_mask` among its observations
+    takes_idle_rows: ClassVar[bool] = False  # it leaves out the rows of a transition that are `idle`
+    takes_tensors: ClassVar[bool] = False  # it follows `Setup.keeps_tensors`
+    reads_next_masks: ClassVar[bool] = False  # it learns from the mask of a transition's next observation
 
     setup: Setup
     policy: PolicyModule
@@ -42,6 +46,11 @@ class Agent(Stateful, ABC):
     def pretrain(self) -> dict[str, float]:
         """One epoch of the phase that comes before the first step. Returns its diagnostics."""
         raise NotImplementedError
+
+    def change_setting(self, name: str, value: Any) -> None:
+        """Sets a field of its config that `can_change`. The config is this agent's own copy."""
+        self.setup.backend.expect_changes()
+        object.__setattr__(self.policy.config, name, value)
 
     def warm_up(self) -> None:
         """Compiles or loads kernels now, so that no step waits for them. Changes no state."""

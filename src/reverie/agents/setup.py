@@ -36,6 +36,7 @@ class Setup:
     precision: str = "float32"
     torch_compile: bool = False
     has_demos: bool = False  # `learn_from` is called at the run's start, but not when it resumes
+    keeps_tensors: bool = False  # observations come as tensors on `device`, and actions are to stay there
     warn: Callable[[str], None] = print
     ranks: Ranks = ALONE  # `num_envs` and `total_steps` are this rank's own
 

@@ -42,6 +42,7 @@ class StockAgent(Agent):
         "policy", "optimiser", "actor", "parts", "generator", "metrics", "updates", "minimise", "pixel_ranges"
     )
     transient: ClassVar[tuple[str, ...]] = ("decision", "own_networks", "built_policy")
+    takes_idle_rows = True
     config_class: ClassVar[type[Config]]
     policy_class: ClassVar[type[PolicyModule]]
     config: Any

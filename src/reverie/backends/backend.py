@@ -31,8 +31,18 @@ class Backend:
         is_eager = any(function.obstacle or not function.make_program for function in self.functions)
         return EAGER if is_eager or not self.functions else self.wanted
 
-    def function(self, function: Callable[..., dict[str, Tensor]], label: str, *, eager: bool = False) -> Function:
-        """`label` begins the sentences that are said of it, and names its random stream."""
+    def function(
+        self,
+        function: Callable[..., dict[str, Tensor]],
+        label: str,
+        *,
+        eager: bool = False,
+        keeps_tensors: bool = False,
+    ) -> Function:
+        """`label` begins the sentences that are said of it, and names its random stream.
+
+        With `keeps_tensors`, its results stay on the device.
+        """
         name = EAGER if eager else self.wanted
         self.functions.append(
             Function(
@@ -43,9 +53,15 @@ class Backend:
                 backend=name,
                 make_program=_PROGRAMS[name],
                 warn=self.warn,
+                keeps_tensors=keeps_tensors,
             )
         )
         return self.functions[-1]
+
+    def expect_changes(self) -> None:
+        """From now on, Python values that its functions read may change, also in a stock agent."""
+        for function in self.functions:
+            function.unseal()
 
     def warm_up(self) -> None:
         """Compiles or loads the tape's kernels now, so that no step waits for them."""

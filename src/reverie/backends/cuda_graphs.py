@@ -142,7 +142,10 @@ class CudaGraph(Program):
     def play(self, inputs: Inputs) -> Outputs:
         """See `Program`."""
         self._fill(inputs)
-        return {name: tensor.cpu().numpy() for name, tensor in self._replayed().items()}
+        outputs = self._replayed()
+        if self.keeps_tensors:
+            return dict(outputs)  # type: ignore[arg-type]
+        return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
 
     def repeat(self, inputs: Inputs, count: int) -> Outputs:
         """See `Program`. The host waits only once, at the end."""

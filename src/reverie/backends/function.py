@@ -40,6 +40,7 @@ class Program(ABC):
     uses = 0  # calls
     steps = 0  # counting each repeat
     next_check = 1
+    keeps_tensors = False  # whether `play` leaves its results on a GPU
 
     @abstractmethod
     def check(self, rehearsal: Rehearsal, inputs: Inputs) -> None:
@@ -77,6 +78,7 @@ class Function(Stateful):
         backend: str,
         make_program: ProgramMaker | None,
         warn: Callable[[str], None],
+        keeps_tensors: bool = False,
     ) -> None:
         self.function = function
         self.label = label
@@ -85,6 +87,7 @@ class Function(Stateful):
         self.backend = backend
         self.make_program = make_program
         self.warn = warn
+        self.keeps_tensors = keeps_tensors
         # No code of the user's can reach what it belongs to. Testing the guards would take longer than acting does.
         self.is_sealed = False
         self.calls = 0
@@ -102,6 +105,12 @@ class Function(Stateful):
         super().set_state(state | {"backend": self.backend, "obstacle": ""} if has_moved else state)
         if self.obstacle:
             self._fall_back(self.obstacle)
+
+    def unseal(self) -> None:
+        """Tests its guards before each call from now on. Call it before anything changes."""
+        self.is_sealed = False
+        for program in (program for programs in self._programs.values() for program in programs):
+            program.holds = program.holds or program.guards.test()
 
     def __call__(self, inputs: Inputs, *options: Hashable) -> Outputs:
         """One call. The next call may reuse the arrays."""
@@ -134,6 +143,8 @@ class Function(Stateful):
         outputs = self.function(as_tensors(inputs, self.device), *options)
         if self._trace_error and not self.obstacle:
             self._fall_back(f"could not be traced ({self._trace_error})")
+        if self.keeps_tensors:
+            return {name: tensor.detach() for name, tensor in outputs.items()}  # type: ignore[misc]
         return {name: tensor.detach().cpu().numpy() for name, tensor in outputs.items()}
 
     def _program_for(self, inputs: Inputs, options: tuple[Hashable, ...]) -> Program | None:
@@ -187,6 +198,7 @@ class Function(Stateful):
             for each in self._programs.values():  # they were traced with those inputs
                 each.clear()
             program = self.make_program(self._rehearsal(), inputs, options, self._say)
+        program.keeps_tensors = self.keeps_tensors
         program.holds = None if self.is_sealed and not program.guards.met_user else program.guards.test()
         programs[:] = [program, *programs[: _KEPT_PROGRAMS - 1]]
         return program

@@ -1,6 +1,7 @@
 """The places where a function found Python values, and a quick test that they still hold the same."""
 
 import contextlib
+import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -46,6 +47,8 @@ class Place:
                 (operator.delitem if self.is_item else delattr)(self.owner, self.key)
         elif self.is_item:
             self.owner[self.key] = value
+        elif dataclasses.is_dataclass(self.owner) and not isinstance(self.owner, type):  # a config is frozen
+            object.__setattr__(self.owner, self.key, value)
         else:
             setattr(self.owner, self.key, value)
 

@@ -14,14 +14,18 @@ from reverie.agents.registry import AGENTS, AgentKind, find_agent
 from reverie.cli.flags import Parser
 from reverie.core.config import Field, Rule, coerce, fields_of
 from reverie.core.signals import closing_on_signals
-from reverie.runs.config import RESUME_FIELDS, RunConfig, agent_fields
+from reverie.runs.config import RESUME_FIELDS, STAND_IN_FIELDS, RunConfig, agent_fields
 from reverie.runs.config_file import read_config_file
 
 _RUN_FIELDS = fields_of(RunConfig)
 _ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:factory."
 _MOVED_ENV_HELP = "Stands in for the run's own environment, if that has moved or has no name."
 _BEST_HELP = "Use the best evaluated policy, not the latest."
-_FLAGS_WITH_TEXT = ("--out", "--preset", "--config", "--demos", "--init-from", "--env-arg", "--wandb")
+_FLAGS_WITH_TEXT = (
+    *("--out", "--preset", "--config", "--demos", "--init-from", "--env-arg", "--wandb"),
+    *("--wrapper", "--train-wrapper", "--eval-env", "--eval-env-arg", "--log-info"),
+)
+_CHECKED_FIELDS = ("env_args", "wrappers", "train_wrappers", "action_mask", "log_info", "eval_env", "eval_env_args")
 _QUIET_HELP = "Print only warnings and errors."
 
 
@@ -76,7 +80,9 @@ def resume(words: Sequence[str]) -> None:
     parser.add_argument("run", metavar="DIR", help="The run folder.")
     parser.add_argument("--env", metavar="ENV", help=_MOVED_ENV_HELP)
     parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
-    parser.add_fields("changes to the run", [_RUN_FIELDS[name] for name in RESUME_FIELDS], defaults=False)
+    parser.add_fields(
+        "changes to the run", [_RUN_FIELDS[name] for name in RESUME_FIELDS + STAND_IN_FIELDS], defaults=False
+    )
     options = parser.read(words)
     reverie.resume(**options)
 
@@ -174,19 +180,19 @@ def record(words: Sequence[str]) -> None:
     parser.add_argument("source", metavar="SOURCE", help="A run folder, file.py:function, or expert (Meta-World's).")
     parser.add_argument("--out", metavar="PATH", required=True, help="A new folder for the dataset.")
     parser.add_argument("--env", metavar="ENV", help=f"{_ENV_HELP} By default the run's own.")
-    _add_episode_flags(parser)
+    _add_episode_flags(parser, "action_mask")
     parser.add_argument("--successes-only", action="store_true", help="Play on until that many have succeeded.")
     parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     options = parser.read(words)
     reverie.record(**options)
 
 
-def _add_episode_flags(parser: Parser) -> None:
+def _add_episode_flags(parser: Parser, *others: str) -> None:
     parser.add_argument("--episodes", metavar="N", help="How many. [10]")
     parser.add_argument("--seed", metavar="S", help="Determines the episodes. [0]")
     parser.add_argument("--best", action="store_true", help=_BEST_HELP)
     parser.add_argument("--max-episode-steps", metavar="N", help=_RUN_FIELDS["eval_max_steps"].rule.help)
-    parser.add_fields("environment", [_RUN_FIELDS["env_args"]])
+    parser.add_fields("environment", [_RUN_FIELDS[name] for name in ("env_args", "wrappers", *others)])
 
 
 def check(words: Sequence[str]) -> None:
@@ -196,20 +202,20 @@ def check(words: Sequence[str]) -> None:
     parser.add_argument("--replay", metavar="FAULT", help="Replay an episode from a run's faults folder.")
     parser.add_argument("--steps", metavar="N", default=1000, help="Random steps to take. [1000]")
     parser.add_argument("--seed", metavar="S", default=0, help="Determines those steps. [0]")
-    parser.add_fields("environment", [_RUN_FIELDS["env_args"]])
+    parser.add_fields("environment", [_RUN_FIELDS[name] for name in _CHECKED_FIELDS])
+    parser.add_fields("ppo", [fields_of(AGENTS["ppo"].config_class)["critic_keys"]])
     options = parser.read(words)
     from reverie.runners.check import check_env, replay_fault
+    from reverie.runs.sources import with_code_named
 
     env = options["env"]
-    env_args = options.get("env_args", {})
-    if "replay" in options:
-        with closing_on_signals():
-            replay_fault(env, env_args, Path(options["replay"]), print)
-    else:
-        steps = coerce(Field("steps", int, 1000, Rule("", low=1)), options["steps"])
-        seed = coerce(_RUN_FIELDS["seed"], options["seed"])
-        with closing_on_signals():
-            check_env(env, env_args, steps, seed, print)
+    run = RunConfig(**with_code_named({name: options[name] for name in (*_CHECKED_FIELDS, "seed") if name in options}))
+    with closing_on_signals():
+        if "replay" in options:
+            replay_fault(env, run, Path(options["replay"]), print)
+        else:
+            steps = coerce(Field("steps", int, 1000, Rule("", low=1)), options["steps"])
+            check_env(env, run, options.get("critic_keys", ()), steps, print)
 
 
 def presets(words: Sequence[str]) -> None:

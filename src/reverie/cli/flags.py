@@ -50,13 +50,18 @@ class Parser(argparse.ArgumentParser):
         """Adds a group with a flag for each config field."""
         group = self.add_argument_group(title)
         for field in fields:
-            flag = "--" + field.name.replace("_", "-")
+            flag = "--" + (field.rule.flag or field.name.replace("_", "-"))
             text = field.rule.help.replace("%", "%%")
-            if defaults and field.default not in (None, {}, ""):
+            if defaults and field.default not in (None, {}, "", ()):
                 shown = " ".join(map(str, field.default)) if field.is_list else str(field.default).lower()
                 text += f" [{shown}]"
             if field.is_table:
-                group.add_argument(flag[:-1], dest=field.name, action=_KeyValue, metavar="KEY=VALUE", help=text)
+                single = flag if field.rule.flag else flag[:-1]
+                group.add_argument(single, dest=field.name, action=_KeyValue, metavar="KEY=VALUE", help=text)
+            elif field.holds_names and field.rule.flag:
+                group.add_argument(flag, dest=field.name, action="append", metavar="NAME", help=text)
+            elif field.holds_names:
+                group.add_argument(flag, action="extend", nargs="+", metavar="NAME", help=text)
             elif field.kind is bool:
                 group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
             elif field.is_list:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from reverie.core.errors import InputError
-from reverie.core.spaces import Leaf, Path, Space, leaves, path_name
+from reverie.core.masks import draw_allowed
+from reverie.core.spaces import Leaf, Path, Space, leaves, map_leaves, path_name
 
 MAX_OUTPUTS = 100_000
 # An integer Box with more values than this is treated as continuous, and rounded.
@@ -51,14 +52,22 @@ class ActionLayout:
                 "Split a very large choice into several with MultiDiscrete."
             )
         self.bounded = np.array([flag for _, leaf in continuous for flag in scaling(leaf)[2]], bool)
+        self._leaf_decoders = {
+            path: (_discrete_decoder if is_discrete(leaf) else _continuous_decoder)(leaf, self.starts[path])
+            for path, leaf in leaves(space)
+        }
         self.decode: Decoder = self._decoder(space, ())
 
     def __str__(self) -> str:
         return ", ".join(f"{path_name('action', path)}: {leaf}" for path, leaf in leaves(self.space))
 
-    def random(self, generator: np.random.Generator, count: int) -> np.ndarray:
-        """`count` uniformly random rows."""
-        discrete = generator.integers(np.array(self.choices, np.int64), size=(count, len(self.choices)))
+    def random(self, generator: np.random.Generator, count: int, masks: np.ndarray | None = None) -> np.ndarray:
+        """`count` uniformly random rows, among those that `masks` allow."""
+        if masks is None:
+            discrete = generator.integers(np.array(self.choices, np.int64), size=(count, len(self.choices)))
+        else:
+            by_choice = np.split(masks, np.cumsum(self.choices[:-1], dtype=int), axis=1)
+            discrete = np.stack([draw_allowed(generator, allowed) for allowed in by_choice], axis=1)
         continuous = generator.uniform(-1, 1, (count, self.continuous_size))
         return np.concatenate([discrete, continuous], axis=1, dtype=np.float32)
 
@@ -83,11 +92,18 @@ class ActionLayout:
             rows[:, start : start + leaf.size] = (values - centre) / np.where(scale > 0, scale, 1)
         return rows
 
+    def decode_batch(self, rows: np.ndarray) -> Any:
+        """The actions that a vector environment takes: one nest of arrays, with the rows along their first axis."""
+        return map_leaves(self.space, lambda path: self._leaf_decoders[path](rows))
+
     def _decoder(self, space: Space, path: Path) -> Decoder:
         """A function from a row to a fresh action that lies in `space`."""
+        if isinstance(space, Leaf) and space.kind == "Discrete":
+            start = self.starts[path]
+            first = int(space.low)
+            return lambda row: int(row.item(start)) + first
         if isinstance(space, Leaf):
-            make = _discrete_decoder if is_discrete(space) else _continuous_decoder
-            return make(space, self.starts[path])
+            return self._leaf_decoders[path]
         parts = {key: self._decoder(part, (*path, key)) for key, part in space.parts.items()}
         if space.kind == "Tuple":
             return lambda row: tuple(decode(row) for decode in parts.values())
@@ -102,13 +118,10 @@ def is_discrete(leaf: Leaf) -> bool:
 
 
 def _discrete_decoder(leaf: Leaf, start: int) -> Decoder:
-    if leaf.kind == "Discrete":
-        first = int(leaf.low)
-        return lambda row: int(row.item(start)) + first
     span = slice(start, start + leaf.size)
     # Integer sums wrap around, so this is exact even where a narrow dtype cannot hold the index.
     low = leaf.low.reshape(-1).astype(np.int64)
-    return lambda row: (row[span].astype(np.int64) + low).astype(leaf.dtype).reshape(leaf.shape)
+    return lambda row: (row[..., span].astype(np.int64) + low).astype(leaf.dtype).reshape(row.shape[:-1] + leaf.shape)
 
 
 def scaling(leaf: Leaf) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -125,7 +138,6 @@ def scaling(leaf: Leaf) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def _continuous_decoder(leaf: Leaf, start: int) -> Decoder:
     span = slice(start, start + leaf.size)
-    shape = leaf.shape
     dtype = leaf.dtype
     centre, scale, _ = scaling(leaf)
     is_float = dtype.kind == "f"
@@ -134,7 +146,8 @@ def _continuous_decoder(leaf: Leaf, start: int) -> Decoder:
 
     def decode(row: np.ndarray) -> np.ndarray:
         # Clipped in float64, which holds the bounds exactly, so the cast cannot round past them.
-        value = np.minimum(np.maximum(row[span] * scale + centre, low), high)
+        value = np.minimum(np.maximum(row[..., span] * scale + centre, low), high)
+        shape = row.shape[:-1] + leaf.shape
         if is_float:
             return value.astype(dtype).reshape(shape)
         return np.asarray(np.rint(value).astype(dtype).reshape(shape).clip(leaf.low, leaf.high))

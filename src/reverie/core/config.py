@@ -20,6 +20,7 @@ from reverie.core.errors import InputError, suggest
 
 MAX_COUNT = 10**15
 MAX_LIST_LENGTH = 16
+MAX_NAMES = 256
 _COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([km]?)")
 _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True}
 _SWITCH_WORDS |= {"false": False, "no": False, "off": False, "0": False}
@@ -35,6 +36,8 @@ class Rule:
     above: float | None = None
     zero_is_off: bool = False
     is_duration: bool = False  # in seconds, which may be written as 90m, 2h or 1:30:00
+    flag: str = ""  # for a list or table that is given one item at a time, as in --wrapper
+    can_change: bool = False  # a callback may set it during the run
 
     def allows(self, value: float) -> bool:
         """Whether a number lies in the range."""
@@ -75,8 +78,13 @@ class Field:
 
     @property
     def is_list(self) -> bool:
-        """Whether the field holds several whole numbers."""
+        """Whether the field holds several whole numbers, or several names."""
         return typing.get_origin(self.kind) is tuple
+
+    @property
+    def holds_names(self) -> bool:
+        """Whether the field is a list of texts."""
+        return self.is_list and typing.get_args(self.kind)[0] is str
 
     @property
     def is_table(self) -> bool:
@@ -122,6 +130,11 @@ class Config:
         for name, field in fields_of(type(self)).items():
             object.__setattr__(self, name, coerce(field, getattr(self, name)))
 
+    @classmethod
+    def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
+        """A preset's values, adjusted to what the user has `given`, and to an environment that has its own `count`."""
+        return preset
+
     def to_dict(self) -> dict[str, Any]:
         """The fields that have a value; TOML has no way to write None."""
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
@@ -136,6 +149,8 @@ def coerce(field: Field, value: Any) -> Any:
             return field.kind()
     if field.choices:
         return _choice(field, value)
+    if field.holds_names:
+        return _names(field, value)
     if field.is_list:
         return _counts(field, value)
     if field.is_table:
@@ -204,6 +219,15 @@ def _choice(field: Field, value: Any) -> str:
             + (hint if "Did you mean" in hint else "")
         )
     return word
+
+
+def _names(field: Field, value: Any) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    if not all(isinstance(item, str) and item for item in items):
+        raise InputError(f"{field.name} must be a list of names, got {_shown(value)}.")
+    if len(items) > MAX_NAMES:
+        raise InputError(f"{field.name} takes at most {MAX_NAMES} names, got {len(items)}.")
+    return tuple(items)
 
 
 def _counts(field: Field, value: Any) -> tuple[float, ...]:

@@ -1,20 +1,24 @@
 """Maps any observation to the one form that agents see.
 
 That form is a flat dict: `vector` holds every non-image leaf side by side as float32 (discrete
-values one-hot), and `image0`, `image1`... hold each image with its channels first.
+values one-hot), and `image0`, `image1`... hold each image with its channels first. A run with masks
+also has `action_mask`, which no network reads and no stack repeats.
 """
 
-import contextlib
+import copy
 import functools
 import math
 import operator
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from reverie.core.arrays import to_host
 from reverie.core.errors import InputError
-from reverie.core.spaces import Leaf, Path, Space, leaves, map_leaves, path_name
+from reverie.core.masks import MASK, MaskLayout
+from reverie.core.spaces import Group, Leaf, Path, Space, leaves, path_name
 
 Observations = dict[str, np.ndarray]
 
@@ -24,7 +28,11 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class BadObservation(ValueError):
-    """An observation does not fit its space."""
+    """An observation does not fit its space. `row` says where, in a batch."""
+
+    def __init__(self, problem: str, row: int = 0) -> None:
+        super().__init__(problem)
+        self.row = row
 
 
 @dataclass(frozen=True)
@@ -53,24 +61,48 @@ class ImagePart:
 class ObservationLayout:
     """Says where each part of an observation space goes in the flat dict, and copies it there."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, masked_choices: Sequence[int] | None = None) -> None:
+        """With `masked_choices`, the action's numbers of options, observations come with a mask."""
         self.space = space
+        self.mask = None if masked_choices is None else MaskLayout(masked_choices, is_in_observation=has_mask(space))
         self.vectors: list[VectorPart] = []
         self.images: list[ImagePart] = []
         self.vector_size = 0
         for path, leaf in leaves(space):
+            if self.mask and path[:1] == (MASK,):
+                continue
             if image := _as_image(path, leaf, f"image{len(self.images)}"):
                 self.images.append(image)
             elif leaf.size:
                 self._add_vector(path, leaf)
         if not self.vectors and not self.images:
             raise InputError("The observation space holds no numbers. Give it a Box or a Discrete part.")
-        self.arrays: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
+        self._list_arrays()
+        self._short_shape = None
+        self._whole_numbers = range(0)
+        if isinstance(space, Leaf) and space.kind == "Discrete":
+            self._whole_numbers = range(int(space.low), int(space.high) + 1)
+        elif isinstance(space, Leaf) and space.kind == "Box" and len(space.shape) == 1 and space.size <= 128:
+            self._short_shape = space.shape
+
+    def _list_arrays(self) -> None:
+        self.seen: dict[str, tuple[tuple[int, ...], np.dtype]] = {}  # the arrays that networks read
         if self.vectors:
-            self.arrays[VECTOR] = ((self.vector_size,), np.dtype(np.float32))
-        self.arrays |= {image.key: (image.shape, image.dtype) for image in self.images}
-        is_short_box = isinstance(space, Leaf) and space.kind == "Box" and 0 < self.vector_size <= 128
-        self._short_shape = space.shape if is_short_box and len(space.shape) == 1 else None  # type: ignore[union-attr]
+            self.seen[VECTOR] = ((self.vector_size,), np.dtype(np.float32))
+        self.seen |= {image.key: (image.shape, image.dtype) for image in self.images}
+        self.arrays = self.seen | ({MASK: ((self.mask.size,), np.dtype(bool))} if self.mask else {})
+
+    def without(self, paths: Collection[Path]) -> "ObservationLayout":
+        """For a network that reads only the other parts. Its vector closes up, and its images keep their keys."""
+        narrower = copy.copy(self)
+        narrower.images = [image for image in self.images if image.path not in paths]
+        narrower.vectors = []
+        narrower.vector_size = 0
+        for part in self.vectors:
+            if part.path not in paths:
+                narrower._add_vector(part.path, part.leaf)
+        narrower._list_arrays()
+        return narrower
 
     def _add_vector(self, path: Path, leaf: Leaf) -> None:
         counts = leaf.counts if leaf.kind in ("Discrete", "MultiDiscrete") else None
@@ -87,9 +119,14 @@ class ObservationLayout:
     def zeros(self, *leading: int, stack: int = 1) -> Observations:
         """Allocates zeroed observations. `stack` frames lie side by side on an observation's first axis."""
         return {
-            key: np.zeros((*leading, stack * shape[0], *shape[1:]), dtype)
+            key: np.zeros((*leading, (1 if key == MASK else stack) * shape[0], *shape[1:]), dtype)
             for key, (shape, dtype) in self.arrays.items()
         }
+
+    @property
+    def parts(self) -> list[VectorPart | ImagePart]:
+        """All that networks read."""
+        return [*self.vectors, *self.images]
 
     @property
     def nbytes(self) -> int:
@@ -98,34 +135,61 @@ class ObservationLayout:
 
     def write(self, observation: Any, out: Observations) -> None:
         """Checks one raw observation and copies it into `out`."""
-        # The commonest case skips NumPy's reductions, which cost a microsecond each.
+        # The commonest cases skip NumPy's reductions, which cost a microsecond each.
         if (
             type(observation) is np.ndarray
             and observation.shape == self._short_shape
             and observation.dtype.kind == "f"
             and math.hypot(*observation.tolist()) <= _FLOAT32_MAX
         ):
-            out[VECTOR][:] = observation
+            out[VECTOR][...] = observation
+        elif type(observation) in (int, np.int64) and int(observation) in self._whole_numbers:
+            out[VECTOR].fill(0)
+            out[VECTOR][observation - self._whole_numbers.start] = 1
         else:
             self.write_any(observation, out)
 
-    def write_any(self, observation: Any, out: Observations) -> None:
-        """Like `write`, without the short cut for small vectors."""
-        for part in self.vectors:
-            value = checked_leaf(observation, part.path, part.leaf).reshape(-1)
-            target = out[VECTOR][part.span]
+    def write_any(
+        self, observation: Any, out: Observations, leading: tuple[int, ...] = (), optional: Collection[Path] = ()
+    ) -> None:
+        """Like `write`, also for a batch, whose arrays have a `leading` axis. `optional` parts may be missing."""
+        absent = [path for path in optional if not _has_part(observation, path)]
+        for part in (part for part in self.vectors if part.path not in absent):
+            value = checked_leaf(observation, part.path, part.leaf, leading).reshape(*leading, -1)
+            target = out[VECTOR][..., part.span]
             if part.one_hot_starts is None:
-                target[:] = value
+                target[...] = value
             else:
-                target[:] = 0
-                target[part.one_hot_starts + _positions(value, part)] = 1
-        for image in self.images:
-            value = checked_leaf(observation, image.path, image.leaf)
+                target[...] = 0
+                np.put_along_axis(target, part.one_hot_starts + _positions(value, part), 1, axis=-1)
+        for image in (image for image in self.images if image.path not in absent):
+            value = checked_leaf(observation, image.path, image.leaf, leading)
             if image.dtype == np.uint8 and value.dtype not in (np.uint8, np.bool_):
                 _require_bytes(value, image)
             if image.channels_last:
                 value = np.moveaxis(value, -1, -3)
-            out[image.key][:] = value.reshape(image.shape)
+            out[image.key][...] = value.reshape(*leading, *image.shape)
+
+
+def has_mask(space: Space) -> bool:
+    """Whether an observation space has a part for an action mask."""
+    return isinstance(space, Group) and MASK in space.parts
+
+
+def part_at(observation: Any, path: Path) -> Any:
+    """The part of a raw observation at `path`."""
+    try:
+        return functools.reduce(operator.getitem, path, observation)
+    except (KeyError, IndexError, TypeError):
+        raise BadObservation(f"{path_name('observation', path)} is missing") from None
+
+
+def _has_part(observation: Any, path: Path) -> bool:
+    try:
+        part_at(observation, path)
+    except BadObservation:
+        return False
+    return True
 
 
 def rows_of(batch: Observations, count: int) -> list[Observations]:
@@ -133,49 +197,37 @@ def rows_of(batch: Observations, count: int) -> list[Observations]:
     return [{key: array[row] for key, array in batch.items()} for row in range(count)]
 
 
-def unbatch(space: Space, batch: Any) -> list[Any]:
-    """The raw observations in a batch, or none if it is not one.
-
-    A batch is a sequence of observations, or one nest of arrays that all have an extra first axis.
-    """
-    arrays = {}
-    with contextlib.suppress(LookupError, TypeError, ValueError, RuntimeError):
-        for path, leaf in leaves(space):
-            array = np.asarray(functools.reduce(operator.getitem, path, batch))
-            if array.ndim and array.shape[1:] == leaf.shape:
-                arrays[path] = array
-    counts = {len(array) for array in arrays.values()}
-    # A list is never a Tuple's nest: it could not be told from a list of observations.
-    is_nest = isinstance(space, Leaf) or not isinstance(batch, list)
-    if is_nest and len(arrays) == len(list(leaves(space))) and len(counts) == 1:
-        rows = ({path: array[row] for path, array in arrays.items()} for row in range(counts.pop()))
-        return [map_leaves(space, row.__getitem__) for row in rows]
-    return list(batch) if isinstance(batch, list | tuple) and not isinstance(space, Leaf) else []
-
-
-def checked_leaf(observation: Any, path: Path, leaf: Leaf) -> np.ndarray:
+def checked_leaf(observation: Any, path: Path, leaf: Leaf, leading: tuple[int, ...] = ()) -> np.ndarray:
     """The part of a raw observation at `path`: numbers, finite, and of the right shape."""
+    part = part_at(observation, path)
     try:
-        for key in path:
-            observation = observation[key]
-    except (KeyError, IndexError, TypeError):
-        raise BadObservation(f"{path_name('observation', path)} is missing") from None
-    try:
-        value = np.asarray(observation)
+        value = np.asarray(to_host(part))
     except (ValueError, TypeError, RuntimeError):
         value = np.asarray(None)
+    row = 0
     if value.dtype.kind not in "biuf":
-        problem = f"is not an array of numbers but {type(observation).__name__} {str(observation)[:40]!r}"
-    elif value.shape != leaf.shape:
-        problem = f"has shape {value.shape}, but its space has shape {leaf.shape}"
+        problem = f"is not an array of numbers but {type(part).__name__} {str(part)[:40]!r}"
+    elif value.shape != leading + leaf.shape:
+        problem = wrong_shape(value.shape, leaf, leading)
     elif value.dtype.kind == "f" and not float(np.abs(value).max()) <= _FLOAT32_MAX:
+        row = _first_row(~(np.abs(value) <= _FLOAT32_MAX))
         if np.isnan(value).any():
             problem = "contains NaN"
         else:
             problem = "contains infinity" if np.isinf(value).any() else "is too large for float32"
     else:
         return value
-    raise BadObservation(f"{path_name('observation', path)} {problem}")
+    raise BadObservation(f"{path_name('observation', path)} {problem}", row if leading else 0)
+
+
+def wrong_shape(shape: tuple[int, ...], leaf: Leaf, leading: tuple[int, ...]) -> str:
+    """The end of a sentence about a part that has this shape."""
+    wanted = f"{leading[0]} rows of its space have" if leading else "its space has"
+    return f"has shape {shape}, but {wanted} shape {leading + leaf.shape}"
+
+
+def _first_row(flags: np.ndarray) -> int:
+    return int(np.argwhere(np.atleast_1d(flags))[0, 0])
 
 
 def _require_bytes(value: np.ndarray, image: ImagePart) -> None:
@@ -194,10 +246,12 @@ def _positions(value: np.ndarray, part: VectorPart) -> np.ndarray:
     low = part.leaf.low.reshape(-1)
     high = part.leaf.high.reshape(-1)
     whole = value.astype(np.int64)
-    if ((whole < low) | (whole > high) | (whole != value)).any():
+    if (is_outside := (whole < low) | (whole > high) | (whole != value)).any():
+        row = _first_row(np.atleast_2d(is_outside))
         raise BadObservation(
-            f"{path_name('observation', part.path)} is {value.squeeze()}, "
-            f"outside its space ({low.squeeze()} to {high.squeeze()})"
+            f"{path_name('observation', part.path)} is {np.atleast_2d(value)[row].squeeze()}, "
+            f"outside its space ({low.squeeze()} to {high.squeeze()})",
+            row,
         )
     return whole - low.astype(np.int64)
 

@@ -1,11 +1,13 @@
 """Spaces as plain data, so that a policy can be rebuilt without its environment."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+
+from reverie.core.errors import InputError, suggest
 
 Key = str | int
 Path = tuple[Key, ...]
@@ -73,6 +75,23 @@ def map_leaves(space: Space, value_at: Callable[[Path], Any], path: Path = ()) -
 def path_name(root: str, path: Path) -> str:
     """A path as Python would index it, such as `observation['arm'][0]`."""
     return root + "".join(f"[{key!r}]" for key in path)
+
+
+def paths_under(space: Space, keys: Iterable[str], setting: str) -> frozenset[Path]:
+    """The leaves at or below these keys of an observation, in which dots join nested ones. Some must be left over."""
+    below: dict[str, set[Path]] = {}
+    for path, _ in leaves(space):
+        for depth in range(len(path)):
+            below.setdefault(".".join(map(str, path[: depth + 1])), set()).add(path)
+    found: set[Path] = set()
+    for key in keys:
+        if key not in below:
+            fix = suggest(key, below) if below else " Make the observation a Dict, or leave that out."
+            raise InputError(f"{setting} names '{key}', but the observation has no such key.{fix}")
+        found |= below[key]
+    if len(found) == len(list(leaves(space))):
+        raise InputError(f"{setting} names the whole observation. Leave out at least one key.")
+    return frozenset(found)
 
 
 def space_to_json(space: Space) -> dict[str, Any]:

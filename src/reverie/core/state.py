@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from reverie.core.actions import ActionLayout
+from reverie.core.arrays import is_tensor
 from reverie.core.config import Config
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
@@ -93,11 +94,7 @@ def _users_attributes(owner: Stateful) -> list[str]:
     return [name for name, value in vars(owner).items() if name not in skipped and not isinstance(value, _NEVER_CHANGE)]
 
 
-# Tensors and modules are recognised by their methods: environment workers must not import torch.
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "detach")
-
-
+# By its methods: environment workers must not import torch.
 def _is_module(value: Any) -> bool:
     return hasattr(value, "named_parameters")
 
@@ -118,7 +115,7 @@ def _capture(value: Any, name: str) -> Any:
         return [_capture(item, name) for item in value]
     if _is_module(value):
         return _capture(value.state_dict(), name)
-    if _is_tensor(value):
+    if is_tensor(value):
         return value.detach().cpu().numpy()
     raise InputError(
         f"Cannot save {name}, a {type(value).__name__}. If it never changes, name it in the class's transient tuple. "
@@ -183,7 +180,7 @@ def _describe(value: Any, name: str) -> Any:
         if isinstance(value, collections.deque):
             return {"$deque": items, "most": value.maxlen}
         return next(({tag: items} for tag, kind in _COLLECTIONS.items() if isinstance(value, kind)), items)
-    if _is_tensor(value):
+    if is_tensor(value):
         return {"$tensor": _capture(value, name), "device": value.device.type}
     accessors = _accessors(value)
     return {"$object": _describe(accessors[0](), name) if accessors else _capture(value, name)}
@@ -195,13 +192,13 @@ def _rebuild(current: Any, saved: Any, name: str) -> Any:
     if tag == "$number":
         return saved[tag][()]
     if tag == "$tensor":
-        return _restore(current, saved[tag], name) if _is_tensor(current) else _new_tensor(saved)
+        return _restore(current, saved[tag], name) if is_tensor(current) else _new_tensor(saved)
     if tag == "$pairs":
         return _rebuild_dict(current, [(_rebuild(None, key, name), item) for key, item in saved[tag]], name)
     if isinstance(saved, list) or tag in (*_COLLECTIONS, "$deque"):
         return _rebuild_sequence(current, saved, tag, name)
     if isinstance(saved, np.ndarray):
-        is_kept = _is_tensor(current) or (isinstance(current, np.ndarray) and current.dtype == saved.dtype)
+        is_kept = is_tensor(current) or (isinstance(current, np.ndarray) and current.dtype == saved.dtype)
         return _restore(current, saved, name) if is_kept else saved.copy()
     if not isinstance(saved, dict):
         return saved

@@ -1,9 +1,11 @@
 """One step of all environments, as agents observe it."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
 
+from reverie.core.arrays import to_host
 from reverie.core.observations import Observations
 
 
@@ -19,3 +21,18 @@ class Transition:
     truncated: np.ndarray  # [envs] bool: cut short, so the value still bootstraps; never with `terminated`
     any_ended: bool = False
     succeeded: tuple[int, ...] = ()  # the environments whose episodes have just ended in success
+    # Only a batched environment has these. Each is [envs] bool, or None if it holds for no row.
+    idle: np.ndarray | None = None  # the row was only reset, so it is no step
+    lost: np.ndarray | None = None  # the row was truncated at an unknown state, for which `observation` stands in
+    uncounted: int = 0  # how many rows the run's step count leaves out
+
+    def on_host(self) -> "Transition":
+        """With NumPy arrays in place of a simulator's tensors."""
+        if isinstance(self.action, np.ndarray):
+            return self
+        return dataclasses.replace(
+            self,
+            observation={key: to_host(array) for key, array in self.observation.items()},
+            action=to_host(self.action),
+            next_observation={key: to_host(array) for key, array in self.next_observation.items()},
+        )

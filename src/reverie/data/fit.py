@@ -11,6 +11,7 @@ import numpy as np
 from reverie.core.actions import ActionLayout, BadAction
 from reverie.core.demonstration import Demonstration
 from reverie.core.limits import require_memory
+from reverie.core.masks import MASK, BadMask, MaskLayout
 from reverie.core.observations import BadObservation, ObservationLayout, rows_of
 from reverie.core.spaces import Leaf, Path, leaves, map_leaves, path_name
 
@@ -29,6 +30,7 @@ class Episode:
     actions: dict[Path, np.ndarray]
     rewards: np.ndarray
     terminated: bool
+    masks: np.ndarray | None = None  # T + 1 rows, unless they are part of the observations
 
 
 def read_field(source: Any, name: str, shape: tuple[int, ...], *, is_image: bool = False) -> np.ndarray:
@@ -72,6 +74,7 @@ class Fitter:
         self.observations = observations
         self.actions = actions
         self.out_of_bounds: set[str] = set()
+        self.lacks_masks = False
 
     def read_observations(self, find: Callable[[Path, Leaf], Any], root: str) -> dict[Path, np.ndarray]:
         """Reads and checks each leaf of the observation space. `find` gives a leaf's stored array."""
@@ -104,7 +107,25 @@ class Fitter:
             raise Misfit(str(error)) from None
         except BadObservation as error:
             raise Misfit(f"at step {step}, {error}") from None
+        if layout.mask:
+            observations[MASK] = self._masks(episode, actions, layout.mask)
         return Demonstration(observations, actions, episode.rewards[:steps].astype(np.float64), episode.terminated)
+
+    def _masks(self, episode: Episode, actions: np.ndarray, layout: MaskLayout) -> np.ndarray:
+        """One for each observation. An episode that has none allows everything."""
+        count = len(actions) + 1
+        given = [rows[:count] for path, rows in episode.observations.items() if path[:1] == (MASK,)]
+        given = given if layout.is_in_observation or episode.masks is None else [episode.masks[:count]]
+        if not given:
+            self.lacks_masks = True
+            return np.ones((count, layout.size), bool)
+        try:
+            masks = layout.read_batch(tuple(given), count, np.arange(count) == count - 1)
+        except BadMask as error:
+            raise Misfit(f"at step {error.row}, {error}") from None
+        if (is_forbidden := layout.forbids(masks[:-1], actions)).any():
+            raise Misfit(f"at step {is_forbidden.argmax()}, the action is one that its mask forbids")
+        return masks
 
     def _check_bounds(self, observations: dict[Path, np.ndarray]) -> None:
         """Real environments overstep their bounds, so that is only noted. Pixels on another scale are refused."""

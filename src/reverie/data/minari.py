@@ -11,8 +11,9 @@ from typing import Any
 
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError, import_extra
+from reverie.core.masks import MASK
 from reverie.data.fields import Reader, episode_labels, find_array, read_steps, steps_to_first_end
-from reverie.data.fit import Episode, Fitter, Misfit, require_rows
+from reverie.data.fit import Episode, Fitter, Misfit, read_field, require_rows
 
 FORMAT_KEY = "reverie_format_version"
 FORMAT_VERSION = 1
@@ -65,4 +66,8 @@ def _read_episode(group: Any, fitter: Fitter) -> Demonstration:
     for rows in observations.values():
         require_rows(rows, "observations", len(rewards) + 1, f"{len(rewards)} steps need {len(rewards) + 1}")
     steps = steps_to_first_end(terminations | truncations)
-    return fitter.convert(Episode(observations, actions, rewards, bool(terminations[:steps].any())), steps)
+    masks = None
+    if (layout := fitter.observations.mask) and MASK in (group.get("infos") or ()):
+        masks = read_field(group["infos"][MASK], f"infos['{MASK}']", (layout.size,))
+        require_rows(masks, f"infos['{MASK}']", len(rewards) + 1, f"{len(rewards)} steps need {len(rewards) + 1}")
+    return fitter.convert(Episode(observations, actions, rewards, bool(terminations[:steps].any()), masks), steps)

@@ -44,6 +44,8 @@ def read_demonstrations(
         raise InputError(f"{path} holds no episodes. Give a Minari dataset or a robomimic file.")
     for field in sorted(fitter.out_of_bounds):
         warn(f"The demonstrations' {field} leave the environment's bounds. Check that the units are the same.")
+    if fitter.lacks_masks:
+        warn("The demonstrations have no action masks, so all actions count as allowed. Record with --action-mask.")
     return demonstrations
 
 

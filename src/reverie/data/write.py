@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from reverie.core.errors import import_extra
+from reverie.core.masks import MASK
 from reverie.core.spaces import Leaf, Space
 from reverie.core.spaces import Path as FieldPath
 from reverie.data.fields import stored_name
@@ -56,7 +57,7 @@ class DatasetWriter:
             rewards=episode.rewards.tolist(),
             terminations=(is_last & episode.terminated).tolist(),
             truncations=(is_last & (not episode.terminated)).tolist(),
-            infos={},
+            infos={} if episode.masks is None else {MASK: episode.masks},
         )
         self._storage.update_episodes([buffer])
 

@@ -3,54 +3,69 @@
 import contextlib
 import numbers
 import traceback
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from reverie.core.actions import ActionLayout
-from reverie.core.errors import describe
-from reverie.core.observations import BadObservation, ObservationLayout, Observations
-from reverie.envs.families.atari import LIFE_LOST, NativeAtari
+from reverie.core.errors import InputError, describe
+from reverie.core.masks import MASK, BadMask
+from reverie.core.observations import BadObservation, Observations, part_at
+from reverie.envs import masks
+from reverie.envs.calls import MethodCall, find_method, no_such_method
+from reverie.envs.families.atari import NativeAtari
 from reverie.envs.generators import OwnGenerators
+from reverie.envs.info import Report, report_of, scalar
 from reverie.envs.snapshot import Snapshot, Snapshotter
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import describe_env
 
 MAX_REWARD = 1e38
 
-# Reward, terminated, truncated, whether a life was lost, and success (None if it is not reported).
-StepResult = tuple[float, bool, bool, bool, bool | None]
+StepResult = tuple[float, bool, bool, Report | None]  # the reward, terminated, truncated, and what the info says
 
 
 class Misbehaviour(Exception):
-    """What an environment did wrong. The pool adds where and when."""
+    """What an environment did wrong. The pool adds where and when. `row` says which of a batch's it was."""
+
+    def __init__(self, problem: str, row: int = 0) -> None:
+        super().__init__(problem)
+        self.row = row
 
 
 class CheckedEnv:
     """Wraps one environment: converts its observations and actions, and raises `Misbehaviour` on a fault."""
 
-    def __init__(self, source: EnvSource) -> None:
-        self.env = source.make()
+    def __init__(self, source: EnvSource, made: Any = None) -> None:
+        self.env = source.make() if made is None else made
+        self._source = source
         innermost = getattr(self.env, "unwrapped", self.env)
         self.identity = id(innermost)
         # Only directly inside the family's own wrapper: another one might change the action.
         self.native = innermost if isinstance(innermost, NativeAtari) and self.env.env is innermost else None
         try:
             self.info = describe_env(self.env)
-            self.observation_layout = ObservationLayout(self.info.observation_space)
-            self.action_layout = ActionLayout(self.info.action_space)
+            if self.info.count:
+                raise InputError(
+                    f"{source.name} is a batch of {self.info.count}, but workers, videos and recordings need single "
+                    "environments. Leave out workers, or name a single environment."
+                )
+            self.observation_layout, self.action_layout = self.info.layouts(source.action_mask)
         except BaseException:
             self.close()
             raise
         self._write = self.observation_layout.write
         self._decode = self.action_layout.decode
+        self._mask_layout = self.observation_layout.mask
+        self._ask_for_mask = find_method(self.env, masks.METHOD)
+        self._logged_keys = source.logged_keys
         self.observation: Any = None  # the latest, as the environment gave it
+        self.latest_info: Any = None
         self._snapshotter = Snapshotter(self.env)
         self.generators = OwnGenerators()
 
     def reset(self, seed: int, out: Observations) -> None:
         """Starts an episode, and writes its first observation into `out`."""
+        is_first = self.latest_info is None
         try:
             if self.generators.are_needed:
                 with self.generators.swapped_in(seed):
@@ -59,13 +74,41 @@ class CheckedEnv:
                 result = self.env.reset(seed=seed)
         except (Exception, SystemExit) as error:
             raise Misbehaviour(f"reset() raised {describe(error)}") from error
-        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
-            raise Misbehaviour("reset() must return (observation, info), with a dict as info")
-        self.observation = result[0]
+        self.observation, self.latest_info = reset_result(result)
+        if self._mask_layout and is_first and not self.mask_convention():
+            raise masks.no_mask(self._source.name)
         try:
             self._write(self.observation, out)
-        except BadObservation as error:
+            if self._mask_layout:
+                out[MASK][...] = self._mask_layout.read(self._given_mask())
+        except (BadObservation, BadMask) as error:
             raise Misbehaviour(f"after reset(), {error}") from None
+
+    def mask_convention(self) -> str:
+        """Where the environment offers an action mask, as far as is known, or nothing."""
+        return masks.mask_convention(self.info.observation_space, self._ask_for_mask is not None, self.latest_info)
+
+    def _given_mask(self) -> Any:
+        assert self._mask_layout
+        if self._mask_layout.is_in_observation:
+            return part_at(self.observation, (MASK,))
+        if self._ask_for_mask:
+            try:
+                with self._own_generators():
+                    return self._ask_for_mask()
+            except Exception as error:
+                raise Misbehaviour(f"{masks.BY_METHOD} raised {describe(error)}") from error
+        return self.latest_info.get(MASK) if isinstance(self.latest_info, dict) else None
+
+    def _own_generators(self) -> contextlib.AbstractContextManager[None]:
+        return self.generators.swapped_in() if self.generators.are_needed else contextlib.nullcontext()
+
+    def call(self, call: MethodCall) -> Any:
+        """Calls a method of the environment or of a wrapper, and returns its answer."""
+        if not (method := find_method(self.env, call.name)):
+            raise no_such_method(self.env, call.name)
+        with self._own_generators():
+            return call.make(method)
 
     def begin_step(self, action: np.ndarray) -> None:
         """Starts the step that `step` will collect. Only a `native` environment can."""
@@ -86,25 +129,31 @@ class CheckedEnv:
                 result = self.env.step(action)
         except (Exception, SystemExit) as error:
             if _is_from_the_old_api(error):
-                raise _wrong_length(4) from error
+                raise wrong_length(4) from error
             raise Misbehaviour(f"step() raised {describe(error)}") from error
         try:
             self.observation, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
-            raise _wrong_length(len(result) if isinstance(result, tuple | list) else 1) from None
-        try:
-            self._write(self.observation, out)
-        except BadObservation as error:
-            raise Misbehaviour(str(error)) from None
+            raise wrong_length(len(result) if isinstance(result, tuple | list) else 1) from None
+        self.latest_info = info
         if not (isinstance(reward, float) and -MAX_REWARD <= reward <= MAX_REWARD):
             reward = as_reward(reward)
         if terminated is not False:
             terminated = as_flag("terminated", terminated)
         if truncated is not False:
             truncated = as_flag("truncated", truncated) and not terminated
-        if isinstance(info, dict) and info:
-            return reward, terminated, truncated, info.get(LIFE_LOST) is True, _success(info)
-        return reward, terminated, truncated, False, None
+        try:
+            self._write(self.observation, out)
+            if self._mask_layout:
+                out[MASK][...] = self._mask_layout.read(self._given_mask(), is_final=terminated or truncated)
+        except (BadObservation, BadMask) as error:
+            raise Misbehaviour(str(error)) from None
+        return (
+            reward,
+            terminated,
+            truncated,
+            report_of(info, self._logged_keys) if isinstance(info, dict) and info else None,
+        )
 
     @property
     def frames_per_second(self) -> float | None:
@@ -134,15 +183,18 @@ class CheckedEnv:
         return self._snapshotter.apply(snapshot)
 
     def close(self) -> None:
-        """Closes the environment, ignoring any error."""
-        # A broken environment must not hide the error that broke it.
-        with contextlib.suppress(Exception):
-            self.env.close()
+        """Closes the environment, unless it is the user's object, and ignores any error."""
+        if not self._source.is_object:
+            # A broken environment must not hide the error that broke it.
+            with contextlib.suppress(Exception):
+                self.env.close()
 
 
-def counts_as_success(reported: bool | None, terminated: bool, last_reward: float) -> bool:
-    """Whether an episode succeeded: as reported, or with no report, if it ended in a rewarded termination."""
-    return bool(terminated and last_reward > 0) if reported is None else reported
+def reset_result(result: Any) -> tuple[Any, dict[str, Any]]:
+    """The observation and the info. Raises `Misbehaviour` unless that is what `reset` gave."""
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], dict)):
+        raise Misbehaviour("reset() must return (observation, info), with a dict as info")
+    return result[0], result[1]
 
 
 def _is_from_the_old_api(error: BaseException) -> bool:
@@ -151,24 +203,17 @@ def _is_from_the_old_api(error: BaseException) -> bool:
     return "expected 5, got 4" in str(error) and frame.f_globals.get("__name__", "").startswith("gymnasium.")
 
 
-def _wrong_length(length: int) -> Misbehaviour:
+def wrong_length(length: int) -> Misbehaviour:
+    """The fault of a step that gave so many values."""
     old = " (the old Gym API's four-tuple)" if length == 4 else ""
     return Misbehaviour(
         f"step() returned {length} values{old}. It must return 5: (observation, reward, terminated, truncated, info)"
     )
 
 
-def _scalar(value: Any) -> Any:
-    """The one number inside a NumPy scalar, array or tensor; anything else as it is."""
-    try:
-        return value.item()
-    except (AttributeError, ValueError, RuntimeError):
-        return value
-
-
 def as_reward(value: Any) -> float:
     """A reward as a float. Raises `Misbehaviour` unless it is one finite number."""
-    reward = _scalar(value)
+    reward = scalar(value)
     if not isinstance(reward, numbers.Real):
         shape = f" of shape {value.shape}" if isinstance(value, np.ndarray) else ""
         raise Misbehaviour(f"the reward must be one number, but is a {type(value).__name__}{shape}")
@@ -181,24 +226,7 @@ def as_reward(value: Any) -> float:
 
 def as_flag(name: str, value: Any) -> bool:
     """An episode's end flag as a bool. Raises `Misbehaviour` unless it is true or false."""
-    flag = _scalar(value)
+    flag = scalar(value)
     if not isinstance(flag, numbers.Real) or flag not in (0, 1):
         raise Misbehaviour(f"{name} must be True or False, but is {str(value)[:40]}")
     return bool(flag)
-
-
-def _success(info: dict[str, Any]) -> bool | None:
-    for key in ("success", "is_success"):
-        if key in info and (verdict := _verdict(info[key])) is not None:
-            return verdict
-    return None
-
-
-def _verdict(report: Any) -> bool | None:
-    """A flag, or a table of flags: its `task` if it has one, as robosuite's do, and otherwise all of them."""
-    if isinstance(report, Mapping):
-        parts = [report["task"]] if "task" in report else report.values()
-        verdicts = [verdict for part in parts if (verdict := _verdict(part)) is not None]
-        return all(verdicts) if verdicts else None
-    value = _scalar(report)
-    return bool(value) if isinstance(value, numbers.Real) else None

@@ -1,14 +1,17 @@
 """The record of an episode in progress, and how an environment is brought back to it."""
 
+import collections
 import hashlib
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from reverie.core.masks import MASK
 from reverie.core.observations import Observations
+from reverie.envs.calls import MethodCall
 from reverie.envs.checked import CheckedEnv, Misbehaviour, StepResult
 from reverie.envs.snapshot import Snapshot
 from reverie.envs.spaces import EnvInfo
@@ -19,6 +22,7 @@ from reverie.envs.watchdog import REPLAY_SECONDS
 MAX_LOG_BYTES = 4_000_000
 MIN_LOG_STEPS = 30_000
 _PROBE_STEPS = 20
+_TimedCalls = collections.deque[tuple[int, MethodCall]]  # each with the episode's length at which it came
 
 
 class Env(Protocol):
@@ -31,6 +35,12 @@ class Env(Protocol):
 
     def step(self, action: np.ndarray, out: Observations) -> StepResult:
         """Takes an agent's action row, and writes the next observation into `out`."""
+
+    def call(self, call: MethodCall) -> Any:
+        """Calls a method of the environment or of a wrapper, and returns its answer."""
+
+    def mask_convention(self) -> str:
+        """Where the environment offers an action mask, as far as is known, or nothing."""
 
     def snapshot(self) -> Snapshot:
         """Captures the environment's plain attributes."""
@@ -49,6 +59,7 @@ class Episode:
     success: bool | None = None  # whether any step reported it; None if the environment never does
     log: bytearray = field(default_factory=bytearray)  # the action rows, up to the cap
     earlier_reward: float = 0.0  # the total before the latest step
+    call_steps: tuple[int, ...] = ()  # its length at each of a curriculum's calls that came during it
 
     def actions(self, action_size: int) -> np.ndarray:
         """The logged action rows, as [steps, action size]."""
@@ -57,7 +68,8 @@ class Episode:
     def before_its_last_step(self, action_size: int) -> "Episode":
         """A copy without the latest step."""
         length = self.length - 1
-        return Episode(self.seed, length, self.earlier_reward, self.success, self.log[: 4 * action_size * length])
+        log = self.log[: 4 * action_size * length]
+        return Episode(self.seed, length, self.earlier_reward, self.success, log, call_steps=self.call_steps)
 
 
 def log_capacity(action_size: int) -> int:
@@ -72,6 +84,7 @@ class SavedEnv(NamedTuple):
     observation: Observations
     snapshot: Snapshot | None
     snapshot_is_older: bool  # it is from an earlier checkpoint, because a call hung
+    calls: list[MethodCall]  # all that a curriculum has made in the run
 
 
 class Progress(NamedTuple):
@@ -109,15 +122,28 @@ class Replay:
 
 def _bring_back(env: CheckedEnv, saved: SavedEnv) -> Generator[None, None, bool]:
     """Yields after each step, and returns whether the environment came back."""
-    episode, observation, snapshot, snapshot_is_older = saved
+    episode, observation, snapshot, snapshot_is_older, calls = saved
     scratch = env.observation_layout.zeros()
     actions = episode.actions(env.action_layout.size)
-    if snapshot and snapshot_is_older:  # it still holds what outlasts an episode
+    earlier = len(calls) - len(episode.call_steps)
+    before_snapshot = min(snapshot.get("calls", 0), earlier) if snapshot and snapshot_is_older else earlier
+    if earlier or (snapshot and snapshot_is_older):
         env.reset(episode.seed, scratch)
+    for call in calls[:before_snapshot]:
+        env.call(call)
+    if snapshot and snapshot_is_older:  # it still holds what outlasts an episode
         env.apply_snapshot(snapshot)
     elif snapshot:
         env.generators.set_state(snapshot.get("generators"))
-    replayed = yield from _replays(env, episode, actions, scratch)
+    for call in calls[before_snapshot:earlier]:
+        env.call(call)
+    later = collections.deque(zip(episode.call_steps, calls[earlier:], strict=True))
+    try:
+        replayed = yield from _replays(env, episode, actions, later, scratch)
+    except Misbehaviour:
+        _make_calls(env, later, episode.length)
+        raise
+    _make_calls(env, later, episode.length)  # also where the episode is lost, as the next one needs them
     replayed = replayed and all(np.array_equal(scratch[key], array) for key, array in observation.items())
     if snapshot is None or snapshot_is_older:
         return replayed
@@ -125,19 +151,28 @@ def _bring_back(env: CheckedEnv, saved: SavedEnv) -> Generator[None, None, bool]
     if replayed or not complete:
         return replayed
     action = actions[-1] if len(actions) else np.zeros(env.action_layout.size, np.float32)
-    first = yield from _probe(env, snapshot, episode.seed, action, scratch)
-    second = yield from _probe(env, snapshot, episode.seed, action, scratch)
+    mask = observation.get(MASK)
+    first = yield from _probe(env, snapshot, episode.seed, action, mask, scratch)
+    second = yield from _probe(env, snapshot, episode.seed, action, mask, scratch)
     return first == second
 
 
-def _replays(env: CheckedEnv, episode: Episode, actions: np.ndarray, out: Observations) -> Generator[None, None, bool]:
+def _make_calls(env: CheckedEnv, calls: _TimedCalls, length: int) -> None:
+    while calls and calls[0][0] <= length:
+        env.call(calls.popleft()[1])
+
+
+def _replays(
+    env: CheckedEnv, episode: Episode, actions: np.ndarray, calls: _TimedCalls, out: Observations
+) -> Generator[None, None, bool]:
     env.reset(episode.seed, out)
     if len(actions) < episode.length:
         return False
     total_reward = 0.0
-    for action in actions:
+    for length, action in enumerate(actions):
         yield
-        reward, terminated, truncated, _, _ = env.step(action, out)
+        _make_calls(env, calls, length)
+        reward, terminated, truncated, _ = env.step(action, out)
         total_reward += reward
         if terminated or truncated:
             return False
@@ -145,13 +180,15 @@ def _replays(env: CheckedEnv, episode: Episode, actions: np.ndarray, out: Observ
 
 
 def _probe(
-    env: CheckedEnv, snapshot: Snapshot, seed: int, action: np.ndarray, out: Observations
+    env: CheckedEnv, snapshot: Snapshot, seed: int, action: np.ndarray, mask: np.ndarray | None, out: Observations
 ) -> Generator[None, None, bytes]:
     """A digest of the next few steps and a reset. Leaves the environment at the snapshot."""
     digest = hashlib.sha256()
+    generator = np.random.default_rng(0)
     for _ in range(_PROBE_STEPS):
         yield
-        result = env.step(action, out)
+        result = env.step(action if mask is None else env.action_layout.random(generator, 1, mask[None])[0], out)
+        mask = out.get(MASK)
         digest.update(repr(result).encode() + b"".join(array.tobytes() for array in out.values()))
         if result[1] or result[2]:
             break

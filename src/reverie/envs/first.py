@@ -1,9 +1,12 @@
 """The first environment of a run, which is made early because its spaces pick the preset."""
 
+from collections.abc import Callable
+
+from reverie.envs.batched.simulator import Simulator
 from reverie.envs.checked import CheckedEnv
 from reverie.envs.source import EnvSource
-from reverie.envs.spaces import EnvInfo
-from reverie.envs.watchdog import Supervision, Watchdog
+from reverie.envs.spaces import EnvInfo, is_batched
+from reverie.envs.watchdog import Stall, Supervision, Watchdog
 from reverie.envs.workers import Worker
 
 
@@ -11,18 +14,25 @@ class FirstEnv:
     """Keeps the environment that `describe` made until a pool takes it, so that none is made only to be looked at."""
 
     def __init__(self) -> None:
-        self._held: CheckedEnv | Worker | None = None
+        self._held: CheckedEnv | Simulator | Worker | None = None
         self._source: EnvSource | None = None
 
-    def describe(self, source: EnvSource, in_worker: bool) -> EnvInfo:
+    def describe(
+        self,
+        source: EnvSource,
+        in_worker: bool,
+        supervision: Supervision | None = None,
+        before_exit: Callable[[Stall], None] | None = None,
+    ) -> EnvInfo:
         """Makes the environment, here or in a worker, and returns what is known of it."""
         self.close()
         self._source = source
-        watchdog = Watchdog(Supervision())
+        watchdog = Watchdog(supervision or Supervision(), before_exit)
         try:
             with watchdog.watching(0, "its constructor"):
                 if not in_worker:
-                    self._held = CheckedEnv(source)
+                    env = source.make()
+                    self._held = Simulator(source, env) if is_batched(env) else CheckedEnv(source, env)
                     return self._held.info
                 self._held = Worker(source)
                 watchdog.hosts[0] = self._held
@@ -32,9 +42,18 @@ class FirstEnv:
         finally:
             watchdog.close()
 
-    def take(self, source: EnvSource, in_worker: bool) -> CheckedEnv | Worker | None:
-        """Hands over what it holds. If the preset has changed its arguments or its place, it is closed instead."""
-        if self._source != source or isinstance(self._held, Worker) != in_worker:
+    @property
+    def is_batched(self) -> bool:
+        """Whether what it holds is a whole batch."""
+        return isinstance(self._held, Simulator)
+
+    def holds(self, source: EnvSource, in_worker: bool) -> bool:
+        """Whether it has this very environment. A preset may have changed its arguments or its place."""
+        return self._held is not None and self._source == source and isinstance(self._held, Worker) == in_worker
+
+    def take(self, source: EnvSource, in_worker: bool) -> CheckedEnv | Simulator | Worker | None:
+        """Hands over what it `holds`. Anything else is closed instead."""
+        if not self.holds(source, in_worker):
             self.close()
         held = self._held
         self._held = None

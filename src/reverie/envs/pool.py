@@ -2,29 +2,31 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from typing import Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from reverie.core.actions import ActionLayout
-from reverie.core.errors import InputError, RunError
+from reverie.core.errors import InputError
 from reverie.core.limits import require_memory
-from reverie.core.observations import ObservationLayout, Observations, rows_of
+from reverie.core.observations import Observations, rows_of
 from reverie.core.seeds import derive_seed
-from reverie.core.state import State, StateMismatch
+from reverie.core.state import State
 from reverie.core.transition import Transition
-from reverie.envs.checked import CheckedEnv, Misbehaviour, counts_as_success
+from reverie.envs.calls import MethodCall, own_methods
+from reverie.envs.checked import CheckedEnv, Misbehaviour
 from reverie.envs.episode import Env, Episode, SavedEnv, log_capacity
 from reverie.envs.first import FirstEnv
-from reverie.envs.generators import seeded_globals
+from reverie.envs.info import Report, counts_as_success, numeric_keys
 from reverie.envs.replaying import replay_all
 from reverie.envs.shared_state import shared_values
 from reverie.envs.snapshot import Snapshot
 from reverie.envs.source import EnvSource
+from reverie.envs.vector import VectorEnv
 from reverie.envs.watchdog import Stall, Supervision, Watchdog
 from reverie.envs.workers import Worker
 
+MAX_POOL = 4096
 _COMPARED_COPIES = 8
 _FLOAT32 = np.dtype(np.float32)
 
@@ -32,28 +34,8 @@ _FLOAT32 = np.dtype(np.float32)
 _in_use: weakref.WeakValueDictionary[int, CheckedEnv] = weakref.WeakValueDictionary()
 
 
-class EnvFault(RunError):
-    """An environment misbehaved. Holds what is needed to replay the episode up to the fault."""
-
-    def __init__(self, index: int, cause: str, episode: Episode, action_size: int) -> None:
-        super().__init__(f"Environment {index} failed at step {episode.length} of its episode: {cause}.")
-        self.index = index
-        self.cause = cause
-        self.episode = episode
-        self.actions = episode.actions(action_size)
-
-
-class EnvHang(EnvFault):
-    """A call to an environment was ended by the step timeout, or by `signal` if that is not 0."""
-
-    def __init__(self, stall: Stall, episode: Episode, action_size: int) -> None:
-        super().__init__(stall.index, stall.cause, episode, action_size)
-        self.signal = stall.signal
-        self.timeout = stall.timeout
-
-
-class EnvPool:
-    """Steps several environments together. Call `step`, use its transition, then call `reset_finished`."""
+class EnvPool(VectorEnv):
+    """Steps several single environments together, here or in workers."""
 
     def __init__(
         self,
@@ -69,24 +51,21 @@ class EnvPool:
         first_env: FirstEnv | None = None,
         before_exit: Callable[[Stall], None] | None = None,
     ) -> None:
-        """`first` is the number of its first environment among those of all ranks, and `role` names them in warnings.
+        """`role` names its environments in warnings.
 
         `before_exit` is called, on another thread, if a call cannot be interrupted and the process has to end.
         """
-        self.source = source
-        self.count = count
+        if count > MAX_POOL:
+            raise InputError(f"num_envs must be at most {MAX_POOL} unless the environment is a batch, got {count}.")
+        watchdog = Watchdog(Supervision(step_timeout, role, first), before_exit)
+        super().__init__(source, count, watchdog, seed=seed, first=first)
         self._indices = tuple(range(count))
-        self.first = first
-        self._seed = seed
         self._life_loss_ends = life_loss_ends
         self.envs: list[Env] = []
         self._workers: list[Worker] = []
-        self._action_size = 1  # until the spaces are known
         self.episodes = [Episode(0) for _ in range(count)]
-        self._generators = contextlib.ExitStack()
-        self.watchdog = Watchdog(Supervision(step_timeout, role, first))
-        if before_exit:
-            self.watchdog.before_exit = before_exit
+        self._lost = list(range(count))  # those without an episode
+        self._behind: set[int] = set()  # those that have yet to be given a restored run's calls
         try:
             made = first_env.take(source, workers > 0) if first_env else None
             if workers:
@@ -94,8 +73,7 @@ class EnvPool:
             else:
                 self._make_here(made)
             self.info = self.envs[0].info
-            self.observation_layout = ObservationLayout(self.info.observation_space)
-            self.action_layout = ActionLayout(self.info.action_space)
+            self.observation_layout, self.action_layout = self.info.layouts(source.action_mask)
             require_memory("Holding the observations", 2 * count * self.observation_layout.nbytes, "Lower num_envs.")
         except BaseException:
             self.close()
@@ -103,8 +81,6 @@ class EnvPool:
         self._native = {n: env for n, env in enumerate(self.envs) if isinstance(env, CheckedEnv) and env.native}
         self._log_capacity = log_capacity(self.action_layout.size)
         self._action_size = self.action_layout.size
-        self._episodes_begun = [0] * count
-        self.finished: list[int] = []
         self._snapshots: list[Snapshot | None] = [None] * count  # the latest that were saved or restored
         # Two batches take turns as "before" and "after", so that nothing is copied between steps.
         self.observations, spare = (self.observation_layout.zeros(count) for _ in range(2))
@@ -130,7 +106,7 @@ class EnvPool:
                 with self._watching(len(self.envs), "its constructor"):
                     env.wait_until_made()
                 self.envs.append(env)
-            worker.envs[0].call("seed_globals", derive_seed(self._seed, "globals", self.first + len(self.envs)))
+            worker.envs[0].ask("seed_globals", derive_seed(self._seed, "globals", self.first + len(self.envs)))
 
     def _make_here(self, made: object) -> None:
         for index in range(self.count):
@@ -144,19 +120,10 @@ class EnvPool:
             self.envs.append(local)
             _in_use[local.identity] = local
 
-    @contextlib.contextmanager
-    def _watching(self, index: int, doing: str) -> Iterator[None]:
-        """Watches one call to an environment, and reports its trouble as an `EnvFault`."""
-        try:
-            with self.watchdog.watching(index, doing):
-                yield
-        except (Misbehaviour, Stall) as error:
-            raise self._fault(index, error) from error
-
     def reset(self, index: int, seed: int | None = None) -> None:
         """Starts an episode, by default with the next seed of that environment's own stream."""
         if seed is None:
-            seed = derive_seed(self._seed, "episode", self.first + index, self._episodes_begun[index])
+            seed = self._next_seed(index)
         self.episodes[index] = Episode(seed)
         watchdog = self.watchdog
         watchdog.calls += 1
@@ -170,13 +137,29 @@ class EnvPool:
             watchdog.index = None
         self._episodes_begun[index] += 1
 
+    def reset_all(self, seeds: Sequence[int] | None = None) -> None:
+        """See `VectorEnv`."""
+        for index, seed in enumerate([None] * self.count if seeds is None else seeds):
+            self.reset(index, seed)
+        self._lost = []
+
+    def reset_lost(self) -> None:
+        """See `VectorEnv`."""
+        for index in self._lost:
+            if self.calls and index in self._behind:  # a method may need an episode to act on
+                self.reset(index)
+                for call in self.calls:
+                    self._call(index, call)
+            self.reset(index)
+        self._lost = []
+
     def reset_finished(self) -> None:
-        """Starts a new episode in each environment whose episode ended at the last step."""
+        """See `VectorEnv`."""
         for index in self.finished:
             self.reset(index)
 
     def step(self, actions: np.ndarray, only: Iterable[int] | None = None) -> Transition:
-        """Steps every environment, or `only` some; the other rows of the result then mean nothing."""
+        """See `VectorEnv`."""
         if actions.dtype is not _FLOAT32:  # workers and the action log take the rows as bytes
             actions = actions.astype(_FLOAT32)
         watchdog = self.watchdog
@@ -207,26 +190,33 @@ class EnvPool:
             episode.earlier_reward = episode.total_reward
             try:
                 watchdog.index = index
-                reward, terminated, truncated, life_lost, success = self.envs[index].step(action, self._rows[index])
+                reward, terminated, truncated, report = self.envs[index].step(action, self._rows[index])
             except (Misbehaviour, Stall) as error:
                 raise self._fault(index, error) from error
             finally:
                 watchdog.index = None
             transition.reward[index] = reward
             episode.total_reward += reward
-            if success is not None:
-                episode.success = episode.success or success
+            if report:
+                self._note(report, episode)
             if terminated or truncated:
                 self.finished.append(index)
                 if counts_as_success(episode.success, terminated, reward):
                     transition.succeeded += (index,)
-            if terminated or (life_lost and self._life_loss_ends):
+            if terminated or (report and report.life_lost and self._life_loss_ends):
                 transition.terminated[index] = True
                 transition.any_ended = True
             elif truncated:
                 transition.truncated[index] = True
                 transition.any_ended = True
         return transition
+
+    def _note(self, report: Report, episode: Episode) -> None:
+        if report.success is not None:
+            episode.success = episode.success or report.success
+        for key, value in report.logged.items():
+            self.info_sums[key][0] += value
+            self.info_sums[key][1] += 1
 
     def _submit(self, actions: np.ndarray, chosen: set[int]) -> None:
         first = 0
@@ -235,15 +225,38 @@ class EnvPool:
             worker.send([env.step_call(actions[index]) for index, env in members if index in chosen])
             first += len(worker.envs)
 
-    def _fault(self, index: int, error: Misbehaviour | Stall) -> EnvFault:
-        stall = error if isinstance(error, Stall) else self.watchdog.stall()
-        self.watchdog.index = None
-        if stall:
-            return EnvHang(stall, self.episodes[index], self._action_size)
-        return EnvFault(index, str(error), self.episodes[index], self._action_size)
+    def episode(self, index: int) -> Episode:
+        """See `VectorEnv`."""
+        return self.episodes[index]
+
+    def call(self, call: MethodCall) -> list[Any]:
+        """See `VectorEnv`."""
+        answers = [self._call(index, call) for index in self._indices]
+        self.calls.append(call)
+        for episode in self.episodes:
+            episode.call_steps += (episode.length,)
+        return answers
+
+    def _call(self, index: int, call: MethodCall) -> Any:
+        with self._watching(index, f"{call.name}()"):
+            return self.envs[index].call(call)
+
+    def mask_convention(self) -> str:
+        """See `VectorEnv`."""
+        with self._watching(0, "a snapshot"):
+            return self.envs[0].mask_convention()
+
+    def info_keys(self) -> list[str]:
+        """See `VectorEnv`."""
+        return list(numeric_keys(getattr(self.envs[0], "latest_info", None)))
+
+    def own_methods(self) -> list[str]:
+        """See `VectorEnv`."""
+        first = self.envs[0]
+        return own_methods(first.env) if isinstance(first, CheckedEnv) else []
 
     def constants(self) -> list[dict[str, str]]:
-        """For each of the first few environments, a digest of the numeric attributes that no call has changed."""
+        """See `VectorEnv`."""
         found = []
         for index, env in enumerate(self.envs[:_COMPARED_COPIES]):
             with self._watching(index, "a snapshot"):
@@ -251,11 +264,11 @@ class EnvPool:
         return found
 
     def cut_off(self) -> list[str]:
-        """The variables of the environment's code that have one value here and another in the first worker."""
+        """See `VectorEnv`."""
         if not self._workers or self.source.family:
             return []
         with self._watching(0, "a snapshot"):
-            theirs = self._workers[0].envs[0].call("shared_values")
+            theirs = self._workers[0].envs[0].ask("shared_values")
         try:
             ours = shared_values(self.source.load())
         except InputError:  # its file has gone, which is no reason to stop the workers
@@ -263,17 +276,14 @@ class EnvPool:
         return sorted(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name])
 
     def get_state(self) -> State:
-        """What `restore` needs to bring every environment back to this point."""
+        """See `VectorEnv`."""
         for index, env in enumerate(self.envs):
             with self._watching(index, "a snapshot"):
-                self._snapshots[index] = env.snapshot()
+                self._snapshots[index] = env.snapshot() | {"calls": len(self.calls)}
         return self._state_of(self.observations, self.episodes)
 
     def state_before_hang(self, index: int) -> State:
-        """The state after the last whole step, when that environment hung in `step` or in `reset_finished`.
-
-        No environment is called. `is_in_mid_step` says that the agent had already chosen its next actions.
-        """
+        """See `VectorEnv`. `is_in_mid_step` says that the agent had already chosen its next actions."""
         if self.watchdog.doing == "step()":
             begun = [episode.before_its_last_step(self._action_size) for episode in self.episodes[: index + 1]]
             state = self._state_of(self._transition.observation, begun + self.episodes[index + 1 :])
@@ -293,26 +303,21 @@ class EnvPool:
                 "total_reward": float(episode.total_reward),
                 "success": episode.success,
                 "actions": episode.actions(self._action_size),
+                "call_steps": list(episode.call_steps),
                 "snapshot": self._snapshots[index],
             }
             for index, episode in enumerate(episodes)
         ]
-        return {"observations": observations, "envs": saved}
+        return {"observations": observations, "envs": saved, "calls": [list(call) for call in self.calls]}
 
     def restore(
         self, state: State, *, replay: bool, on_progress: Callable[[int, int], None] = lambda done, total: None
     ) -> list[int]:
-        """Restores a saved state, and returns the indices of the environments that could not be brought back.
-
-        Those hold their saved observation until they are reset. Without `replay`, that is all of them, apart from
-        those in the state's `ended`, which were waiting for a reset anyway. `on_progress` is given counts of steps.
-        """
-        observations: Observations = state["observations"]
-        shapes = [{key: array.shape for key, array in batch.items()} for batch in (observations, self.observations)]
-        if shapes[0] != shapes[1]:
-            raise StateMismatch(f"observations were saved as {shapes[0]}, but are now {shapes[1]}")
-        for key, array in observations.items():
+        """See `VectorEnv`. Those in the state's `ended` were waiting for a reset anyway, and do not count as lost."""
+        self._require_fit(state, "envs")
+        for key, array in state["observations"].items():
             self.observations[key][...] = array
+        self.calls = [MethodCall(*call) for call in state["calls"]]
         are_older = state.get("snapshots_are_older", False)
         wanted = {}
         for index, saved in enumerate(state["envs"]):
@@ -320,10 +325,14 @@ class EnvPool:
             self._snapshots[index] = saved["snapshot"]
             log = bytearray(saved["actions"].tobytes())
             episode = Episode(saved["seed"], saved["length"], saved["total_reward"], saved["success"], log)
+            episode.call_steps = tuple(saved["call_steps"])
             self.episodes[index] = episode
-            wanted[index] = SavedEnv(episode, self._rows[index], saved["snapshot"], are_older)
+            wanted[index] = SavedEnv(episode, self._rows[index], saved["snapshot"], are_older, self.calls)
         restored = replay_all(self.envs, wanted, self._watching, on_progress) if replay else set()
-        return [index for index in wanted if index not in restored and index not in state.get("ended", ())]
+        lost = [index for index in wanted if index not in restored and index not in state.get("ended", ())]
+        self._lost = [*lost, *state.get("ended", ())]
+        self._behind = set() if replay else set(wanted)
+        return lost
 
     def close(self) -> None:
         """Closes the environments and ends the workers."""
@@ -341,11 +350,3 @@ class EnvPool:
         _in_use.pop(env.identity, None)
         with contextlib.suppress(Stall), self.watchdog.watching(index, "close()"):
             env.close()
-
-    def __enter__(self) -> Self:
-        """Within the block the global generators are seeded too, for an environment that draws only now and then."""
-        self._generators.enter_context(seeded_globals(derive_seed(self._seed, "globals", self.first)))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -76,9 +76,14 @@ def differing(constants: list[dict[str, str]]) -> list[str]:
 def layers_of(env: Any) -> list[Any]:
     """An environment's wrappers from the outside in, and then the environment itself."""
     layers = [env]
-    while isinstance(layers[-1], gym.Wrapper):
+    while isinstance(layers[-1], gym.Wrapper | gym.vector.VectorWrapper):
         layers.append(layers[-1].env)
     return layers
+
+
+def attribute_of(env: Any, name: str) -> Any:
+    """The outermost value that an environment or its wrappers have under that name, or None."""
+    return next((value for layer in layers_of(env) if (value := getattr(layer, name, None)) is not None), None)
 
 
 def digest_of(value: Any) -> str | None:

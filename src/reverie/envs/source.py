@@ -1,8 +1,8 @@
-"""From what the user wrote (an id, `module:Id-v0`, `file.py:factory` or a function) to environments."""
+"""From what the user wrote (an id, `module:Id-v0`, `file.py:factory`, a function or an object) to environments."""
 
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,16 +10,35 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from reverie.core.errors import InputError, ReverieError, describe, suggest
-from reverie.core.user_code import UNNAMED, absolute_name, import_code, importable_name, no_such_function
-from reverie.envs.families.known import Family, family_of, register_family_of
+from reverie.core.user_code import (
+    UNNAMED,
+    absolute_name,
+    find_function,
+    import_code,
+    importable_name,
+    no_such_function,
+    short_name,
+)
+from reverie.envs.families.known import Family, family_of, mark_as_adapted, register_family_of
 from reverie.envs.families.plain import make_plain
 from reverie.envs.generators import CONSTRUCTION_SEED, seeded_globals
 
-EnvLike = str | Callable[..., Any]
+EnvLike = str | Callable[..., Any] | gym.Env | gym.vector.VectorEnv
+Wrapper = str | Callable[[Any], Any]
 
-# Functions that no other process could import, such as lambdas, by the name that their runs store.
-_unnamed_factories: dict[str, Callable[..., Any]] = {}
+# What no other process could import, such as lambdas and objects, by the name that their runs store.
+_unnamed: dict[str, Any] = {}
 NO_ENV = "<online>"  # what a step-by-step learner's folder stores
+
+
+@dataclass(frozen=True)
+class _Given:
+    """Unlike a lambda, it equals another for the same object."""
+
+    env: Any
+
+    def __call__(self) -> Any:
+        return self.env
 
 
 @dataclass(frozen=True)
@@ -30,6 +49,10 @@ class EnvSource:
     args: dict[str, Any] = field(default_factory=dict)
     spec: EnvSpec | None = None
     factory: Callable[..., Any] | None = None  # None where each process finds it again by name
+    is_object: bool = False  # the factory gives the user's own object, which is neither copied nor closed
+    wrappers: tuple[Wrapper, ...] = ()  # innermost first; each process finds a name again
+    action_mask: bool = False
+    logged_keys: tuple[str, ...] = ()  # of its info
 
     @property
     def family(self) -> Family | None:
@@ -49,7 +72,16 @@ class EnvSource:
             return load_env_creator(entry)
 
     def make(self) -> Any:
-        """Makes one environment, with its family's adapter. The global generators are seeded alike for every copy."""
+        """Makes one environment, with its family's adapter and its wrappers.
+
+        The global generators are seeded alike for every copy.
+        """
+        env = self._make_bare()
+        for wrapper in self.wrappers:
+            env = _wrapped(env, wrapper)
+        return env
+
+    def _make_bare(self) -> Any:
         try:
             if family := self.family:
                 family.load(self.name)
@@ -59,6 +91,7 @@ class EnvSource:
                     env = factory(**self.args)
                 elif family:
                     env = family.make(self.spec, self.args)
+                    mark_as_adapted(env, family)
                 else:
                     env = make_plain(self.spec, self.args)
         except ReverieError:
@@ -66,23 +99,71 @@ class EnvSource:
         except Exception as error:
             given = f" with the arguments {self.args}" if self.args else ""
             raise InputError(f"Could not make {self.name}{given}: {describe(error)}") from error
-        if isinstance(env, gym.vector.VectorEnv) or not (hasattr(env, "step") and hasattr(env, "reset")):
-            raise InputError(
-                f"{self.name} returned a {type(env).__name__}. It must return one Gymnasium environment; "
-                "num_envs sets how many run at once."
-            )
+        if not _is_env(env):
+            raise InputError(f"{self.name} returned a {type(env).__name__}. It must return a Gymnasium environment.")
         return env
 
 
+def _is_env(thing: Any) -> bool:
+    return hasattr(thing, "step") and hasattr(thing, "reset") and not isinstance(thing, type)
+
+
+def _wrapped(env: Any, wrapper: Wrapper) -> Any:
+    name = short_name(wrapper) if isinstance(wrapper, str) else getattr(wrapper, "__name__", "that was given")
+    with seeded_globals(CONSTRUCTION_SEED):
+        wrap = find_function(wrapper) if isinstance(wrapper, str) else wrapper
+        try:
+            wrapped = wrap(env)
+        except Exception as error:
+            raise InputError(
+                f"The wrapper {name} failed on this {type(env).__name__} ({describe(error)}). It is called with the "
+                "environment alone; for other arguments, write a function that passes them."
+            ) from error
+    if not _is_env(wrapped):
+        raise InputError(f"The wrapper {name} returned a {type(wrapped).__name__}. It must return an environment.")
+    return wrapped
+
+
+def find_wrappers(names: Sequence[str]) -> tuple[Wrapper, ...]:
+    """The wrappers that `wrapper_names` named."""
+    for name in names:
+        if name.startswith(UNNAMED) and name not in _unnamed:
+            raise InputError(
+                f"This run's wrapper {short_name(name).rpartition('-')[0]} came from Python, and cannot be found by "
+                "name. Give the run's wrappers again: wrappers=[...] and train_wrappers=[...], or their flags."
+            )
+    return tuple(_unnamed.get(name, name) for name in names)
+
+
+def wrapper_names(setting: str, wrappers: Any) -> list[str]:
+    """What a run folder stores of wrappers that are given as names, classes or functions."""
+    names = []
+    for wrapper in wrappers if isinstance(wrappers, list | tuple) else [] if wrappers is None else [wrappers]:
+        if callable(wrapper) and not _is_env(wrapper):
+            names.append(name_of(wrapper))
+        elif isinstance(wrapper, str) and ":" in wrapper:
+            names.append(absolute_name(wrapper))
+        else:
+            raise InputError(
+                f"{setting} takes classes or functions that wrap an environment, or their names, such as "
+                f"gymnasium.wrappers:ClipAction or file.py:Name; got {wrapper!r:.60}."
+            )
+    return names
+
+
 def find_env(env: EnvLike, args: dict[str, Any] | None = None) -> EnvSource:
-    """Resolves an id, a stored name or a function to a source of environments."""
+    """Resolves an id, a stored name, a function or an object to a source of environments."""
     args = args or {}
+    if _is_env(env):
+        if args:
+            raise InputError(f"The environment is already made, so it cannot be given {', '.join(args)}.")
+        return EnvSource(name_of(env), factory=_Given(env), is_object=True)
     if callable(env):
-        return EnvSource(_name_of(env), args, factory=env)
+        return EnvSource(name_of(env), args, factory=env)
     if not isinstance(env, str):
         raise InputError(
-            f"env must be an id such as 'CartPole-v1' or a function that makes an environment, "
-            f"not a {type(env).__name__}: training and evaluation each need their own."
+            "env must be an id such as 'CartPole-v1', an environment, or a function that makes one, "
+            f"not a {type(env).__name__}."
         )
     if env == NO_ENV:
         raise InputError(
@@ -90,12 +171,12 @@ def find_env(env: EnvLike, args: dict[str, Any] | None = None) -> EnvSource:
             "reverie.Learner.load; to evaluate it, name one with --env."
         )
     if env.startswith(UNNAMED):
-        if env not in _unnamed_factories:
+        if env not in _unnamed:
             raise InputError(
-                "This run's environment came from a Python function that cannot be found by name. "
+                "This run's environment came from a Python function or object that cannot be found by name. "
                 "Give it again: env=your_function in Python, or --env file.py:function."
             )
-        return EnvSource(env, args, factory=_unnamed_factories[env])
+        return find_env(_unnamed[env], args)
     env = absolute_name(env)
     found = _find(env)
     return EnvSource(env, args, spec=found if isinstance(found, EnvSpec) else None)
@@ -129,11 +210,12 @@ def _find_spec(env_id: str) -> EnvSpec:
     raise InputError(f"Unknown environment '{env_id}'.{hint} For your own, write module:Id-v0 or file.py:factory.")
 
 
-def _name_of(factory: Callable[..., Any]) -> str:
-    """A name by which another process can find `factory`, or else one that only this process knows."""
-    if name := importable_name(factory):
+def name_of(thing: Any) -> str:
+    """A name by which another process can find a function or a class, or else one that only this process knows."""
+    if not _is_env(thing) and (name := importable_name(thing)):
         return name
-    known = next((key for key, other in _unnamed_factories.items() if other is factory), None)
-    key = known or f"{UNNAMED}{getattr(factory, '__qualname__', 'factory')}-{uuid.uuid4().hex[:8]}"
-    _unnamed_factories[key] = factory
+    label = type(getattr(thing, "unwrapped", thing)).__name__ if _is_env(thing) else getattr(thing, "__qualname__", "")
+    known = next((key for key, other in _unnamed.items() if other is thing), None)
+    key = known or f"{UNNAMED}{label or 'factory'}-{uuid.uuid4().hex[:8]}"
+    _unnamed[key] = thing
     return key

@@ -16,7 +16,7 @@ def statistics_keepers(env: Any) -> dict[str, str]:
     for layer in layers_of(env):
         attributes = getattr(layer, "__dict__", {})
         holders = [name for name, value in attributes.items() if name != "env" and _are_running_moments(value)]
-        is_wrapper = isinstance(layer, gym.Wrapper)
+        is_wrapper = isinstance(layer, gym.Wrapper | gym.vector.VectorWrapper)
         if not (holders or (is_wrapper and _are_running_moments(layer))):
             continue
         words = " ".join([type(layer).__name__, *holders]).lower()

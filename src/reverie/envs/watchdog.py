@@ -71,12 +71,12 @@ class Watchdog:
     For each call, add 1 to `calls`, name it in `doing`, and hold the environment's number in `index`.
     """
 
-    def __init__(self, supervision: Supervision) -> None:
+    def __init__(self, supervision: Supervision, before_exit: Callable[[Stall], None] | None = None) -> None:
         self.index: int | None = None
         self.calls = 0
         self.doing = ""
         self.hosts: dict[int, Host] = {}  # of the environments that are not in this process
-        self.before_exit: Callable[[Stall], None] = lambda stall: None  # runs on the watching thread
+        self.before_exit: Callable[[Stall], None] = before_exit or (lambda stall: None)  # runs on the watching thread
         self._supervision = supervision
         self._thread_id = threading.get_ident()
         self._can_interrupt = INTERRUPT is not None and threading.current_thread() is threading.main_thread()

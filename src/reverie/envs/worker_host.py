@@ -17,6 +17,7 @@ import numpy as np
 from reverie.core.errors import InputError, describe
 from reverie.core.observations import Observations
 from reverie.core.signals import ENDING_SIGNALS, Terminated, disregard, report_crashes
+from reverie.envs.calls import MethodCall
 from reverie.envs.checked import CheckedEnv, Misbehaviour
 from reverie.envs.episode import Replay
 from reverie.envs.generators import seeded_globals
@@ -78,6 +79,17 @@ class _Host:
 
     def constants(self, slot: int, _: None) -> dict[str, str]:
         return self.envs[slot].constants()
+
+    def call(self, slot: int, call: MethodCall) -> Any:
+        answer = self.envs[slot].call(call)
+        try:
+            pickle.dumps(answer)
+        except Exception as error:
+            raise InputError(f"The answer of {call.name}() cannot leave its worker ({describe(error)}).") from error
+        return answer
+
+    def mask_convention(self, slot: int, _: None) -> str:
+        return self.envs[slot].mask_convention()
 
     def shared_values(self, slot: int, _: None) -> dict[str, str]:
         assert self._source

@@ -22,6 +22,7 @@ import numpy as np
 
 from reverie.core.errors import InputError, describe
 from reverie.core.observations import Observations
+from reverie.envs.calls import MethodCall
 from reverie.envs.checked import Misbehaviour, StepResult
 from reverie.envs.snapshot import Snapshot
 from reverie.envs.source import EnvSource
@@ -178,7 +179,7 @@ class RemoteEnv:
 
     def reset(self, seed: int, out: Observations) -> None:
         """Starts an episode, and writes its first observation into `out`."""
-        _unpack(self.call("reset", seed), out)
+        _unpack(self.ask("reset", seed), out)
 
     def step(self, action: np.ndarray, out: Observations) -> StepResult:
         """Collects the step that was sent, and writes its observation into `out`."""
@@ -188,13 +189,21 @@ class RemoteEnv:
 
     def snapshot(self) -> Snapshot:
         """Captures the environment's plain attributes."""
-        return self.call("snapshot")
+        return self.ask("snapshot")
 
     def constants(self) -> dict[str, str]:
         """A digest of each numeric attribute that still has the value that the constructor gave it."""
-        return self.call("constants")
+        return self.ask("constants")
 
-    def call(self, method: str, argument: Any = None) -> Any:
+    def call(self, call: MethodCall) -> Any:
+        """Calls a method of the environment or of a wrapper, and returns its answer."""
+        return self.ask("call", call)
+
+    def mask_convention(self) -> str:
+        """Where the environment offers an action mask, as far as is known, or nothing."""
+        return self.ask("mask_convention")
+
+    def ask(self, method: str, argument: Any = None) -> Any:
         """Makes one call to the worker, and waits for its answer."""
         self.worker.send([(self.slot, method, argument)])
         return self.worker.receive()

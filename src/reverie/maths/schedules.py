@@ -10,7 +10,7 @@ def ramp(start: float, end: float, progress: float, duration: float) -> float:
     return end if progress >= duration else start + (end - start) * progress / duration
 
 
-def schedule_factor(schedule: Schedule, progress: float) -> float:
+def schedule_factor(schedule: str, progress: float) -> float:
     """The multiplier at `progress` in [0, 1]: 1, a line down to 0, or a halving after each fifth."""
     if schedule == "linear":
         return max(0.0, 1.0 - progress)

@@ -8,6 +8,7 @@ import numpy as np
 
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
+from reverie.core.masks import MASK
 from reverie.core.observations import Observations
 from reverie.core.state import Page, State, Stateful, StateMismatch
 from reverie.memory.replay import PAGE_BYTES
@@ -60,11 +61,24 @@ class DemonstratedSteps(Stateful):
         arrays = self.arrays
         frames = rows[:, None] - np.minimum(np.arange(self.stack - 1, -1, -1), arrays["ages"][rows, None])
         observations = {
-            key: array[frames].reshape(len(rows), self.stack * array.shape[1], *array.shape[2:])
+            key: array[rows] if key == MASK else array[frames].reshape(len(rows), -1, *array.shape[2:])
             for key, array in arrays.items()
             if key not in ("actions", "ages", "is_used")
         }
         return observations, arrays["actions"][rows]
+
+    def lanes(self, rows: np.ndarray, count: int, generator: np.random.Generator | None) -> np.ndarray:
+        """The whole episodes that hold these rows, end to end in up to `count` lanes: [steps, lanes], padded with -1.
+
+        With a generator, the episodes are shuffled.
+        """
+        ages = self.arrays["ages"]
+        ends = np.append(np.flatnonzero(ages == 0)[1:], len(ages))
+        starts = np.unique(rows - ages[rows])
+        lanes: list[list[int]] = [[] for _ in range(min(count, len(starts)))]
+        for start in generator.permutation(starts) if generator else starts:
+            min(lanes, key=len).extend(range(start, ends[np.searchsorted(ends, start, "right")]))
+        return np.array(list(itertools.zip_longest(*lanes, fillvalue=-1)))
 
     def _page(self, start: int, stop: int) -> _Arrays:
         return {name: array[start:stop] for name, array in self.arrays.items()}

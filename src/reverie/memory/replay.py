@@ -11,6 +11,7 @@ import torch
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
 from reverie.core.limits import require_memory
+from reverie.core.masks import MASK
 from reverie.core.observations import ObservationLayout, Observations
 from reverie.core.state import Page, State, Stateful, StateMismatch, keys
 from reverie.core.transition import Transition
@@ -92,6 +93,7 @@ class Replay(Stateful):
         self.starting = list(range(envs))  # their next observation begins an episode
         self.largest_priority = 1.0
         self._drawn: _Drawn | None = None
+        self._none_skipped = np.zeros(envs, bool)
         ages, endings, actions, rewards = (self.arrays[name] for name in _STEP_ARRAYS)
         self._add_step = functools.partial(
             kernels.add_step,
@@ -114,18 +116,24 @@ class Replay(Stateful):
 
     def add(self, transition: Transition, actions: np.ndarray, rewards: np.ndarray) -> None:
         """Stores the transition, with these actions and rewards in place of its own."""
+        skipped = self._none_skipped if transition.idle is None else transition.idle
+        if transition.lost is not None:  # nothing could be bootstrapped from, so the episode ends a step sooner
+            skipped = skipped | transition.lost
+            for env in np.flatnonzero(transition.lost).tolist():
+                self.abandon(env)
         if self.starting:
-            for env in self.starting:
+            for env in (env for env in self.starting if not skipped[env]):
                 self._begin_episode(env, transition.observation, env)
             self.starting = []
         priority = self.largest_priority**self.alpha
-        self._add_step(actions, rewards, transition.terminated, transition.truncated, priority, 0)
+        self._add_step(actions, rewards, transition.terminated, transition.truncated, priority, 0, skipped)
+        stored: Any = slice(None) if skipped is self._none_skipped else ~skipped
         for key, frames in self.frames.items():
-            frames[self.heads] = transition.next_observation[key]
+            frames[self.heads[stored]] = transition.next_observation[key][stored]
         if self.on_device:
             self.on_device.changed.update(self.heads.tolist())
-        if transition.any_ended:
-            self.starting = np.flatnonzero(transition.terminated | transition.truncated).tolist()
+        if transition.any_ended or skipped is not self._none_skipped:
+            self.starting = np.flatnonzero(transition.terminated | transition.truncated | skipped).tolist()
 
     def _begin_episode(self, env: int, observations: Observations, row: int) -> None:
         ages = self.arrays["ages"]
@@ -147,7 +155,15 @@ class Replay(Stateful):
         priority = self.largest_priority**self.alpha
         for t in range(len(episode.rewards)):
             now = slice(t, t + 1)
-            self._add_step(episode.actions[now], episode.rewards[now], terminated[now], truncated[now], priority, env)
+            self._add_step(
+                episode.actions[now],
+                episode.rewards[now],
+                terminated[now],
+                truncated[now],
+                priority,
+                env,
+                self._none_skipped,
+            )
             self._write_head(env, episode.observations, t + 1)
 
     def preload(self, episodes: Sequence[Demonstration], size_name: str) -> None:
@@ -201,7 +217,7 @@ class Replay(Stateful):
         drawn.fill(uniform, beta)
         if self.on_device:
             stacks = self.on_device.take(drawn.frame_rows)
-            first, last = ({key: stack[end].flatten(1, 2) for key, stack in stacks.items()} for end in (0, 1))
+            first, last = ({key: _side_by_side(key, stack[end]) for key, stack in stacks.items()} for end in (0, 1))
             return drawn.batch._replace(observations=first, next_observations=last)
         for key, frames in self.frames.items():
             frames.take(drawn.frame_rows, 0, drawn.stacks[key], "clip")
@@ -255,6 +271,11 @@ class Replay(Stateful):
         sum_tree.rebuild(self.tree)
 
 
+def _side_by_side(key: str, stacks: Any) -> Any:
+    """A view of [batch, stack, ...] as policies take it. Of the masks, only the newest counts."""
+    return stacks[:, -1] if key == MASK else stacks.reshape(len(stacks), -1, *stacks.shape[3:])
+
+
 def warm_up_replay(layout: ObservationLayout) -> None:
     """Compiles or loads the memory's kernels, by using a scratch one."""
     scratch = Replay(layout, action_size=1, capacity=8, envs=1, stack=1, n_steps=1, gamma=1.0, alpha=0.0)
@@ -273,10 +294,7 @@ class _Drawn:
             key: np.zeros((*self.frame_rows.shape, *frames.shape[1:]), frames.dtype)
             for key, frames in replay.frames.items()
         }
-        first, last = (
-            {key: stacks[end].reshape(size, -1, *stacks.shape[4:]) for key, stacks in self.stacks.items()}
-            for end in (0, 1)
-        )
+        first, last = ({key: _side_by_side(key, stack[end]) for key, stack in self.stacks.items()} for end in (0, 1))
         ages, endings, actions, rewards = (replay.arrays[name] for name in _STEP_ARRAYS)
         rows, numbers = np.zeros(size, np.int64), np.zeros((3, size), np.float32)
         self.batch = Batch(

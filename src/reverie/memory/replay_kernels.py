@@ -48,10 +48,13 @@ def add_step(
     truncated: np.ndarray,
     priority: float,
     first_env: int,
+    skipped: np.ndarray,
 ) -> None:
     """From `first_env` on, completes each head row with its step, and claims a row for what the step reached."""
     envs = len(heads)
     for n in range(len(reward)):
+        if skipped[n]:
+            continue
         env = first_env + n
         row = heads[env]
         for column in range(actions.shape[1]):

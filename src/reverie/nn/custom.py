@@ -28,6 +28,7 @@ class CustomEncoder(nn.Module):
             )
         self.name, self.layout = name, layout
         blank = to_tensors(layout.zeros(2, stack=stack), torch.device("cpu"))
+        blank = {key: blank[key] for key in layout.seen}
         blank |= {image.key: blank[image.key][..., :crop, :crop] for image in layout.images if crop}
         try:
             self.module = FACTORIES[name]({key: tuple(rows.shape[1:]) for key, rows in blank.items()}).eval()
@@ -45,9 +46,8 @@ class CustomEncoder(nn.Module):
 
     def forward(self, observations: Tensors) -> Tensor:
         """[batch, features]. Images are scaled first."""
-        return self.module(
-            observations | {image.key: scale_image(image, observations[image.key]) for image in self.layout.images}
-        )
+        seen = {key: observations[key] for key in self.layout.seen}
+        return self.module(seen | {image.key: scale_image(image, seen[image.key]) for image in self.layout.images})
 
     def parts(self, observations: Tensors) -> list[Tensor]:
         """Its features, as the only part."""

@@ -21,6 +21,11 @@ def draw_noise(generator: np.random.Generator, layout: ActionLayout, *leading: i
     return np.concatenate([uniform, normal], axis=-1)
 
 
+def parameter_count(layout: ActionLayout) -> int:
+    """The width of `ActionDistribution.parameters`."""
+    return len(layout.choices) * max(layout.choices, default=0) + 2 * layout.continuous_size
+
+
 def tanh_log_slope(raw: Tensor) -> Tensor:
     """ln(1 - tanh² u), in a form that stays finite for large |u|."""
     return 2 * (math.log(2) - raw - nn.functional.softplus(-2 * raw))
@@ -79,17 +84,21 @@ class ActionHead(nn.Module):
         self.linear.weight[sum(self.widths[:2]) :] = 0
         self.linear.bias[sum(self.widths[:2]) :] = _unsquashed(log_std) - self.log_std_offset
 
-    def forward(self, features: Tensor) -> "ActionDistribution":
-        """The distribution for each row of features."""
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> "ActionDistribution":
+        """The distribution for each row of features, over the options that its `mask` allows."""
         logits, mean, raw_log_std = _columns(self.linear(features), self.widths)
         log_std: Tensor = self.log_std
         if self.state_dependent_std:
             low, high = LOG_STD_RANGE
             log_std = low + (high - low) / 2 * (torch.tanh(raw_log_std + self.log_std_offset) + 1)
-        return ActionDistribution(self, self.choice_log_probs(logits), mean, log_std.expand_as(mean))
+        return ActionDistribution(
+            self, self.choice_log_probs(logits, mask), mean, log_std.expand_as(mean), mask is not None
+        )
 
-    def choice_log_probs(self, logits: Tensor) -> Tensor:
+    def choice_log_probs(self, logits: Tensor, mask: Tensor | None = None) -> Tensor:
         """[batch, choices, widest]."""
+        if mask is not None:
+            logits = torch.where(mask, logits, _IMPOSSIBLE)
         if not self.choices:
             return logits[..., None]
         if len(self.choices) == 1:
@@ -100,8 +109,11 @@ class ActionHead(nn.Module):
 class ActionDistribution:
     """Works on raw rows, before any tanh: the inverse of a saturated tanh is lost to rounding."""
 
-    def __init__(self, head: ActionHead, log_probs: Tensor, mean: Tensor, log_std: Tensor) -> None:
+    def __init__(
+        self, head: ActionHead, log_probs: Tensor, mean: Tensor, log_std: Tensor, is_masked: bool = False
+    ) -> None:
         self.head = head
+        self.is_masked = is_masked
         self.log_probs = log_probs  # [batch, choices, widest]
         self.mean = mean  # [batch, continuous size]
         self.log_std = log_std  # likewise
@@ -122,7 +134,10 @@ class ActionDistribution:
         """The raw rows that `draw_noise`'s numbers pick."""
         uniform, normal = self._parts(noise)
         passed = (self.log_probs[..., :-1].exp().cumsum(-1) <= uniform[..., None]).sum(-1, dtype=torch.float32)
-        if self.choices > 1:  # rounding must not lead into the padding
+        if self.is_masked:  # rounding must not lead to a forbidden option
+            is_allowed = self.log_probs.gather(-1, passed.long()[..., None])[..., 0] > _IMPOSSIBLE / 2
+            passed = torch.where(is_allowed, passed, self.log_probs.argmax(-1).float())
+        elif self.choices > 1:  # nor into the padding
             passed = torch.minimum(passed, (~self.head.padding).sum(-1) - 1)
         return self._row(passed, torch.addcmul(self.mean, self.log_std.exp(), normal))
 
@@ -155,6 +170,21 @@ class ActionDistribution:
     def squashed_log_prob(self, raw: Tensor) -> Tensor:
         """The log-density of `squash(raw)`."""
         return self.log_prob(raw) - (tanh_log_slope(raw[:, self.choices :]) * self.head.squashed).sum(1)
+
+    def parameters(self) -> Tensor:
+        """One row for each of its own, from which `kl_from` can tell how far it has moved since."""
+        return torch.cat([self.log_probs.flatten(1), self.mean, self.log_std], 1)
+
+    def kl_from(self, earlier: Tensor) -> Tensor:
+        """The exact KL(earlier ‖ this) of each row, given the earlier one's `parameters`."""
+        size = self.split[1]
+        log_probs, mean, log_std = earlier.split([earlier.shape[1] - 2 * size, size, size], 1)
+
+        def gaussian() -> Tensor:
+            spread = (2 * log_std).exp() + (mean - self.mean).square()
+            return (self.log_std - log_std + 0.5 * spread * (-2 * self.log_std).exp() - 0.5).sum(1)
+
+        return self._sum(lambda: (log_probs.exp() * (log_probs - self.log_probs.flatten(1))).sum(1), gaussian)
 
     def entropy(self) -> Tensor:
         """Of the raw distribution, before any tanh."""

@@ -17,35 +17,45 @@ from reverie.core.errors import InputError, describe
 from reverie.core.observations import ObservationLayout
 from reverie.core.state import StateMismatch
 from reverie.data.read import read_demonstrations
+from reverie.envs.batched.adapter import BatchedEnv
+from reverie.envs.vector import VectorEnv
+from reverie.nn.raw import DeviceCodec
 from reverie.runners.evaluation import spaces_of
-from reverie.runners.process import fixed_arithmetic, pick_device, pick_threads
+from reverie.runners.process import fixed_arithmetic, pick_device, pick_threads, share_a_gpu
 from reverie.runs.folder import RunFolder
 from reverie.runs.plan import Plan
 from reverie.runs.policy_file import load_policy
 
 
 def build_agent(
-    plan: Plan, observations: ObservationLayout, actions: ActionLayout, console: Console, ranks: Ranks = ALONE
+    plan: Plan,
+    observations: ObservationLayout,
+    actions: ActionLayout,
+    console: Console,
+    ranks: Ranks = ALONE,
+    env_device: str = "",
 ) -> tuple[Plan, Agent]:
     """Constructs the agent. Also returns the plan, with the settings that depend on the agent filled in."""
     run = plan.run
     if not run.steps and not (run.demos and plan.agent.can_pretrain):
         raise InputError("steps must be at least 1, unless ppo is only to clone demos.")
+    agent_class = plan.kind.agent_class()  # first, so that the limits reach the libraries that it loads
+    device = pick_device(run.device, observations, env_device)
     setup = Setup(
         observations=observations,
         actions=actions,
         num_envs=run.num_envs,
         total_steps=math.ceil(run.steps / ranks.size),
         seed=run.seed,
-        device=pick_device(run.device, observations),
+        device=device,
         allow_compiled=run.compiled,
         precision=run.precision,
         torch_compile=run.torch_compile,
         has_demos=bool(run.demos),
+        keeps_tensors=agent_class.takes_tensors and share_a_gpu(device, env_device),
         warn=(lambda _: None) if ranks.rank else functools.cache(console.warn),  # each only once
         ranks=ranks,
     )
-    agent_class = plan.kind.agent_class()  # first, so that the limits reach the libraries that it loads
     with fixed_arithmetic(1):
         agent = make_agent(agent_class, plan.agent, setup)
     note_trained(plan.kind)
@@ -53,6 +63,20 @@ def build_agent(
     eval_every = max(run.steps // 10, 10_000) if run.eval_every is None else run.eval_every
     log_every = run.log_every or agent.log_every * ranks.size
     return plan.with_run(threads=threads, log_every=log_every, eval_every=eval_every), agent
+
+
+def connect(agent: Agent, pool: VectorEnv) -> None:
+    """Has a batched environment answer in the form that this agent takes."""
+    if not isinstance(pool, BatchedEnv):
+        return
+    if pool.has_idle_rows and not agent.takes_idle_rows:
+        raise InputError(
+            f"{pool.source.name} spends a step on each reset, and {type(agent).__name__} would learn from it. Use the "
+            "autoreset mode SAME_STEP or DISABLED, or leave out transition.idle and set takes_idle_rows."
+        )
+    pool.counts_idle_rows = agent.setup.ranks.size > 1
+    if agent.setup.keeps_tensors:
+        pool.codec = DeviceCodec(pool.observation_layout, pool.action_layout, agent.setup.device)
 
 
 @contextlib.contextmanager

@@ -1,45 +1,97 @@
 """Checks that an environment is fit to train on, and replays a saved fault."""
 
-import time
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from reverie.core.errors import InputError, RunError
-from reverie.core.observations import VECTOR
+from reverie.core.errors import InputError, RunError, suggest
+from reverie.core.masks import MASK
 from reverie.core.seeds import derive_generator
-from reverie.core.spaces import leaves, path_name
-from reverie.envs.pool import EnvFault, EnvPool
+from reverie.core.spaces import leaves, path_name, paths_under
+from reverie.envs.opening import open_envs
+from reverie.envs.pool import EnvPool
 from reverie.envs.snapshot import differing
-from reverie.envs.source import find_env
-from reverie.runners.cautions import about_differences, about_statistics
+from reverie.envs.vector import EnvFault, VectorEnv
+from reverie.runners import cautions
+from reverie.runners.evaluation import spaces_of
+from reverie.runners.random_play import play_at_random
+from reverie.runs.config import RunConfig
 from reverie.runs.faults import read_fault
+from reverie.runs.sources import evaluation_source, training_source
 
 Say = Callable[[str], None]
 _COMPARED_STEPS = 200
+_LISTED_NAMES = 20
 
 
-def check_env(env: str, env_args: dict[str, Any], steps: int, seed: int, say: Say) -> None:
+def check_env(env: str, run: RunConfig, critic_keys: Sequence[str], steps: int, say: Say) -> None:
     """Takes random steps and tries a restore, and reports what it finds. Raises `RunError` on a fault."""
-    source = find_env(env, env_args)
+    source = training_source(env, run)
     try:
-        with EnvPool(source, 1, seed=seed) as pool:
+        with open_envs(source, 1, seed=run.seed) as pool:
             say(f"Checking {source.name} with {steps:,} random steps")
-            for path, leaf in leaves(pool.info.observation_space):
-                say(f"  {path_name('observation', path)}: {leaf}")
-            for name in pool.info.left_out:
-                say(f"  {name} is text, and is left out")
-            say(f"  {pool.action_layout}")
-            for warning in about_statistics(pool.info):
-                say(f"  Warning: {warning}")
-            generator = derive_generator(seed, "check")
-            _play(pool, generator, steps, say)
-            _compare_with_a_copy(pool, seed, generator, say)
+            pool.reset_all()
+            _describe(pool, critic_keys, say)
+            generator = derive_generator(run.seed, "check")
+            info_keys = play_at_random(pool, generator, steps, say)
+            _list_names(pool, info_keys, say)
+            if isinstance(pool, EnvPool):
+                _compare_with_a_copy(pool, run.seed, generator, say)
+            else:
+                say("  A resumed run will start new episodes, as for any batch, and so will not be exact.")
+            if run.eval_env or run.eval_env_args or run.train_wrappers:
+                _check_evaluation(pool, run, say)
     except EnvFault as fault:
         raise RunError(f"{source.name} is not fit to train on. {fault}") from fault
     say(f"OK: {source.name} is fit to train on.")
+
+
+def _describe(pool: VectorEnv, critic_keys: Sequence[str], say: Say) -> None:
+    info = pool.info
+    hidden = paths_under(info.observation_space, critic_keys, "critic_keys") if critic_keys else frozenset()
+    for path, leaf in leaves(info.observation_space):
+        say(f"  {path_name('observation', path)}: {leaf}{', for the critic alone' if path in hidden else ''}")
+    for name in info.left_out:
+        say(f"  {name} is text, and is left out")
+    say(f"  {pool.action_layout}")
+    for line in pool.describe():
+        say(f"  {line}")
+    if info.family:
+        say(f"  It gets the presets of the {info.family} family.")
+    warnings = cautions.about_statistics(info) + ([] if critic_keys else cautions.about_privileged_keys(info))
+    if info.missing_adapter:
+        warnings.append(cautions.about_missing_adapter(info.missing_adapter))
+    if pool.source.action_mask:
+        say(f"  masked by {pool.mask_convention()}")
+    elif pool.action_layout.choices and (convention := pool.mask_convention()):
+        warnings.append(cautions.about_unused_mask(convention))
+    for warning in warnings:
+        say(f"  Warning: {warning}")
+
+
+def _list_names(pool: VectorEnv, info_keys: list[str], say: Say) -> None:
+    if info_keys:
+        say(f"  For --log-info, its info has: {', '.join(info_keys[:_LISTED_NAMES])}")
+    for key, (total, count) in pool.info_sums.items():
+        if count:
+            say(f"  info_{key} has a mean of {total / count:.4g}")
+        else:
+            say(f"  Warning: no step's info had a number under '{key}'.{suggest(key, info_keys)}")
+    if methods := pool.own_methods():
+        say(f"  A curriculum can call: {', '.join(methods[:_LISTED_NAMES])}")
+
+
+def _check_evaluation(pool: VectorEnv, run: RunConfig, say: Say) -> None:
+    with open_envs(evaluation_source(pool.source, run), 1) as evaluated:
+        if spaces_of(evaluated) != spaces_of(pool):
+            raise RunError(
+                f"Training has {spaces_of(pool)}, but evaluation has {spaces_of(evaluated)}. Give both the same "
+                "spaces; a wrapper that changes them belongs in --wrapper."
+            )
+        evaluated.reset_all()
+    say("  The evaluation's environment has the same spaces.")
 
 
 def _compare_with_a_copy(pool: EnvPool, seed: int, generator: np.random.Generator, say: Say) -> None:
@@ -53,7 +105,7 @@ def _compare_with_a_copy(pool: EnvPool, seed: int, generator: np.random.Generato
         names = [] if pool.source.family else differing([*pool.constants(), *twin.constants()])
         repeats = _resumes_exactly(pool, twin, generator)
     if names:
-        say(f"  Warning: {about_differences(names)}")
+        say(f"  Warning: {cautions.about_differences(names)}")
     if repeats:
         say("  A restored copy behaves like the original, so a resumed run will be exact.")
     else:
@@ -63,67 +115,11 @@ def _compare_with_a_copy(pool: EnvPool, seed: int, generator: np.random.Generato
         )
 
 
-def _play(pool: EnvPool, generator: np.random.Generator, steps: int, say: Say) -> None:
-    returns = []
-    lowest = np.inf
-    highest = -np.inf
-    outside: set[str] = set()
-    fractional: set[str] = set()
-    pool.reset(0)
-    started = time.perf_counter()
-    for _ in range(steps):
-        reward = pool.step(pool.action_layout.random(generator, 1)).reward[0]
-        lowest = min(lowest, reward)
-        highest = max(highest, reward)
-        returns += [pool.episodes[index].total_reward for index in pool.finished]
-        outside |= _parts_out_of_bounds(pool)
-        fractional |= _fractions_among_integers(pool)
-        pool.reset_finished()
-    for name in sorted(outside):
-        say(f"  Warning: {name} leaves the bounds of its space. Training works, but correct the bounds.")
-    for name in sorted(fractional):
-        say(
-            f"  Warning: {name} holds fractions, but its space has whole numbers. Training keeps them, but a cast to "
-            "that dtype would not. Declare it as float32."
-        )
-    say(f"  {steps / (time.perf_counter() - started):,.0f} steps/s; rewards from {lowest:.4g} to {highest:.4g}")
-    if returns:
-        say(f"  {len(returns):,} episodes ended, with a mean return of {np.mean(returns):.4g}")
-    else:
-        say("  No episode ended. Training works, but has no return to log until one does.")
-
-
-def _fractions_among_integers(pool: EnvPool) -> set[str]:
-    layout = pool.observation_layout
-    parts = [(image.path, image.leaf, pool.observations[image.key]) for image in layout.images]
-    parts += [(part.path, part.leaf, pool.observations[VECTOR][0, part.span]) for part in layout.vectors]
-    return {
-        path_name("observation", path)
-        for path, leaf, values in parts
-        if leaf.dtype.kind != "f" and values.dtype.kind == "f" and (values % 1).any()
-    }
-
-
-def _parts_out_of_bounds(pool: EnvPool) -> set[str]:
-    layout = pool.observation_layout
-    seen = pool.observations
-    ranges: list[Any] = [(image.path, seen[image.key], *image.bounds) for image in layout.images]
-    for part in layout.vectors:
-        if part.one_hot_starts is None:
-            ranges.append((part.path, seen[VECTOR][0, part.span], part.leaf.low.ravel(), part.leaf.high.ravel()))
-    # The slack allows for the rounding of a float64 observation to float32.
-    return {
-        path_name("observation", path)
-        for path, values, low, high in ranges
-        if (np.abs(values - np.clip(values, low, high)) > 1e-6 * np.abs(values)).any()
-    }
-
-
 def _resumes_exactly(pool: EnvPool, twin: EnvPool, generator: np.random.Generator) -> bool:
     if twin.restore(pool.get_state(), replay=True):
         return False
     for _ in range(_COMPARED_STEPS):
-        actions = pool.action_layout.random(generator, 1)
+        actions = pool.action_layout.random(generator, 1, pool.observations.get(MASK))
         rewards = [each.step(actions).reward[0] for each in (pool, twin)]
         pool.reset_finished()
         twin.reset_finished()
@@ -133,18 +129,27 @@ def _resumes_exactly(pool: EnvPool, twin: EnvPool, generator: np.random.Generato
     return True
 
 
-def replay_fault(env: str, env_args: dict[str, Any], path: Path, say: Say) -> None:
+def replay_fault(env: str, run: RunConfig, path: Path, say: Say) -> None:
     """Replays the episode in a fault file. Raises `RunError` if the fault happens again."""
     saved = read_fault(path)
-    source = find_env(env, saved.env_args | env_args)
+    source = training_source(env, dataclasses.replace(run, env_args=saved.env_args | run.env_args))
     # In a worker, because the fault may be a crash of the whole process.
     with EnvPool(source, 1, workers=1, step_timeout=saved.step_timeout) as pool:
         if len(saved.actions) and saved.actions.shape[1:] != (pool.action_layout.size,):
             raise InputError(f"The actions in {path} do not fit {source.name}. Name the environment of that run.")
         say(f"Replaying {len(saved.actions):,} steps from seed {saved.seed}. The fault was: {saved.cause}")
+
+        def make_calls(length: int) -> None:
+            for call in (call for when, call in saved.calls if when == length):
+                pool.call(call)
+
         try:
+            if saved.calls:  # a method may need an episode to act on
+                pool.reset(0, saved.seed)
+            make_calls(-1)
             pool.reset(0, saved.seed)
-            for action in saved.actions:
+            for length, action in enumerate(saved.actions):
+                make_calls(length)
                 pool.step(action[None])
                 if pool.finished:
                     break

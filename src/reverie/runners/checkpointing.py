@@ -8,8 +8,9 @@ from reverie.agents.protocol import Agent
 from reverie.core.console import Console
 from reverie.core.errors import diverged
 from reverie.core.state import State
-from reverie.envs.pool import EnvPool
+from reverie.envs.vector import VectorEnv
 from reverie.runners.building import backend_of, refusing_misfits
+from reverie.runners.curriculum import Changes
 from reverie.runners.in_flight import capture_decision, restore_decision
 from reverie.runners.ranks import all_or_none
 from reverie.runners.schedule import Schedule
@@ -27,12 +28,20 @@ class Checkpointer:
     """Checkpoints one rank's tally, agent and environments. The first rank also writes the latest policy."""
 
     def __init__(
-        self, plan: Plan, agent: Agent, pool: EnvPool, tally: Tally, folder: RunFolder, console: Console
+        self,
+        plan: Plan,
+        agent: Agent,
+        pool: VectorEnv,
+        tally: Tally,
+        changes: Changes,
+        folder: RunFolder,
+        console: Console,
     ) -> None:
         self._plan = plan
         self._agent = agent
         self._pool = pool
         self._tally = tally
+        self._changes = changes
         self._folder = folder
         self._console = console
         self._ranks = agent.setup.ranks
@@ -42,7 +51,6 @@ class Checkpointer:
         self._decision: State | None = None  # of the step that a hang interrupted
         self.saved_step: int | None = None
         self.log_marks: dict[str, int] = {}  # how far the logs had got at the restored checkpoint
-        self.envs_to_reset = list(range(pool.count))  # those that no checkpoint has brought back
 
     def is_old(self) -> bool:
         """Whether the default time between checkpoints has passed since the last one."""
@@ -61,6 +69,7 @@ class Checkpointer:
             "tally": tally.get_state(),
             "agent": self._agent.get_state(),
             "envs": envs,
+            "changes": self._changes.history,
             "logs": logs.sync() if logs else {},
         }
         if envs.get("is_in_mid_step"):
@@ -75,7 +84,8 @@ class Checkpointer:
         self.saved_step = tally.step
         self.save_latest_policy()
         if not self._ranks.rank:
-            self._folder.write_wherever_it_is(lambda: self._folder.record_backend(backend_of(self._agent)))
+            facts = {"backend": backend_of(self._agent), "curriculum": self._changes.history}
+            self._folder.write_wherever_it_is(lambda: self._folder.note(**facts))
         self._saved_at = time.monotonic()
 
     def save_latest_policy(self) -> None:
@@ -110,19 +120,17 @@ class Checkpointer:
             state = migrated(state, self._store.loaded_version, self._plan.kind.name, self._agent)
             self._tally.set_state(state["tally"])
             self._tally.follow_first_rank(self._ranks)
+            self._changes.restore(state["changes"])
             self._agent.set_state(state["agent"])
-            lost = pool.restore(
-                state["envs"], replay=replays and not schedule.is_finished(), on_progress=self._show_replay
-            )
+            can_go_on = state.get("decision") != {} and not schedule.is_finished()
+            lost = pool.restore(state["envs"], replay=replays and can_go_on, on_progress=self._show_replay)
         self.saved_step = self._tally.step
         self.log_marks = state["logs"]
         self._decision = state.get("decision")
         if schedule.is_finished():  # it leaves its environments alone, and their saved state with them
             self._finished_envs = state["envs"]
-            self.envs_to_reset = []
         else:
             self._give_up(lost, warn=replays)
-            self.envs_to_reset += state["envs"].get("ended", [])
         self._store.drop_after(self._store.loaded)
 
     def _show_replay(self, done: int, total: int) -> None:
@@ -137,11 +145,12 @@ class Checkpointer:
                 "An environment hung between this agent's act() and observe(). Every environment starts a new "
                 "episode, so this resume is not exact."
             )
-            lost = list(range(pool.count))
+            warn = False
+        elif pool.info.count and warn:
+            self._console.warn("A batched environment starts new episodes, so this resume is not exact.")
             warn = False
         if lost:
             self._decision = None
-        self.envs_to_reset = list(lost)
         for index in lost:
             self._agent.abandon(index, pool.observations)
         if lost and warn:

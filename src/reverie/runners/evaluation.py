@@ -9,11 +9,11 @@ import torch
 from reverie.agents.carried import CarriedState
 from reverie.agents.policy import PolicyModule
 from reverie.core.errors import InputError
+from reverie.core.masks import MASK
 from reverie.core.seeds import derive_generator, derive_seed
 from reverie.envs.episode import Episode
-from reverie.envs.pool import EnvPool
-from reverie.envs.source import EnvSource
 from reverie.envs.spaces import EnvInfo
+from reverie.envs.vector import VectorEnv
 from reverie.nn.encoders import to_tensors
 from reverie.runs.config import DEFAULT_STEP_CAP
 
@@ -38,14 +38,17 @@ class Evaluation:
         return float(np.mean(self.returns))
 
 
-def step_cap(asked: int | None, info: EnvInfo, source: EnvSource) -> int:
+def step_cap(asked: int | None, info: EnvInfo) -> int:
     """The most steps that an episode may take: as asked, or else the environment's time limit, or a default."""
-    return asked or info.time_limit or (source.family and source.family.time_limit) or DEFAULT_STEP_CAP
+    return asked or info.time_limit or DEFAULT_STEP_CAP
 
 
 def can_sample(policy: PolicyModule) -> bool:
     """Whether the policy draws actions from a distribution when asked, rather than refusing."""
-    inputs = CarriedState(policy, 1).push(policy.observation_layout.zeros(1))
+    blank = policy.observation_layout.zeros(1)
+    if MASK in blank:
+        blank[MASK].fill(True)
+    inputs = CarriedState(policy, 1).push(blank)
     was_training = policy.training
     try:
         with torch.inference_mode():
@@ -65,7 +68,7 @@ def require_sampling(policy: PolicyModule) -> None:
 
 def play_episodes(
     policy: PolicyModule,
-    pool: EnvPool,
+    pool: VectorEnv,
     *,
     episodes: int,
     seed: int,
@@ -76,29 +79,23 @@ def play_episodes(
 ) -> Evaluation:
     """Plays episodes on a pool of environments, with greedy actions or with `sample`d ones.
 
-    Episode k always has the same seed, and every episode is played out, so short ones are not favoured.
+    Episode k always has the same seed. They are played in rounds, each to its end, so short ones are not favoured.
     """
-    _require_fit(policy, pool)
+    require_fit(policy, pool)
     if sample:
         require_sampling(policy)
     generator = derive_generator(seed, "evaluation")
-    cap = step_cap(max_steps, pool.info, pool.source)
+    cap = step_cap(max_steps, pool.info)
     memory = CarriedState(policy, pool.count)
     played: list[Episode] = []
-    running: list[int] = []
-    idle = list(range(pool.count))
-    was_training = policy.training
-    policy.eval()
-    try:
-        while True:
-            while idle and len(played) < episodes:
-                index = idle.pop()
-                pool.reset(index, derive_seed(seed, "evaluation", len(played)))
-                memory.restart(index)
-                played.append(pool.episodes[index])
-                running = sorted([*running, index])
-                on_frame()
-            if not running:
+
+    def play_round(count: int) -> list[Episode]:
+        pool.reset_all([derive_seed(seed, "evaluation", len(played) + index) for index in range(count)])
+        memory.restart(slice(None))
+        on_frame()
+        ended: dict[int, Episode] = {}
+        for length in range(1, cap + 1):
+            if not (running := [index for index in range(count) if index not in ended]):
                 break
             if should_stop():
                 raise EvaluationStopped
@@ -108,8 +105,16 @@ def play_episodes(
             memory.record(actions)
             pool.step(actions, running)
             on_frame()
-            idle = [index for index in running if index in pool.finished or pool.episodes[index].length >= cap]
-            running = [index for index in running if index not in idle]
+            ended |= {index: pool.episode(index) for index in running if length == cap or index in pool.finished}
+            if pool.info.count:  # a batch steps its other rows too, and they need actions that fit
+                pool.reset_finished()
+        return [ended[index] for index in range(count)]
+
+    was_training = policy.training
+    policy.eval()
+    try:
+        while len(played) < episodes:
+            played += play_round(min(pool.count, episodes - len(played)))
     finally:
         policy.train(was_training)
     reports_success = any(episode.success is not None for episode in played)
@@ -120,13 +125,14 @@ def play_episodes(
     )
 
 
-def spaces_of(owner: PolicyModule | EnvPool) -> str:
+def spaces_of(owner: PolicyModule | VectorEnv) -> str:
     """The observation and action spaces as text, for comparing them and for messages."""
-    shapes = {key: shape for key, (shape, _) in owner.observation_layout.arrays.items()}
+    shapes = {key: shape for key, (shape, _) in owner.observation_layout.seen.items()}
     return f"observations {shapes} and {owner.action_layout}"
 
 
-def _require_fit(policy: PolicyModule, pool: EnvPool) -> None:
+def require_fit(policy: PolicyModule, pool: VectorEnv) -> None:
+    """Refuses environments whose spaces are not the policy's."""
     if spaces_of(policy) != spaces_of(pool):
         raise InputError(
             f"The policy was trained on {spaces_of(policy)}, but {pool.source.name} has {spaces_of(pool)}. "

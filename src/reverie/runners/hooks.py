@@ -1,6 +1,7 @@
 """Passes a run's logged rows on to the user's callbacks and to Weights & Biases."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from reverie.core.errors import InputError, describe, import_extra
+from reverie.runners.curriculum import Curriculum
 from reverie.runs.folder import RunFolder
 from reverie.runs.logs import Row
 from reverie.runs.plan import Plan
 
-Callback = Callable[[dict[str, Any]], object]
+Callback = Callable[..., object]  # takes a row, and perhaps a `Curriculum`
 Listener = Callable[[str, Row], None]  # takes a prefix for the names, and the row
 
 
@@ -29,10 +31,23 @@ class Callbacks:
                 raise InputError(f"{name} must be a function that takes a dict, got {type(callback).__name__}.")
 
 
-def asks_to_stop(callback: Callback | None, row: Row) -> bool:
+def asks_to_stop(callback: Callback | None, row: Row, curriculum: Curriculum) -> bool:
     """Calls the callback, if there is one, with a copy of the row. Only an answer of True asks to stop."""
-    answer = callback(dict(row)) if callback else None
+    if callback is None:
+        return False
+    answer = callback(dict(row), curriculum) if _needs_two(callback) else callback(dict(row))
     return isinstance(answer, bool | np.bool_) and bool(answer)
+
+
+def _needs_two(callback: Callback) -> bool:
+    """A second parameter with a default is the callback's own business, as in `lambda row, seen=seen`."""
+    try:
+        inspect.signature(callback).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # a built-in has no signature
+        pass
+    return False
 
 
 def import_wandb() -> Any:

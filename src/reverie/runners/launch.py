@@ -16,17 +16,19 @@ from reverie.backends.ranks import Ranks
 from reverie.core.console import Console
 from reverie.core.errors import InputError, suggest
 from reverie.envs.first import FirstEnv
-from reverie.envs.pool import EnvPool
-from reverie.envs.source import EnvLike, EnvSource, find_env
-from reverie.runners.building import backend_of, build_agent, give_head_start
-from reverie.runners.evaluation import require_sampling
+from reverie.envs.opening import open_envs
+from reverie.envs.source import EnvLike, EnvSource
+from reverie.envs.vector import VectorEnv
+from reverie.runners.building import backend_of, build_agent, connect, give_head_start
+from reverie.runners.evaluation import require_fit, require_sampling
 from reverie.runners.hooks import Callbacks, import_wandb
 from reverie.runners.process import fixed_arithmetic
 from reverie.runners.ranks import all_or_none, join_ranks
 from reverie.runners.synchronous import Trainer
-from reverie.runs.config import RESUME_FIELDS
+from reverie.runs.config import RESUME_FIELDS, STAND_IN_FIELDS
 from reverie.runs.folder import RunFolder
 from reverie.runs.plan import Plan, plan_new_run
+from reverie.runs.sources import evaluation_source, training_source, with_code_named
 
 _SHARED_FOLDER_SECONDS = 60  # a network file system may be this slow to show another machine's new file
 
@@ -63,6 +65,7 @@ def start_run(
             if out is not None:
                 RunFolder(out).require_empty()
             plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks, first_env))
+            _try_out(plan, agent, pool)
         give_head_start(plan, agent, console)
         with all_or_none(ranks):
             if not ranks.rank:
@@ -86,9 +89,10 @@ def resume_run(
     """Continues a run from its latest whole checkpoint, with `changes` to the settings that may change."""
     started = time.monotonic()
     for name in changes:
-        if name not in RESUME_FIELDS:
+        if name not in RESUME_FIELDS + STAND_IN_FIELDS:
             raise InputError(f"resume cannot change '{name}'.{suggest(name, RESUME_FIELDS)}")
     saved = folder.read_plan()
+    changes = with_code_named(changes)
     ranks = _join(saved.with_run(**changes), console)
     with contextlib.ExitStack() as stack:
         with all_or_none(ranks):
@@ -97,8 +101,9 @@ def resume_run(
             stack.enter_context(folder.pinned())
             _require_world_size(folder, ranks)
             folder.require_unedited(saved, ignoring="" if env is None else "env")
-            source = find_env(saved.env_name if env is None else env, saved.run.env_args)
-            plan = dataclasses.replace(saved, env_name=source.name).with_run(**changes)
+            plan = saved.with_run(**changes)
+            source = training_source(saved.env_name if env is None else env, plan.run)
+            plan = dataclasses.replace(plan, env_name=source.name)
             plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks))
         folder.follow()
         trainer = Trainer(plan, agent, pool, folder, console, callbacks, started)
@@ -153,9 +158,9 @@ def _require_world_size(folder: RunFolder, ranks: Ranks) -> None:
 @contextlib.contextmanager
 def _built(
     plan: Plan, source: EnvSource, console: Console, ranks: Ranks, first_env: FirstEnv | None = None
-) -> Iterator[tuple[Plan, Agent, EnvPool]]:
+) -> Iterator[tuple[Plan, Agent, VectorEnv]]:
     run = plan.run
-    with EnvPool(
+    with open_envs(
         source,
         run.num_envs,
         workers=run.workers,
@@ -165,11 +170,29 @@ def _built(
         step_timeout=run.step_timeout,
         first_env=first_env,
     ) as pool:
-        plan, agent = build_agent(plan, pool.observation_layout, pool.action_layout, console, ranks)
+        if pool.count != run.num_envs:
+            raise InputError(f"The run has {run.num_envs} environments, but {source.name} is {pool.count}.")
+        plan, agent = build_agent(plan, pool.observation_layout, pool.action_layout, console, ranks, pool.info.device)
+        connect(agent, pool)
+        if plan.run.eval_every and source.is_object and evaluation_source(source, run).name == source.name:
+            raise InputError(
+                "Evaluation needs an environment of its own, and an object cannot be made again. Give another as "
+                "eval_env, or set eval_every to 0."
+            )
         with fixed_arithmetic(plan.run.threads or 1):
             if plan.run.sample:
                 require_sampling(agent.policy)
             yield plan, agent, pool
+
+
+def _try_out(plan: Plan, agent: Agent, pool: VectorEnv) -> None:
+    """Finds now what would otherwise stop a new run later."""
+    run = plan.run
+    if run.action_mask and not pool.mask_convention():  # it may be in the info, which only a reset shows
+        pool.reset_lost()
+    if run.eval_every and (run.eval_env or run.eval_env_args or run.train_wrappers):
+        with open_envs(evaluation_source(pool.source, run), 1, workers=run.workers) as evaluated:
+            require_fit(agent.policy, evaluated)
 
 
 def _train(trainer: Trainer) -> Run:
@@ -185,6 +208,12 @@ def _train(trainer: Trainer) -> Run:
         say(f"  {line}")
     for name in pool.info.left_out:
         say(f"  {name} is text, and is left out")
+    if plan.run.action_mask and (convention := pool.mask_convention()):
+        say(f"  masked by {convention}")
+    if pool.info.count:
+        say("  The environment is a batch, so a resume will start new episodes, and will not be exact.")
+    if (pool.source.is_object or pool.info.device) and not (plan.run.eval_every or plan.run.eval_env):
+        say("  The run is not evaluated. For that, give it an environment to evaluate on: --eval-env, or eval_env=.")
     on_each = f", on each of {ranks} ranks" if ranks > 1 else ""
     machinery = f"{backend_of(agent)} back end; device {agent.setup.device}, threads {plan.run.threads}"
     say(f"  {machinery}, environments {pool.count}{on_each}")

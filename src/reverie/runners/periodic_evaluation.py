@@ -9,8 +9,9 @@ from reverie.agents.protocol import Agent
 from reverie.core.console import Console
 from reverie.core.errors import InputError, RunError
 from reverie.core.seeds import derive_seed
-from reverie.envs.pool import EnvFault, EnvHang, EnvPool
+from reverie.envs.opening import open_envs
 from reverie.envs.source import EnvSource
+from reverie.envs.vector import EnvFault, EnvHang
 from reverie.runners.cautions import about_greedy_returns
 from reverie.runners.evaluation import Evaluation, EvaluationStopped, can_sample, play_episodes
 from reverie.runners.tally import Tally
@@ -76,7 +77,7 @@ class PeriodicEvaluator:
     def _play(self, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> Evaluation:
         run = self.plan.run
         # Made afresh, so that no evaluation depends on the ones before it.
-        with EnvPool(
+        with open_envs(
             self.source,
             min(run.eval_episodes, run.num_envs),
             workers=run.workers,

@@ -8,9 +8,11 @@ import torch
 
 from reverie.agents.carried import CarriedState
 from reverie.agents.policy import PolicyModule
+from reverie.core.arrays import device_of, to_device, to_host
 from reverie.core.errors import InputError
-from reverie.core.observations import BadObservation, ObservationLayout, Observations, rows_of, unbatch
+from reverie.core.observations import Observations
 from reverie.nn.encoders import to_tensors
+from reverie.runners.reading import Reader
 
 _ROWS_AT_ONCE = 256
 
@@ -36,37 +38,65 @@ class Policy:
     def __init__(self, module: PolicyModule, seed: int | None = None) -> None:
         self._module = module
         self._generator = np.random.default_rng(seed)
+        self._reader = Reader(module.observation_layout, "The policy", optional=module.critic_paths)
         self._memory = CarriedState(module, 1)
+        self._batch_memory: CarriedState | None = None
+        self._batch_size = 0
 
-    def __call__(self, observation: Any, *, greedy: bool = True) -> Any:
-        """The action for one observation: the greedy one, or with `greedy=False` a sampled one."""
-        seen = self._memory.push(as_batch(self._module.observation_layout, [observation]))
-        inputs = to_tensors(seen, self._module.device)
-        with torch.inference_mode():
-            rows = (self._module(inputs) if greedy else self._module.sample(inputs, self._generator)).cpu().numpy()
-        self._memory.record(rows)
+    def __call__(self, observation: Any, *, greedy: bool = True, action_mask: Any = None) -> Any:
+        """The action for one observation: the greedy one, or with `greedy=False` a sampled one.
+
+        A policy that was trained with masks needs `action_mask`, unless that is part of the observation.
+        """
+        rows = self._act(self._reader.one(observation, action_mask), self._memory, greedy)
         return self._module.action_layout.decode(rows[0])
 
-    def reset(self) -> None:
-        """Forgets the steps seen so far. Call it at an episode's start."""
-        self._memory.restart(0)
+    def batch(self, observations: Any, *, greedy: bool = True, action_mask: Any = None) -> Any:
+        """A vector environment's actions for its observations: as tensors, if those are.
 
-    def inspect(self, observation: Any) -> Inspection:
+        Each row has a memory of its own, which `reset` clears.
+        """
+        batch = self._reader.many(observations, action_mask)
+        count = len(next(iter(batch.values())))
+        if self._batch_memory is None or not self._batch_memory.arrays:
+            self._batch_memory = CarriedState(self._module, count)
+            self._batch_size = count
+        if count != self._batch_size:
+            raise InputError(f"The policy remembers {self._batch_size} rows, but got {count}. Call reset() first.")
+        rows = self._act(batch, self._batch_memory, greedy)
+        return to_device(self._module.action_layout.decode_batch(rows), device_of(observations))
+
+    def _act(self, observations: Observations, memory: CarriedState, greedy: bool) -> np.ndarray:
+        inputs = to_tensors(memory.push(observations), self._module.device)
+        with torch.no_grad():
+            rows = (self._module(inputs) if greedy else self._module.sample(inputs, self._generator)).cpu().numpy()
+        memory.record(rows)
+        return rows
+
+    def reset(self, rows: Any = None) -> None:
+        """Forgets the steps seen so far. Call it at an episode's start.
+
+        For `batch`, `rows` picks those whose episodes start, as flags or as indices.
+        """
+        if rows is None:
+            self._memory.restart(0)
+            self._batch_memory = None
+        elif self._batch_memory and np.size(rows := to_host(rows)):
+            try:
+                self._batch_memory.restart(np.arange(self._batch_size)[np.asarray(rows)])
+            except IndexError as error:
+                raise InputError(f"rows must be {self._batch_size} flags, or indices below that: {error}.") from None
+
+    def inspect(self, observation: Any, *, action_mask: Any = None) -> Inspection:
         """Looks at one observation, or at each of a batch, as if it came next. Changes nothing."""
-        return inspect(self._module, self._memory.arrays, observation)
+        return inspect(self._module, self._memory.arrays, observation, action_mask)
 
 
-def inspect(module: PolicyModule, memory: Observations, observation: Any) -> Inspection:
+def inspect(module: PolicyModule, memory: Observations, observation: Any, action_mask: Any = None) -> Inspection:
     """What a policy with this memory makes of one raw observation, or of each in a batch."""
-    layout = module.observation_layout
-    try:
-        batch = as_batch(layout, [observation])
-        is_single = True
-    except InputError:
-        if not (rows := unbatch(layout.space, observation)):
-            raise
-        batch = as_batch(layout, rows)
-        is_single = False
+    reader = Reader(module.observation_layout, "The policy", needs_mask=False)
+    is_single = not reader.is_batch(observation)
+    batch = reader.one(observation, action_mask) if is_single else reader.many(observation, action_mask)
     parts = []
     for start in range(0, len(next(iter(batch.values()))), _ROWS_AT_ONCE):
         some = to_tensors({key: array[start : start + _ROWS_AT_ONCE] for key, array in batch.items()}, module.device)
@@ -82,16 +112,3 @@ def inspect(module: PolicyModule, memory: Observations, observation: Any) -> Ins
     if is_single:
         arrays = {name: float(array[0]) if name == "value" else array[0] for name, array in arrays.items()}  # type: ignore[misc]
     return Inspection(**arrays, support=None if support is None else support.copy())
-
-
-def as_batch(layout: ObservationLayout, observations: list[Any]) -> Observations:
-    """Checks raw observations and converts them to the batch that policies take."""
-    batch = layout.zeros(len(observations))
-    try:
-        for observation, row in zip(observations, rows_of(batch, len(observations)), strict=True):
-            layout.write(observation, row)
-    except BadObservation as error:
-        raise InputError(
-            f"The policy cannot use this: {error}. Pass one observation, as reverie.make_env(run) gives them."
-        ) from None
-    return batch

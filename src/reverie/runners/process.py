@@ -19,12 +19,18 @@ def _is_heavy(layout: ObservationLayout) -> bool:
     return any(image.shape[1] * image.shape[2] >= HEAVY_PIXELS for image in layout.images)
 
 
-def pick_device(name: str, layout: ObservationLayout) -> torch.device:
-    """The device that the `device` setting means. `auto` is a GPU only for camera images."""
+def pick_device(name: str, layout: ObservationLayout, env_device: str = "") -> torch.device:
+    """The device that the `device` setting means. `auto` is a GPU only for camera images, or a simulator on one."""
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("device is cuda, but PyTorch finds no GPU. Use device cpu, or install a CUDA build of torch.")
-    use_gpu = name == "cuda" or (name == "auto" and _is_heavy(layout) and torch.cuda.is_available())
+    pays = _is_heavy(layout) or env_device.startswith("cuda")
+    use_gpu = name == "cuda" or (name == "auto" and pays and torch.cuda.is_available())
     return torch.device("cuda" if use_gpu else "cpu")
+
+
+def share_a_gpu(device: torch.device, env_device: str) -> bool:
+    """Whether tensors can pass between the agent and the simulator. On a CPU they pass as NumPy's views of them."""
+    return device.type == "cuda" and env_device.startswith("cuda")
 
 
 def usable_cores() -> int:

@@ -1,6 +1,7 @@
 """Records episodes of a trained or scripted policy as demonstrations."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,16 @@ import numpy as np
 
 from reverie.core.actions import BadAction
 from reverie.core.errors import InputError, ReverieError, RunError, describe
+from reverie.core.masks import MASK
 from reverie.core.observations import BadObservation, checked_leaf
 from reverie.core.seeds import derive_seed
 from reverie.core.signals import StopRequest, Terminated
 from reverie.core.spaces import Space, leaves, map_leaves
 from reverie.data.fit import Episode
 from reverie.data.write import DatasetWriter, require_writer
-from reverie.envs.checked import CheckedEnv, Misbehaviour, counts_as_success
+from reverie.envs.checked import CheckedEnv, Misbehaviour
 from reverie.envs.generators import seeded_globals
+from reverie.envs.info import counts_as_success
 from reverie.envs.source import EnvSource
 from reverie.envs.watchdog import Supervision, Watchdog
 from reverie.runners.evaluation import step_cap
@@ -50,7 +53,7 @@ def record_episodes(
         watchdog = stack.enter_context(contextlib.closing(Watchdog(Supervision())))
         env = stack.enter_context(contextlib.closing(CheckedEnv(source)))
         policy = policy or _expert_of(env, source)
-        cap = step_cap(max_steps, env.info, source)
+        cap = step_cap(max_steps, env.info)
         writer = None
         successes = 0
         returns: list[float] = []
@@ -110,28 +113,37 @@ def _play(policy: Any, env: CheckedEnv, watchdog: Watchdog, seed: int, cap: int)
         env.reset(seed, scratch)
     getattr(policy, "reset", lambda: None)()
     observations = [_copy(seen, env.observation)]
+    mask_layout = env.observation_layout.mask
+    masks = [scratch[MASK].copy()] if mask_layout else []
+    takes_mask = mask_layout is not None and MASK in inspect.signature(policy).parameters
     actions = []
     rewards = []
     reported = None
     for step in range(cap):
         try:
-            actions.append(_copy(taken, policy(env.observation)))
+            actions.append(_copy(taken, policy(env.observation, **({MASK: masks[-1].copy()} if takes_mask else {}))))
         except BadObservation as error:
             raise BadAction(f"at step {step}, {str(error).replace('observation', 'the action', 1)}") from None
         except ReverieError:
             raise
         except Exception as error:
             raise BadAction(f"at step {step}, the policy raised {describe(error)}") from error
-        env.action_layout.encode({path: value[None] for path, value in actions[-1].items()}, first_step=step)
+        row = env.action_layout.encode({path: value[None] for path, value in actions[-1].items()}, first_step=step)
+        if mask_layout and mask_layout.forbids(masks[-1][None], row)[0]:
+            raise BadAction(f"at step {step}, the action is one that the mask forbids")
         action = map_leaves(taken, lambda path: _as_action(actions[-1][path], kinds[path]))
         with watchdog.watching(0, "step()"):
-            reward, terminated, truncated, _, success = env.step_with(action, scratch)
+            reward, terminated, truncated, report = env.step_with(action, scratch)
         observations.append(_copy(seen, env.observation))
         rewards.append(reward)
-        reported = reported if success is None else reported or success
+        masks += [scratch[MASK].copy()] if mask_layout else []
+        if report and report.success is not None:
+            reported = reported or report.success
         if terminated or truncated:
             break
-    episode = Episode(_stacked(observations), _stacked(actions), np.array(rewards), terminated)
+    episode = Episode(
+        _stacked(observations), _stacked(actions), np.array(rewards), terminated, np.array(masks) if masks else None
+    )
     return episode, counts_as_success(reported, terminated, reward)
 
 

@@ -16,18 +16,21 @@ from reverie.agents.registry import AgentLike
 from reverie.core.actions import ActionLayout, BadAction
 from reverie.core.console import Console
 from reverie.core.errors import InputError
-from reverie.core.observations import BadObservation, ObservationLayout, Observations, rows_of
+from reverie.core.masks import MASK
+from reverie.core.observations import ObservationLayout, Observations
 from reverie.core.seeds import derive_generator, derive_seed
 from reverie.core.spaces import Space, leaves, space_from_json, space_to_json
 from reverie.core.state import Stateful, keys
 from reverie.core.transition import Transition
-from reverie.envs.checked import Misbehaviour, as_flag, as_reward, counts_as_success
+from reverie.envs.checked import Misbehaviour, as_flag, as_reward
+from reverie.envs.info import counts_as_success
 from reverie.envs.source import NO_ENV
 from reverie.envs.spaces import describe_env
 from reverie.nn.encoders import to_tensors
 from reverie.runners.building import backend_of, build_agent, give_head_start, refusing_misfits
 from reverie.runners.policy import Inspection, inspect
 from reverie.runners.process import fixed_arithmetic
+from reverie.runners.reading import Reader
 from reverie.runs.checkpoints import CheckpointStore
 from reverie.runs.folder import RunFolder
 from reverie.runs.migrations import migrated
@@ -55,8 +58,8 @@ class Learner:
     """An agent that learns from your own loop, made by `reverie.online`. Call `act`, then `observe`, each step."""
 
     def __init__(self, plan: Plan, observation_space: Space, action_space: Space) -> None:
-        self._layout = ObservationLayout(observation_space)
         self._actions = ActionLayout(action_space)
+        self._layout = ObservationLayout(observation_space, self._actions.choices if plan.run.action_mask else None)
         self._plan, self._agent = build_agent(plan, self._layout, self._actions, Console(quiet=True))
         self._arithmetic = fixed_arithmetic(self._plan.run.threads or 1)
         self._current = self._layout.zeros(1)
@@ -90,10 +93,10 @@ class Learner:
         """The seed with which `train` would start the next episode."""
         return derive_seed(self._plan.run.seed, "episode", 0, self._progress.episodes_begun)
 
-    def act(self, observation: Any) -> Any:
-        """The action to take for one observation. Report its outcome with `observe`."""
+    def act(self, observation: Any, *, action_mask: Any = None) -> Any:
+        """The action to take for one observation, of those that any mask allows. Report its outcome with `observe`."""
         self._require_no_pending_action("act")
-        self._write(observation, self._current, "act")
+        self._current = Reader(self._layout, "act()").one(observation, action_mask)
         progress = self._progress
         policy = self._agent.policy
         if progress.is_frozen or progress.memory.arrays:
@@ -119,11 +122,13 @@ class Learner:
         *,
         action: Any = None,
         success: bool | None = None,
+        action_mask: Any = None,
     ) -> dict[str, float]:
         """Takes the outcome of the last `act`. Returns diagnostics if an update ran, and otherwise an empty dict.
 
         `action` is the one that was executed, if that was another. `success`, at an episode's end, is for CQN's
-        imitation of its own successes; by default it is whether a termination was rewarded.
+        imitation of its own successes; by default it is whether a termination was rewarded. `action_mask` is that of
+        `next_observation`, which Rainbow needs unless the episode has terminated.
         """
         progress = self._progress
         agent = self._agent
@@ -138,7 +143,11 @@ class Learner:
                 f"observe() cannot use this: {error}. It takes (reward, next_observation, terminated, truncated)."
             ) from None
         executed = None if action is None else self._encode(action)
-        self._write(next_observation, progress.latest, "observe")
+        if executed is not None and self._layout.mask and self._layout.mask.forbids(self._current[MASK], executed)[0]:
+            raise InputError(f"action is {action!r}, which the mask that act() was given forbids.")
+        needs_mask = agent.reads_next_masks and not (terminated or progress.is_frozen)
+        reader = Reader(self._layout, "observe()", needs_mask=needs_mask)
+        progress.latest = reader.one(next_observation, action_mask, is_final=terminated or truncated)
         rows = self._pending
         self._pending = None
         ended = terminated or truncated
@@ -192,9 +201,9 @@ class Learner:
         self._require_no_pending_action("unfreeze")
         self._progress.is_frozen = False
 
-    def inspect(self, observation: Any) -> Inspection:
+    def inspect(self, observation: Any, *, action_mask: Any = None) -> Inspection:
         """Looks at one observation, or at each of a batch, as if it came next. Changes nothing."""
-        return inspect(self._agent.policy, self._progress.memory.arrays, observation)
+        return inspect(self._agent.policy, self._progress.memory.arrays, observation, action_mask)
 
     def save(self, out: str | os.PathLike[str]) -> Path:
         """Saves the whole learner, and returns the folder. `reverie.load` reads its policy.
@@ -212,7 +221,7 @@ class Learner:
             state = {"spaces": spaces, "progress": self._progress.get_state(), "agent": self._agent.get_state()}
             store.save(self.steps, state, number=max(self.steps, store.newest() + 1))
             save_policy(folder.policy, self._plan.kind, self._agent.policy, self.steps)
-            folder.record_backend(backend_of(self._agent))
+            folder.note(backend=backend_of(self._agent))
         return folder.path
 
     @classmethod
@@ -242,14 +251,6 @@ class Learner:
                 f"{call}() cannot come between act() and observe(). "
                 "Call observe() with the last action's outcome, or reset() to abandon the episode."
             )
-
-    def _write(self, observation: Any, batch: Observations, call: str) -> None:
-        fresh = self._layout.zeros(1)  # so that a refused observation changes nothing
-        try:
-            self._layout.write(observation, rows_of(fresh, 1)[0])
-        except BadObservation as error:
-            raise InputError(f"{call}() cannot use this: {error}. Pass one observation that fits the space.") from None
-        batch.update(fresh)
 
     def _encode(self, action: Any) -> np.ndarray:
         try:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from reverie.backends.ranks import Ranks
 from reverie.core.signals import StopRequest
+from reverie.runners.curriculum import Curriculum
 from reverie.runners.hooks import Callback, asks_to_stop
 from reverie.runs.logs import Row
 
@@ -39,10 +40,10 @@ class Stopper:
         """Whether the time limit has passed. It never has before the first tick, so every resume makes progress."""
         return self.has_worked and time.monotonic() >= self._deadline
 
-    def ask(self, callback: Callback | None, row: Row) -> None:
+    def ask(self, callback: Callback | None, row: Row, curriculum: Curriculum) -> None:
         """Gives a row to the user's callback. The run stops if that returns True or raises."""
         try:
-            if asks_to_stop(callback, row):
+            if asks_to_stop(callback, row, curriculum):
                 self.reason = "by a callback"
         except Exception as error:  # raised again once there is a checkpoint
             self.reason = "by an error in a callback"

@@ -4,23 +4,23 @@ import contextlib
 import time
 
 from reverie.agents.protocol import Agent
-from reverie.core.config import fields_of
 from reverie.core.console import Console
 from reverie.core.errors import RunError
-from reverie.envs.pool import EnvFault, EnvHang, EnvPool
-from reverie.envs.snapshot import differing
+from reverie.envs.vector import EnvFault, EnvHang, VectorEnv
 from reverie.envs.watchdog import Stall
-from reverie.runners.cautions import about_cut_off, about_differences, about_statistics
+from reverie.runners.advisor import Advisor
 from reverie.runners.checkpointing import Checkpointer
+from reverie.runners.curriculum import Changes, Curriculum
 from reverie.runners.hooks import Callbacks, wandb_listener
 from reverie.runners.periodic_evaluation import PeriodicEvaluator
 from reverie.runners.schedule import Schedule
 from reverie.runners.stopping import Stopper
-from reverie.runners.tally import Tally, mean_over_ranks
+from reverie.runners.tally import Tally, info_column, mean_over_ranks
 from reverie.runs.faults import report_fault
 from reverie.runs.folder import RunFolder
 from reverie.runs.logs import Logs
 from reverie.runs.plan import Plan
+from reverie.runs.sources import evaluation_source
 
 _TICK_SECONDS = 0.25
 _MOST_TICK_STEPS = 1024
@@ -36,7 +36,7 @@ class Trainer:
         self,
         plan: Plan,
         agent: Agent,
-        pool: EnvPool,
+        pool: VectorEnv,
         folder: RunFolder,
         console: Console,
         callbacks: Callbacks,
@@ -49,15 +49,18 @@ class Trainer:
         self.console = console
         self.callbacks = callbacks
         self.ranks = agent.setup.ranks
-        self.tally = Tally()
+        self.tally = Tally(pool.info_sums)
         self.schedule = Schedule(plan.run, self.tally, agent)
-        self.checkpointer = Checkpointer(plan, agent, pool, self.tally, folder, console)
-        self._evaluator = PeriodicEvaluator(plan, agent, pool.source, self.tally, folder, console)
+        self._changes = Changes(agent, pool, self.tally)
+        self._curriculum = Curriculum(self._changes)
+        self._advisor = Advisor(plan, agent, pool, console)
+        self.checkpointer = Checkpointer(plan, agent, pool, self.tally, self._changes, folder, console)
+        evaluated = evaluation_source(pool.source, plan.run) if plan.run.eval_every else pool.source
+        self._evaluator = PeriodicEvaluator(plan, agent, evaluated, self.tally, folder, console)
         self._stopper = Stopper(self.ranks, started, plan.run.time_limit)
         self._logs: Logs | None = None  # only the first rank has them
         self._tick_steps = 1
         self._is_prepared = False
-        self._has_warned_of_workers = False
 
     def run(self) -> None:
         """Trains until the run finishes or is stopped. Either way it ends with a checkpoint."""
@@ -110,16 +113,17 @@ class Trainer:
             self.console.warn(self._what_is_kept())
 
     def _open_logs(self, stack: contextlib.ExitStack) -> None:
-        self._logs = Logs(self.folder, self.agent.metric_names, self.checkpointer.log_marks)
+        columns = [*map(info_column, self.pool.info_sums), *self.agent.metric_names]
+        self._logs = Logs(self.folder, columns, self.checkpointer.log_marks)
         stack.callback(self._logs.close)
         if self.plan.run.wandb:
             self._logs.listener = stack.enter_context(wandb_listener(self.plan, self.folder, self.console.warn))
 
     def _prepare(self) -> None:
-        for index in self.checkpointer.envs_to_reset:
-            self.pool.reset(index)
-        if not self.ranks.rank and not self.schedule.is_finished():
-            self._warn_of_the_environment()
+        if self.checkpointer.saved_step is None or not self.schedule.is_finished():
+            self.pool.reset_lost()
+        if not self.schedule.is_finished():
+            self._advisor.before_training()
         if self.checkpointer.saved_step is None:
             self.checkpointer.save(self._logs)
         else:
@@ -127,18 +131,6 @@ class Trainer:
         if not self.schedule.is_finished():
             self.agent.warm_up()
         self._is_prepared = True
-
-    def _warn_of_the_environment(self) -> None:
-        for warning in about_statistics(self.pool.info, fields_of(type(self.plan.agent))):
-            self.console.warn(warning)
-        if not self.pool.source.family and (names := differing(self.pool.constants())):
-            self.console.warn(about_differences(names))
-        self._warn_of_workers()
-
-    def _warn_of_workers(self) -> None:
-        if not (self._has_warned_of_workers or self.ranks.rank) and (names := self.pool.cut_off()):
-            self._has_warned_of_workers = True
-            self.console.warn(about_cut_off(names))
 
     def _run_ticks(self) -> None:
         tally = self.tally
@@ -157,7 +149,7 @@ class Trainer:
             is_due = schedule.checkpoint_is_due(checkpointer.saved_step or 0, is_old=vote.checkpoint_is_old)
             if unsaved and (ending or is_due):
                 checkpointer.save(self._logs)
-                self._warn_of_workers()
+                self._advisor.after_a_checkpoint()
             recent = "-" if tally.episode_return is None else f"{tally.episode_return:.5g}"
             self.console.advance(tally.step, tally.wall_time, f"return {recent}")
             if ending:
@@ -186,13 +178,14 @@ class Trainer:
             until = min(until, tally.step + tick_steps * stride)
         actions = self.checkpointer.take_actions_in_flight()
         while tally.step < until:
-            agent.observe(pool.step(agent.act(pool.observations) if actions is None else actions))
+            transition = pool.step(agent.act(pool.observations) if actions is None else actions)
+            agent.observe(transition)
             actions = None
-            tally.step += stride
+            tally.step += stride - transition.uncounted
             agent.update()  # before the resets, so that the step is whole if one of them hangs
             if pool.finished:
                 for index in pool.finished:
-                    tally.add(pool.episodes[index])
+                    tally.add(pool.episode(index))
                 pool.reset_finished()
             if is_alone and (request.signal or now() >= deadline):
                 break
@@ -213,7 +206,9 @@ class Trainer:
         row = self.tally.take_row(self.ranks) | mean_over_ranks(self.agent.take_metrics(), self.ranks)
         if self._logs:
             self._logs.add_metrics(row)
-            self._stopper.ask(self.callbacks.on_metrics, row)
+            self._advisor.after_a_row(row, is_last=self.schedule.is_finished())
+            self._stopper.ask(self.callbacks.on_metrics, row, self._curriculum)
+        self._changes.follow_first_rank()
 
     def _evaluate(self) -> bool:
         """Returns False if a signal or the time limit cut it short; it is then still due when the run resumes."""
@@ -229,6 +224,7 @@ class Trainer:
         if self._logs:
             row = self._evaluator.evaluate(self._logs, should_stop=should_stop, on_failure=keep_the_training)
             if row:
-                stopper.ask(self.callbacks.on_evaluation, row)
+                stopper.ask(self.callbacks.on_evaluation, row, self._curriculum)
+        self._changes.follow_first_rank()
         self.tally.follow_first_rank(self.ranks)
         return not self.schedule.evaluation_is_due()

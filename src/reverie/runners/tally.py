@@ -16,15 +16,23 @@ def mean_over_ranks(metrics: dict[str, float], ranks: Ranks) -> dict[str, float]
     return {name: statistics.fmean(part[name] for part in parts if name in part) for name in names}
 
 
+def info_column(key: str) -> str:
+    """The column of a key that `log_info` names."""
+    return f"info_{key}"
+
+
 class Tally(Stateful):
     """A run's progress: its steps, time and episodes, and when it last logged and evaluated."""
 
     stored_keys = keys(
         *("step", "pretraining_epochs", "wall_time", "episodes", "logged_step", "logged_time", "evaluated_step"),
         *("best_return", "episode_return", "episode_length", "success_rate", "reports_success", "unlogged"),
+        "info_sums",
     )
 
-    def __init__(self) -> None:
+    def __init__(self, info_sums: dict[str, list[float]]) -> None:
+        """The environments add to `info_sums`: each logged key's total and count since the last row."""
+        self.info_sums = info_sums
         self.step = 0
         self.pretraining_epochs = 0
         self.wall_time = 0.0
@@ -73,6 +81,16 @@ class Tally(Stateful):
             "episode_length": self.episode_length,
             "episodes": self.episodes,
             "success_rate": self.success_rate,
+            **self._take_info(ranks),
             "wall_time": round(self.wall_time, 4),
             "steps_per_second": round(speed, 1),
         }
+
+    def _take_info(self, ranks: Ranks) -> dict[str, float | None]:
+        means = {}
+        parts = ranks.gather(self.info_sums) if self.info_sums else []
+        for key, own in self.info_sums.items():
+            total, count = (sum(part[key][place] for part in parts) for place in (0, 1))
+            means[info_column(key)] = total / count if count else None
+            own[:] = 0.0, 0
+        return means

@@ -7,7 +7,7 @@ from reverie.agents.registry import AgentKind
 from reverie.core.config import Config, Field, fields_of, setting
 from reverie.core.errors import InputError
 
-MAX_ENVS = 4096
+MAX_ENVS = 65_536
 DEFAULT_STEP_CAP = 10_000
 CHECKPOINT_SECONDS = 60
 _RESERVED = ("agent", "env", "preset", "out", "config", "quiet", "debug", "plugin", "help")
@@ -22,6 +22,8 @@ RESUME_FIELDS = (
     "torch_compile",
     "checkpoint_every",
     "eval_every",
+    "eval_env",
+    "eval_env_args",
     "sample",
     "restore_env",
     "step_timeout",
@@ -30,6 +32,8 @@ RESUME_FIELDS = (
     "rank_timeout",
     "wandb",
 )
+# What a resume may be given again, as the code that the run names may have moved or have no name.
+STAND_IN_FIELDS = ("wrappers", "train_wrappers")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +42,16 @@ class RunConfig(Config):
 
     steps: int = setting(100_000, "Environment steps, over all environments: 100000, 1e5 or 100k.", low=0)
     seed: int = setting(0, "Determines the whole run.", low=0, high=2**63 - 1)
-    num_envs: int = setting(8, "Environments stepped together.", low=1, high=MAX_ENVS)
+    num_envs: int = setting(
+        8, "Environments stepped together. An object or a batch has its own number.", low=1, high=MAX_ENVS
+    )
     workers: int = setting(0, "Processes that share the environments; 0 keeps them in this one.", low=0, high=256)
     env_args: dict[str, Any] = setting({}, "An argument for the environment's constructor; may be repeated.")
+    wrappers: tuple[str, ...] = setting(
+        (), "Wraps the environment everywhere, as module:Name or file.py:Name; may be repeated.", flag="wrapper"
+    )
+    train_wrappers: tuple[str, ...] = setting((), "Likewise, in training only.", flag="train-wrapper")
+    action_mask: bool = setting(False, "Keep to the actions that the environment's mask allows.")
     demos: str = setting("", "Demonstrations to start from: a Minari dataset or a robomimic file.")
     init_from: str = setting("", "A PPO run folder or policy file, whose actor this run starts from.")
     life_loss_ends_episode: bool = setting(False, "In training, treat a lost life (Atari) as a termination.")
@@ -64,6 +75,11 @@ class RunConfig(Config):
         "replay", "On resume, replay each open episode, or start a new one (for hardware)."
     )
     log_every: int | None = setting(None, "Steps between rows of metrics. By default the agent picks.", low=1)
+    log_info: tuple[str, ...] = setting(
+        (), "Log the mean of this key of the steps' info, as info_KEY; may be repeated.", flag="log-info"
+    )
+    eval_env: str = setting("", "Another environment to evaluate on.")
+    eval_env_args: dict[str, Any] = setting({}, "An argument for the evaluation's environment; may be repeated.")
     eval_every: int | None = setting(
         None, "Steps between evaluations; 0 is never. By default a tenth of the run, at least 10k.", low=0
     )

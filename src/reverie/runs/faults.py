@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from reverie.core.errors import InputError, RunError, describe
-from reverie.envs.pool import EnvFault, EnvHang
+from reverie.envs.calls import MethodCall
 from reverie.envs.source import EnvSource
+from reverie.envs.vector import EnvFault, EnvHang
 from reverie.runs.config_file import decode_text
 from reverie.runs.files import FORMAT_VERSION, check_version, write_atomically
 
@@ -27,10 +28,15 @@ class SavedFault:
     episode_step: int
     actions: np.ndarray
     step_timeout: float | None  # if that is what it exceeded
+    calls: list[tuple[int, MethodCall]]  # a curriculum's, each with the episode's length then, or -1 if it came earlier
 
 
 def report_fault(fault: EnvFault, source: EnvSource, folder: Path, step: int, role: str) -> RunError:
     """Saves the episode, and returns the error that tells the user of it."""
+    where = f"At step {step}, {role} {fault.index} failed on step {fault.episode.length} of its episode"
+    if fault.calls is None:
+        return RunError(f"{where}: {fault.cause}.")
+    earlier = (-1,) * (len(fault.calls) - len(fault.episode.call_steps))
     path = folder / f"step-{step}-env-{fault.index}.json"
     contents = {
         "format_version": FORMAT_VERSION,
@@ -42,18 +48,24 @@ def report_fault(fault: EnvFault, source: EnvSource, folder: Path, step: int, ro
         "seed": fault.episode.seed,
         "episode_step": fault.episode.length,
         "actions": fault.actions.tolist(),
+        "calls": list(zip(earlier + fault.episode.call_steps, fault.calls, strict=True)),
     }
     if isinstance(fault, EnvHang) and fault.timeout:
         contents["step_timeout"] = fault.timeout
     try:
         write_atomically(path, json.dumps(contents, default=str).encode())
-        replay = f"To replay the episode: reverie check {shlex.quote(source.name)} --replay {shlex.quote(str(path))}"
+        replay = (
+            f"To replay the episode: reverie check {shlex.join([source.name, *_flags(source), '--replay', str(path)])}"
+        )
     except RunError as error:
         replay = f"The episode was not saved. {error}"
-    return RunError(
-        f"At step {step}, {role} {fault.index} failed on step {fault.episode.length} of its episode "
-        f"(seed {fault.episode.seed}): {fault.cause}.\n{replay}"
-    )
+    return RunError(f"{where} (seed {fault.episode.seed}): {fault.cause}.\n{replay}")
+
+
+def _flags(source: EnvSource) -> list[str]:
+    """The command names the wrappers, so that a fault file alone never causes an import."""
+    names = [wrapper if isinstance(wrapper, str) else "FILE.py:NAME" for wrapper in source.wrappers]
+    return [word for name in names for word in ("--wrapper", name)] + (["--action-mask"] if source.action_mask else [])
 
 
 def read_fault(path: Path) -> SavedFault:
@@ -70,6 +82,10 @@ def read_fault(path: Path) -> SavedFault:
             int(saved["episode_step"]),
             np.array(saved["actions"], np.float32),
             float(saved["step_timeout"]) if "step_timeout" in saved else None,
+            [
+                (int(length), MethodCall(str(name), list(arguments), dict(keywords)))
+                for length, (name, arguments, keywords) in saved.get("calls", [])
+            ],
         )
     except InputError:
         raise

@@ -238,11 +238,11 @@ class RunFolder:
             changes.append({"step": step, "setting": name, "from": old, "to": new})
         self._write_record(record | {"settings": settings, "changes": changes})
 
-    def record_backend(self, backend: str) -> None:
-        """Updates the back end in `run.json` if it has changed. A record that cannot be read is left alone."""
+    def note(self, **facts: Any) -> None:
+        """Updates these entries of `run.json` if they have changed. A record that cannot be read is left alone."""
         record = self._read_record()
-        if record and record.get("backend") != backend:
-            self._write_record(record | {"backend": backend})
+        if record and record | facts != record:
+            self._write_record(record | facts)
 
     def _write_record(self, record: dict[str, Any]) -> None:
         write_atomically(self.record, json.dumps(record, indent=2).encode() + b"\n", make_folders=False)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from reverie.agents.ppo.algorithm import PPO
 from reverie.agents.protocol import Agent
 from reverie.core.state import State, StateMismatch, capture_module
 from reverie.runs.files import FORMAT_VERSION
@@ -70,6 +71,21 @@ def _from_1(state: State, agent_name: str, agent: Any) -> State:
         part["optimiser"] = _moments(old[name]["optimiser"], [_named(agent.parts.reward_models[name].optimiser)])
         new["parts"]["reward_models"][name] = part
     return state | {"agent": new}
+
+
+def _from_2(state: State, agent_name: str, agent: Any) -> State:
+    """Format 3 has what batched environments, adaptive rates, logged info and curricula need. All start blank."""
+    if "tally" in state:
+        envs = [saved | {"call_steps": []} for saved in state["envs"]["envs"]]
+        state = state | {"tally": state["tally"] | {"info_sums": {}}, "changes": []}
+        state["envs"] = state["envs"] | {"envs": envs, "calls": []}
+    if isinstance(agent, PPO):
+        old, new = state["agent"], agent.get_state()
+        rollout = {key: new["rollout"][key] for key in ("distributions", "idle", "uncounted")} | old["rollout"]
+        state = state | {
+            "agent": {key: new[key] for key in ("adaptive_rate", "uncounted")} | old | {"rollout": rollout}
+        }
+    return state
 
 
 def _ppo_from_1(old: State, new: State, agent: Any) -> None:
@@ -138,4 +154,4 @@ def _carried(old: State, blank: dict[str, np.ndarray]) -> State:
 
 
 _AGENTS_1 = {"ppo": _ppo_from_1, "rainbow": _rainbow_from_1, "cqn": _cqn_from_1, "storm": _storm_from_1}
-_MIGRATIONS: dict[int, Callable[[State, str, Any], State]] = {1: _from_1}  # each gives the next format
+_MIGRATIONS: dict[int, Callable[[State, str, Any], State]] = {1: _from_1, 2: _from_2}  # each gives the next format

@@ -15,10 +15,8 @@ import tomli_w
 
 from reverie.agents.policy import PolicyModule
 from reverie.agents.registry import AgentKind, AgentLike, find_agent, find_stored_agent
-from reverie.core.actions import ActionLayout
 from reverie.core.config import Config, Field, coerce, fields_of
 from reverie.core.errors import InputError, suggest
-from reverie.core.observations import ObservationLayout
 from reverie.data.read import locate
 from reverie.envs.first import FirstEnv
 from reverie.envs.source import NO_ENV, EnvLike, EnvSource, find_env
@@ -26,11 +24,14 @@ from reverie.envs.spaces import EnvInfo
 from reverie.runs.config import RunConfig, agent_fields
 from reverie.runs.config_file import read_config_file, with_plain_keys
 from reverie.runs.policy_file import POLICY_NAME, load_policy
+from reverie.runs.sources import training_source, with_code_named
 
 CONFIG_NAME = "config.toml"
 _NAMES = ("agent", "env", "preset", "out")
+_ARGUMENTS = ("env_args", "eval_env_args")
+_LARGE_BATCH = 256
 _LEARNER_FIELDS = {
-    *("preset", "steps", "seed", "demos", "init_from"),
+    *("preset", "steps", "seed", "demos", "init_from", "action_mask"),
     *("device", "threads", "compiled", "torch_compile", "precision"),
 }
 
@@ -73,7 +74,7 @@ def plan_new_run(
     env: EnvLike | None,
     config_file: Path | None,
     given: Mapping[str, Any],
-    traits_of: Callable[[EnvSource], dict[str, str]] | None = None,
+    describe: Callable[[EnvSource], EnvInfo] | None = None,
     first_env: FirstEnv | None = None,
 ) -> tuple[Plan, EnvSource, str | None]:
     """Resolves a new run's settings. Returns the plan, its environment, and the `out` that was asked for."""
@@ -84,17 +85,39 @@ def plan_new_run(
     if agent is None or env is None:
         raise InputError("Name an agent and an environment, as in: reverie train ppo CartPole-v1")
     kind = find_agent(agent)
-    user = _merged(_checked(kind, from_file, where), _checked(kind, with_plain_keys(given), ""))
-    source = find_env(env, _storable(user.get("env_args", {})))
-    traits_of = traits_of or functools.partial(env_traits, first_env=first_env, in_worker=bool(user.get("workers")))
-    preset, from_preset = _beneath_the_user(kind, user, lambda: traits_of(source))
+    user = _merged(_checked(kind, from_file, where), _checked(kind, with_code_named(with_plain_keys(given)), ""))
+    user = with_code_named(user) | {name: _storable(name, user[name]) for name in _ARGUMENTS}
+    source = training_source(env, _built(RunConfig, user))
+    if source.is_object and user.get("workers"):
+        raise InputError("An environment object stays in this process. Leave out workers, or give a function.")
+    describe = describe or functools.partial(describe_source, first_env=first_env, in_worker=bool(user.get("workers")))
+    info = functools.cache(lambda: describe(source))
+    # A family's environments are single ones, so with a preset named, none needs to be made yet.
+    count = 0 if source.family else info().count or int(source.is_object)
+    preset, from_preset = _beneath_the_user(kind, user, info, count)
     family_args = from_preset.pop("family_env_args", {})
-    from_preset["env_args"] = family_args.get(source.family.name, {}) if source.family else {}
-    plan = _assemble(kind, source.name, preset, _merged(from_preset, user | {"env_args": source.args}))
+    for name, each in {
+        "env_args": source,
+        "eval_env_args": user.get("eval_env") and find_env(user["eval_env"]),
+    }.items():
+        from_preset[name] = family_args.get(each.family.name, {}) if each and each.family else {}
+    if count:
+        from_preset |= _own_settings(source, info(), count, user)
+    plan = _assemble(kind, source.name, preset, _merged(from_preset, user))
     out = user.get("out")
     if not isinstance(out, str | os.PathLike | None):
         raise InputError(f"out must be the path of a folder, got {out!r}.")
     return plan, dataclasses.replace(source, args=plan.run.env_args), None if out is None else os.fspath(out)
+
+
+def _own_settings(source: EnvSource, info: EnvInfo, count: int, user: dict[str, Any]) -> dict[str, Any]:
+    """What an object or a batch settles by itself."""
+    if user.get("num_envs", count) != count:
+        fix = "size the batch where it is made, as by --env-arg" if info.count else "give a function that makes one"
+        raise InputError(f"num_envs is {user['num_envs']}, but the environment has {count}. Leave that out, or {fix}.")
+    # An object cannot be made again, and a simulator of tensors often cannot be made twice in a process.
+    is_alone = (source.is_object or info.device) and not (user.get("eval_env") or user["eval_env_args"])
+    return {"num_envs": count} | ({"eval_every": 0} if is_alone else {})
 
 
 def plan_learner(agent: AgentLike, info: EnvInfo, given: Mapping[str, Any]) -> Plan:
@@ -104,12 +127,12 @@ def plan_learner(agent: AgentLike, info: EnvInfo, given: Mapping[str, Any]) -> P
     for name in user.keys() - fields_of(kind.config_class).keys() - _LEARNER_FIELDS:
         if (name, user[name]) not in (("num_envs", 1), ("eval_every", 0)):
             raise InputError(f"{name} is for train; a step-by-step learner leaves the loop to you. Leave it out.")
-    preset, from_preset = _beneath_the_user(kind, user, lambda: _traits(info, ""))
+    preset, from_preset = _beneath_the_user(kind, user, lambda: info, 0)
     return _assemble(kind, NO_ENV, preset, from_preset | user | {"num_envs": 1})
 
 
 def _beneath_the_user(
-    kind: AgentKind, user: dict[str, Any], traits: Callable[[], dict[str, str]]
+    kind: AgentKind, user: dict[str, Any], info: Callable[[], EnvInfo], count: int
 ) -> tuple[str, dict[str, Any]]:
     """The preset's name, and its values with the network of any run to start from. Makes `user`'s paths absolute."""
     if user.get("demos"):
@@ -117,14 +140,14 @@ def _beneath_the_user(
     preset = kind.preset(str(user["preset"])) if "preset" in user else None
     values = dict(preset.values) if preset else {}
     if preset is None or preset.extends_default:
-        default = kind.default_preset(traits() | {"demos": "yes" if user.get("demos") else "no"})
+        default = kind.default_preset(_traits(info(), user))
         preset = preset or default
         values = default.values | values
     if user.get("init_from"):
         path = Path(user["init_from"]).expanduser().resolve()
         user["init_from"] = str(path / POLICY_NAME if path.is_dir() else path)
         values |= _network_of(path, kind, user)
-    return preset.name, values
+    return preset.name, kind.config_class.fitted(values, user, count)
 
 
 def _network_of(source: Path, kind: AgentKind, user: dict[str, Any]) -> dict[str, Any]:
@@ -196,17 +219,18 @@ def _coerced(field: Field, value: Any, where: str) -> Any:
 
 
 def _merged(lower: dict[str, Any], upper: dict[str, Any]) -> dict[str, Any]:
-    return lower | upper | {"env_args": lower.get("env_args", {}) | upper.get("env_args", {})}
+    return lower | upper | {name: lower.get(name, {}) | upper.get(name, {}) for name in _ARGUMENTS}
 
 
 def _assemble(kind: AgentKind, env_name: str, preset: str, values: dict[str, Any]) -> Plan:
-    def build(config_class: Any) -> Any:
-        return config_class(**{name: values[name] for name in fields_of(config_class) if name in values})
-
-    return Plan(kind, env_name, preset, build(RunConfig), build(kind.config_class))
+    return Plan(kind, env_name, preset, _built(RunConfig, values), _built(kind.config_class, values))
 
 
-def _storable(env_args: dict[str, Any]) -> dict[str, Any]:
+def _built(config_class: Any, values: dict[str, Any]) -> Any:
+    return config_class(**{name: values[name] for name in fields_of(config_class) if name in values})
+
+
+def _storable(setting: str, env_args: dict[str, Any]) -> dict[str, Any]:
     """The arguments as a resumed run will read them back, so that both make the same environment."""
     stored: dict[str, Any] = {}
     for name, value in env_args.items():
@@ -215,26 +239,29 @@ def _storable(env_args: dict[str, Any]) -> dict[str, Any]:
             text = tomli_w.dumps({name: os.fspath(plain) if isinstance(plain, os.PathLike) else plain})
         except TypeError:
             raise InputError(
-                f"env_args: {name}={value!r} cannot be stored in config.toml. Use text, numbers, true or "
+                f"{setting}: {name}={value!r} cannot be stored in config.toml. Use text, numbers, true or "
                 "false, lists and tables, or set it inside a function that makes the environment."
             ) from None
         stored |= tomllib.loads(text)
     return stored
 
 
-def env_traits(source: EnvSource, first_env: FirstEnv | None = None, in_worker: bool = False) -> dict[str, str]:
-    """The environment's family and kinds of observation and action, which decide the default preset.
-
-    The environment that is made to find them is left with `first_env`, or without one is closed.
-    """
+def describe_source(source: EnvSource, first_env: FirstEnv | None = None, in_worker: bool = False) -> EnvInfo:
+    """The environment that is made to find this out is left with `first_env`, or without one is closed."""
     with contextlib.closing(FirstEnv()) as passing:
-        info = (first_env or passing).describe(source, in_worker)
-    return _traits(info, source.family.name if source.family else "")
+        return (first_env or passing).describe(source, in_worker)
 
 
-def _traits(info: EnvInfo, family: str) -> dict[str, str]:
+def _traits(info: EnvInfo, user: dict[str, Any]) -> dict[str, str]:
+    """What a preset may be `chosen_for`."""
+    observations, actions = info.layouts(user.get("action_mask", False))
+    is_one_hot = not observations.images and all(part.one_hot_starts is not None for part in observations.vectors)
     return {
-        "family": family,
-        "observations": "image" if ObservationLayout(info.observation_space).images else "vector",
-        "actions": "continuous" if ActionLayout(info.action_space).continuous_size else "discrete",
+        "family": info.family,
+        "observations": "image" if observations.images else "vector",
+        "one_hot": "yes" if is_one_hot else "no",
+        "actions": "continuous" if actions.continuous_size else "discrete",
+        "batch": "large" if info.count >= _LARGE_BATCH else "small",
+        "demos": "yes" if user.get("demos") else "no",
+        "recurrent": "no" if user.get("recurrent", "none") == "none" else "yes",
     }

@@ -40,6 +40,7 @@ def save_policy(path: Path, kind: AgentKind, policy: PolicyModule, step: int) ->
         "observation_space": space_to_json(policy.observation_layout.space),
         "action_space": space_to_json(policy.action_layout.space),
     }
+    header |= {"action_mask": True} if policy.observation_layout.mask else {}
     header["sha256"] = _checksum(header, arrays)
     write_atomically(path, safetensors.numpy.save(arrays, {_HEADER_KEY: json.dumps(header)}), make_folders=False)
 
@@ -114,8 +115,9 @@ def _build(kind: AgentKind, header: dict[str, Any], arrays: dict[str, np.ndarray
         raise InputError(
             f"{path} has the setting {unknown[0]}, which {kind.label} lacks. Load it with the code that trained it."
         )
-    observations = ObservationLayout(space_from_json(header["observation_space"]))
     actions = ActionLayout(space_from_json(header["action_space"]))
+    masked_choices = actions.choices if header.get("action_mask") else None
+    observations = ObservationLayout(space_from_json(header["observation_space"]), masked_choices)
     policy: PolicyModule = make_policy(
         kind.policy_class(), kind.config_class(**header["config"]), observations, actions, 0
     )

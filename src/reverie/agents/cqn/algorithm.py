@@ -188,9 +188,11 @@ class CQN(QLearningAgent):
             transition = dataclasses.replace(transition, terminated=np.zeros_like(ended), truncated=ended)
         self.add_step(transition, decision, rewards, transition.reward)
         self.episode_lengths += 1
+        for unstored in (transition.idle, transition.lost):
+            self.episode_lengths -= 0 if unstored is None else unstored
         if transition.any_ended:
             if self.demos and self.config.imitate_successes:
-                for env in transition.succeeded:
+                for env in (env for env in transition.succeeded if self.episode_lengths[env]):
                     self.replay.flag_latest(env, int(self.episode_lengths[env]))
                     self.demos.add_episode(self.replay.latest(env, int(self.episode_lengths[env])))
                     self.successes_added += 1

@@ -21,8 +21,10 @@ class CQNConfig(OffPolicyConfig):
     always_bootstrap: bool = setting(False, "Treat every termination as a time limit.")
     act_with_target: bool = setting(False, "Act with the target critic rather than the online one.")
 
-    noise_std_start: float = setting(0.5, "Starting std of the exploration noise; 1 is half a range.", low=0)
-    noise_std_end: float = setting(0.1, "Its final std.", low=0)
+    noise_std_start: float = setting(
+        0.5, "Starting std of the exploration noise; 1 is half a range.", low=0, can_change=True
+    )
+    noise_std_end: float = setting(0.1, "Its final std.", low=0, can_change=True)
     noise_fraction: float = setting(0.3, "Share of the run over which it falls.", low=0, high=1)
 
     demo_batch_size: int = setting(64, "Rows that an update adds from the demonstrations.", low=1, high=65_536)
@@ -30,8 +32,10 @@ class CQNConfig(OffPolicyConfig):
     imitate_successes: bool = setting(True, "With demos, the agent's own successful episodes join them.")
     scale_actions_to_demos: bool = setting(True, "Subdivide the range that the demos use, widened by a fifth.")
     td_weight: float = setting(1.0, "Weight of the temporal-difference loss.", low=0)
-    dominance_weight: float = setting(1.0, "Weight of the stochastic-dominance loss on demonstrations.", low=0)
-    margin_weight: float = setting(1.0, "Weight of the margin loss on demonstrations.", low=0)
+    dominance_weight: float = setting(
+        1.0, "Weight of the stochastic-dominance loss on demonstrations.", low=0, can_change=True
+    )
+    margin_weight: float = setting(1.0, "Weight of the margin loss on demonstrations.", low=0, can_change=True)
     margin: float = setting(0.01, "How far a demonstrated bin's Q-value should lead the others.", low=0)
 
     image_encoder: Literal["auto", "control", "manipulation"] = setting(

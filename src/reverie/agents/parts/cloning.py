@@ -1,15 +1,17 @@
 """Behaviour cloning: the phase before PPO's first step, in which the actor fits the demonstrated actions."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from reverie.agents.parts.protocol import Phase
-from reverie.agents.ppo.networks import ActorCritic
+from reverie.agents.ppo.networks import ACTOR_STATE, HAS_BEGUN, ActorCritic
 from reverie.agents.setup import Setup
 from reverie.backends.inputs import prefixed, scalars, under
 from reverie.core.errors import diverged
-from reverie.core.observations import VECTOR
+from reverie.core.observations import VECTOR, Observations
 from reverie.core.state import keys
 from reverie.maths.schedules import schedule_factor
 from reverie.memory.demonstrations import DemonstratedSteps
@@ -20,16 +22,20 @@ from reverie.nn.encoders import Tensors
 MAX_LOGGED_DIMENSIONS = 32
 
 
-def cloning_loss(distribution: ActionDistribution, actions: Tensor) -> tuple[Tensor, Tensor]:
+def cloning_loss(
+    distribution: ActionDistribution, actions: Tensor, weights: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Cross-entropy of each choice, plus squared error of each continuous value as it would be executed.
 
     Also gives the greedy action's mean error in each dimension: absolute, or for a choice the share that are wrong.
+    The rows' `weights` sum to 1.
     """
     choices, values = actions.split(distribution.split, dim=1)
     greedy_choices, greedy_values = distribution.squash(distribution.mode()).split(distribution.split, dim=1)
-    cross_entropy = -distribution.log_probs.gather(-1, choices.long()[..., None]).sum()
-    loss = (cross_entropy + (greedy_values - values).square().sum()) / len(actions)
-    return loss, torch.cat([(greedy_choices != choices).float(), (greedy_values - values).abs()], 1).mean(0).detach()
+    cross_entropy = -distribution.log_probs.gather(-1, choices.long()[..., None]).sum((1, 2))
+    losses = cross_entropy + (greedy_values - values).square().sum(1)
+    errors = torch.cat([(greedy_choices != choices).float(), (greedy_values - values).abs()], 1).detach()
+    return (losses.mean(), errors.mean(0)) if weights is None else (weights @ losses, weights @ errors)
 
 
 class Cloning(Phase):
@@ -71,7 +77,7 @@ class Cloning(Phase):
         config = self.config
         training, held_out = self.split()
         rate = config.bc_learning_rate * schedule_factor("step", self.epoch / self.epochs)
-        loss, errors = self._pass_over(self.generator.permutation(training), rate)
+        loss, errors = self._pass_over(training, rate)
         row = {"loss": loss}
         if len(held_out):
             row["held_out_loss"], errors = self._pass_over(held_out, None)
@@ -86,22 +92,53 @@ class Cloning(Phase):
     def _step(self, inputs: Tensors) -> Tensors:
         """With a `rate` among the inputs, it also learns."""
         policy = self.policy
+        carried = {}
         with torch.set_grad_enabled("rate" in inputs):
-            distribution = policy.distribution(policy.prepare(under("now", inputs), inputs.get("crop_noise")))
-            loss, errors = cloning_loss(distribution, inputs["actions"])
+            prepared = policy.prepare(under("now", inputs), inputs.get("crop_noise"))
+            if ACTOR_STATE in prepared:
+                hidden, carried["state"] = policy.torso.unroll(policy.actor_inputs(prepared))
+                distribution = policy.distribution_from(hidden, prepared)
+            else:
+                distribution = policy.distribution(prepared)
+            loss, errors = cloning_loss(distribution, inputs["actions"], inputs.get("weights"))
         if "rate" in inputs:
             self.optimiser.descend(loss, inputs["rate"])
-        return {"results": torch.cat([loss[None], errors])}
+        return {"results": torch.cat([loss[None], errors])} | carried
 
     def _pass_over(self, rows: np.ndarray, rate: float | None) -> tuple[float, list[float]]:
         policy, config = self.policy, self.config
         totals = np.zeros(1 + policy.action_layout.size)
-        for start in range(0, len(rows), config.bc_batch_size):
-            observations, actions = self.demos.take(rows[start : start + config.bc_batch_size])
-            inputs = prefixed("now", observations) | {"actions": actions}
+        batches = self._single_steps if config.recurrent == "none" else self._sequences
+        carried: dict[str, np.ndarray] = {}
+        for count, inputs in batches(rows, self.generator if rate else None):
             if rate and config.crop_size:
-                shape = (len(actions), len(policy.observation_layout.images), 2)
+                shape = (len(inputs["actions"]), len(policy.observation_layout.images), 2)
                 inputs["crop_noise"] = self.generator.random(shape, np.float32)
-            totals += len(actions) * self.minimise(inputs | (scalars(rate=rate) if rate else {}))["results"]
+            found = self.minimise(inputs | carried | (scalars(rate=rate) if rate and count else {}))
+            totals += count * found["results"]
+            carried = {f"now.{ACTOR_STATE}": found["state"].copy()} if "state" in found else {}
         mean_loss, *mean_errors = (totals / len(rows)).tolist()
         return mean_loss, mean_errors
+
+    def _single_steps(
+        self, rows: np.ndarray, shuffler: np.random.Generator | None
+    ) -> Iterator[tuple[int, Observations]]:
+        """Each minibatch's inputs, after the number of its rows that count."""
+        rows = shuffler.permutation(rows) if shuffler else rows
+        for start in range(0, len(rows), self.config.bc_batch_size):
+            observations, actions = self.demos.take(rows[start : start + self.config.bc_batch_size])
+            yield len(actions), prefixed("now", observations) | {"actions": actions}
+
+    def _sequences(self, rows: np.ndarray, shuffler: np.random.Generator | None) -> Iterator[tuple[int, Observations]]:
+        """Likewise, for a cell that reads whole episodes a stretch at a time. Only `rows` add to the loss."""
+        length = self.config.steps_in_a_sequence
+        lanes = self.demos.lanes(rows, max(self.config.bc_batch_size // length, 1), shuffler)
+        lanes = np.pad(lanes, ((0, -len(lanes) % length), (0, 0)), constant_values=-1)
+        stretches = lanes.reshape(-1, length * lanes.shape[1])
+        blank = self.policy.blank_memory(lanes.shape[1])[ACTOR_STATE].cpu().numpy()
+        for stretch, counts in zip(stretches, np.isin(stretches, rows), strict=True):
+            observations, actions = self.demos.take(stretch.clip(0))
+            observations |= {ACTOR_STATE: blank, HAS_BEGUN: self.demos.arrays["ages"][stretch.clip(0)] > 0}
+            count = int(counts.sum())
+            weights = (counts / max(count, 1)).astype(np.float32)
+            yield count, prefixed("now", observations) | {"actions": actions, "weights": weights}

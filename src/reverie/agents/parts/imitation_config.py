@@ -36,7 +36,9 @@ class ImitationConfig(Config):
     gail_reward: Literal["vanilla", "logit", "negative"] = setting(
         "vanilla", "-ln(1 - D), which favours staying alive; ln D - ln(1 - D); or ln D, which favours finishing."
     )
-    gail_env_weight: float = setting(0.0, "Share of the environment's reward in the mix.", low=0, high=1)
+    gail_env_weight: float = setting(
+        0.0, "Share of the environment's reward in the mix.", low=0, high=1, can_change=True
+    )
     gail_penalty: float = setting(10.0, "Weight of the discriminator's gradient penalty.", low=0)
     gail_entropy: float = setting(0.0, "Weight of the discriminator's entropy bonus.", low=0)
     gail_learning_rate: float = setting(

@@ -98,6 +98,7 @@ class Parts(Stateful):
 
     def rewards(self, transition: Transition, rewards: np.ndarray) -> np.ndarray:
         """Through every reward model in turn."""
+        transition = transition.on_host()
         for name, model in self.reward_models.items():
             rewards = _checked(name, model.rewards(transition, rewards), rewards)
         return rewards

@@ -37,7 +37,7 @@ class RND(RewardModel):
             self.predictor = self._network(setup)
         self.optimiser = Adam(one_group(self.predictor), eps=1e-8, average=setup.ranks.average)
         self.input_moments = {
-            key: RunningMoments(*shape).to(setup.device) for key, (shape, _) in setup.observations.arrays.items()
+            key: RunningMoments(*shape).to(setup.device) for key, (shape, _) in setup.observations.seen.items()
         }
         self.error_moments = RunningMoments()
         self.metrics = MetricMeans()

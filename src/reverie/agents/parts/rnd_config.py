@@ -10,6 +10,6 @@ class RNDConfig(Config):
     """The fields of every agent that can add RND's bonus to its rewards."""
 
     rnd: bool = setting(False, "Add a bonus for novel observations (random network distillation).")
-    rnd_coef: float = setting(1.0, "Weight of that bonus, which has a standard deviation of 1.", low=0)
+    rnd_coef: float = setting(1.0, "Weight of that bonus, which has a standard deviation of 1.", low=0, can_change=True)
     rnd_features: int = setting(128, "Width of RND's hidden layer and output.", low=1, high=8192)
     rnd_learning_rate: float = setting(1e-4, "Adam's step size for RND's predictor.", above=0)

@@ -5,20 +5,25 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from reverie.agents.actor import Actor, Decision
+from reverie.agents.actor import Decision
 from reverie.agents.parts.protocol import RolloutSteps
 from reverie.agents.policy import PolicyModule
+from reverie.agents.ppo.acting import PPOActor
+from reverie.agents.ppo.adaptive_rate import adapted_rate
 from reverie.agents.ppo.config import PPOConfig
-from reverie.agents.ppo.networks import ActorCritic
+from reverie.agents.ppo.minibatches import Minibatches
+from reverie.agents.ppo.networks import ACTOR_STATE, CRITIC_STATE, HAS_BEGUN, ActorCritic
 from reverie.agents.ppo.targets import TargetMaker, Targets
 from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch, StockAgent
 from reverie.backends.inputs import Outputs, prefixed, under
+from reverie.core.arrays import stand_ins, to_host
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.observations import VECTOR, Observations
@@ -29,19 +34,18 @@ from reverie.maths.returns import linear_scan
 from reverie.maths.schedules import schedule_factor
 from reverie.memory.rollout import Rollout, merge_steps
 from reverie.nn.adam import Adam, Groups
-from reverie.nn.distributions import ActionDistribution, draw_noise
+from reverie.nn.distributions import ActionDistribution, parameter_count
 from reverie.nn.encoders import Tensors, to_tensors
 
-# In nats beyond the entropy. The ratio of a still less likely action could overflow within one update.
-_LARGEST_SURPRISE = 10.0
-_NOISE_ROWS = 2048  # drawn at once, as a draw for each step would cost as much as acting does
+_SHORT_SEQUENCE = 8
+_STATES = (f"now.{ACTOR_STATE}", f"now.{CRITIC_STATE}")
 
 
 @dataclass(kw_only=True)
 class PPOBatch(Batch):
     """One minibatch. Tensors are [batch] unless they say otherwise, and values are in the critic's own units."""
 
-    observation: Tensors  # prepared: normalised and cropped
+    observation: Tensors  # prepared: normalised and cropped. With a recurrent cell, rows are [steps × sequences]
     action: Tensor  # [batch, action size], raw: before any tanh or clip
     advantage: Tensor  # standardised, if the config says so
     target: Tensor  # the critic's
@@ -54,53 +58,13 @@ class PPOBatch(Batch):
     value: Tensor
 
 
-class PPOActor(Actor):
-    """Samples the policy, and notes each raw action, its log-probability and the critic's output."""
-
-    stored_keys = keys("noise", "noise_used")
-    looks_ahead = True  # for the value of the state that a step reached, where the rollout's next row will not hold it
-    policy: ActorCritic
-
-    def __init__(self, policy: ActorCritic, setup: Setup) -> None:
-        super().__init__(policy, setup)
-        self.noise = np.zeros((math.ceil(_NOISE_ROWS / setup.num_envs), setup.num_envs, setup.actions.size), np.float32)
-        self.noise_used = len(self.noise)
-
-    @torch.no_grad()
-    def step(self, inputs: Tensors) -> Tensors:
-        """See `Actor`."""
-        noise = inputs.pop("noise")
-        distribution, value = self.policy.evaluate(self.policy.prepare(inputs))
-        raw = distribution.sample(noise)
-        return {"action": distribution.squash(raw), "raw": raw, "log_prob": distribution.log_prob(raw), "value": value}
-
-    def decide(self, inputs: Observations) -> Decision:
-        """See `Actor`."""
-        if self.noise_used == len(self.noise):
-            self.noise[:] = draw_noise(self.generator, self.setup.actions, *self.noise.shape[:2])
-            self.noise_used = 0
-        found = self.choose({**inputs, "noise": self.noise[self.noise_used]})
-        self.noise_used += 1
-        if not math.isfinite(sum(found["log_prob"].tolist())):
-            raise diverged("the policy's output")
-        return Decision(inputs, found["action"], found)
-
-    @torch.no_grad()
-    def override(self, decision: Decision, actions: np.ndarray) -> None:
-        """Learned from as if the policy had drawn them. One that it all but rules out trains only the critic."""
-        policy = self.policy
-        distribution = policy.distribution(policy.prepare(to_tensors(decision.inputs, policy.device)))
-        raw = distribution.unsquash(torch.from_numpy(actions).to(policy.device))
-        log_prob = distribution.log_prob(raw).maximum(-distribution.entropy() - _LARGEST_SURPRISE)
-        decision.action = actions
-        decision.notes = decision.notes | {"raw": raw.cpu().numpy(), "log_prob": log_prob.cpu().numpy()}
-
-
 class PPO(StockAgent):
     """On-policy: fills a rollout, then makes several passes over it."""
 
-    stored_keys = keys("rollout", "target_maker", "minibatches", "value_of")
-    transient = ("rows", "old_policy")
+    stored_keys = keys("rollout", "target_maker", "minibatches", "value_of", "adaptive_rate", "uncounted")
+    transient = ("rows", "old_policy", "batching")
+    takes_masks = True
+    takes_tensors = True
     config_class = PPOConfig
     policy_class = ActorCritic
     config: PPOConfig
@@ -111,25 +75,39 @@ class PPO(StockAgent):
     )
 
     def __init__(self, config: PPOConfig, setup: Setup) -> None:
-        layout = setup.observations
-        self.rollout = Rollout(layout, setup.actions.size, config.n_steps, setup.num_envs, config.frame_stack)
         super().__init__(config, setup, "ppo")
-        self.require_batch_memory(min(config.batch_size, self.rollout.values.size), 3 * sum(config.hidden_sizes))
+        self.rollout = Rollout(
+            self.policy.stored_inputs(),
+            action_size=setup.actions.size,
+            distribution_size=parameter_count(setup.actions) if config.lr_schedule == "adaptive" else 0,
+            steps=config.n_steps,
+            envs=setup.num_envs,
+            device=setup.device if setup.keeps_tensors else None,
+        )
+        self.batching = Minibatches(config, setup.num_envs)
+        self.require_batch_memory(self.batching.sizes[0], 3 * sum(config.hidden_sizes))
         if config.gail:
             self.require_batch_memory(3 * config.gail_batch_size, 3 * sum(config.gail_hidden_sizes), "gail_batch_size")
         self.actor = PPOActor(self.policy, setup)
         self.optimiser = Adam(self._parameter_groups, eps=config.adam_eps, average=setup.ranks.average)
         self.target_maker = TargetMaker(config, setup.num_envs, setup.ranks)
         self.minibatches = 0
+        self.uncounted = 0  # the rows of earlier rollouts that the run's step count leaves out
+        self.adaptive_rate = torch.tensor(config.learning_rate, device=setup.device)
         self.rows: Tensors = {}  # the rollout and its targets, on the device
         self.old_policy: ActorCritic | None = None  # a copy, if random crops are scored again
-        self.value_of = setup.backend.function(self._critic_output, "The critic")
+        self.value_of = setup.backend.function(self._critic_output, "The critic", keeps_tensors=setup.keeps_tensors)
         self.minimise = setup.function(self._step, "The update")
         self.log_every = config.n_steps * setup.num_envs
         if 0 < setup.total_steps < self.log_every:
             setup.warn(
                 f"steps is {setup.total_steps:,}, but the first update comes after {self.log_every:,} "
                 "(n_steps x num_envs), so nothing will be learned."
+            )
+        if config.recurrent != "none" and not config.sequence_length and self.batching.length < _SHORT_SEQUENCE:
+            setup.warn(
+                f"The recurrent cell learns to remember only {self.batching.length} steps, the most that divide "
+                "n_steps and batch_size. Make both multiples of 32."
             )
 
     def _parameter_groups(self) -> Groups:
@@ -140,6 +118,12 @@ class PPO(StockAgent):
         """See `Agent`."""
         super().warm_up()
         linear_scan(np.zeros((0, 0)), np.zeros((0, 0)), np.zeros(0))
+
+    def change_setting(self, name: str, value: Any) -> None:
+        """See `Agent`."""
+        super().change_setting(name, value)
+        if name == "learning_rate":
+            self.adaptive_rate.fill_(value)
 
     # Before the first step
 
@@ -175,22 +159,32 @@ class PPO(StockAgent):
         rollout, notes = self.rollout, decision.notes
         t = rollout.filled
         rollout.filled += 1
-        for key, array in decision.inputs.items():
-            rollout.observations[key][t] = array
+        for key, array in rollout.observations.items():
+            array[t] = decision.inputs[key]
         rollout.actions[t] = notes["raw"]
         rollout.log_probs[t] = notes["log_prob"]
         rollout.values[t] = notes["value"]
+        if "distribution" in notes:
+            rollout.distributions[t] = notes["distribution"]
         rewards = transition.reward.clip(-1, 1) if self.config.clip_rewards else transition.reward
         rollout.rewards[t] = self.parts.rewards(transition, rewards) if self.parts.reward_models else rewards
         if rollout.filled == self.config.n_steps or (transition.any_ended and transition.truncated.any()):
-            rollout.final_values[t] = self.value_of(decision.next_inputs or transition.next_observation)["value"]
+            rollout.final_values[t] = self._value_after(decision.memory or {}, transition.next_observation)
+        if transition.idle is not None:
+            rollout.idle[t] = transition.idle
+            rollout.uncounted += transition.uncounted
         if transition.any_ended:
             rollout.terminated[t] = transition.terminated
             rollout.truncated[t] = transition.truncated
 
+    def _value_after(self, memory: Observations, observations: Observations) -> np.ndarray:
+        """The critic's output, if these observations came next. The state that they lead to is dropped."""
+        return self.value_of(prefixed("now", observations) | prefixed("memory", memory))["value"]
+
     @torch.no_grad()
     def _critic_output(self, inputs: Tensors) -> Tensors:
-        return {"value": self.policy.critic_output(self.policy.prepare(inputs))}
+        recalled = self.policy.recall(under("now", inputs), under("memory", inputs))
+        return {"value": self.policy.critic_output(self.policy.prepare(recalled))}
 
     def abandon(self, env: int, observations: Observations) -> None:
         """See `Agent`."""
@@ -199,7 +193,11 @@ class PPO(StockAgent):
             self.target_maker.discounted_return[env] = 0
         elif not (rollout.terminated[t, env] or rollout.truncated[t, env]):
             rollout.truncated[t, env] = True
-            rollout.final_values[t, env] = self.value_of(self.actor.carried.peek(observations))["value"][env]
+            own = [
+                {key: array[env : env + 1] for key, array in each.items()}
+                for each in (self.actor.carried.arrays, observations)
+            ]
+            rollout.final_values[t, env] = self._value_after(*own)[0]
         self.actor.carried.restart(env)
 
     # Learning
@@ -231,7 +229,8 @@ class PPO(StockAgent):
 
     def _batch(self, inputs: Tensors) -> PPOBatch:
         config = self.config
-        rows = {name: tensor[inputs["rows"]] for name, tensor in self.rows.items()}
+        firsts = inputs["rows"][: len(inputs["rows"]) // self.batching.length]  # a state enters each sequence
+        rows = {name: tensor[firsts if name in _STATES else inputs["rows"]] for name, tensor in self.rows.items()}
         observation = self.policy.prepare(under("now", rows), inputs.get("crop_noise"))
         old_log_prob, advantage = rows["log_probs"], rows["advantages"]
         if self.old_policy is not None:
@@ -257,7 +256,9 @@ class PPO(StockAgent):
         """One minibatch's step."""
         batch = self._batch(inputs)
         terms = self.loss(batch)
-        rates = {"shared": inputs["actor_rate"], "actor": inputs["actor_rate"], "critic": inputs["critic_rate"]}
+        factor = self._adapt(batch, inputs) if self.config.lr_schedule == "adaptive" else 1
+        actor_rate = inputs["actor_rate"] * factor
+        rates = {"shared": actor_rate, "actor": actor_rate, "critic": inputs["critic_rate"] * factor}
         if isinstance(terms, dict) and "policy" in terms:
             batch.metrics["policy_loss"] = terms["policy"]
         if not with_actor:
@@ -274,19 +275,34 @@ class PPO(StockAgent):
             "gradient_norm": norm,
         }
 
+    @torch.no_grad()
+    def _adapt(self, batch: PPOBatch, inputs: Tensors) -> Tensor:
+        """Moves the adaptive rate by the exact KL from the policy that acted, and returns it."""
+        if self.old_policy is None:
+            earlier = self.rows["distributions"][inputs["rows"]]
+        else:
+            earlier = self.old_policy.distribution(batch.observation).parameters()
+        kl = batch.distribution.kl_from(earlier).mean()
+        self.setup.ranks.average(kl)
+        batch.metrics["kl"] = kl
+        # An update's first KL is 0 but for rounding, which would raise the rate by chance.
+        self.adaptive_rate.copy_(adapted_rate(self.adaptive_rate, kl * inputs["has_moved"], self.config.desired_kl))
+        return self.adaptive_rate
+
     def update(self) -> None:
         """Once the rollout is full, makes `n_epochs` passes over it."""
         if self.rollout.filled < self.config.n_steps:
             return
         config, ranks, rollout = self.config, self.setup.ranks, self.rollout
+        counted = self._rows_to_learn_from()
         if self.parts.reward_models:
-            rewards = self.parts.rollout_rewards(self._rollout_steps(), rollout.rewards.flatten())
-            rollout.rewards[:] = rewards.reshape(rollout.rewards.shape)
-        targets = self.target_maker.make(rollout, self.policy.value_scale)
+            rewards = self.parts.rollout_rewards(self._rollout_steps(counted), rollout.rewards.flatten()[counted])
+            rollout.rewards[:] = np.where(rollout.idle, 0, rewards.reshape(rollout.rewards.shape))
+        targets = self.target_maker.make(rollout, self.policy.value_scale, counted)
         self._load(targets)
         results: list[Outputs] = []
         for _ in range(config.n_epochs):
-            results += (epoch := self._train_epoch())
+            results += (epoch := self._train_epoch(counted, is_first=not results))
             if config.target_kl and np.mean(ranks.gather(_means(epoch)["approx_kl"])) > config.target_kl:
                 break
         means = _means(results)
@@ -295,34 +311,53 @@ class PPO(StockAgent):
             raise diverged("the loss or its gradient")
         self.metrics.add(means | ({"entropy_loss": -means["entropy"]} if "entropy" in means else {}))
         self.metrics.add({"value_error": targets.value_error, "explained_variance": targets.explained_variance})
-        self.metrics.add({"learning_rate": self._schedules()["actor_rate"]})
+        factor = float(self.adaptive_rate) if config.lr_schedule == "adaptive" else 1
+        self.metrics.add({"learning_rate": self._schedules()["actor_rate"] * factor})
         # Only now, so that the whole update saw the inputs that the policy acted on.
         # A pretrained actor keeps its statistics: new ones would change what it does.
         if not self.parts.phase:
             self.fit_pixels(rollout.observations)
             if VECTOR in rollout.observations:
-                self.policy.normalizer.update(torch.from_numpy(merge_steps(rollout.observations[VECTOR])), ranks.stack)
+                self.policy.normalizer.update(
+                    torch.as_tensor(merge_steps(rollout.observations[VECTOR])[counted]), ranks.stack
+                )
         self.updates += 1
+        self.uncounted += rollout.uncounted
         rollout.clear()
 
-    def _rollout_steps(self) -> RolloutSteps:
+    def _rows_to_learn_from(self) -> np.ndarray | slice:
+        """All of them, but a real step stands in for each idle one, so that shapes stay fixed.
+
+        In a sequence that is an episode's first step, which clears the state as the idle row's successor does anyway.
+        """
+        idle = self.rollout.idle.reshape(-1)
+        if not idle.any():
+            return slice(None)
+        candidates = ~idle
+        if HAS_BEGUN in self.rollout.observations:
+            candidates &= ~to_host(self.rollout.observations[HAS_BEGUN]).reshape(-1)
+        return stand_ins(idle, candidates, self.generator)
+
+    def _rollout_steps(self, rows: np.ndarray | slice) -> RolloutSteps:
         layout = self.setup.actions
-        executed = merge_steps(self.rollout.actions).copy()
+        executed = to_host(merge_steps(self.rollout.actions))[rows].copy()
         values = executed[:, len(layout.choices) :]
         bounded = np.tanh(values) if self.config.distribution == "tanh" else values.clip(-1, 1)
         values[:] = np.where(layout.bounded, bounded, values)
-        observations = {key: merge_steps(array) for key, array in self.rollout.observations.items()}
+        frames = self.rollout.observations
+        observations = {key: to_host(merge_steps(frames[key]))[rows] for key in self.setup.observations.seen}
         return RolloutSteps(observations, executed, self._progress())
 
     def _load(self, targets: Targets) -> None:
         """Puts the rollout where `_batch` reads it: the same memory each time, as a back end needs."""
         config, rollout, setup = self.config, self.rollout, self.setup
         steps = prefixed("now", rollout.observations) | {"actions": rollout.actions, "log_probs": rollout.log_probs}
+        steps |= {"distributions": rollout.distributions} if config.lr_schedule == "adaptive" else {}
         arrays = {name: merge_steps(array) for name, array in steps.items()}
         arrays |= {"advantages": targets.advantages, "values": targets.values, "targets": targets.targets}
         self.rows = self.rows or to_tensors(arrays, setup.device)
         for name, array in arrays.items():
-            self.rows[name].copy_(torch.from_numpy(array))
+            self.rows[name].copy_(torch.as_tensor(array))
         if config.crop_size and config.rescore_crops and setup.observations.images:
             if self.old_policy is None:
                 self.old_policy = copy.deepcopy(self.policy).requires_grad_(False)
@@ -330,36 +365,39 @@ class PPO(StockAgent):
 
     def _progress(self) -> float:
         """Measured at the rollout's start, so that a linear schedule's last update still moves."""
-        return self.updates * self.rollout.values.size / max(self.setup.total_steps, 1)
+        return (self.updates * self.rollout.size - self.uncounted) / max(self.setup.total_steps, 1)
 
     def _schedules(self) -> dict[str, float]:
         config, progress = self.config, self._progress()
         rate_factor = schedule_factor(config.lr_schedule, progress)
+        if config.lr_schedule == "adaptive":  # the update multiplies these by `adaptive_rate`
+            rate_factor = 1 / config.learning_rate
         return {
             "clip_range": config.clip_range * schedule_factor(config.clip_schedule, progress),
             "actor_rate": config.learning_rate * rate_factor * (config.bc_rate_factor if self.parts.phase else 1),
             "critic_rate": (config.critic_learning_rate or config.learning_rate) * rate_factor,
         }
 
-    def _train_epoch(self) -> list[Outputs]:
+    def _train_epoch(self, counted: np.ndarray | slice = slice(None), *, is_first: bool = True) -> list[Outputs]:
         """Minibatches that are alike go to the back end together."""
-        config, count = self.config, self.rollout.values.size
-        order = self.generator.permutation(count)
-        images = len(self.setup.observations.images) if config.crop_size else 0
-        per_row = {"rows": order} | (
-            {"crop_noise": self.generator.random((count, images, 2), np.float32)} if images else {}
-        )
-        sizes = [min(config.batch_size, count - start) for start in range(0, count, config.batch_size)]
+        config, count, sizes = self.config, self.rollout.size, self.batching.sizes
+        order = self.batching.draw(self.generator)
+        per_row = {"rows": order if isinstance(counted, slice) else counted[order]}
+        if config.crop_size and (images := len(self.setup.observations.images)):
+            per_row["crop_noise"] = self.generator.random((count, images, 2), np.float32)
         kinds = [
             (size, number % config.actor_update_every == 0) for number, size in enumerate(sizes, self.minibatches + 1)
         ]
         self.minibatches += len(sizes)
-        results, start = [], 0
+        results: list[Outputs] = []
+        start = 0
         for (size, with_actor), alike in itertools.groupby(kinds):
             repeats = len(list(alike))
             span = slice(start, start := start + repeats * size)
             inputs = {name: array[span].reshape(repeats, size, *array.shape[1:]) for name, array in per_row.items()}
             inputs |= {name: np.full(repeats, value, np.float32) for name, value in self._schedules().items()}
+            if config.lr_schedule == "adaptive":
+                inputs["has_moved"] = (np.arange(repeats) + len(results) + (not is_first) > 0).astype(np.float32)
             results.append(self.minimise.repeat(inputs, with_actor))
         return results
 

@@ -1,13 +1,17 @@
 """PPO's settings."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from reverie.agents.parts.imitation_config import ImitationConfig
 from reverie.agents.parts.rnd_config import RNDConfig
 from reverie.core.config import setting
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
+
+LONGEST_USUAL_SEQUENCE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,28 +30,39 @@ class PPOConfig(RNDConfig, ImitationConfig):
         "image_features",
         "frame_stack",
         "crop_size",
+        "recurrent",
+        "recurrent_size",
+        "critic_keys",
     )
 
     n_steps: int = setting(128, "Steps taken in each environment between updates.", low=1)
     batch_size: int = setting(128, "Rows in a minibatch; an epoch's last one may be smaller.", low=1)
+    n_minibatches: int = setting(
+        0, "Minibatches in an epoch, in place of batch_size; 0 is off.", low=0, zero_is_off=True
+    )
     n_epochs: int = setting(10, "Passes over each rollout.", low=1, high=1000)
-    gamma: float = setting(0.99, "Weight of a reward one step later.", low=0, high=1)
-    gae_lambda: float = setting(0.95, "0 trusts the critic, 1 trusts sampled returns.", low=0, high=1)
+    gamma: float = setting(0.99, "Weight of a reward one step later.", low=0, high=1, can_change=True)
+    gae_lambda: float = setting(0.95, "0 trusts the critic, 1 trusts sampled returns.", low=0, high=1, can_change=True)
 
-    clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
+    clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0, can_change=True)
     clip_schedule: Schedule = setting("constant", "How clip_range falls over the run.")
     clip_range_vf: float = setting(0.0, "How far the critic's output may move; 0 is off.", low=0, zero_is_off=True)
-    ent_coef: float = setting(0.0, "Weight of the entropy bonus.", low=0)
+    ent_coef: float = setting(0.0, "Weight of the entropy bonus.", low=0, can_change=True)
     vf_coef: float = setting(0.5, "Weight of the critic's mean squared error.", low=0)
     target_kl: float = setting(
         0.0, "Skip the remaining epochs once one's mean KL passes this; 0 is off.", low=0, zero_is_off=True
     )
 
-    learning_rate: float = setting(3e-4, "Adam's step size for the actor and any shared layers.", above=0)
-    critic_learning_rate: float = setting(
-        0.0, "Adam's step size for the critic; 0 uses learning_rate.", low=0, zero_is_off=True
+    learning_rate: float = setting(
+        3e-4, "Adam's step size for the actor and any shared layers.", above=0, can_change=True
     )
-    lr_schedule: Schedule = setting("constant", "linear falls to 0; step halves after each fifth of the run.")
+    critic_learning_rate: float = setting(
+        0.0, "Adam's step size for the critic; 0 uses learning_rate.", low=0, zero_is_off=True, can_change=True
+    )
+    lr_schedule: Literal["constant", "linear", "step", "adaptive"] = setting(
+        "constant", "linear falls to 0; step halves after each fifth of the run; adaptive follows the KL."
+    )
+    desired_kl: float = setting(0.01, "The KL that an adaptive learning rate aims for.", above=0, can_change=True)
     actor_update_every: int = setting(1, "The actor steps on every k-th minibatch, the critic on all.", low=1)
     max_grad_norm: float = setting(0.5, "Limit on the gradient's norm; 0 is off.", low=0, zero_is_off=True)
     adam_eps: float = setting(1e-5, "Added to Adam's denominator.", low=1e-12)
@@ -62,6 +77,16 @@ class PPOConfig(RNDConfig, ImitationConfig):
     hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", low=1, high=8192)
     activation: Literal["tanh", "relu", "elu"] = setting("tanh", "Of the hidden layers.")
     shared_network: bool = setting(False, "Actor and critic share the encoder and hidden layers.")
+    critic_keys: tuple[str, ...] = setting((), "Keys of the observation that only the critic sees.")
+    recurrent: Literal["none", "gru", "lstm"] = setting("none", "A cell with a memory, before the hidden layers.")
+    recurrent_size: int = setting(64, "Width of that cell.", low=1, high=4096)
+    sequence_length: int | None = setting(
+        None,
+        f"Steps that its gradients reach back. By default {LONGEST_USUAL_SEQUENCE}, or the most that divide n_steps "
+        "and batch_size.",
+        low=1,
+        high=1024,
+    )
     distribution: Literal["gaussian", "tanh"] = setting(
         "gaussian", "Continuous actions are clipped to their bounds (gaussian) or squashed into them (tanh)."
     )
@@ -83,3 +108,39 @@ class PPOConfig(RNDConfig, ImitationConfig):
         super().__post_init__()
         if self.crop_size in (1, 2):
             raise InputError(f"crop_size must be 0 or at least 3, got {self.crop_size}.")
+        if self.critic_keys and self.shared_network:
+            raise InputError("critic_keys needs a critic with layers of its own. Turn shared_network off.")
+        if self.sequence_length and self.recurrent == "none":
+            raise InputError("sequence_length is for a recurrent cell. Set recurrent to gru or lstm, or leave it out.")
+        if self._common_length % self.steps_in_a_sequence:
+            batch = "" if self.n_minibatches else f" and batch_size ({self.batch_size})"
+            raise InputError(
+                f"sequence_length must divide n_steps ({self.n_steps}){batch}, got {self.sequence_length}."
+            )
+
+    @property
+    def _common_length(self) -> int:
+        return self.n_steps if self.n_minibatches else math.gcd(self.n_steps, self.batch_size)
+
+    @property
+    def steps_in_a_sequence(self) -> int:
+        """How many consecutive steps a minibatch keeps together."""
+        if self.recurrent == "none":
+            return 1
+        usual = (length for length in range(LONGEST_USUAL_SEQUENCE, 0, -1) if self._common_length % length == 0)
+        return self.sequence_length or next(usual)
+
+    @classmethod
+    def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
+        """See `Config`."""
+        fitted = dict(preset)
+        if given.get("critic_keys"):
+            fitted["shared_network"] = False
+        usual_size = preset.get("batch_size", cls.batch_size)
+        if given.get("n_minibatches") and given.get("batch_size", usual_size) != usual_size:
+            raise InputError("n_minibatches takes the place of batch_size. Leave out one of the two.")
+        if "batch_size" in given:
+            fitted["n_minibatches"] = 0
+        if 0 < count < preset.get("num_envs", 0):  # so that a rollout is as large as the preset meant
+            fitted["n_steps"] = preset.get("n_steps", cls.n_steps) * (preset["num_envs"] // count)
+        return fitted

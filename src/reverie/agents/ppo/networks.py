@@ -1,6 +1,7 @@
 """PPO's actor and critic."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,10 @@ from torch import Tensor, nn
 from reverie.agents.policy import PolicyModule
 from reverie.agents.ppo.config import PPOConfig
 from reverie.core.actions import ActionLayout
+from reverie.core.errors import InputError
+from reverie.core.masks import MASK
 from reverie.core.observations import VECTOR, ObservationLayout
+from reverie.core.spaces import Path, path_name, paths_under
 from reverie.nn.augmentation import centre_crop, random_crop
 from reverie.nn.cnns import initialise_centre_taps
 from reverie.nn.custom import CustomEncoder
@@ -17,13 +21,20 @@ from reverie.nn.distributions import ActionDistribution, ActionHead, draw_noise
 from reverie.nn.encoders import Encoder, Tensors
 from reverie.nn.layers import MLP, initialise_orthogonally
 from reverie.nn.normalizers import ObservationNormalizer, ValueScale
+from reverie.nn.recurrent import CELLS, Cell
+
+ACTOR_STATE = "state"
+CRITIC_STATE = "critic_state"
+HAS_BEGUN = "has_begun"  # false at an episode's first observation
+AFTER = "after_"  # before a state's name, it is the state that this step's observation leads to
 
 
 class Torso(nn.Module):
-    """An encoder, then hidden layers."""
+    """An encoder, then a recurrent cell if the config has one, then hidden layers."""
 
-    def __init__(self, config: PPOConfig, layout: ObservationLayout) -> None:
+    def __init__(self, config: PPOConfig, layout: ObservationLayout, state_name: str = ACTOR_STATE) -> None:
         super().__init__()
+        self.state_name = state_name
         self.encoder = (
             CustomEncoder(config.encoder, layout, stack=config.frame_stack, crop=config.crop_size)
             if config.encoder
@@ -35,20 +46,38 @@ class Torso(nn.Module):
                 features=config.image_features,
             )
         )
-        self.mlp = MLP(self.encoder.size, config.hidden_sizes, config.activation)
+        is_recurrent = config.recurrent != "none"
+        self.mlp = MLP(
+            config.recurrent_size if is_recurrent else self.encoder.size, config.hidden_sizes, config.activation
+        )
         initialise_orthogonally(self, math.sqrt(2))
         if config.image_encoder == "robot" and not config.encoder:
             initialise_centre_taps(self)
+        self.cell: Cell | None = None
+        if is_recurrent:
+            self.cell = CELLS[config.recurrent](self.encoder.size, config.recurrent_size, config.steps_in_a_sequence)
 
     def forward(self, inputs: Tensors) -> Tensor:
-        """The last hidden layer, from prepared inputs."""
-        return self.mlp(self.encoder(inputs))
+        """The last hidden layer, from prepared inputs: single steps as `recall` gave them, or sequences."""
+        if self.cell is None:
+            return self.mlp(self.encoder(inputs))
+        if AFTER + self.state_name in inputs:
+            return self.mlp(self.cell.output(inputs[AFTER + self.state_name]))
+        return self.unroll(inputs)[0]
+
+    def unroll(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        """Also the last state. The rows are [steps × sequences], with one state that enters each sequence."""
+        assert self.cell
+        outputs, state = self.cell(self.encoder(inputs), inputs[self.state_name], inputs[HAS_BEGUN])
+        return self.mlp(outputs), state
 
 
 class ActorCritic(PolicyModule):
     """PPO's policy. Without `shared_network`, the critic has a `critic_torso` of its own."""
 
     config: PPOConfig
+    actor_columns: Tensor
+    critic_memory = (CRITIC_STATE,)
 
     def __init__(self, config: PPOConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
@@ -57,8 +86,10 @@ class ActorCritic(PolicyModule):
         )
         # Until returns have been seen their scale is unknown, and every value reads as 0.
         self.value_scale = ValueScale(unit=0.0 if config.normalize_values or config.normalize_rewards else 1.0)
-        self.torso = Torso(config, observations)
-        self.critic_torso = None if config.shared_network else Torso(config, observations)
+        if config.critic_keys:
+            self._hide_from_actor(paths_under(observations.space, config.critic_keys, "critic_keys"))
+        self.torso = Torso(config, observations.without(self.critic_paths))
+        self.critic_torso = None if config.shared_network else Torso(config, observations, CRITIC_STATE)
         self.actor_head = ActionHead(
             self.torso.mlp.size,
             actions,
@@ -70,6 +101,66 @@ class ActorCritic(PolicyModule):
         initialise_orthogonally(self.actor_head, 0.01)
         initialise_orthogonally(self.critic_head, 1.0)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _hide_from_actor(self, paths: frozenset[Path]) -> None:
+        layout = self.observation_layout
+        if layout.mask and any(path[0] == MASK for path in paths):
+            raise InputError(f"critic_keys names {MASK}, which the actor needs. Leave it out.")
+        if not layout.without(paths).seen:
+            raise InputError("critic_keys leaves the actor nothing to see. Leave out at least one key.")
+        self.critic_paths = paths
+        is_seen = torch.ones(self.frame_stack, layout.vector_size, dtype=torch.bool)
+        for part in layout.vectors:
+            is_seen[:, part.span] = part.path not in paths
+        self.register_buffer("actor_columns", is_seen.flatten().nonzero()[:, 0], persistent=False)
+
+    def finish_building(self) -> None:
+        """See `PolicyModule`."""
+        torsos = (self.torso, self.critic_torso or self.torso)
+        if self.config.recurrent != "none" and not all(isinstance(torso, Torso) for torso in torsos):
+            raise InputError(
+                f"{type(self).__name__} replaces the torso that holds the recurrent cell. "
+                "Replace only its encoder or its mlp, or leave out recurrent."
+            )
+
+    def _torsos_with_cells(self) -> dict[str, Any]:
+        torsos = {ACTOR_STATE: self.torso, CRITIC_STATE: self.critic_torso}
+        return {name: torso for name, torso in torsos.items() if torso and self.config.recurrent != "none"}
+
+    def blank_memory(self, count: int) -> Tensors:
+        """The frames of a stack, and each recurrent cell's state."""
+        memory = super().blank_memory(count)
+        for name, torso in self._torsos_with_cells().items():
+            memory[name] = torch.zeros(count, torso.cell.state_size, device=self.device)
+            memory["length"] = torch.zeros(count, dtype=torch.int64, device=self.device)
+        return memory
+
+    def recall(self, observations: Tensors, memory: Tensors) -> Tensors:
+        """A recurrent cell takes its step here, so that acting and remembering share it."""
+        inputs = super().recall(observations, memory)
+        if self.config.recurrent == "none":
+            return inputs
+        prepared = self.prepare(inputs)
+        has_begun = memory["length"] > 0
+        inputs = inputs | {HAS_BEGUN: has_begun}
+        for name, torso in self._torsos_with_cells().items():
+            if name in memory:
+                features = torso.encoder(self.actor_inputs(prepared) if name == ACTOR_STATE else prepared)
+                inputs[name] = torch.where(has_begun[:, None], memory[name], 0)
+                inputs[AFTER + name] = torso.cell.advance(features, inputs[name])
+        return inputs
+
+    def remember(self, inputs: Tensors, actions: Tensor) -> Tensors:
+        """See `PolicyModule`."""
+        states = {name: inputs[AFTER + name] for name in (ACTOR_STATE, CRITIC_STATE) if AFTER + name in inputs}
+        return super().remember(inputs, actions) | states
+
+    def stored_inputs(self) -> dict[str, np.ndarray]:
+        """One blank row of what a rollout keeps of each step's inputs."""
+        inputs = self.observation_layout.zeros(stack=self.frame_stack)
+        for name, torso in self._torsos_with_cells().items():
+            inputs |= {name: np.zeros(torso.cell.state_size, np.float32), HAS_BEGUN: np.zeros((), bool)}
+        return inputs
 
     def parameter_groups(self) -> dict[str, dict[str, nn.Parameter]]:
         """The actor's, the critic's, and the shared ones, which include any that a subclass adds."""
@@ -92,9 +183,21 @@ class ActorCritic(PolicyModule):
                 inputs[image.key] = random_crop(inputs[image.key], size, crop_noise[:, index])
         return inputs
 
+    def actor_inputs(self, inputs: Tensors) -> Tensors:
+        """Prepared inputs, without what only the critic sees."""
+        if not self.critic_paths:
+            return inputs
+        hidden = [image.key for image in self.observation_layout.images if image.path in self.critic_paths]
+        seen = {key: tensor for key, tensor in inputs.items() if key not in (VECTOR, *hidden)}
+        return seen | ({VECTOR: inputs[VECTOR].index_select(1, self.actor_columns)} if len(self.actor_columns) else {})
+
+    def distribution_from(self, hidden: Tensor, inputs: Tensors) -> ActionDistribution:
+        """The actor's distribution, from its last hidden layer and any mask among the inputs."""
+        return self.actor_head(hidden, inputs[MASK]) if MASK in inputs else self.actor_head(hidden)
+
     def distribution(self, inputs: Tensors) -> ActionDistribution:
         """The actor's, from prepared inputs."""
-        return self.actor_head(self.torso(inputs))
+        return self.distribution_from(self.torso(self.actor_inputs(inputs)), inputs)
 
     def critic_output(self, inputs: Tensors) -> Tensor:
         """From prepared inputs. `value_scale` turns it into units of return."""
@@ -102,9 +205,9 @@ class ActorCritic(PolicyModule):
 
     def evaluate(self, inputs: Tensors) -> tuple[ActionDistribution, Tensor]:
         """Both of the above, with one pass through a shared torso."""
-        hidden = self.torso(inputs)
+        hidden = self.torso(self.actor_inputs(inputs))
         critic_hidden = hidden if self.critic_torso is None else self.critic_torso(inputs)
-        return self.actor_head(hidden), self.critic_head(critic_hidden).squeeze(1)
+        return self.distribution_from(hidden, inputs), self.critic_head(critic_hidden).squeeze(1)
 
     def forward(self, observations: Tensors) -> Tensor:
         """See `PolicyModule`."""
@@ -120,12 +223,20 @@ class ActorCritic(PolicyModule):
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
         """See `PolicyModule`."""
         inputs = self.prepare(observations)
-        hidden = self.torso(inputs)
+        hidden = self.torso(self.actor_inputs(inputs))
         found = {"value": self.value_scale(self.critic_output(inputs)), "hidden": hidden}
         if self.action_layout.choices:
-            found["probabilities"] = self.actor_head(hidden).log_probs.exp().squeeze(1)
+            found["probabilities"] = self.distribution_from(hidden, inputs).log_probs.exp().squeeze(1)
         return found
 
     def describe(self) -> list[str]:
         """See `PolicyModule`."""
-        return self.torso.encoder.describe()
+        config = self.config
+        lines = self.torso.encoder.describe()
+        lines += [
+            f"{path_name('observation', path)} is for the critic alone" for path in sorted(self.critic_paths, key=str)
+        ]
+        if config.recurrent != "none":
+            cell = f"{config.recurrent.upper()} of {config.recurrent_size}"
+            lines.append(f"then {cell}, whose gradients reach back {config.steps_in_a_sequence} steps")
+        return lines

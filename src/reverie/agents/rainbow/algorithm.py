@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +16,13 @@ from reverie.agents.off_policy import QLearningAgent
 from reverie.agents.rainbow.behaviour import BehaviourLog
 from reverie.agents.rainbow.config import RainbowConfig
 from reverie.agents.rainbow.exploration import make_exploration
-from reverie.agents.rainbow.networks import QPolicy, expected_values
+from reverie.agents.rainbow.networks import QPolicy, among, expected_values
 from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch
 from reverie.backends.inputs import prefixed, under
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError, diverged
+from reverie.core.masks import MASK, draw_allowed
 from reverie.core.observations import Observations
 from reverie.core.state import keys
 from reverie.core.transition import Transition
@@ -56,17 +58,26 @@ class RainbowBatch(Batch):
     priorities: Tensor | None = None  # the loss sets these
 
 
-def next_policy(q_values: Tensor, prior: Tensor | None, beta: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def next_policy(
+    q_values: Tensor, prior: Tensor | None, beta: Tensor | None, allowed: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     """The policy that targets follow, and what it costs. Without a `prior` and `beta` it is greedy, and free.
 
     MIRL's is π ∝ prior exp(β Q), at the cost KL(π ‖ prior) / β. Its mean Q less that cost is the
     soft value ln(Σ prior exp(β Q)) / β (Grau-Moya et al., 2019). Split so, it also serves double Q,
     where another network values π, and distributions, which π mixes and the cost shifts.
+
+    Both keep to the `allowed` options, over which the prior is normalised again.
     """
+    q_values = among(allowed, q_values)
     if prior is None or beta is None:
         return torch.zeros_like(q_values).scatter_(1, q_values.argmax(1, keepdim=True), 1), None
     # In float64: at a small β, the cost is a tiny difference times a huge factor.
     gaps = (q_values - q_values.amax(1, keepdim=True)).double()
+    if allowed is not None:
+        gaps = torch.where(allowed, gaps, 0)
+        prior = prior * allowed
+        prior = prior / prior.sum(1, keepdim=True)
     weights = prior * (beta * gaps).exp()
     total = weights.sum(1)
     policy = weights / total[:, None]
@@ -83,6 +94,7 @@ class RainbowActor(Actor):
         super().__init__(policy, setup)
         self.is_warming_up = True
         self.option_rows = policy.option_rows.cpu().numpy()
+        self.option_columns = policy.option_columns.cpu().numpy()
         self.noise_size = policy.network.noise_size
         self.exploration = make_exploration(policy.config, len(self.option_rows), setup.num_envs)
 
@@ -94,13 +106,18 @@ class RainbowActor(Actor):
 
     def decide(self, inputs: Observations) -> Decision:
         """See `Actor`."""
-        if self.is_warming_up:
+        allowed: Any = inputs[MASK][:, self.option_columns].all(2) if MASK in inputs else None
+        if self.is_warming_up and allowed is not None:
+            options = draw_allowed(self.generator, allowed)
+        elif self.is_warming_up:
             options = self.generator.integers(len(self.option_rows), size=self.setup.num_envs)
         else:
             noise = {"noise": draw_factors(self.generator, self.noise_size)} if self.noise_size else {}
             q_values = self.choose(inputs | noise)["q_values"]
             if not math.isfinite(sum(q_values.ravel().tolist())):
                 raise diverged("a Q-value")
+            if allowed is not None:
+                q_values = np.where(allowed, q_values, -np.inf)
             options = self.exploration.choose(q_values, self.progress, self.generator)
         notes = {"stored": options[:, None], "penalties": self.exploration.penalties}
         return Decision(inputs, self.option_rows.take(options, axis=0), notes)
@@ -115,6 +132,8 @@ class Rainbow(QLearningAgent):
     """Off-policy Q-learning for discrete actions. `target` is the delayed copy of `policy.network`."""
 
     stored_keys = keys("target", "behaviour")
+    takes_masks = True
+    reads_next_masks = True
     config_class = RainbowConfig
     policy_class = QPolicy
     config: RainbowConfig
@@ -193,10 +212,11 @@ class Rainbow(QLearningAgent):
         # Each of the three passes has noise of its own.
         noise = inputs["noise"].unbind() if "noise" in inputs else (None, None, None)
         observation, next_observation = (policy.prepare(under(end, inputs)) for end in ("now", "next"))
+        allowed = policy.allowed(next_observation)
         with torch.no_grad():
             target_outputs = self.target(next_observation, noise[2])
             choosing = network(next_observation, noise[1]) if self.config.double else target_outputs
-            followed, cost = next_policy(self.q_values(choosing), inputs.get("prior"), inputs.get("beta"))
+            followed, cost = next_policy(self.q_values(choosing), inputs.get("prior"), inputs.get("beta"), allowed)
         network.encoder.train()  # spectral norms are re-estimated only in the pass that is trained
         outputs = network(observation, noise[0])
         network.encoder.eval()

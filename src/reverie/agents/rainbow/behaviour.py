@@ -29,6 +29,8 @@ class BehaviourLog(Stateful):
     def add(self, transition: Transition, options: np.ndarray, clipped: np.ndarray, shaped: np.ndarray) -> None:
         """Takes in one step. `options` is [envs, 1]."""
         for env, (option,) in enumerate(options.tolist()):
+            if transition.idle is not None and transition.idle[env]:
+                continue
             self.counts[option] += 1
             self.clipped[env] += clipped.item(env)
             self.shaped[env] += shaped.item(env)

@@ -34,8 +34,8 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
     exploration: Literal["auto", "noisy", "epsilon", "softmax", "mirl"] = setting(
         "auto", "auto is noisy if the layers are, and otherwise epsilon."
     )
-    exploration_initial_eps: float = setting(1.0, "Starting chance of a random action.", low=0, high=1)
-    exploration_final_eps: float = setting(0.01, "Final chance of a random action.", low=0, high=1)
+    exploration_initial_eps: float = setting(1.0, "Starting chance of a random action.", low=0, high=1, can_change=True)
+    exploration_final_eps: float = setting(0.01, "Final chance of a random action.", low=0, high=1, can_change=True)
     exploration_fraction: float = setting(0.1, "Share of the run over which that chance falls.", low=0, high=1)
     softmax_beta_start: float = setting(0.001, "Inverse temperature of softmax and mirl at first.", low=1e-6)
     softmax_beta_middle: float = setting(1.0, "Inverse temperature after the first stage.", low=1e-6)

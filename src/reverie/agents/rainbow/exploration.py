@@ -1,4 +1,7 @@
-"""How Q-values become actions in training. `progress` is the share of the run that is done."""
+"""How Q-values become actions in training. `progress` is the share of the run that is done.
+
+An option that a mask forbids has a Q-value of minus infinity here.
+"""
 
 import numpy as np
 
@@ -46,7 +49,8 @@ class EpsilonGreedy(Greedy):
         chosen, epsilon = q_values.argmax(1), self.epsilon(progress)
         for env in range(len(chosen)):
             if generator.random() < epsilon:
-                chosen[env] = generator.integers(q_values.shape[1])
+                allowed = np.flatnonzero(q_values[env] > -np.inf)
+                chosen[env] = allowed[generator.integers(len(allowed))]
         return chosen
 
     def schedule(self, progress: float) -> dict[str, float]:
@@ -67,7 +71,7 @@ class Softmax(Greedy):
 
     def probabilities(self, q_values: np.ndarray, beta: float) -> np.ndarray:
         """π, for each row."""
-        return _normalised(np.exp(beta * np.maximum(_gaps(q_values), LOWEST_GAP)))
+        return _normalised(np.exp(beta * np.maximum(_gaps(q_values), LOWEST_GAP)) * (q_values > -np.inf))
 
     def choose(self, q_values: np.ndarray, progress: float, generator: np.random.Generator) -> np.ndarray:
         """See `Greedy`."""
@@ -75,11 +79,11 @@ class Softmax(Greedy):
         policy = self.probabilities(q_values, beta)
         cumulative = policy.cumsum(1)
         chosen = (cumulative <= generator.random((len(policy), 1)) * cumulative[:, -1:]).sum(1)
-        self._account_for(policy, chosen, beta)
+        self._account_for(policy, chosen, beta, q_values > -np.inf)
         return chosen
 
-    def _account_for(self, policy: np.ndarray, chosen: np.ndarray, beta: float) -> None:
-        self.penalties[:] = np.log(policy[np.arange(len(chosen)), chosen] / self.prior[chosen]) / beta
+    def _account_for(self, policy: np.ndarray, chosen: np.ndarray, beta: float, allowed: np.ndarray) -> None:
+        self.penalties[:] = np.log(policy[np.arange(len(chosen)), chosen] * allowed.sum(1)) / beta
 
     def schedule(self, progress: float) -> dict[str, float]:
         """See `Greedy`."""
@@ -93,7 +97,7 @@ class MIRL(Softmax):
         """π, for each row."""
         return _normalised(self.prior * np.exp(beta * _gaps(q_values)))
 
-    def _account_for(self, policy: np.ndarray, chosen: np.ndarray, beta: float) -> None:
+    def _account_for(self, policy: np.ndarray, chosen: np.ndarray, beta: float, allowed: np.ndarray) -> None:
         kept = (1 - self.config.mirl_prior_rate) ** len(policy)
         # An action whose prior reached 0 could never be chosen again.
         self.prior[:] = _normalised(np.maximum(kept * self.prior + (1 - kept) * policy.mean(0), SMALLEST_PRIOR))

@@ -1,5 +1,6 @@
 """Rainbow's Q-network, and the policy that is greedy on it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from reverie.agents.off_policy import SupportedPolicy
 from reverie.agents.rainbow.config import RainbowConfig
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
+from reverie.core.masks import MASK
 from reverie.core.observations import ObservationLayout
 from reverie.nn.custom import CustomEncoder
 from reverie.nn.encoders import Encoder, Tensors
@@ -80,11 +82,17 @@ def expected_values(outputs: Tensor, support: Tensor) -> Tensor:
     return outputs[..., 0] if outputs.shape[-1] == 1 else outputs.softmax(-1) @ support
 
 
+def among(allowed: Tensor | None, q_values: Tensor) -> Tensor:
+    """With minus infinity for the options that are not `allowed`, whose values are never trained."""
+    return q_values if allowed is None else torch.where(allowed, q_values, -torch.inf)
+
+
 class QPolicy(SupportedPolicy):
     """An option is one combination of the action's discrete choices."""
 
     config: RainbowConfig
     option_rows: Tensor
+    option_columns: Tensor
 
     def __init__(self, config: RainbowConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
@@ -98,6 +106,8 @@ class QPolicy(SupportedPolicy):
             )
         rows = torch.tensor(list(itertools.product(*map(range, actions.choices))), dtype=torch.float32)
         self.register_buffer("option_rows", rows, persistent=False)
+        starts = torch.tensor([0, *actions.choices[:-1]]).cumsum(0)
+        self.register_buffer("option_columns", rows.long() + starts, persistent=False)  # of each option, in a mask
         self.network = QNetwork(config, observations, len(rows))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -110,18 +120,30 @@ class QPolicy(SupportedPolicy):
         """[batch, options], from raw observations."""
         return expected_values(self.network(self.prepare(observations), noise), self.support)
 
+    def allowed(self, observations: Tensors) -> Tensor | None:
+        """[batch, options]: those whose every choice the mask allows. None in a run without masks."""
+        mask = observations.get(MASK)
+        if mask is None or len(self.action_layout.choices) == 1:
+            return mask
+        return functools.reduce(torch.logical_and, (mask.index_select(1, each) for each in self.option_columns.T))
+
+    def _best_rows(self, observations: Tensors, noise: Tensor | None = None) -> Tensor:
+        return self.option_rows[among(self.allowed(observations), self.q_values(observations, noise)).argmax(1)]
+
     def forward(self, observations: Tensors) -> Tensor:
         """See `PolicyModule`."""
-        return self.option_rows[self.q_values(observations).argmax(1)]
+        return self._best_rows(observations)
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
         """With noise on its noisy layers, or without any, ε-greedy at `exploration_final_eps`."""
         if size := self.network.noise_size:
             noise = torch.from_numpy(draw_factors(generator, size)).to(self.device)
-            return self.option_rows[self.q_values(observations, noise).argmax(1)]
+            return self._best_rows(observations, noise)
         rows = self(observations)
+        allowed = self.allowed(observations)
         for row in np.flatnonzero(generator.random(len(rows)) < self.config.exploration_final_eps):
-            rows[row] = self.option_rows[generator.integers(len(self.option_rows))]
+            options = self.option_rows if allowed is None else self.option_rows[allowed[row]]
+            rows[row] = options[generator.integers(len(options))]
         return rows
 
     def options_of(self, rows: np.ndarray) -> np.ndarray:
@@ -132,7 +154,7 @@ class QPolicy(SupportedPolicy):
         """See `PolicyModule`."""
         network, inputs = self.network, self.prepare(observations)
         outputs = network(inputs)
-        q_values = expected_values(outputs, self.support)
+        q_values = among(self.allowed(observations), expected_values(outputs, self.support))
         hidden = network.advantage.last_hidden(network.trunk(network.encoder(inputs), None), None)
         found = {"value": q_values.amax(1), "q_values": q_values, "hidden": hidden}
         if self.config.distributional:

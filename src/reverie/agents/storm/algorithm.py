@@ -20,6 +20,7 @@ from reverie.backends.inputs import prefixed, scalars, under
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.limits import require_memory
+from reverie.core.masks import MASK
 from reverie.core.observations import VECTOR, Observations
 from reverie.core.state import keys
 from reverie.core.transition import Transition
@@ -114,7 +115,9 @@ class STORMActor(Actor):
     def decide(self, inputs: Observations) -> Decision:
         """See `Actor`."""
         if self.is_warming_up:
-            return Decision(inputs, self.setup.actions.random(self.generator, self.setup.num_envs), {})
+            return Decision(
+                inputs, self.setup.actions.random(self.generator, self.setup.num_envs, inputs.get(MASK)), {}
+            )
         draws = self.policy.draws(self.generator, self.setup.num_envs)
         actions = self.choose(prefixed("context", inputs) | draws)["action"]
         if not np.isfinite(actions).all():
@@ -127,6 +130,7 @@ class STORM(ReplayAgent):
 
     stored_keys = keys("demos", "slow_critic", "world_optimiser", "percentiles")
     transient = ("uses_bfloat16", "compiled_world", "compiled_agent")
+    takes_masks = True
     config_class = STORMConfig
     policy_class = STORMPolicy
     config: STORMConfig
@@ -181,7 +185,7 @@ class STORM(ReplayAgent):
     def store(self, transition: Transition, decision: Decision) -> None:
         """Adds a step to the replay memory."""
         self.replay.add(transition, transition.action, self.parts.rewards(transition, transition.reward))
-        self.steps += self.setup.num_envs
+        self.steps += self.setup.num_envs - transition.uncounted
 
     # The world model
 
@@ -209,7 +213,7 @@ class STORM(ReplayAgent):
     def world_batch(self, windows: Tensors, uniform: Tensor) -> WorldBatch:
         """Runs the model over `memory.sequences.Windows`. `uniform` has a number to draw each variable by."""
         world, latents = self.policy.world, self.policy.world.latents
-        observation = world.codec.prepare({key: windows[key].flatten(0, 1) for key in self.setup.observations.arrays})
+        observation = world.codec.prepare({key: windows[key].flatten(0, 1) for key in self.setup.observations.seen})
         posterior = latents.probabilities(world.codec.encode(observation)).unflatten(0, windows["positions"].shape)
         latent = latents.straight_through(posterior, uniform)
         summary = world.transformer(world.tokens(latent, windows["actions"]), windows["positions"])

@@ -99,7 +99,7 @@ class Codec(nn.Module):
         self.pixel_scale = nn.ModuleDict({key: PixelScale(image) for key, image in self.grids.items()})
         self.picture_codecs = nn.ModuleDict(self.pictures)
         self.normalizer = ObservationNormalizer(layout.vector_size, enabled=config.normalize_observations)
-        self.flat_shapes = {key: shape for key, (shape, _) in layout.arrays.items() if key not in self.pictures}
+        self.flat_shapes = {key: shape for key, (shape, _) in layout.seen.items() if key not in self.pictures}
         features = sum(picture.size for picture in self.pictures.values())
         if flat_size := sum(map(math.prod, self.flat_shapes.values())):
             sizes = config.codec_sizes

@@ -21,7 +21,7 @@ class STORMConfig(Config):
     sequence_length: int = setting(
         16, "Steps in a window, and the most that the transformer can see.", low=2, high=1024
     )
-    learning_rate: float = setting(1e-3, "Adam's step size for the world model.", above=0)
+    learning_rate: float = setting(1e-3, "Adam's step size for the world model.", above=0, can_change=True)
     lr_schedule: Schedule = setting("constant", "Of both step sizes. linear falls to 0; step halves after each fifth.")
     max_grad_norm: float = setting(1000.0, "Limit on the world model's gradient; 0 is off.", low=0, zero_is_off=True)
     vector_weight: float = setting(10.0, "Weight of the squared error on non-image observations.", low=0)
@@ -53,8 +53,10 @@ class STORMConfig(Config):
     soft_termination: bool = setting(True, "Discount by the chance of an end; otherwise it is rounded to 0 or 1.")
     gamma: float = setting(0.985, "Weight of a reward one step later.", low=0, high=1)
     gae_lambda: float = setting(0.95, "0 trusts the critic, 1 trusts imagined returns.", low=0, high=1)
-    ent_coef: float = setting(3e-4, "Weight of the entropy bonus.", low=0)
-    actor_learning_rate: float = setting(3e-4, "Adam's step size for the actor and the critic.", above=0)
+    ent_coef: float = setting(3e-4, "Weight of the entropy bonus.", low=0, can_change=True)
+    actor_learning_rate: float = setting(
+        3e-4, "Adam's step size for the actor and the critic.", above=0, can_change=True
+    )
     actor_max_grad_norm: float = setting(100.0, "Limit on their gradient's norm; 0 is off.", low=0, zero_is_off=True)
     tau: float = setting(0.02, "How far the slow critic moves towards the critic at each update.", above=0, high=1)
 

@@ -12,6 +12,7 @@ from reverie.agents.storm.layers import StateMLP, zeroed_linear
 from reverie.agents.storm.transformer import context_positions
 from reverie.agents.storm.world_model import WorldModel
 from reverie.core.actions import ActionLayout
+from reverie.core.masks import MASK
 from reverie.core.observations import ObservationLayout
 from reverie.maths import two_hot
 from reverie.nn.distributions import ActionDistribution, ActionHead, draw_noise
@@ -34,7 +35,7 @@ class Actor(nn.Module):
         limits = [*layout.choices, *(1 if is_bounded else math.inf for is_bounded in layout.bounded)]
         self.register_buffer("limits", torch.tensor(limits, dtype=torch.float32), persistent=False)
 
-    def forward(self, latent: Tensor, summary: Tensor) -> ActionDistribution:
+    def forward(self, latent: Tensor, summary: Tensor, mask: Tensor | None = None) -> ActionDistribution:
         """Continuous values are Gaussian, with a mean within their bounds and a std from 0.1 to 1."""
         head = self.head
         logits, mean, spread = head.linear(self.body(latent, summary)).float().split(head.widths, dim=1)
@@ -42,7 +43,7 @@ class Actor(nn.Module):
             # Like tanh, but a mean that an early, wrong model drove to a bound keeps a gradient to come back by.
             mean = torch.where(head.squashed, mean * (1 + mean.square()).rsqrt(), mean)
             spread = (SMALLEST_STD + (1 - SMALLEST_STD) * (spread + 2).sigmoid()).log()
-        return ActionDistribution(head, head.choice_log_probs(logits), mean, spread)
+        return ActionDistribution(head, head.choice_log_probs(logits, mask), mean, spread, mask is not None)
 
     def clip(self, raw: Tensor) -> Tensor:
         """Raw rows as actions, within their bounds."""
@@ -77,17 +78,18 @@ class STORMPolicy(PolicyModule):
         """The carried state is the episode's latest observations and actions."""
         slots = self.config.acting_context
         actions, length = np.zeros((count, slots, self.action_layout.size), np.float32), np.zeros(count, np.int64)
-        return to_tensors(
-            self.observation_layout.zeros(count, slots) | {"actions": actions, "length": length}, self.device
-        )
+        frames = self.observation_layout.zeros(count, slots)
+        frames.pop(MASK, None)
+        return to_tensors(frames | {"actions": actions, "length": length}, self.device)
 
     def recall(self, observations: Tensors, memory: Tensors) -> Tensors:
         """See `PolicyModule`."""
-        return memory | {key: torch.cat([memory[key], frame[:, None]], 1) for key, frame in observations.items()}
+        seen = self.observation_layout.seen
+        return memory | observations | {key: torch.cat([memory[key], observations[key][:, None]], 1) for key in seen}
 
     def remember(self, inputs: Tensors, actions: Tensor) -> Tensors:
         """See `PolicyModule`."""
-        return {key: inputs[key][:, 1:] for key in self.observation_layout.arrays} | {
+        return {key: inputs[key][:, 1:] for key in self.observation_layout.seen} | {
             "actions": torch.cat([inputs["actions"][:, 1:], actions[:, None]], 1),
             "length": (inputs["length"] + 1).clamp(max=self.config.acting_context),
         }
@@ -95,7 +97,7 @@ class STORMPolicy(PolicyModule):
     def frames_of(self, contexts: Tensors) -> Tensors:
         """The observations that are encoded, as single rows: on the prior, all but the newest."""
         stop = None if self.config.act_on == "posterior" else -1
-        return {key: contexts[key][:, :stop].flatten(0, 1) for key in self.observation_layout.arrays}
+        return {key: contexts[key][:, :stop].flatten(0, 1) for key in self.observation_layout.seen}
 
     def read(self, contexts: Tensors, uniform: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """One-hot latents for all of a context's observations, and the summary of the steps before the newest.
@@ -116,10 +118,14 @@ class STORMPolicy(PolicyModule):
             latent = torch.cat([latent, latents.one_hot(code)[:, None]], 1)
         return latent, summary
 
+    def _distribution(self, latent: Tensor, summary: Tensor, contexts: Tensors) -> ActionDistribution:
+        """Only acting is masked: the model does not predict masks, so imagination has none."""
+        return self.actor(latent[:, -1], summary, *([contexts[MASK]] if MASK in contexts else []))
+
     def forward(self, observations: Tensors) -> Tensor:
         """See `PolicyModule`."""
         latent, summary = self.read(observations)
-        return self.actor(latent[:, -1], summary).mode()
+        return self._distribution(latent, summary, observations).mode()
 
     def draws(self, generator: np.random.Generator, count: int) -> dict[str, np.ndarray]:
         """The random numbers that `sample_with` takes."""
@@ -129,7 +135,7 @@ class STORMPolicy(PolicyModule):
     def sample_with(self, contexts: Tensors, uniform: Tensor, noise: Tensor) -> Tensor:
         """`sample`, with the numbers of `draws`."""
         latent, summary = self.read(contexts, uniform)
-        return self.actor.clip(self.actor(latent[:, -1], summary).sample(noise))
+        return self.actor.clip(self._distribution(latent, summary, contexts).sample(noise))
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
         """See `PolicyModule`."""
@@ -147,7 +153,7 @@ class STORMPolicy(PolicyModule):
             "support": two_hot.symexp(two_hot.bin_centres(self.config.n_bins, self.device)),
         }
         if self.action_layout.choices:
-            found["probabilities"] = self.actor(latent[:, -1], summary).log_probs.exp().squeeze(1)
+            found["probabilities"] = self._distribution(latent, summary, observations).log_probs.exp().squeeze(1)
         return found
 
     def describe(self) -> list[str]:

@@ -17,6 +17,8 @@ from reverie.envs.families.plain import make_plain
 from reverie.envs.families.rendering import choose_backend
 from reverie.envs.families.robots import adapt_dm_control, register_meta_world
 
+_MARK = "_reverie_family"
+
 
 @dataclass(frozen=True)
 class Family:
@@ -139,6 +141,26 @@ def register_family_of(env_id: str) -> None:
     for family in FAMILIES:
         if re.match(family.ids, env_id, re.IGNORECASE):
             family.load(env_id)
+
+
+def mark_as_adapted(env: Any, family: Family) -> None:
+    """Lets `family_within` find the family below any wrappers that a user adds."""
+    setattr(env.unwrapped, _MARK, family.name)
+
+
+def is_marked(env: Any) -> bool:
+    """Whether it was made by its id here, with its family's adapter."""
+    return hasattr(getattr(env, "unwrapped", env), _MARK)
+
+
+def family_within(env: Any) -> tuple[Family | None, bool]:
+    """The family of an environment that has been made, and whether it has all of that family's adapter."""
+    innermost = getattr(env, "unwrapped", env)
+    if marked := next((family for family in FAMILIES if family.name == getattr(innermost, _MARK, None)), None):
+        return marked, True
+    spec = getattr(innermost, "spec", None)
+    family = family_of(spec) if isinstance(spec, EnvSpec) else None
+    return family, family is not None and family.make is make_plain
 
 
 def family_of(spec: EnvSpec) -> Family | None:

@@ -16,6 +16,7 @@ import torch
 from reverie.agents.policy import PolicyModule
 from reverie.core.actions import PLACEHOLDER_BOUND, is_discrete, scaling
 from reverie.core.errors import RunError, describe, import_extra
+from reverie.core.masks import MASK
 from reverie.core.spaces import Leaf, leaves, map_leaves
 from reverie.runners.policy import Policy
 from reverie.runs.files import require_suffix, write_atomically
@@ -75,7 +76,9 @@ def _hushed() -> Iterator[None]:
 def _convert(deployed: DeployedPolicy) -> bytes:
     count = 3  # an example of one row would fix the batch size
     example = [torch.from_numpy(np.zeros((count, *leaf.shape), input_dtype(leaf))) for leaf in deployed.leaves.values()]
-    example += deployed.policy.blank_memory(count).values()
+    if deployed.takes_mask:
+        example.append(torch.ones(count, sum(deployed.policy.action_layout.choices), dtype=torch.bool))
+    example += deployed.blank_memory(count)
     batch = torch.export.Dim("batch")
     with _hushed(), torch.no_grad():
         program = torch.onnx.export(
@@ -111,6 +114,18 @@ def _random_values(leaf: Leaf, count: int, generator: np.random.Generator) -> np
     )
 
 
+def _random_masks(module: PolicyModule, raw: dict[Any, np.ndarray], count: int, generator: np.random.Generator) -> Any:
+    """Each allows something. Where masks are part of the observation, they are also written there."""
+    if not (layout := module.observation_layout.mask):
+        return None
+    masks = generator.random((count, layout.size)) < 0.5
+    np.put_along_axis(masks, layout.starts + generator.integers(layout.choices, size=(count, len(layout.starts))), 1, 1)
+    start = 0
+    for path in (path for path in raw if path[:1] == (MASK,)):
+        raw[path][...] = masks[:, start : (start := start + raw[path][0].size)].reshape(raw[path].shape)
+    return masks
+
+
 def _agreements(deployed: DeployedPolicy, session: Any, count: int) -> Iterator[bool]:
     """Plays `count` episodes side by side on random observations, each against a loaded policy of its own."""
     module = deployed.policy
@@ -118,15 +133,16 @@ def _agreements(deployed: DeployedPolicy, session: Any, count: int) -> Iterator[
     originals = [Policy(module) for _ in range(count)]
     space = module.observation_layout.space
     parts = list(leaves(module.action_layout.space))
-    memory = [tensor.numpy() for tensor in module.blank_memory(count).values()]
+    memory = [tensor.numpy() for tensor in deployed.blank_memory(count)]
     for step in range(_CHECKED_STEPS):
         raw = {path: _random_values(leaf, count, generator) for path, leaf in leaves(space)}
-        outputs = session.run(
-            None, dict(zip(deployed.input_names, [*(raw[path] for path in deployed.leaves), *memory], strict=True))
-        )
+        masks = _random_masks(module, raw, count, generator)
+        given = [*(raw[path] for path in deployed.leaves), *([masks] if deployed.takes_mask else []), *memory]
+        outputs = session.run(None, dict(zip(deployed.input_names, given, strict=True)))
         memory = outputs[len(parts) :]
         for row, original in enumerate(originals):
-            action = original(map_leaves(space, {path: values[row] for path, values in raw.items()}.__getitem__))
+            observation = map_leaves(space, {path: values[row] for path, values in raw.items()}.__getitem__)
+            action = original(observation, action_mask=masks[row] if deployed.takes_mask else None)
             agrees = all(
                 _is_close(leaf, output[row], functools.reduce(operator.getitem, path, action))
                 for (path, leaf), output in zip(parts, outputs, strict=False)

@@ -15,6 +15,7 @@ _KEYS_ALWAYS_SHOWN = 2
 _BOOKKEEPING = {
     *("agent", "env", "seed", "device", "threads", "workers", "compiled", "restore_env", "time_limit", "rank_timeout"),
     *("torch_compile", "wandb", "checkpoint_every", "log_every", "eval_every", "eval_episodes", "eval_max_steps"),
+    "log_info",
 }
 
 Settings = dict[str, str]

@@ -14,9 +14,10 @@ from reverie.agents.registry import find_agent
 from reverie.core.config import Field, fields_of
 from reverie.core.errors import InputError
 from reverie.envs.source import EnvSource
+from reverie.envs.spaces import EnvInfo
 from reverie.runs.config import RunConfig
 from reverie.runs.config_file import read_config_file, with_plain_keys
-from reverie.runs.plan import Plan, env_traits, plan_new_run
+from reverie.runs.plan import Plan, describe_source, plan_new_run
 
 MAX_RUNS = 5000
 _LONGEST_NAME = 120
@@ -34,7 +35,7 @@ class Sweep:
     variants: dict[str, dict[str, Any]]
     search: dict[str, Any]
     slurm: dict[str, Any]
-    _traits: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
+    _infos: dict[str, EnvInfo] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path, out: Path | None = None) -> "Sweep":
@@ -110,16 +111,16 @@ class Sweep:
                 env = given.pop("env", None)
                 if env is None:
                     raise InputError('It names no env. Add a line such as env = "CartPole-v1".')
-                plans[_folder_name(label)] = plan_new_run(str(agent), env, None, given, self._cached_traits)[0]  # type: ignore[arg-type]
+                plans[_folder_name(label)] = plan_new_run(str(agent), env, None, given, self._cached_info)[0]  # type: ignore[arg-type]
         except InputError as error:
             raise InputError(f"{self.path}{f', run {label}' if label else ''}: {error}") from None
         return _without_repeats(plans)
 
-    def _cached_traits(self, source: EnvSource) -> dict[str, str]:
-        key = f"{source.name}{source.args}"
-        if key not in self._traits:
-            self._traits[key] = env_traits(source)
-        return self._traits[key]
+    def _cached_info(self, source: EnvSource) -> EnvInfo:
+        key = f"{source.name}{source.args}{source.wrappers}{source.action_mask}"
+        if key not in self._infos:
+            self._infos[key] = describe_source(source)
+        return self._infos[key]
 
 
 def _table(value: Any, name: str, path: Path, *, plain: bool = True) -> dict[str, Any]:

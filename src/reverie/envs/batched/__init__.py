@@ -1,0 +1,1 @@
+"""Environments that are already a batch: Gymnasium's vector environments, and simulators that answer in tensors."""
