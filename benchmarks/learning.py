@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from speed_rows import ROWS
+from speed_rows import ROWS, TASKS_FILE
 
 import reverie
 
@@ -64,12 +64,31 @@ TASKS = {
     "breakout-ppo": Task("ppo", "MinAtar/Breakout-v1", 50_000, {"preset": "classic"}, episodes=100),
     "breakout-rainbow": Task("rainbow", "MinAtar/Breakout-v1", 50_000, {"preset": "image"}, episodes=100),
 }
+TASKS |= {
+    "masked-taxi-ppo": Task("ppo", "Taxi-v4", 300_000, {"action_mask": True}, episodes=500),
+    "masked-taxi-rainbow": Task("rainbow", "Taxi-v4", 100_000, {"action_mask": True}, episodes=500),
+}
+_MEMORIES = {"lstm": {"recurrent": "lstm"}, "gru": {"recurrent": "gru"}, "stack": {"frame_stack": 2}, "plain": {}}
+TASKS |= {
+    f"memory-{task}-{kind}": Task("ppo", f"{TASKS_FILE}:{name}", 100_000, settings, episodes=episodes)
+    for task, name, episodes in (("cartpole", "cartpole", 20), ("pendulum", "pendulum", 50), ("cue", "Cue", 500))
+    for kind, settings in _MEMORIES.items()
+    if (task, kind) != ("cue", "stack")
+}
 # The speed rows' settings must learn too. Those of rows 5 and 6 are the presets above.
 TASKS |= {
     f"row-{number}": Task(
         ROWS[number].agent, ROWS[number].env, steps, {"preset": ROWS[number].preset, **ROWS[number].settings}, (1,)
     )
-    for number, steps in {"1": 100_000, "2": 300_000, "3": 300_000, "4": 50_000}.items()
+    for number, steps in {
+        "1": 100_000,
+        "2": 300_000,
+        "3": 300_000,
+        "4": 50_000,
+        "11": 100_000,
+        "12": 300_000,
+        "13": 5_000_000,
+    }.items()
 }
 # On a GPU: four of the CPU's tasks again, then pixels in bfloat16.
 GPU_TASKS = {

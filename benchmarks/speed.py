@@ -25,11 +25,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from speed_rows import LEAD_OVER_RELEASE, ROWS, Row
+from speed_rows import LEAD_OVER_RELEASE, NEWER_THAN_RELEASE, ROWS, Row
 
 HERE = Path(__file__).resolve().parent
 # CleanRL assigns one-element arrays to scalars, which NumPy refuses from 2.4 on.
-PEER_PACKAGES = ("stable-baselines3", "sbx-rl", "tianshou", "tyro", "einops", "opencv-python-headless", "numpy<2.4")
+PEER_PACKAGES = (
+    *("stable-baselines3", "sb3-contrib", "sbx-rl", "tianshou", "rsl-rl-lib"),
+    *("tyro", "einops", "opencv-python-headless", "numpy<2.4"),
+)
 SHARED_PACKAGES = ("gymnasium", "mujoco", "ale-py", "minatar")
 OURS = ("reverie", "plain", "eager", "limit", "stock", "release")
 ONE_THREAD = {
@@ -70,7 +73,7 @@ def targets_of(name: str, options: argparse.Namespace) -> dict[str, float]:
     """The libraries to compare this row with, and the lead wanted over each."""
     wanted = {peer: lead for peer, lead in ROWS[name].targets.items() if vars(options).get(peer, True)}
     targets = {peer: lead for peer, lead in wanted.items() if peer in OURS or not options.no_peers}
-    return targets | ({"release": LEAD_OVER_RELEASE} if options.release and "stock" not in targets else {})
+    return targets | ({"release": LEAD_OVER_RELEASE} if options.release and name not in NEWER_THAN_RELEASE else {})
 
 
 def start(library: str, name: str, options: argparse.Namespace, folder: str) -> subprocess.Popen:

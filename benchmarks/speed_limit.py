@@ -26,12 +26,14 @@ def limit(row: Row) -> float:
     settings = {"preset": row.preset, "compiled": False, **row.settings}
     env = plan_new_run(row.agent, row.env, None, settings)[1].make()
     actions = [env.action_space.sample() for _ in range(3000)]
+    is_batch = hasattr(env, "num_envs")
     env.reset(seed=0)
     started = time.perf_counter()
     for action in actions:
-        if any(env.step(action)[2:4]):
+        ends = env.step(action)[2:4]
+        if not is_batch and any(ends):
             env.reset()
-    env_seconds = (time.perf_counter() - started) / len(actions)
+    env_seconds = (time.perf_counter() - started) / len(actions) / (env.num_envs if is_batch else 1)
 
     is_ppo = row.agent == "ppo"
     agent, pool = new_agent(row.agent, row.env, settings | ({} if is_ppo else {"learning_starts": 100}))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+TASKS_FILE = Path(__file__).resolve().with_name("tasks.py")
+
 
 @dataclass(frozen=True)
 class Row:
@@ -33,6 +35,10 @@ class UpdateRow:
 _SB3_DEFAULTS = {"num_envs": 1, "n_steps": 2048, "batch_size": 64, "n_epochs": 10}
 _WIDE = {"num_envs": 8, "n_steps": 128, "batch_size": 256, "n_epochs": 4}
 _NORMALISED = _SB3_DEFAULTS | {"normalize_observations": True, "normalize_rewards": True}
+_ZOO_LSTM = _NORMALISED | {"num_envs": 8, "n_steps": 32, "batch_size": 256, "n_epochs": 20, "learning_rate": 1e-3}
+_ZOO_LSTM |= {"gamma": 0.98, "gae_lambda": 0.8, "lr_schedule": "linear", "clip_schedule": "linear"}
+_ZOO_LSTM |= {"recurrent": "lstm", "recurrent_size": 64, "hidden_sizes": [64], "activation": "relu"}
+_BATCHED = {"n_steps": 24, "n_minibatches": 4, "n_epochs": 5, "hidden_sizes": [64, 64], "ent_coef": 0.01}
 _DQN = {"num_envs": 1, "hidden_sizes": [128, 128], "batch_size": 64, "train_freq": 1, "buffer_size": 100_000}
 _DQN |= {"learning_starts": 1000, "target_update_interval": 250, "learning_rate": 5e-4}
 _DQN |= {"lr_schedule": "constant", "normalize_observations": False}
@@ -51,7 +57,7 @@ _MINATAR, _ATARI = _preset("minatar", image_encoder="grid", **_SHARED), _preset(
 _WALKER = "dm_control/walker-walk-v0"
 
 ROWS: dict[str, Row | UpdateRow] = {
-    "1": Row("ppo", "CartPole-v1", "sb3", _SB3_DEFAULTS, 4096, 20_480, {"sb3": 20, "sbx": 10}),
+    "1": Row("ppo", "CartPole-v1", "sb3", _SB3_DEFAULTS, 4096, 20_480, {"sb3": 25, "sbx": 10}),
     "2": Row("ppo", "CartPole-v1", "sb3", _WIDE, 4096, 65_536, {"sb3": 4, "sbx": 4}),
     "3": Row("ppo", "HalfCheetah-v5", "sb3", _NORMALISED, 4096, 16_384, {"sb3": 8, "sbx": 8}),
     "4": Row("rainbow", "CartPole-v1", "dqn", _DQN, 2000, 5000, {"sb3": 8, "sbx": 8}),
@@ -68,6 +74,12 @@ ROWS: dict[str, Row | UpdateRow] = {
     "9-cqn": UpdateRow("cqn", _WALKER, "control", 20, {"cqn": 3, "eager": 3}, "cuda"),
     "9-storm": UpdateRow("storm", "ALE/Boxing-v5", "atari-100k", 10, {"storm": 3, "eager": 3}, "cuda"),
     "10": Row("ppo", "HalfCheetah-v5", "sb3", _NORMALISED, 4096, 16_384, {"stock": 0.8}),
+    "11": Row("ppo", f"{TASKS_FILE}:cartpole", "sb3", _ZOO_LSTM, 1024, 4096, {"contrib": 10}),
+    "12": Row("ppo", "Taxi-v4", "sb3", _SB3_DEFAULTS | {"action_mask": True}, 4096, 10_240, {"contrib": 10}),
+    "13": Row(
+        "ppo", f"{TASKS_FILE}:cartpoles", "batched", _BATCHED, 2 * 24_576, 30 * 24_576, {"rsl_rl": 1.5, "sb3": 1.5}
+    ),
 }
+NEWER_THAN_RELEASE = ("10", "11", "12", "13")
 # Beside an earlier commit, no row may be more than 15% slower.
 LEAD_OVER_RELEASE = 0.85

@@ -38,9 +38,10 @@ def run_reverie(row: Row, agent: Any = None, **changes: Any) -> dict[str, Any]:
     run = reverie.train(agent or row.agent, row.env, **fixed, **row.settings, device=row.device, **changes)
     with (run.path / "metrics.csv").open() as file:
         times = {int(line["step"]): float(line["wall_time"]) for line in csv.DictReader(file)}
-    seconds = times[total] - times[row.warm_steps]
+    # A batch's steps come in uneven strides, as its resets are not counted.
+    first, last = min(step for step in times if step >= row.warm_steps), max(times)
     return {
-        "speed": row.timed_steps / seconds,
+        "speed": (last - first) / (times[last] - times[first]),
         "return": run.episode_return,
         "version": reverie.__version__,
     }
@@ -80,6 +81,10 @@ def run(library: str, row: Row, cleanrl: str) -> dict[str, Any]:
         return run_reverie(row)
     if library == "eager":
         return run_reverie(row, compiled=False, precision="float32")
+    if library in ("contrib", "rsl_rl") or row.preset == "batched":
+        from speed_ppo_peers import run_contrib, run_rsl_rl, run_sb3_on_a_batch
+
+        return {"contrib": run_contrib, "rsl_rl": run_rsl_rl, "sb3": run_sb3_on_a_batch}[library](row, SEED)
     if library in ("sb3", "sbx"):
         module, package = ("sbx", "sbx-rl") if library == "sbx" else ("stable_baselines3", "stable-baselines3")
         return run_stable_baselines(row, module, package)
@@ -89,10 +94,12 @@ def run(library: str, row: Row, cleanrl: str) -> dict[str, Any]:
 
 
 def note_first_step(facts: dict[str, float], row: Row) -> None:
-    """Every library's environments have this wrapper of Gymnasium's. After one call, the original is back in place."""
+    """Every library's environments have this class of Gymnasium's. After one call, the original is back in place."""
     from gymnasium import wrappers
+    from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
     wrapper = wrappers.AtariPreprocessing if row.env.startswith("ALE/") else wrappers.OrderEnforcing
+    wrapper = CartPoleVectorEnv if row.preset == "batched" else wrapper
     original = wrapper.step
 
     def step(self: Any, action: Any) -> Any:

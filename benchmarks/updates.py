@@ -5,22 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 from reverie.core.console import Console
-from reverie.envs.pool import EnvPool
+from reverie.envs.opening import open_envs
+from reverie.envs.vector import VectorEnv
 from reverie.runners.building import build_agent
 from reverie.runs.plan import plan_new_run
 
 WARM_UP = 500
 
 
-def new_agent(name: str, env: str, settings: dict[str, Any], device: str = "cpu") -> tuple[Any, EnvPool]:
+def new_agent(name: str, env: str, settings: dict[str, Any], device: str = "cpu") -> tuple[Any, VectorEnv]:
     plan, source, _ = plan_new_run(name, env, None, settings | {"device": device})
-    pool = EnvPool(source, plan.run.num_envs)
-    for index in range(pool.count):
-        pool.reset(index)
+    pool = open_envs(source, plan.run.num_envs)
+    pool.reset_all()
     return build_agent(plan, pool.observation_layout, pool.action_layout, Console())[1], pool
 
 
-def step(agent: Any, pool: EnvPool, times: int) -> None:
+def step(agent: Any, pool: VectorEnv, times: int) -> None:
     for _ in range(times):
         agent.observe(pool.step(agent.act(pool.observations)))
         pool.reset_finished()

@@ -49,6 +49,7 @@ class ActionHead(nn.Module):
     columns: Tensor
     padding: Tensor
     squashed: Tensor
+    bounded: Tensor
 
     def __init__(
         self,
@@ -76,6 +77,7 @@ class ActionHead(nn.Module):
         self.register_buffer("padding", places >= counts, persistent=False)
         self.squashes = bool(squash and layout.bounded.any())
         self.register_buffer("squashed", torch.from_numpy(layout.bounded & squash), persistent=False)
+        self.register_buffer("bounded", torch.tensor(layout.bounded, dtype=torch.float32), persistent=False)
 
     @torch.no_grad()
     def set_log_std(self, log_std: float) -> None:
@@ -185,6 +187,10 @@ class ActionDistribution:
             return (self.log_std - log_std + 0.5 * spread * (-2 * self.log_std).exp() - 0.5).sum(1)
 
         return self._sum(lambda: (log_probs.exp() * (log_probs - self.log_probs.flatten(1))).sum(1), gaussian)
+
+    def overshoot(self) -> Tensor:
+        """The squared distance by which each row's means lie beyond their bounds."""
+        return ((self.mean.abs() - 1).relu().square() * self.head.bounded).sum(1)
 
     def entropy(self) -> Tensor:
         """Of the raw distribution, before any tanh."""

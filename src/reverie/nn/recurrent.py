@@ -1,5 +1,6 @@
 """Recurrent cells that run over sequences in which episodes may begin anywhere."""
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -13,16 +14,21 @@ class Cell(nn.Module, ABC):
     state_size: int
 
     def __init__(self, inputs: int, size: int, span: int) -> None:
-        """It starts with memories that last from 2 to `span` steps (Tallec and Ollivier, 2018, arXiv:1804.11188)."""
+        """Its units start with memories of every length, from under a step to `span` steps.
+
+        After Tallec and Ollivier (2018), arXiv:1804.11188. The short ones are what a velocity is read from.
+        """
         super().__init__()
         self.size = size
         self.from_input = nn.Linear(inputs, self.gates * size)
         self.from_hidden = nn.Linear(size, self.gates * size, bias=False)
         with torch.no_grad():
-            for block in (*self.from_input.weight.split(size), *self.from_hidden.weight.split(size)):
+            for block in self.from_input.weight.split(size):
+                nn.init.orthogonal_(block, math.sqrt(max(size / inputs, 1)))  # a few inputs must still move every unit
+            for block in self.from_hidden.weight.split(size):
                 nn.init.orthogonal_(block)
             self.from_input.bias.zero_()
-            self.from_input.bias[size : 2 * size] = torch.linspace(1, max(span - 1, 1), size).log()
+            self.from_input.bias[size : 2 * size] = math.log(span) * torch.linspace(-1, 1, size)
 
     @abstractmethod
     def step(self, projected: Tensor, parts: list[Tensor]) -> list[Tensor]:
@@ -79,6 +85,8 @@ class LSTM(Cell):
     def __init__(self, inputs: int, size: int, span: int) -> None:
         super().__init__(inputs, size, span)
         self.state_size = 2 * size
+        with torch.no_grad():  # a unit writes as much as it forgets
+            self.from_input.bias[:size] = -self.from_input.bias[size : 2 * size]
 
     def step(self, projected: Tensor, parts: list[Tensor]) -> list[Tensor]:
         """See `Cell`."""

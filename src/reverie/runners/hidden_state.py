@@ -5,7 +5,7 @@ import numpy as np
 MOST_FEATURES = 12
 _ROWS_FOR_EACH_TERM = 8
 _UNEXPLAINED_NOW = 0.3  # of a feature's change from step to step
-_GAIN_FROM_EARLIER = 5.0
+_GAIN_FROM_EARLIER = 3.0
 
 
 def seems_partly_hidden(before: np.ndarray, now: np.ndarray, actions: np.ndarray, after: np.ndarray) -> bool:

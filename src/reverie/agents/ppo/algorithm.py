@@ -208,6 +208,7 @@ class PPO(StockAgent):
         policy  = -E min(ρ A, clip(ρ, 1 ± ε) A)
         value   = E (V - G)², or with `clip_range_vf` the larger of that and the same for a clipped V
         entropy = -E H(π)
+        bounds  = E max(|μ| - 1, 0)², only with `bounds_coef`
         """
         config = self.config
         ratio = (batch.log_prob - batch.old_log_prob).exp()
@@ -221,11 +222,14 @@ class PPO(StockAgent):
         with torch.set_grad_enabled(config.ent_coef > 0):
             entropy = batch.distribution.entropy().mean()
         batch.metrics |= {"value_loss": value_loss, "entropy": entropy}
-        return {
+        terms = {
             "policy": -surrogate.mean(),
             "value": config.vf_coef * value_loss,
             "entropy": -config.ent_coef * entropy,
         }
+        if config.bounds_coef:
+            terms["bounds"] = config.bounds_coef * batch.distribution.overshoot().mean()
+        return terms
 
     def _batch(self, inputs: Tensors) -> PPOBatch:
         config = self.config

@@ -48,6 +48,9 @@ class PPOConfig(RNDConfig, ImitationConfig):
     clip_schedule: Schedule = setting("constant", "How clip_range falls over the run.")
     clip_range_vf: float = setting(0.0, "How far the critic's output may move; 0 is off.", low=0, zero_is_off=True)
     ent_coef: float = setting(0.0, "Weight of the entropy bonus.", low=0, can_change=True)
+    bounds_coef: float = setting(
+        0.0, "Weight of a penalty on means beyond the action's bounds, where noise no longer explores.", low=0
+    )
     vf_coef: float = setting(0.5, "Weight of the critic's mean squared error.", low=0)
     target_kl: float = setting(
         0.0, "Skip the remaining epochs once one's mean KL passes this; 0 is off.", low=0, zero_is_off=True
@@ -134,7 +137,7 @@ class PPOConfig(RNDConfig, ImitationConfig):
     def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
         """See `Config`."""
         fitted = dict(preset)
-        if given.get("critic_keys"):
+        if given.get("critic_keys", preset.get("critic_keys")):
             fitted["shared_network"] = False
         usual_size = preset.get("batch_size", cls.batch_size)
         if given.get("n_minibatches") and given.get("batch_size", usual_size) != usual_size:

@@ -102,6 +102,7 @@ class Table:
         self.constants: dict[bytes, Buffer] = {}
         self.versions: collections.Counter[Buffer] = collections.Counter()  # how often each has been written
         self._remembered: dict[Hashable, View] = {}
+        self._rows: collections.Counter[Hashable] = collections.Counter()
 
     def constant(self, values: np.ndarray, dtype: torch.dtype) -> View:
         """Written once, when the program is made."""
@@ -120,6 +121,12 @@ class Table:
         if key not in self._remembered:
             self._remembered[key] = make()
         return self._remembered[key]
+
+    def count_rows(self, factor: View, rows: int) -> int:
+        """Notes that so many rows are multiplied by it, and returns their total since it was last written."""
+        key = (factor, self.versions[factor.buffer])
+        self._rows[key] += rows
+        return self._rows[key]
 
     def forget(self) -> None:
         """For a rule that gave up part-way, whose instructions will never run."""

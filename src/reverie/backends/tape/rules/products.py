@@ -21,6 +21,7 @@ _WORTH_THREADS = 2**20
 _LARGEST_BY_BLOCKS = 2**18  # elements of the right factor, which must stay in the cache
 _FEWEST_COLUMNS = 12  # with fewer, most lanes would be idle
 _ROWS_WORTH_TRANSPOSING = 16
+_DEPTH_AT_ONCE = 256  # of a weight's gradient over a large batch, so that both factors' rows stay in the cache
 
 
 @functools.cache
@@ -80,6 +81,7 @@ def _with_dense_rows(table: Table, matrix: View) -> View:
 
 
 def _suits_blocks(rows: int, right: View) -> bool:
+    """`rows` are all that have been multiplied by it, as a weight is transposed only once."""
     depth, columns = right.shape[-2:]
     fits = columns >= _FEWEST_COLUMNS and depth * columns <= _LARGEST_BY_BLOCKS
     return has_wide_registers() and fits and (right.strides[-1] == 1 or rows >= _ROWS_WORTH_TRANSPOSING)
@@ -99,12 +101,21 @@ def multiply(table: Table, out: View, left: View, right: View, start: View | Non
         return multiply(table, transposed(out), transposed(right), transposed(left), flipped)
     if not _leading_dimension(out):
         return table.copy(out, multiply(table, View.new(out.shape, out.dtype), left, right, start))
+    if (
+        depth >= 4 * _DEPTH_AT_ONCE
+        and left.strides[-1] != 1
+        and _suits_blocks(rows, right.narrow(-2, 0, _DEPTH_AT_ONCE))
+    ):
+        for first in range(0, depth, _DEPTH_AT_ONCE):
+            length = min(_DEPTH_AT_ONCE, depth - first)
+            start = multiply(table, out, left.narrow(-1, first, length), right.narrow(-2, first, length), start)
+        return out
     if rows == 1:
         method = Product.ROWS if right.strides[-1] == 1 and columns > 1 else Product.DOTS
         if method == Product.DOTS:
             left, right = table.dense_rows(left), transposed(table.dense_rows(transposed(right)))
         last = (start or table.view(0, out.dtype)).expand(out.shape)
-    elif _suits_blocks(rows, right):
+    elif _suits_blocks(table.count_rows(right, rows), right):
         method, right = Product.BLOCKS, _with_dense_rows(table, right)
         last = (start or table.constant(np.zeros(columns), out.dtype)).expand(out.shape)
         last = last if last.strides[-1] == 1 else table.copy(out, last)
