@@ -7,7 +7,7 @@ import numpy as np
 from helpers import SMALL, toy, train
 from toy_envs import Toy
 
-from reverie.agents.ppo import algorithm
+from reverie.agents.ppo import acting
 from reverie.core.state import capture_module
 from reverie.runners.synchronous import Trainer
 
@@ -44,7 +44,7 @@ def main():
     for name, (agent, env, settings) in CASES.items():
         if name != "imitation" or Path("demos").exists():
             train(toy(env), name, agent, steps=400, eval_every=200, **settings)
-    algorithm.draw_noise = without_action_noise
+    acting.draw_noise = without_action_noise
     for compiled in (True, False):
         train(Toy, f"joined-{compiled}", compiled=compiled, **JOINED)
 

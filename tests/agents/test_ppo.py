@@ -131,7 +131,7 @@ def test_an_abandoned_episode_counts_as_truncated():
     collect(agent, pool, 2)
     agent.abandon(1, pool.observations)
     assert agent.rollout.truncated[1].tolist() == [False, True, False]
-    assert agent.rollout.next_values()[1, 1] == agent.value_of(pool.observations)["value"][1] != 0
+    assert agent.rollout.next_values()[1, 1] == agent._value_after({}, pool.observations)[1] != 0
 
 
 @needs_gpu

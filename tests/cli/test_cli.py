@@ -41,7 +41,8 @@ def saved_config():
         ([*TRAIN, "--steps", "0"], "steps must be at least 1"),
         ([*TRAIN, "--steps", "1.5"], "steps must be a whole number"),
         ([*TRAIN, "--steps", "1e99"], "steps must be at most"),
-        ([*TRAIN, "--num-envs", "1M"], "num_envs must be in [1, 4096]"),
+        ([*TRAIN, "--num-envs", "1M"], "num_envs must be in [1, 65536]"),
+        ([*TRAIN, "--num-envs", "5k"], "num_envs must be at most 4096 unless the environment is a batch"),
         ([*TRAIN, "--n-steps", "1e12"], "GB of RAM"),
         ([*TRAIN, "--hidden-sizes", "64", "0"], "hidden_sizes must be in [1, 8192]"),
         ([*TRAIN, "--activation", "rellu"], "Did you mean 'relu'?"),
@@ -141,7 +142,7 @@ def test_out_never_overwrites(capsys):
     ("call", "message"),
     [
         (lambda: reverie.train("ppo", "CartPole-v1", gama=0.9), "Did you mean 'gamma'"),
-        (lambda: reverie.train("ppo", Toy()), "function that makes an environment"),
+        (lambda: reverie.train("ppo", Toy(), workers=1), "object stays in this process"),
         (lambda: reverie.train("ppo", lambda: 3), "returned a int"),
         (lambda: reverie.train("ppo", lambda shared=Toy(): shared), "same environment twice"),  # noqa: B008
         (lambda: reverie.train("ppo", Toy, env_args={"x": None}), "cannot be stored"),

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from toy_envs import Match, Toy
 
-from reverie.envs.pool import EnvFault, EnvPool
+from reverie.envs.pool import EnvPool
 from reverie.envs.source import find_env
+from reverie.envs.vector import EnvFault
 
 
 def one_step(factory):

@@ -11,8 +11,9 @@ import pytest
 from helpers import have_ended, toy, wait_until
 from toy_envs import Endless, Toy
 
-from reverie.envs.pool import EnvFault, EnvHang, EnvPool
+from reverie.envs.pool import EnvPool
 from reverie.envs.source import find_env
+from reverie.envs.vector import EnvFault, EnvHang
 
 HUNG_PARENT = """
 import sys

@@ -54,7 +54,7 @@ def test_ranks_hold_the_same_weights_and_update_like_one_process_on_the_joined_b
         assert len({seed for rank in "01" for seed in json.loads(Path(f"{name}-{rank}.json").read_text())}) == 4
         assert json.loads(Path(name, "run.json").read_text())["world_size"] == 2
         assert table(name)[-1]["step"] == "400"
-    monkeypatch.setattr(rank_checks.algorithm, "draw_noise", rank_checks.without_action_noise)
+    monkeypatch.setattr(rank_checks.acting, "draw_noise", rank_checks.without_action_noise)
     alone = train(Toy, "alone", num_envs=4, **rank_checks.JOINED)
     expected = capture_module(reverie.load(alone)._module)
     for compiled in (True, False):
