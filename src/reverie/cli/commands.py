@@ -230,10 +230,11 @@ def presets(words: Sequence[str]) -> None:
 
         print(tomli_w.dumps(kinds[0].preset(options["name"]).values), end="")
         return
+    width = max((len(name) for kind in kinds for name in kind.presets()), default=0)
     for kind in kinds:
         print(kind.label)
         for preset in kind.presets().values():
-            print(f"  {preset.name:<20}{preset.description}")
+            print(f"  {preset.name:<{width}}  {preset.description}")
 
 
 COMMANDS = {
