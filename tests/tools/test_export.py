@@ -12,7 +12,7 @@ from helpers import SMALL, cli, suited, train
 from toy_envs import Aim, Sampled, Toy
 
 import reverie
-from reverie.tools.export.graph import DeployedPolicy
+from reverie.nn.raw import RawActions
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 runtime = pytest.importorskip("onnxruntime")
@@ -83,7 +83,7 @@ def test_a_plain_policy_has_one_input_and_one_output_for_any_batch(capsys):
 
 def test_an_export_that_differs_is_not_written(monkeypatch, capsys):
     run = train(Toy, "run")
-    monkeypatch.setattr(DeployedPolicy, "_actions", lambda self, rows: [1 - rows[:, 0].long()])
+    monkeypatch.setattr(RawActions, "__call__", lambda self, rows: {(): 1 - rows[:, 0].long()})
     status, _, errors = cli(capsys, "export", run.path, "--out", "policy.onnx")
     assert (status, Path("policy.onnx").exists()) == (1, False)
     assert "matched only 0 of" in errors
