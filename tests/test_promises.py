@@ -14,7 +14,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, process, table
+from forks import forked
+from helpers import cli, table
 from safetensors.numpy import load_file
 
 import reverie
@@ -104,8 +105,8 @@ def test_version_1_moments_and_extras_come_back_under_their_names(monkeypatch):
 
 def test_a_version_1_plugins_run_resumes_as_if_unbroken():
     plugin = ("--plugin", STORED / "own_parts.py")
-    assert process("resume", shutil.copytree(STORED / "plugin", "run"), "--steps", 400, *plugin).returncode == 0
-    assert process("train", "--config", "run/config.toml", "--out", "whole", *plugin).returncode == 0
+    assert forked("resume", shutil.copytree(STORED / "plugin", "run"), "--steps", 400, *plugin).returncode == 0
+    assert forked("train", "--config", "run/config.toml", "--out", "whole", *plugin).returncode == 0
     resumed, whole = (load_file(f"{name}/policy.safetensors")["weights"] for name in ("run", "whole"))
     np.testing.assert_allclose(resumed, whole, rtol=1e-4, atol=1e-6)
 

@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import COMMAND, SMALL, assert_same_run, flags, toy, train, wait_until
+from forks import Fork
+from helpers import SMALL, assert_same_run, flags, toy, train, wait_until
 from toy_envs import Hangs, Toy
 
 import reverie
@@ -123,18 +124,19 @@ def test_sigterm_closes_a_recording_and_keeps_its_whole_episodes(capsys):
     assert minari.MinariDataset(Path("demos/data").resolve()).total_steps == 20
 
 
+def shorten_the_waits():
+    watchdog.GRACE_SECONDS, watchdog.LAST_RESORT_SECONDS = 0.1, 0.5
+
+
 def test_sigterm_ends_a_hang_in_native_code_with_a_checkpoint():
     Path("hang").touch()
     words = ["train", "ppo", toy("Hangs"), "--env-arg", "how=native", *flags(SMALL["ppo"]), "--no-compiled"]
-    with subprocess.Popen([*COMMAND, *words, "--out", "run"], stderr=subprocess.PIPE, text=True) as child:
-        try:
-            wait_until(Path("hanging").exists)
-            with pytest.raises(reverie.InputError, match=f"in use: process {child.pid} on"):
-                reverie.resume("run")
-            child.terminate()
-            error = child.communicate(timeout=60)[1]
-        finally:
-            child.kill()
+    with Fork(*words, "--out", "run", prepare=shorten_the_waits) as child:
+        wait_until(Path("hanging").exists)
+        with pytest.raises(reverie.InputError, match=f"in use: process {child.pid} on"):
+            reverie.resume("run")
+        child.terminate()
+        error = child.communicate(timeout=60)[1]
     assert (child.returncode, "pthread_mutex_lock" in error, saved_step("run")) == (143, True, 30 * 8)
 
 

@@ -4,7 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, assert_same_run, cli, drop_checkpoints_after, flags, process, table, toy, train
+from forks import forked
+from helpers import SMALL, assert_same_run, cli, drop_checkpoints_after, flags, table, toy, train
 from toy_envs import Match, Toy
 
 import reverie
@@ -64,7 +65,7 @@ def test_weights_and_biases_gets_the_rows_offline(monkeypatch, tmp_path):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    done = process(
+    done = forked(
         "train", "ppo", toy("Toy"), *flags(SMALL["ppo"] | PERIODS), "--steps", 256, "--wandb", "trial", "--out", "run"
     )
     assert (done.returncode, "Warning" in done.stderr) == (0, False), done.stderr
@@ -111,13 +112,13 @@ def test_an_own_encoder_trains_resumes_and_keeps_its_frozen_weights(agent, monke
 
 
 def test_the_example_plugins_agent_learns_and_is_found_only_through_the_flag():
-    done = process(
+    done = forked(
         "train", "reinforce", toy("Match"), "--plugin", PLUGIN, "--steps", 2000, "--learning-rate", 0.1, "--out", "run"
     )
     assert done.returncode == 0, done.stderr
     assert "Evaluation at step 2,000: 1 " in done.stdout
-    assert "--plugin" in process("evaluate", "run").stderr
+    assert "--plugin" in forked("evaluate", "run").stderr
     assert (
         "your encoder 'waves'"
-        in process("train", "ppo", toy("Toy"), f"--plugin={PLUGIN}", "--encoder", "waves", "--steps", 8).stdout
+        in forked("train", "ppo", toy("Toy"), f"--plugin={PLUGIN}", "--encoder", "waves", "--steps", 8).stdout
     )

@@ -1,5 +1,7 @@
 """Real processes, real signals."""
 
+import functools
+import itertools
 import os
 import pty
 import random
@@ -7,58 +9,45 @@ import resource
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
+from forks import Fork, forked
 from helpers import (
     COMMAND,
     SMALL,
     assert_same_run,
     cli,
     flags,
+    have_ended,
     process,
     suited,
     table,
     toy,
     train,
     wait_for_rows,
+    wait_until,
     weights,
 )
 
 import reverie
 
-# Dies at the n-th sync to disk or rename: between them, these cover each stage of every write.
-KILLED_IN_A_WRITE = """
-import os, signal, sys
-from reverie.cli.main import main
 
-left = int(sys.argv[1])
+def die_at_call(number):
+    """Counts syncs to disk and renames: between them, these cover each stage of every write."""
+    calls = itertools.count(1)
 
-def fatal(function):
-    def call(*args, **kwargs):
-        global left
-        left -= 1
-        if left == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return function(*args, **kwargs)
-    return call
+    def fatal(function):
+        def call(*args, **kwargs):
+            if next(calls) == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*args, **kwargs)
 
-import reverie.api, reverie.agents.ppo.algorithm
-while True:
-    if os.fork() == 0:
-        os.fsync, os.replace = fatal(os.fsync), fatal(os.replace)
-        os._exit(main([word.format(left) for word in sys.argv[2:]]))
-    if os.wait()[1] != signal.SIGKILL:
-        break
-    left += 1
-"""
+        return call
 
-
-def start(*words):
-    return subprocess.Popen([*COMMAND, *map(str, words)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    os.fsync, os.replace = fatal(os.fsync), fatal(os.replace)
 
 
 @pytest.mark.parametrize("agent", SMALL)
@@ -69,11 +58,10 @@ def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(agent):
     words = ["train", agent, suited(agent)[0], "--num-envs", 2, *flags(settings), "--out", "killed"]
     chance = random.Random(0)
     for rows in (8, 25):
-        child = start(*words)
-        wait_for_rows(child, "killed", rows)
-        time.sleep(chance.uniform(0, 0.02))
-        child.kill()
-        child.communicate()
+        with Fork(*words) as child:
+            wait_for_rows(child, "killed", rows)
+            time.sleep(chance.uniform(0, 0.02))
+            child.kill()
         assert child.returncode == -signal.SIGKILL
         words = ["resume", "killed"]
     reverie.resume("killed", quiet=True)
@@ -83,9 +71,13 @@ def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(agent):
 
 def test_a_kill_at_each_stage_of_each_write_loses_nothing():
     settings = SMALL["ppo"] | {"steps": 80, "num_envs": 2, "checkpoint_every": 50, "eval_every": 50}
-    whole = train(toy("Toy"), "whole", **settings)
-    words = ["train", "--config", "whole/config.toml", "--quiet", "--out", "killed-{}"]
-    subprocess.run([sys.executable, "-c", KILLED_IN_A_WRITE, "1", *words], check=True, timeout=400)
+    whole = train(toy("Toy"), "whole", compiled=False, **settings)
+    for number in itertools.count(1):
+        words = ["train", "--config", "whole/config.toml", "--quiet", "--out", f"killed-{number}"]
+        done = forked(*words, prepare=functools.partial(die_at_call, number))
+        if done.returncode != -signal.SIGKILL:
+            break
+    assert done.returncode == 0, done.stderr
     killed = list(Path().glob("killed-*"))
     assert len(killed) > 40
     assert any(list(run.glob("checkpoints/*.partial")) for run in killed)
@@ -101,16 +93,13 @@ def test_a_kill_at_each_stage_of_each_write_loses_nothing():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_checkpoints_first_and_a_running_run_has_one_writer(number, capsys):
     settings = SMALL["ppo"] | {"num_envs": 2, "eval_every": 0, "steps": "1e9", "workers": 1}
-    child = start("train", "ppo", toy("Toy"), *flags(settings), "--out", "run")
-    try:
+    with Fork("train", "ppo", toy("Toy"), *flags(settings), "--out", "run") as child:
         wait_for_rows(child, "run", 3)
         status, _, error = cli(capsys, "resume", "run")
         assert (status, "in use" in error) == (2, True)
         for member in [*psutil.Process(child.pid).children(), child]:
             member.send_signal(number)
         printed, error = child.communicate(timeout=60)
-    finally:
-        child.kill()
     assert (child.returncode, error) == (128 + number, "")
     step = int(max(Path("run/checkpoints").glob("step-*")).stem[5:])
     assert f"Stopped, with a checkpoint at step {step}" in printed
@@ -120,25 +109,22 @@ def test_a_signal_checkpoints_first_and_a_running_run_has_one_writer(number, cap
 
 
 def test_workers_end_when_their_parent_is_killed():
-    child = start("train", "ppo", toy("Toy"), "--workers", 2, "--steps", "1e9", "--out", "run")
-    try:
+    with Fork("train", "ppo", toy("Toy"), "--workers", 2, "--steps", "1e9", "--out", "run") as child:
         wait_for_rows(child, "run", 1)
         workers = psutil.Process(child.pid).children()
-    finally:
         child.kill()
+    killed = time.monotonic()
     assert len(workers) == 2
-    # The workers hold the parent's stderr, so it closes only once they are gone.
-    assert child.communicate(timeout=30)[1] == ""
+    wait_until(lambda: have_ended([worker.pid for worker in workers]))
+    assert time.monotonic() - killed < 30
+    assert child.communicate()[1] == ""  # the workers share it
 
 
 def test_a_full_disk_stops_the_run_cleanly_and_it_resumes_exactly():
     whole = train(toy("Toy"), "whole", steps=3000, checkpoint_every=200)
     shutil.copy("whole/config.toml", "run.toml")
-
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
-    result = process("train", "--config", "run.toml", "--out", "full", preexec_fn=limit_file_size)
+    limit_file_size = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (20_000, 20_000))
+    result = forked("train", "--config", "run.toml", "--out", "full", prepare=limit_file_size)
     assert result.returncode == 1
     assert "Could not write" in result.stderr
     assert "is intact" in result.stderr

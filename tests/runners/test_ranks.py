@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import rank_checks
+from forks import Fork
 from helpers import COMMAND, SMALL, assert_same_run, cli, flags, table, train, wait_for_rows
 from toy_envs import Toy
 
@@ -26,15 +27,15 @@ def loopback():
     return os.environ | names | {"MASTER_PORT": port}
 
 
+def places():
+    """The environment variables of two ranks."""
+    shared = loopback() | {"WORLD_SIZE": "2"}
+    return [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+
+
 def ranks(*words):
     """What torchrun starts, without torchrun there to stop the survivors."""
-    shared = loopback() | {"WORLD_SIZE": "2"}
-    return [
-        subprocess.Popen(
-            list(map(str, words)), env=shared | {"RANK": rank, "LOCAL_RANK": rank}, stderr=subprocess.PIPE, text=True
-        )
-        for rank in "01"
-    ]
+    return [subprocess.Popen(list(map(str, words)), env=env, stderr=subprocess.PIPE, text=True) for env in places()]
 
 
 def outcomes(children):
@@ -67,12 +68,12 @@ def test_ranks_hold_the_same_weights_and_update_like_one_process_on_the_joined_b
 
 
 def test_a_dead_rank_ends_the_job_and_the_run_resumes_exactly(capsys):
-    settings = SMALL["ppo"] | {"steps": 6400, "num_envs": 2, "checkpoint_every": 500, "eval_every": 2000, "n_epochs": 1}
+    settings = SMALL["ppo"] | {"steps": 3200, "num_envs": 2, "checkpoint_every": 250, "eval_every": 1000, "n_epochs": 1}
     words = ["train", "ppo", "CartPole-v1", "--quiet", *flags(settings), "--out"]
-    assert [status for _, status in outcomes(ranks(*COMMAND, *words, "whole"))] == [0, 0]
+    assert [status for _, status in outcomes([Fork(*words, "whole", env=env) for env in places()])] == [0, 0]
 
     survivor, victim = children = ranks(*COMMAND, *words, "killed")
-    wait_for_rows(survivor, "killed", 30)
+    wait_for_rows(survivor, "killed", 15)
     victim.kill()
     (error, status), _ = outcomes(children)
     assert status == 1

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from forks import forked
 from helpers import SMALL, assert_same_run, cli, drop_checkpoints_after, flags, process, suited, table, toy, train
 from safetensors import safe_open
 from toy_envs import Toy
@@ -165,7 +166,7 @@ def test_a_moved_file_is_found_again_through_a_plugin():
     file = write_agent(extra="\n\nclass Wanderer(Decayed):\n    pass\n")
     train_quickly("mine.py:Wanderer", "run", steps=32)
     moved = file.rename(file.with_name("moved.py"))
-    done = process("resume", "run", "--steps", 64, "--plugin", moved)
+    done = forked("resume", "run", "--steps", 64, "--plugin", moved)
     assert done.returncode == 0, done.stderr
     assert config_of("run")["agent"] == f"{moved}:Wanderer"
 

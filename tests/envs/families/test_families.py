@@ -8,7 +8,8 @@ import tomllib
 
 import numpy as np
 import pytest
-from helpers import assert_same_run, drop_checkpoints_after, process, train
+from forks import forked
+from helpers import assert_same_run, drop_checkpoints_after, train
 
 import reverie
 from reverie.envs.pool import EnvPool
@@ -92,9 +93,7 @@ def test_deepmind_control_repeats_actions_and_shows_its_camera(opengl):
 
 def test_without_opengl_the_message_says_what_to_install():
     pytest.importorskip("metaworld")
-    result = process(
-        "check", "metaworld/reach-v3", "--env-arg", "cameras=corner", env=os.environ | {"MUJOCO_GL": "off"}
-    )
+    result = forked("check", "metaworld/reach-v3", "--env-arg", "cameras=corner", env=os.environ | {"MUJOCO_GL": "off"})
     assert (result.returncode, "apt-get install libosmesa6" in result.stderr) == (2, True)
 
 
