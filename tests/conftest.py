@@ -1,5 +1,8 @@
+import gc
 import os
 import signal
+
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # a thread that spins while another test has its core makes a run crawl
 
 import pytest
 import torch
@@ -12,6 +15,12 @@ settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """A full collection would walk all that PyTorch and the simulators have defined, a fifth of a second each time."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
