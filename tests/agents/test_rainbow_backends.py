@@ -55,9 +55,9 @@ def test_every_combination_trains_alike_on_both(switches):
 
 
 @pytest.mark.parametrize("exploration", ["noisy", "epsilon", "softmax", "mirl"])
-@pytest.mark.parametrize("num_envs", [1, 5])
-def test_every_combination_trains_with_every_exploration(exploration, num_envs):
-    for switches in COMBINATIONS:
+def test_every_combination_trains_with_every_exploration(exploration):
+    for number, switches in enumerate(COMBINATIONS):
+        num_envs = 5 if number.bit_count() % 2 else 1  # so any setting of five switches meets both
         if switches["noisy"] or exploration != "noisy":
             agent, pool = agent_for(
                 exploration=exploration, num_envs=num_envs, compiled=False, train_freq=5, **switches

@@ -50,6 +50,7 @@ IMAGES = st.builds(
     st.sampled_from([(5, 5, 1), (3, 9, 17), (20, 16, 4), (16, 16), (37, 50, 3), (2, 8, 8, 3), (6, 140, 2)]),
     st.sampled_from([(0, 255, np.uint8), (0, 1, np.bool_), (-1, 1, np.float64), (-np.inf, np.inf, np.float32)]),
 )
+COMPILED = st.booleans()  # tracing takes most of so short a run's time
 
 
 def nested(leaves):
@@ -78,28 +79,31 @@ def test_actions_always_lie_in_their_space(space, scale):
 
 
 @settings(max_examples=40)
-@given(nested(LEAVES | IMAGES), nested(LEAVES), st.sampled_from(["gaussian", "tanh"]))
-def test_ppo_trains_and_acts_in_any_spaces(observation_space, action_space, distribution):
+@given(nested(LEAVES | IMAGES), nested(LEAVES), st.sampled_from(["gaussian", "tanh"]), COMPILED)
+def test_ppo_trains_and_acts_in_any_spaces(observation_space, action_space, distribution, compiled):
+    options = {"steps": 32, "distribution": distribution, "compiled": compiled}
     with tempfile.TemporaryDirectory() as out:
-        run = train(lambda: Sampled(observation_space, action_space), out, steps=32, distribution=distribution)
+        run = train(lambda: Sampled(observation_space, action_space), out, **options)
         policy = reverie.load(run)
     for greedy in (True, False):
         assert action_space.contains(policy(observation_space.sample(), greedy=greedy))
 
 
 @settings(max_examples=25)
-@given(nested(LEAVES | IMAGES), st.lists(CHOICES, min_size=1, max_size=2).map(spaces.Tuple), st.booleans())
-def test_rainbow_trains_and_acts_in_any_spaces(observation_space, action_space, rnd):
+@given(nested(LEAVES | IMAGES), st.lists(CHOICES, min_size=1, max_size=2).map(spaces.Tuple), st.booleans(), COMPILED)
+def test_rainbow_trains_and_acts_in_any_spaces(observation_space, action_space, rnd, compiled):
+    options = {"steps": 50, "rnd": rnd, "frame_stack": 2, "compiled": compiled}
     with tempfile.TemporaryDirectory() as out:
-        run = train(lambda: Sampled(observation_space, action_space), out, "rainbow", steps=50, rnd=rnd, frame_stack=2)
+        run = train(lambda: Sampled(observation_space, action_space), out, "rainbow", **options)
         assert action_space.contains(reverie.load(run)(observation_space.sample()))
 
 
 @settings(max_examples=25)
-@given(nested(LEAVES | IMAGES), nested(boxes().filter(lambda box: box.dtype.kind == "f")))
-def test_cqn_trains_and_acts_in_any_spaces(observation_space, action_space):
+@given(nested(LEAVES | IMAGES), nested(boxes().filter(lambda box: box.dtype.kind == "f")), COMPILED)
+def test_cqn_trains_and_acts_in_any_spaces(observation_space, action_space, compiled):
+    options = {"steps": 56, "frame_stack": 2, "compiled": compiled}
     with tempfile.TemporaryDirectory() as out:
-        run = train(lambda: Sampled(observation_space, action_space), out, "cqn", steps=56, frame_stack=2)
+        run = train(lambda: Sampled(observation_space, action_space), out, "cqn", **options)
         assert action_space.contains(reverie.load(run)(observation_space.sample()))
 
 

@@ -26,7 +26,8 @@ CAUSES = {
     "raise": "OSError: the motor is on fire",
     "die": "worker process died (exit status 3)",
 }
-SETTINGS = SMALL["ppo"] | {"steps": 3000, "num_envs": 3, "checkpoint_every": 30, "eval_every": 0, "seed": 1}
+# The fault comes at step 979, and the checkpoint before it in mid-episode.
+SETTINGS = SMALL["ppo"] | {"steps": 1200, "num_envs": 3, "checkpoint_every": 270, "eval_every": 0, "seed": 1}
 
 
 def break_a_run(capsys, fault, workers):

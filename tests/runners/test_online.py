@@ -1,4 +1,4 @@
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -178,7 +178,8 @@ def test_a_tuple_is_not_mistaken_for_a_batch():
     assert np.allclose(learner.inspect([(1, 2), (0, 0)]).hidden[0], learner.inspect((1, 2)).hidden, atol=1e-6)
 
 
-def test_the_maze_example_draws_its_picture():
+def test_the_maze_example_draws_its_picture(monkeypatch):
     pytest.importorskip("minigrid"), pytest.importorskip("matplotlib")
-    subprocess.run([sys.executable, Path(__file__).parents[2] / "examples/maze.py", "--steps", "600"], check=True)
+    monkeypatch.setattr(sys, "argv", ["maze.py", "--steps", "600"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/maze.py"), run_name="__main__")
     assert Path("maze.png").stat().st_size > 10_000

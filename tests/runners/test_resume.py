@@ -32,17 +32,15 @@ def broken_copy(env, agent="ppo", **settings):
     return run
 
 
-@every_agent
 @pytest.mark.parametrize(
-    ("env", "settings"),
+    ("agent", "env", "settings"),
     [
-        ("Toy", {}),
-        ("Toy", {"compiled": False}),
-        ("Opaque", {"workers": 2, "eval_every": 0}),
-        ("Endless", {}),
-        ("Curriculum", {}),
-        ("Remote", {}),
-        ("Match", {"env_args": {"image": [10, 10, 2]}}),
+        *((agent, "Toy", {"compiled": compiled}) for agent in SMALL for compiled in (True, False)),
+        *((agent, "Endless", {}) for agent in SMALL),
+        *((agent, "Match", {"env_args": {"image": [10, 10, 2]}}) for agent in SMALL),
+        # How an environment comes back depends on the kind of action, but not on the agent.
+        *((agent, "Opaque", {"workers": 2, "eval_every": 0}) for agent in ("ppo", "cqn")),
+        *((agent, env, {}) for agent in ("ppo", "cqn") for env in ("Curriculum", "Remote")),
     ],
 )
 def test_resume_is_exact(agent, env, settings, capsys):

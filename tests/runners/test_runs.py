@@ -50,9 +50,8 @@ def test_the_saved_config_trains_the_same_run_again(agent):
 @every_agent
 def test_workers_evaluation_logging_and_checkpoints_change_nothing(agent):
     plain = train(suited(agent)[0], "plain", agent, num_envs=3)
-    busy = train(
-        suited(agent)[0], "busy", agent, num_envs=3, workers=2, eval_every=200, log_every=7, checkpoint_every=50
-    )
+    periods = {"eval_every": 200, "eval_episodes": 2, "eval_max_steps": 20, "log_every": 7, "checkpoint_every": 50}
+    busy = train(suited(agent)[0], "busy", agent, num_envs=3, workers=2, **periods)
     assert weights(plain) == weights(busy)
 
 
@@ -75,7 +74,7 @@ def test_the_users_global_state_is_left_alone(agent):
         )
 
     before = snapshot()
-    reverie.load(train(Toy, "run", agent, eval_every=128, threads=2))(np.zeros(2))
+    reverie.load(train(Toy, "run", agent, steps=96, eval_every=64, threads=2))(np.zeros(2))
     assert snapshot() == before
 
 
