@@ -131,7 +131,8 @@ def test_an_abandoned_episode_counts_as_truncated():
     collect(agent, pool, 2)
     agent.abandon(1, pool.observations)
     assert agent.rollout.truncated[1].tolist() == [False, True, False]
-    assert agent.rollout.next_values()[1, 1] == agent._value_after({}, pool.observations)[1] != 0
+    alone = {key: rows[1:2] for key, rows in pool.observations.items()}  # a larger batch would round differently
+    assert agent.rollout.next_values()[1, 1] == agent._value_after({}, alone)[0] != 0
 
 
 @needs_gpu
