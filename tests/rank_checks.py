@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from helpers import SMALL, toy, train
+from real_habits import Levels, vector
 from toy_envs import Toy
 
 from reverie.agents.ppo import acting
@@ -30,20 +31,32 @@ def without_action_noise(generator, layout, *leading):
     return 0.5
 
 
+class Staggered(Levels):
+    def outcome(self, action):
+        return super().outcome(action)[0], self.np_random.random() < 0.2, False
+
+
+def teach(row, curriculum):
+    curriculum.call("raise_level")
+    curriculum.set(ent_coef=row["step"] / 1000)
+
+
 def main():
     run = Trainer.run
 
     def run_and_keep(self):
         run(self)
         np.savez(f"{self.folder.path.name}-{self.ranks.rank}.npz", **capture_module(self.agent.policy))
-        Path(f"{self.folder.path.name}-{self.ranks.rank}.json").write_text(
-            json.dumps([e.seed for e in self.pool.episodes])
-        )
+        facts = [e.seed for e in self.pool.episodes] if not self.pool.calls else self._changes.history
+        Path(f"{self.folder.path.name}-{self.ranks.rank}.json").write_text(json.dumps(facts))
 
     Trainer.run = run_and_keep
     for name, (agent, env, settings) in CASES.items():
         if name != "imitation" or Path("demos").exists():
             train(toy(env), name, agent, steps=400, eval_every=200, **settings)
+    # Its resets fall at other steps on each rank, and only the first rank's callback runs.
+    adaptive = {"lr_schedule": "adaptive", "recurrent": "gru", "on_metrics": teach, "compiled": False}
+    train(lambda: vector("NEXT_STEP", Staggered, count=2), "batch", steps=400, **adaptive)
     acting.draw_noise = without_action_noise
     for compiled in (True, False):
         train(Toy, f"joined-{compiled}", compiled=compiled, **JOINED)

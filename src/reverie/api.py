@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from reverie.agents.policy import PolicyModule
-from reverie.agents.registry import AgentLike, find_stored_agent
+from reverie.agents.registry import AgentLike
 from reverie.core.config import Field, Rule, coerce, fields_of
 from reverie.core.console import Console
 from reverie.core.errors import InputError
 from reverie.core.seeds import derive_seed
 from reverie.core.signals import closing_on_signals
-from reverie.core.user_code import find_function, is_same_code
+from reverie.core.user_code import find_function
 from reverie.envs.opening import open_envs
-from reverie.envs.source import EnvLike, EnvSource, Wrapper, find_env
+from reverie.envs.source import EnvLike, Wrapper, find_env
 from reverie.runners.cautions import about_greedy_returns, about_statistics
 from reverie.runners.curriculum import Curriculum
 from reverie.runners.evaluation import Evaluation, can_sample, play_episodes
@@ -33,6 +33,7 @@ from reverie.runs.folder import RunFolder
 from reverie.runs.plan import load_policy_of_run
 from reverie.runs.policy_file import load_policy
 from reverie.runs.sources import with_code_named, wrapped
+from reverie.runs.stored_source import source_of_run
 from reverie.tools.export.onnx_file import export_policy
 from reverie.tools.reports.table_file import read_table
 from reverie.tools.sweeps.driver import SweepResult, run_sweep
@@ -140,7 +141,7 @@ def make_env(run: PathLike, **env_args: Any) -> Any:
     is_in_a_folder = folder.path.exists() or (len(folder.path.parts) > 1 and folder.path.parent.is_dir())
     if isinstance(run, str) and not folder.config.is_file() and (":" in run or not is_in_a_folder):
         return find_env(run, env_args).make()
-    return _source(folder, None, env_args).make()
+    return source_of_run(folder, None, env_args).make()
 
 
 @closing_on_signals()
@@ -167,7 +168,7 @@ def evaluate(
     folder = RunFolder(run)
     settings = folder.read_outline().run
     policy = _load_module(run, best)
-    source = _source(folder, env, env_args or {}, wrappers, to_evaluate=True)
+    source = source_of_run(folder, env, env_args or {}, wrappers, to_evaluate=True)
     sample = settings.sample if sample is None else coerce(fields_of(RunConfig)["sample"], sample)
     if best or settings.stop_at_return is not None:
         seed = derive_seed(seed, "held out")  # the run's own episodes picked this policy, and would flatter it
@@ -189,7 +190,7 @@ def evaluate(
                 for warning in about_statistics(pool.info):
                     console.warn(warning)
                 result = play_episodes(policy, pool, **options)
-    is_elsewhere = env is not None or env_args or settings.eval_env or settings.eval_env_args or settings.train_wrappers
+    is_elsewhere = env is not None or env_args or wrappers is not None or settings.evaluates_elsewhere
     hint = about_greedy_returns(result.mean_return, _training_return(folder))
     if hint and not (is_elsewhere or cap or sample) and can_sample(policy):
         console.warn(hint)
@@ -220,7 +221,7 @@ def dream(
     policy = _load_module(run, best)
     path = Path(out).expanduser()
     with fixed_arithmetic(pick_threads(policy.observation_layout)):
-        write_dream_video(policy, _source(RunFolder(run), env, {}), path, Console(quiet=quiet), **options)
+        write_dream_video(policy, source_of_run(RunFolder(run), env, {}), path, Console(quiet=quiet), **options)
     return path
 
 
@@ -273,13 +274,15 @@ def record(
     policy: Callable[[Any], Any] | None
     if name and (Path(name).exists() or (name != EXPERT and ":" not in name)):
         module = _load_module(name, best)
+        if action_mask and module.observation_layout.mask is None:
+            raise InputError(f"{name} was trained without masks, so it cannot keep to them. Leave out --action-mask.")
         policy = Policy(module)
         origin = "a trained policy"
         if env is not None and Path(name).is_file():
             made = wrapped(find_env(env, env_args), asked)
         else:
-            made = _source(RunFolder(name), env, env_args or {}, wrappers)
-        made = dataclasses.replace(made, action_mask=action_mask or module.observation_layout.mask is not None)
+            made = source_of_run(RunFolder(name), env, env_args or {}, wrappers)
+        made = dataclasses.replace(made, action_mask=module.observation_layout.mask is not None)
     elif env is None:
         raise InputError("A scripted policy needs an environment to act in. Name one with --env.")
     else:
@@ -317,51 +320,6 @@ def _training_return(folder: RunFolder) -> float | None:
         latest = float(read_table(folder.metrics)["episode_return"][-1])
         return latest if math.isfinite(latest) else None
     return None
-
-
-def _source(
-    folder: RunFolder,
-    env: EnvLike | None,
-    env_args: dict[str, Any],
-    wrappers: Sequence[Wrapper] | None = None,
-    *,
-    to_evaluate: bool = False,
-) -> EnvSource:
-    """The run's environment, or `env` in its place. Only the run's own gets the arguments that it trained with."""
-    outline = folder.read_outline()
-    run = (
-        outline.run if wrappers is None else dataclasses.replace(outline.run, **with_code_named({"wrappers": wrappers}))
-    )
-    if to_evaluate and run.eval_env and (env is None or is_same_code(run.eval_env, find_env(env).name)):
-        own_name, own_args = run.eval_env, run.eval_env_args
-    else:
-        own_name, own_args = (
-            outline.env_name,
-            run.env_args | (run.eval_env_args if to_evaluate and not run.eval_env else {}),
-        )
-    source = wrapped(_find_for(outline.agent_name, own_name if env is None else env), run)
-    if source.is_object:
-        return wrapped(find_env(source.name, env_args), run)
-    if is_same_code(own_name, source.name):
-        return dataclasses.replace(source, args=own_args | env_args)
-    if left_out := sorted(own_args.keys() - env_args.keys()):
-        Console().warn(
-            f"{source.name} is not the run's environment, so it is made without the run's {', '.join(left_out)}. "
-            "Pass --env-arg for any that it needs."
-        )
-    return dataclasses.replace(source, args=env_args)
-
-
-def _find_for(agent_name: str, env: EnvLike) -> EnvSource:
-    try:
-        return find_env(env)
-    except InputError:
-        # The file of the run's subclass may be the one that registers the environment's id.
-        if ":" not in agent_name or ":" in str(env):
-            raise
-        with contextlib.suppress(InputError):
-            find_stored_agent(agent_name)
-    return find_env(env)
 
 
 def _load_module(run: PathLike, best: bool) -> PolicyModule:

@@ -277,6 +277,18 @@ def test_a_product_of_any_shape_and_layout(by_blocks, sizes, choices):
         assert_agrees(with_gradients(compute), *calls, tolerance=1e-4)
 
 
+def test_a_weights_gradient_over_a_large_batch_and_a_weight_that_is_used_again_and_again():
+    def compute(rows, weight):
+        few = rows[:6]
+        for _ in range(4):
+            few = (few @ weight.T / 4).tanh()
+        return torch.cat([few, rows @ weight.T])
+
+    calls = [{"rows": normal(n, 1100, 17), "weight": normal(n + 2, 17, 17)} for n in (0, 1)]
+    with mock.patch("reverie.backends.tape.rules.products.has_wide_registers", lambda: True):
+        assert_agrees(with_gradients(compute), *calls, tolerance=1e-4)
+
+
 @pytest.mark.parametrize("backend", ["tape", "eager"])
 def test_adam_follows_pytorchs_with_clipping_and_decay(backend):
     networks = []

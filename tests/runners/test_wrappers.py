@@ -99,6 +99,8 @@ def test_evaluation_has_an_environment_or_arguments_of_its_own(capsys):
     other = Constant(length=9)
     run = reverie.train("ppo", Constant(), eval_env=other, wrappers=[Doubled], **QUICK)
     assert (*returns(run), reverie.evaluate(run).mean_return) == (10, 18, 18)
+    run = reverie.train("ppo", Constant, eval_env=lambda length: Constant(length), eval_env_args={"length": 7}, **QUICK)
+    assert [reverie.evaluate(run, env=env).mean_return for env in (None, Constant)] == [7, 5]
 
 
 def test_a_wrapped_environment_keeps_its_familys_adapter_and_preset():

@@ -41,6 +41,7 @@ class Actor(Stateful, ABC):
         self.steps = 0
         self.is_warming_up = False  # an off-policy agent's actor moves at random until learning starts
         self.choose = setup.backend.function(self.step, "Acting", keeps_tensors=setup.keeps_tensors)
+        self.choose.has_fixed_shapes = True  # a row for each environment
 
     @property
     def progress(self) -> float:

@@ -90,6 +90,7 @@ class Function(Stateful):
         self.keeps_tensors = keeps_tensors
         # No code of the user's can reach what it belongs to. Testing the guards would take longer than acting does.
         self.is_sealed = False
+        self.has_fixed_shapes = False  # its inputs' names settle their shapes, which saves reading them at each call
         self.calls = 0
         # Why it runs eagerly. A resumed run must too, or it would round differently.
         self.obstacle = ""
@@ -150,7 +151,7 @@ class Function(Stateful):
     def _program_for(self, inputs: Inputs, options: tuple[Hashable, ...]) -> Program | None:
         if self.obstacle or not self.make_program:
             return None
-        key = (options, *inputs, *map(_SHAPE, inputs.values()))
+        key = (options, *inputs) if self.has_fixed_shapes else (options, *inputs, *map(_SHAPE, inputs.values()))
         for program in self._programs.get(key, ()):
             if program.holds is None or program.holds():
                 break

@@ -117,7 +117,7 @@ def _wrapped(env: Any, wrapper: Wrapper) -> Any:
         except Exception as error:
             raise InputError(
                 f"The wrapper {name} failed on this {type(env).__name__} ({describe(error)}). It is called with the "
-                "environment alone; for other arguments, write a function that passes them."
+                "environment alone; for other arguments, write a function. A batch needs a vector wrapper."
             ) from error
     if not _is_env(wrapped):
         raise InputError(f"The wrapper {name} returned a {type(wrapped).__name__}. It must return an environment.")

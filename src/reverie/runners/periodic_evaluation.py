@@ -69,7 +69,8 @@ class PeriodicEvaluator:
         logs.add_evaluation(row)
         self.console.say(f"Evaluation at step {tally.step:,}: {result.mean_return:.5g}{' (best)' if is_best else ''}")
         hint = about_greedy_returns(result.mean_return, tally.episode_return)
-        if hint and not (self.has_hinted or self.plan.run.sample) and can_sample(self.agent.policy):
+        run = self.plan.run
+        if hint and not (self.has_hinted or run.sample or run.evaluates_elsewhere) and can_sample(self.agent.policy):
             self.has_hinted = True
             self.console.say(hint)
         return row

@@ -109,6 +109,11 @@ class RunConfig(Config):
     )
     wandb: str = setting("", "Also log to this Weights & Biases project.")
 
+    @property
+    def evaluates_elsewhere(self) -> bool:
+        """Whether evaluation's environment differs from training's, so that their returns cannot be compared."""
+        return bool(self.eval_env or self.eval_env_args or self.train_wrappers)
+
 
 def agent_fields(kind: AgentKind) -> dict[str, Field]:
     """An agent's own settings. A subclass may not add one that has the name of a run's setting."""

@@ -38,6 +38,7 @@ from reverie.nn.distributions import ActionDistribution, parameter_count
 from reverie.nn.encoders import Tensors, to_tensors
 
 _SHORT_SEQUENCE = 8
+_ACTOR_TERMS = ("policy", "entropy", "bounds")
 _STATES = (f"now.{ACTOR_STATE}", f"now.{CRITIC_STATE}")
 
 
@@ -266,7 +267,7 @@ class PPO(StockAgent):
         if isinstance(terms, dict) and "policy" in terms:
             batch.metrics["policy_loss"] = terms["policy"]
         if not with_actor:
-            terms = {name: term.detach() if name in ("policy", "entropy") else term for name, term in terms.items()}
+            terms = {name: term.detach() if name in _ACTOR_TERMS else term for name, term in terms.items()}
             del rates["actor"]
         loss = self.total(terms, batch, ("policy", "value", "entropy"))
         norm = self.optimiser.descend(loss, rates, self.config.max_grad_norm)
