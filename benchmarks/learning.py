@@ -75,6 +75,8 @@ TASKS |= {
     for kind, settings in _MEMORIES.items()
     if (task, kind) != ("cue", "stack")
 }
+# Seed 1 has been used to tune the preset.
+TASKS |= {name: replace(task, seeds=(4, 5, 6)) for name, task in TASKS.items() if name.startswith("memory-cartpole")}
 # The speed rows' settings must learn too. Those of rows 5 and 6 are the presets above.
 TASKS |= {
     f"row-{number}": Task(
