@@ -28,7 +28,7 @@ from helpers import SMALL, assert_same_run, drop_checkpoints_after, have_ended, 
 import reverie
 from reverie.runs.checkpoints import CheckpointStore
 
-STEPS = {"ppo": 12_000, "rainbow": 6000, "cqn": 2000, "storm": 2000}
+STEPS = {"ppo": 12_000, "rainbow": 6000, "cqn": 2000, "sac": 2000, "storm": 2000}
 LARGEST_SMALL_DISK = 200_000_000
 DAMAGES = 10
 HANG_STEPS = 400

@@ -24,6 +24,7 @@ from reverie.runs.logs import TIMING_COLUMNS
 TOYS = Path(__file__).with_name("toy_envs.py")
 COMMAND = [sys.executable, "-m", "reverie"]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+CONTINUOUS = ("cqn", "sac")  # the agents that take no other actions
 SMALL = {
     "ppo": {"n_steps": 16, "batch_size": 24, "n_epochs": 2, "hidden_sizes": (16,), "image_features": 8},
     "rainbow": {
@@ -41,6 +42,16 @@ SMALL = {
         "feature_size": 8,
         "n_atoms": 11,
         "train_freq": 8,
+    },
+    "sac": {
+        "learning_starts": 40,
+        "batch_size": 8,
+        "buffer_size": 150,
+        "hidden_sizes": (16,),
+        "actor_sizes": (8,),
+        "image_features": 8,
+        "n_atoms": 11,
+        "train_freq": 4,
     },
     "storm": {
         "learning_starts": 40,
@@ -78,7 +89,7 @@ def toy(name):
 
 def suited(agent):
     """A real environment for that agent, and the arguments that give a toy the right kind of action."""
-    return ("Pendulum-v1", {"continuous": True}) if agent == "cqn" else ("CartPole-v1", {})
+    return ("Pendulum-v1", {"continuous": True}) if agent in CONTINUOUS else ("CartPole-v1", {})
 
 
 def train(env, out, agent="ppo", **settings):

@@ -30,6 +30,7 @@ from reverie.runs.files import FORMAT_VERSION
 
 HERE = Path(__file__).parent
 STORED = HERE / "fixtures/format-1"
+FIRST_FORMAT = {"sac": 3}
 
 
 def signature(function):
@@ -65,8 +66,10 @@ def test_the_public_surface_is_the_pinned_one(capsys):
     assert public_surface(help_of) == json.loads((HERE / "public_surface.json").read_text())
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("agent", BUILT_IN)
+@pytest.mark.parametrize(
+    ("agent", "version"),
+    [(agent, version) for agent in BUILT_IN for version in range(FIRST_FORMAT.get(agent, 1), FORMAT_VERSION + 1)],
+)
 def test_a_run_of_each_version_loads_reports_and_resumes(agent, version, capsys):
     stored = HERE / f"fixtures/format-{version}"
     run, expected = shutil.copytree(stored / agent, "run"), json.loads((stored / "expected.json").read_text())[agent]
@@ -109,6 +112,15 @@ def test_a_version_1_plugins_run_resumes_as_if_unbroken():
     assert forked("train", "--config", "run/config.toml", "--out", "whole", *plugin).returncode == 0
     resumed, whole = (load_file(f"{name}/policy.safetensors")["weights"] for name in ("run", "whole"))
     np.testing.assert_allclose(resumed, whole, rtol=1e-4, atol=1e-6)
+
+
+def test_a_program_may_still_call_its_own_agent_sac(monkeypatch):
+    monkeypatch.setitem(AGENTS, "sac", AGENTS["sac"])
+    ppo = reverie.extend.PPO
+    own = type("Own", (ppo,), {})
+    reverie.extend.register_agent("sac", ppo.config_class, own, ppo.policy_class)
+    run = reverie.train("sac", "CartPole-v1", steps=16, n_steps=8, batch_size=8, num_envs=1, eval_every=0, quiet=True)
+    assert reverie.load(run)(np.zeros(4)) in (0, 1)
 
 
 def test_version_1_learners_and_demonstrations_load():

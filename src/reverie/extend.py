@@ -10,7 +10,8 @@ from reverie.agents.policy import PolicyModule
 from reverie.agents.ppo.algorithm import PPO, PPOBatch
 from reverie.agents.protocol import Agent
 from reverie.agents.rainbow.algorithm import Rainbow, RainbowBatch
-from reverie.agents.registry import AGENTS, BUILT_IN, CustomKind
+from reverie.agents.registry import AGENTS, CustomKind
+from reverie.agents.sac.algorithm import SAC, SACActorBatch, SACBatch
 from reverie.agents.setup import Setup
 from reverie.agents.storm.algorithm import STORM, ImaginedBatch, WorldBatch
 from reverie.core.config import Config, setting
@@ -21,6 +22,7 @@ from reverie.nn.custom import FACTORIES, EncoderFactory
 __all__ = [
     "CQN",
     "PPO",
+    "SAC",
     "STORM",
     "Agent",
     "CQNBatch",
@@ -31,6 +33,8 @@ __all__ = [
     "Rainbow",
     "RainbowBatch",
     "RewardModel",
+    "SACActorBatch",
+    "SACBatch",
     "Setup",
     "Transition",
     "WorldBatch",
@@ -39,9 +43,12 @@ __all__ = [
     "setting",
 ]
 
+# Programs may have had an agent of their own called sac before there was a stock one, so theirs takes its place.
+_RESERVED = ("ppo", "rainbow", "cqn", "storm")
+
 
 def register_encoder(name: str, factory: EncoderFactory) -> None:
-    """Makes `encoder=name` work for ppo, rainbow and cqn.
+    """Makes `encoder=name` work for ppo, rainbow, cqn and sac.
 
     `factory` takes each input's shape by key (`vector`, `image0`...), and returns a module that maps
     a dict of such batches to [batch, features].
@@ -57,6 +64,6 @@ def register_agent(
     defaults: Mapping[str, Any] | None = None,
 ) -> None:
     """Makes `name` an agent like the others. `defaults` are its one preset, such as `{"num_envs": 4}`."""
-    if name in BUILT_IN or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+    if name in _RESERVED or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
         raise InputError(f"An agent's name must be new, and one lower-case word, got '{name}'.")
     AGENTS[name] = CustomKind(name, config, "", "", agent, policy, dict(defaults or {}))

@@ -18,11 +18,11 @@ from toy_envs import Match, Toy
 
 import reverie
 from reverie.agents.registry import AGENTS
-from reverie.extend import CQN, PPO, STORM, Rainbow, RewardModel
+from reverie.extend import CQN, PPO, SAC, STORM, Rainbow, RewardModel
 from reverie.nn import layers
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-STOCK = {"ppo": PPO, "rainbow": Rainbow, "cqn": CQN, "storm": STORM}
+STOCK = {"ppo": PPO, "rainbow": Rainbow, "cqn": CQN, "sac": SAC, "storm": STORM}
 every_agent = pytest.mark.parametrize("name", STOCK)
 
 
@@ -47,7 +47,9 @@ def built(name, agent_class=None, **facts):
     return make_agent(agent_class or STOCK[name], config, lambda: Toy(**suited(name)[1]), **facts)
 
 
-@pytest.mark.parametrize(("name", "method"), [*((name, "loss") for name in STOCK), ("storm", "world_loss")])
+@pytest.mark.parametrize(
+    ("name", "method"), [*((name, "loss") for name in STOCK), ("sac", "actor_loss"), ("storm", "world_loss")]
+)
 @pytest.mark.parametrize("after", [0, 3])
 def test_a_raise_in_a_loss_stops_training(name, method, after):
     def loss(self, batch):
@@ -56,7 +58,8 @@ def test_a_raise_in_a_loss_stops_training(name, method, after):
         return getattr(STOCK[name], method)(self, batch)
 
     with pytest.raises(NotImplementedError, match=str(after)):
-        run(type("Raising", (STOCK[name],), {method: loss}), name)
+        settings = {"actor_update_every": 1} if name == "sac" else {}
+        run(type("Raising", (STOCK[name],), {method: loss}), name, **settings)
 
 
 @every_agent
@@ -108,7 +111,13 @@ def test_a_changed_activation_is_followed_by_every_back_end(name, monkeypatch):
     assert (tape - stock).abs().max() > 2e-4
 
 
-HEADS = {"ppo": "critic_head", "rainbow": "network.value.output", "cqn": "critic.value.head", "storm": "critic.head"}
+HEADS = {
+    "ppo": "critic_head",
+    "rainbow": "network.value.output",
+    "cqn": "critic.value.head",
+    "sac": "critics.0.head",
+    "storm": "critic.head",
+}
 
 
 class Doubled(nn.Module):

@@ -266,7 +266,7 @@ def test_ppo_learns_from_rnds_bonus_but_logs_the_environments_return():
 @pytest.mark.parametrize(
     ("actions", "settings", "message"),
     [
-        (spaces.Box(-1, 1, (1,)), {}, "needs discrete actions.*cqn or ppo"),
+        (spaces.Box(-1, 1, (1,)), {}, "needs discrete actions.*sac or ppo"),
         (spaces.MultiBinary(13), {}, "more than 4,096"),
         (spaces.Discrete(2), {"noisy": False, "exploration": "noisy"}, "noisy is off"),
         (spaces.Discrete(2), {"v_min": 1, "v_max": 1}, "v_min must be less"),

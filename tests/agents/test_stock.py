@@ -1,4 +1,4 @@
-"""What holds for all four agents."""
+"""What holds for every stock agent."""
 
 import numpy as np
 import pytest

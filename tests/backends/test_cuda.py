@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from helpers import COMMAND, SMALL, assert_same_run, collect, flags, needs_gpu, table, toy, train
+from helpers import COMMAND, CONTINUOUS, SMALL, assert_same_run, collect, flags, needs_gpu, table, toy, train
 from test_devices import build, trained_with_calls
 from test_ranks import outcomes, ranks
 from test_resume import EVERYTHING, broken_copy
@@ -82,8 +82,8 @@ def test_a_checkpoint_moves_between_devices(name):
 @every_agent
 def test_demonstrations_are_learned_from(name):
     pytest.importorskip("minari")
-    env_args = CAMERA | {"continuous": name == "cqn"}
-    expert = (lambda _: np.zeros(1, np.float32)) if name == "cqn" else (lambda _: 1)
+    env_args = CAMERA | {"continuous": name in CONTINUOUS}
+    expert = (lambda _: np.zeros(1, np.float32)) if name in CONTINUOUS else (lambda _: 1)
     demos = reverie.record(expert, env=Match, env_args=env_args, episodes=20, out="demos", quiet=True)
     settings = {"gail": True, "bc_epochs": 2} if name == "ppo" else {}
     run = broken_copy(toy("Match"), name, demos=demos, device="cuda", env_args=env_args, **settings)

@@ -23,11 +23,12 @@ from reverie.nn import encoders
 from reverie.nn.layers import seeded_torch
 
 SEEN = spaces.Dict(camera=spaces.Box(0, 255, (24, 24, 3), np.uint8), joints=spaces.Box(-1, 1, (3,)))
-ACTIONS = {"rainbow": spaces.Discrete(3), "cqn": spaces.Box(-1, 1, (2,))}
+ACTIONS = {"rainbow": spaces.Discrete(3), "cqn": spaces.Box(-1, 1, (2,)), "sac": spaces.Box(-1, 1, (2,))}
 SETTINGS = {
     "ppo": {"crop_size": 20, "lr_schedule": "linear", "clip_schedule": "linear", "clip_range_vf": 0.1},
     "rainbow": {"exploration": "mirl", "lr_schedule": "linear", "train_freq": 8},
     "cqn": {"weight_decay": 0.1, "lr_schedule": "linear"},
+    "sac": {"actor_update_every": 1, "lr_schedule": "linear"},
     "storm": {"dropout": 0.1, "lr_schedule": "linear"},
 }
 every_agent = pytest.mark.parametrize("name", SMALL)
@@ -69,7 +70,7 @@ def test_acting_and_updates_read_nothing_on_the_host_and_send_nothing_from_it(na
 def test_an_update_keeps_to_its_device(name, monkeypatch):
     """The meta device holds no values, and refuses to meet a tensor from the CPU."""
     source, calls = trained_with_calls(name)
-    monkeypatch.setattr("reverie.agents.off_policy.QLearningAgent.support_ends", lambda _: (0, 1))
+    monkeypatch.setattr("reverie.agents.q_learning.QLearningAgent.support_ends", lambda _: (0, 1))
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
     agent, _ = build(name, device="meta")
     monkeypatch.setattr(torch, "_fused_adamw_", lambda *parts, lr, **_: [lr + each for part in parts for each in part])

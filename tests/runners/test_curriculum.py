@@ -2,15 +2,23 @@ import json
 import shlex
 
 import pytest
-from helpers import assert_same_run, cli, drop_checkpoints_after, table, train
+from helpers import CONTINUOUS, assert_same_run, cli, drop_checkpoints_after, table, train
 from real_habits import Levels, vector
 
 import reverie
 
-SETTINGS = {"ppo": "ent_coef", "rainbow": "learning_rate", "cqn": "noise_std_end", "storm": "ent_coef"}
+SETTINGS = {
+    "ppo": "ent_coef",
+    "rainbow": "learning_rate",
+    "cqn": "noise_std_end",
+    "sac": "entropy_per_dimension",
+    "storm": "ent_coef",
+}
 
 
-@pytest.mark.parametrize(("agent", "workers"), [("ppo", 0), ("ppo", 2), ("rainbow", 0), ("cqn", 0), ("storm", 0)])
+@pytest.mark.parametrize(
+    ("agent", "workers"), [("ppo", 0), ("ppo", 2), ("rainbow", 0), ("cqn", 0), ("sac", 0), ("storm", 0)]
+)
 def test_calls_and_settings_in_mid_episode_survive_a_resume_exactly(agent, workers, capsys):
     answers, name = {}, SETTINGS[agent]
 
@@ -19,7 +27,7 @@ def test_calls_and_settings_in_mid_episode_survive_a_resume_exactly(agent, worke
         curriculum.set(**{name: row["step"] / 30_000})
 
     settings = {"log_every": 20, "checkpoint_every": 130, "on_metrics": teach, "workers": workers, "steps": 240}
-    settings |= {"env_args": {"continuous": True}} if agent == "cqn" else {}
+    settings |= {"env_args": {"continuous": True}} if agent in CONTINUOUS else {}
     whole, broken = (train(Levels, out, agent, **settings) for out in ("whole", "broken"))
     assert (answers[20], answers[240]) == ([3, 3], [25, 25])
     drop_checkpoints_after(broken, 130)

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import SMALL, cli, suited, train, weights
+from helpers import CONTINUOUS, SMALL, cli, suited, train, weights
 from toy_envs import Constant, Habits, Sampled, Toy
 
 import reverie
@@ -98,10 +98,10 @@ def test_a_reset_counts_as_a_truncation(agent, after_act):
         assert np.array_equal(cut.replay.tree > 0, told.replay.tree > 0)
 
 
-@pytest.mark.parametrize("agent", ["rainbow", "cqn", "storm"])
+@pytest.mark.parametrize("agent", ["rainbow", "cqn", "sac", "storm"])
 def test_the_executed_action_is_the_one_stored(agent):
     env = Toy(**suited(agent)[1])
-    learner, (executed, stored) = new_learner(agent, env), (([1.5], 0.5) if agent == "cqn" else (1, 1))
+    learner, (executed, stored) = new_learner(agent, env), (([1.5], 0.5) if agent in CONTINUOUS else (1, 1))
     for _ in range(30):
         learner.act(BLANK)
         learner.observe(0.0, BLANK, False, False, action=executed)

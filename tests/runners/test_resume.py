@@ -17,6 +17,7 @@ from reverie.runs.checkpoints import CheckpointStore
 EVERYTHING = {
     "ppo": {"frame_stack": 2, "normalize_rewards": True, "lr_schedule": "linear", "actor_update_every": 3, "rnd": True},
     "cqn": {"frame_stack": 2, "act_with_target": True, "weight_decay": 0.1},
+    "sac": {"frame_stack": 2, "n_steps": 2, "norm": "batch"},
     "storm": {"dropout": 0.1},
     "rainbow": {"frame_stack": 2, "exploration": "mirl", "lr_schedule": "linear", "rnd": True},
 }
@@ -95,6 +96,7 @@ def test_extending_a_run_without_schedules_equals_the_longer_run(agent):
         "ppo": {"lr_schedule": "constant"},
         "rainbow": {"lr_schedule": "constant", "priority_beta": 1},
         "cqn": {"lr_schedule": "constant", "noise_fraction": 0},
+        "sac": {"lr_schedule": "constant"},
         "storm": {"lr_schedule": "constant"},
     }[agent]
     train(Toy, "extended", agent, steps=192, **unscheduled)

@@ -27,12 +27,14 @@ ACTIONS = {
     "ppo": Aim.action_space,
     "rainbow": spaces.MultiDiscrete([2, 3], start=[5, -1]),
     "cqn": spaces.Box(np.array([0.1, -3]), np.array([0.7, 5]), dtype=np.float64),
+    "sac": spaces.Box(np.array([0.1, -3]), np.array([0.7, 5]), dtype=np.float64),
     "storm": Aim.action_space,
 }
 SETTINGS = {
     "ppo": {"frame_stack": 2, "distribution": "tanh"},
     "rainbow": {"frame_stack": 3, "image_encoder": "impala", "impala_width": 1, "impala_pooling": 3},
     "cqn": {"frame_stack": 2},
+    "sac": {"norm": "batch"},
     "storm": {},
 }
 

@@ -1,4 +1,4 @@
-"""The settings that Rainbow and CQN share."""
+"""The settings that Rainbow, CQN and SAC share."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,8 @@ from reverie.maths.schedules import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(Config):
-    """The fields of every agent that learns a distribution of returns from replay."""
+class TransitionConfig(Config):
+    """The fields of every agent that learns from replayed transitions."""
 
     gamma: float = setting(0.99, "Weight of a reward one step later.", low=0, high=1)
     n_steps: int = setting(3, "Rewards summed before bootstrapping; 1 is off.", low=1, high=1000)
@@ -23,6 +23,14 @@ class OffPolicyConfig(Config):
     normalize_observations: bool = setting(True, "Standardise non-image observations, and clip them to ±10.")
     frame_stack: int = setting(1, "How many of the latest observations the policy sees.", low=1, high=64)
     encoder: str = setting("", "An encoder of your own, by the name that it was registered under.")
+    hindsight: bool = setting(False, "Also learn each step as if its goal had been one that the episode reached.")
+    hindsight_share: float = setting(0.8, "The share of drawn rows that get such a goal.", above=0, high=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(TransitionConfig):
+    """Rainbow's and CQN's, whose value support is in units of return."""
+
     n_atoms: int = setting(51, "Atoms in the value support.", low=2, high=1024)
     v_min: float | None = setting(None, "The support's low end. By default from the warm-up.", low=-1e30, high=1e30)
     v_max: float | None = setting(None, "The support's high end. By default from the warm-up.", low=-1e30, high=1e30)

@@ -12,6 +12,7 @@ from typing import Any
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.ppo.config import PPOConfig
 from reverie.agents.rainbow.config import RainbowConfig
+from reverie.agents.sac.config import SACConfig
 from reverie.agents.storm.config import STORMConfig
 from reverie.core.config import Config
 from reverie.core.errors import InputError, suggest
@@ -19,7 +20,7 @@ from reverie.core.user_code import UNNAMED, absolute_name, find_function, import
 
 AgentLike = str | type
 
-_WHAT_AN_AGENT_IS = "Subclass PPO, Rainbow, CQN or STORM from reverie.extend, or pass your own Agent to register_agent."
+_WHAT_AN_AGENT_IS = "Subclass PPO, Rainbow, CQN, SAC or STORM from reverie.extend, or use register_agent."
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,7 @@ AGENTS = {
         AgentKind("ppo", PPOConfig, "PPO", "ActorCritic"),
         AgentKind("rainbow", RainbowConfig, "Rainbow", "QPolicy"),
         AgentKind("cqn", CQNConfig, "CQN", "CQNPolicy"),
+        AgentKind("sac", SACConfig, "SAC", "SACPolicy"),
         AgentKind("storm", STORMConfig, "STORM", "STORMPolicy"),
     ]
 }

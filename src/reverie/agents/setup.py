@@ -14,6 +14,7 @@ from reverie.backends.compile import Compiled
 from reverie.backends.function import Function
 from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.actions import ActionLayout
+from reverie.core.goals import Goals
 from reverie.core.observations import ObservationLayout
 from reverie.core.seeds import derive_generator, derive_seed
 from reverie.nn.encoders import convolve_in_bfloat16
@@ -36,6 +37,7 @@ class Setup:
     precision: str = "float32"
     torch_compile: bool = False
     has_demos: bool = False  # `learn_from` is called at the run's start, but not when it resumes
+    goals: Goals | None = None  # for a config with `hindsight`
     keeps_tensors: bool = False  # observations come as tensors on `device`, and actions are to stay there
     warn: Callable[[str], None] = print
     ranks: Ranks = ALONE  # `num_envs` and `total_steps` are this rank's own

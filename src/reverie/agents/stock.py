@@ -1,4 +1,4 @@
-"""What PPO, Rainbow, CQN and STORM share: an actor, named losses, and the parts that they are handed."""
+"""What the stock agents share: an actor, named losses, and the parts that they are handed."""
 
 import math
 from abc import abstractmethod

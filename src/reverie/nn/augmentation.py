@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from reverie.core.observations import ObservationLayout
+
 
 def centre_crop(images: Tensor, size: int) -> Tensor:
     """The middle square of that side."""
@@ -19,6 +21,21 @@ def random_shift(images: Tensor, pixels: int, uniform: Tensor) -> Tensor:
     """Moves each image by up to `pixels` each way, repeating its border (Kostrikov et al., arXiv:2004.13649)."""
     padded = torch.nn.functional.pad(images, (pixels,) * 4, mode="replicate")
     return _windows_at(padded, images.shape[2], images.shape[3], uniform)
+
+
+def shifted_images(
+    observations: dict[str, Tensor], layout: ObservationLayout, pixels: int, uniform: Tensor
+) -> dict[str, Tensor]:
+    """Each image of each row moves by its own amount, which its stacked frames share.
+
+    `uniform` is [images, batch, 2], or has no images where nothing is to move.
+    """
+    shifted = dict(observations)
+    for index, image in enumerate(layout.images[: len(uniform)]):
+        # On a small grid, the usual 4 pixels would push most of the picture out.
+        reach = min(pixels, min(image.shape[1:]) // 12)
+        shifted[image.key] = random_shift(observations[image.key], reach, uniform[index])
+    return shifted
 
 
 def _windows_at(images: Tensor, height: int, width: int, uniform: Tensor) -> Tensor:

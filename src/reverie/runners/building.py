@@ -14,6 +14,7 @@ from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
 from reverie.core.errors import InputError, describe
+from reverie.core.goals import Goals
 from reverie.core.observations import ObservationLayout
 from reverie.core.state import StateMismatch
 from reverie.data.read import read_demonstrations
@@ -34,6 +35,7 @@ def build_agent(
     console: Console,
     ranks: Ranks = ALONE,
     env_device: str = "",
+    goals: Goals | None = None,
 ) -> tuple[Plan, Agent]:
     """Constructs the agent. Also returns the plan, with the settings that depend on the agent filled in."""
     run = plan.run
@@ -52,6 +54,7 @@ def build_agent(
         precision=run.precision,
         torch_compile=run.torch_compile,
         has_demos=bool(run.demos),
+        goals=goals,
         keeps_tensors=agent_class.takes_tensors and share_a_gpu(device, env_device),
         warn=(lambda _: None) if ranks.rank else functools.cache(console.warn),  # each only once
         ranks=ranks,

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from reverie.agents.off_policy_config import TransitionConfig
 from reverie.agents.protocol import Agent
 from reverie.agents.registry import AgentLike
 from reverie.backends.ranks import Ranks
 from reverie.core.console import Console
 from reverie.core.errors import InputError, suggest
 from reverie.envs.first import FirstEnv
+from reverie.envs.goals import goals_of
 from reverie.envs.opening import open_envs
 from reverie.envs.source import EnvLike, EnvSource
 from reverie.envs.vector import VectorEnv
@@ -160,19 +162,25 @@ def _built(
     plan: Plan, source: EnvSource, console: Console, ranks: Ranks, first_env: FirstEnv | None = None
 ) -> Iterator[tuple[Plan, Agent, VectorEnv]]:
     run = plan.run
-    with open_envs(
-        source,
-        run.num_envs,
-        workers=run.workers,
-        seed=run.seed,
-        life_loss_ends=run.life_loss_ends_episode,
-        first=ranks.rank * run.num_envs,
-        step_timeout=run.step_timeout,
-        first_env=first_env,
-    ) as pool:
+    with (
+        contextlib.ExitStack() as stack,
+        open_envs(
+            source,
+            run.num_envs,
+            workers=run.workers,
+            seed=run.seed,
+            life_loss_ends=run.life_loss_ends_episode,
+            first=ranks.rank * run.num_envs,
+            step_timeout=run.step_timeout,
+            first_env=first_env,
+        ) as pool,
+    ):
         if pool.count != run.num_envs:
             raise InputError(f"The run has {run.num_envs} environments, but {source.name} is {pool.count}.")
-        plan, agent = build_agent(plan, pool.observation_layout, pool.action_layout, console, ranks, pool.info.device)
+        wants_goals = isinstance(plan.agent, TransitionConfig) and plan.agent.hindsight
+        goals = stack.enter_context(goals_of(pool)) if wants_goals else None
+        layouts = (pool.observation_layout, pool.action_layout)
+        plan, agent = build_agent(plan, *layouts, console, ranks, pool.info.device, goals)
         connect(agent, pool)
         if plan.run.eval_every and source.is_object and evaluation_source(source, run).name == source.name:
             raise InputError(

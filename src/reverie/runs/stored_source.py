@@ -26,7 +26,7 @@ def source_of_run(
     outline = folder.read_outline()
     run = outline.run
     if wrappers is not None:
-        run = dataclasses.replace(run, wrappers=wrapper_names("wrappers", wrappers))
+        run = dataclasses.replace(run, wrappers=tuple(wrapper_names("wrappers", wrappers)))
     own_name = outline.env_name
     own_args = run.env_args
     if to_evaluate and not run.eval_env:

@@ -12,9 +12,10 @@ from torch import Tensor
 from reverie.agents.actor import Actor, Decision
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.networks import CQNPolicy, Features, pick
-from reverie.agents.off_policy import QLearningAgent
+from reverie.agents.q_learning import QLearningAgent
 from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch
+from reverie.agents.transitions import transition_inputs
 from reverie.backends.inputs import prefixed, scalars, under
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
@@ -26,8 +27,8 @@ from reverie.maths.categorical import beyond_support, project
 from reverie.maths.schedules import ramp
 from reverie.memory.replay import Replay
 from reverie.nn.adam import Adam, Groups, follow
-from reverie.nn.augmentation import random_shift
-from reverie.nn.encoders import Tensors, join_batches
+from reverie.nn.augmentation import shifted_images
+from reverie.nn.encoders import Tensors
 
 LOSS_METRICS = ("loss", "td_loss", "dominance_loss", "margin_loss", "edge_share", "demo_share", "gradient_norm")
 RANGE_WIDENING = 0.2
@@ -186,7 +187,8 @@ class CQN(QLearningAgent):
         if self.config.always_bootstrap:
             ended = transition.terminated | transition.truncated
             transition = dataclasses.replace(transition, terminated=np.zeros_like(ended), truncated=ended)
-        self.add_step(transition, decision, rewards, transition.reward)
+        self.survey_step(transition, rewards, transition.reward)
+        self.add_step(transition, decision, rewards)
         self.episode_lengths += 1
         for unstored in (transition.idle, transition.lost):
             self.episode_lengths -= 0 if unstored is None else unstored
@@ -238,12 +240,7 @@ class CQN(QLearningAgent):
         }
 
     def _shifted(self, observations: Tensors, shifts: Tensor) -> Tensors:
-        """Each image of each row moves by its own amount, which its stacked frames share."""
-        for index, image in enumerate(self.setup.observations.images[: len(shifts)]):
-            # On a small grid, the usual 4 pixels would push most of the picture out.
-            pixels = min(self.config.shift_pixels, min(image.shape[1:]) // 12)
-            observations[image.key] = random_shift(observations[image.key], pixels, shifts[index])
-        return observations
+        return shifted_images(observations, self.setup.observations, self.config.shift_pixels, shifts)
 
     def _features(self, observations: Tensors) -> Features:
         return self.policy.features(observations)
@@ -275,16 +272,10 @@ class CQN(QLearningAgent):
     def draw_inputs(self) -> dict[str, Any]:
         """A batch, and every random number that its update needs."""
         config = self.config
-        batches = [self.replay.sample(self.generator.random(config.batch_size), 0.0)]
+        batches = [self.draw_from(self.replay, config.batch_size)]
         if self.demos:
-            batches.append(self.demos.sample(self.generator.random(config.demo_batch_size), 0.0))
-        parts = [
-            prefixed("now", batch.observations)
-            | prefixed("next", batch.next_observations)
-            | {"actions": batch.actions, "returns": batch.returns, "discounts": batch.discounts}
-            for batch in batches
-        ]
-        inputs = join_batches(parts, self.setup.device)
+            batches.append(self.draw_from(self.demos, config.demo_batch_size))
+        inputs = transition_inputs(batches, self.setup.device)
         rows = len(inputs["actions"])
         images = len(self.setup.observations.images) if config.shift_pixels else 0
         inputs["shifts"] = self.generator.random((2, images, rows, 2), np.float32)

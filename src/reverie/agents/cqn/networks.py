@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from reverie.agents.cqn.config import CQNConfig
-from reverie.agents.off_policy import SupportedPolicy
+from reverie.agents.q_learning import SupportedPolicy
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout

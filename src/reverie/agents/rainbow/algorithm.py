@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from reverie.agents.actor import Actor, Decision
-from reverie.agents.off_policy import QLearningAgent
+from reverie.agents.q_learning import QLearningAgent
 from reverie.agents.rainbow.behaviour import BehaviourLog
 from reverie.agents.rainbow.config import RainbowConfig
 from reverie.agents.rainbow.exploration import make_exploration
@@ -173,7 +173,8 @@ class Rainbow(QLearningAgent):
         """Adds a step to the replay memory."""
         clipped = self._clipped(transition.reward)
         shaped = self.parts.rewards(transition, clipped - decision.notes["penalties"])
-        self.add_step(transition, decision, shaped, clipped)
+        self.survey_step(transition, shaped, clipped)
+        self.add_step(transition, decision, shaped)
         self.behaviour.add(transition, decision.notes["stored"], clipped, shaped)
 
     def abandon(self, env: int, observations: Observations) -> None:
@@ -253,7 +254,7 @@ class Rainbow(QLearningAgent):
     def learn(self) -> None:
         """See `ReplayAgent`."""
         config, actor = self.config, self.actor
-        rows = self.replay.sample(self.generator.random(config.batch_size), self._priority_beta())
+        rows = self.draw_from(self.replay, config.batch_size, self._priority_beta())
         self.fit_pixels(rows.observations, self.target)
         inputs = prefixed("now", rows.observations) | prefixed("next", rows.next_observations)
         inputs |= {

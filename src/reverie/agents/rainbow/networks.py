@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.off_policy import SupportedPolicy
+from reverie.agents.q_learning import SupportedPolicy
 from reverie.agents.rainbow.config import RainbowConfig
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
@@ -98,7 +98,7 @@ class QPolicy(SupportedPolicy):
         super().__init__(config, observations, actions)
         if actions.continuous_size:
             raise InputError(
-                f"rainbow needs discrete actions, but this environment has continuous ones ({actions}). Use cqn or ppo."
+                f"rainbow needs discrete actions, but this environment has continuous ones ({actions}). Use sac or ppo."
             )
         if math.prod(actions.choices) > MAX_OPTIONS:
             raise InputError(

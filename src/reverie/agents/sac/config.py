@@ -1,0 +1,58 @@
+"""SAC's settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from reverie.agents.off_policy_config import TransitionConfig
+from reverie.core.config import setting
+from reverie.core.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACConfig(TransitionConfig):
+    """Soft actor-critic: off-policy, for continuous actions, from state, cameras and demonstrations."""
+
+    n_steps: int = setting(1, "Rewards summed before bootstrapping; 1 is off.", low=1, high=1000)
+    batch_size: int = setting(256, "Rows in an update; with demos, half of them are theirs.", low=2, high=65_536)
+    train_freq: int = setting(1, "Environment steps for each gradient_steps updates.", low=1)
+    final_rate_share: float = setting(0.5, "The share of learning_rate that lr_schedule ends on.", low=0, high=1)
+    tau: float = setting(0.02, "How far each update moves the target critics to the online ones.", above=0, high=1)
+    actor_update_every: int = setting(3, "Critic updates for each of the actor and the temperature.", low=1, high=1000)
+    initial_temperature: float = setting(0.01, "The entropy's weight at the start; it is then learned.", above=0)
+    entropy_per_dimension: float = setting(
+        -0.5, "The entropy to aim for, for each dimension of the action.", low=-10, high=0.69, can_change=True
+    )
+    demo_buffer_size: int = setting(100_000, "Frames in the memory of demonstrations.", low=1)
+
+    norm: Literal["batch", "layer", "none"] = setting("layer", "The normalisation in each hidden layer.")
+    unit_weights: bool = setting(True, "Keep each unit's incoming weights at length 1.")
+    distributional: bool = setting(True, "The critics learn a distribution over atoms from -5 to 5.")
+    n_atoms: int = setting(101, "Atoms in that distribution.", low=2, high=1024)
+    reward_scaling: Literal["peak", "std", "none"] = setting(
+        "peak", "Divide rewards by the spread of discounted returns; peak also keeps the largest within ±5."
+    )
+
+    hidden_sizes: tuple[int, ...] = setting((128, 128), "Hidden layers of each critic.", low=2, high=8192)
+    actor_sizes: tuple[int, ...] = setting((128, 128), "Hidden layers of the actor.", low=2, high=8192)
+    image_encoder: Literal["auto", "nature", "robot", "small", "grid", "flatten"] = setting(
+        "auto", "The CNN for each image; auto picks by its size."
+    )
+    image_features: int = setting(64, "Width of the projection of all cameras.", low=1, high=8192)
+    shift_pixels: int = setting(
+        4, "Shift images by up to this much in updates; 0 is off.", low=0, high=64, zero_is_off=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.hidden_sizes and self.actor_sizes):
+            raise InputError("hidden_sizes and actor_sizes each need at least one layer for sac.")
+        if self.distributional and self.reward_scaling == "none":
+            raise InputError(
+                "A distributional critic holds values within ±5, so it needs reward_scaling. "
+                "Set that to peak, or pass --no-distributional."
+            )
+        if self.unit_weights and self.norm == "none":
+            raise InputError(
+                "With unit_weights, only a normalisation's gains can change a layer's scale. "
+                "Set norm to batch or layer, or pass --no-unit-weights."
+            )

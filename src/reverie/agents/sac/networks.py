@@ -1,0 +1,161 @@
+"""SAC's actor and critics."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reverie.agents.sac.config import SACConfig
+from reverie.agents.transitions import NormalisingPolicy
+from reverie.core.actions import ActionLayout
+from reverie.core.errors import InputError
+from reverie.core.observations import ObservationLayout
+from reverie.nn.batch_norm import BatchNorm, Statistics
+from reverie.nn.custom import CustomEncoder
+from reverie.nn.distributions import HALF_LOG_2PI, LOG_STD_RANGE, tanh_log_slope
+from reverie.nn.encoders import Encoder, Tensors
+
+SUPPORT_END = 5.0  # in scaled rewards
+
+
+class Network(nn.Module):
+    """Hidden layers of Linear, the config's norm and ReLU, then a linear `head`. Batch norm also takes the input."""
+
+    def __init__(self, config: SACConfig, inputs: int, sizes: tuple[int, ...], outputs: int) -> None:
+        super().__init__()
+        norm = {"batch": BatchNorm, "layer": nn.LayerNorm, "none": nn.Identity}[config.norm]
+        self.input_norm = BatchNorm(inputs) if config.norm == "batch" else nn.Identity()
+        shapes = itertools.pairwise((inputs, *sizes))
+        # Batch norm would take a bias off again.
+        self.layers = nn.ModuleList(nn.Linear(*shape, bias=config.norm != "batch") for shape in shapes)
+        self.norms = nn.ModuleList(norm(size) for size in sizes)
+        self.head = nn.Linear(sizes[-1], outputs)
+
+    def hidden(self, rows: Tensor, statistics: Statistics = Statistics.RUNNING) -> Tensor:
+        """The last hidden layer's activations."""
+        rows = _normalised(self.input_norm, rows, statistics)
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            rows = _normalised(norm, layer(rows), statistics).relu()
+        return rows
+
+    def forward(self, rows: Tensor, statistics: Statistics = Statistics.RUNNING, wanted: slice = slice(None)) -> Tensor:
+        """The outputs of the `wanted` rows. The others only count towards the batch's statistics."""
+        return self.head(self.hidden(rows, statistics)[wanted])
+
+
+def _normalised(norm: nn.Module, rows: Tensor, statistics: Statistics) -> Tensor:
+    return norm(rows, statistics) if isinstance(norm, BatchNorm) else norm(rows)
+
+
+@torch.no_grad()
+def rescale_to_unit_weights(network: nn.Module) -> None:
+    """Gives each unit's incoming weights length 1, unless they are frozen."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear) and layer.weight.requires_grad:
+            layer.weight.mul_((layer.weight.square().sum(1, keepdim=True) + 1e-12).rsqrt())
+
+
+def squashed_sample(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """From the actor's outputs (μ, ln σ) and normal noise ε: a = tanh(μ + σ ε), and ln π(a)."""
+    mean, log_std = outputs.chunk(2, dim=1)
+    log_std = log_std.clamp(*LOG_STD_RANGE)
+    raw = mean + log_std.exp() * noise
+    log_density = -0.5 * noise.square() - log_std - HALF_LOG_2PI
+    return raw.tanh(), (log_density - tanh_log_slope(raw)).sum(1)
+
+
+class SACPolicy(NormalisingPolicy):
+    """One encoder, which the critics train, feeds the `actor` and both `critics`."""
+
+    config: SACConfig
+    support: Tensor
+    reward_scale: Tensor  # the return that a critic's 1 stands for
+
+    def __init__(self, config: SACConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
+        super().__init__(config, observations, actions)
+        if actions.choices:
+            raise InputError(
+                f"sac needs continuous actions, but this environment has discrete ones ({actions}). "
+                "Use rainbow, or ppo for a mix."
+            )
+        self.encoder = (
+            CustomEncoder(config.encoder, observations, stack=config.frame_stack)
+            if config.encoder
+            else Encoder(observations, config.image_encoder, stack=config.frame_stack, centred=True)
+        )
+        size = self.encoder.size
+        self.projection: nn.Module | None = None
+        if observations.images and not config.encoder:
+            # Bounded, so that the pictures cannot drown the state and the action (Yarats et al., arXiv:1910.01741).
+            inputs, width = self.encoder.part_sizes[-1], config.image_features
+            self.projection = nn.Sequential(nn.Linear(inputs, width), nn.LayerNorm(width), nn.Tanh())
+            size += width - inputs
+        outputs = config.n_atoms if config.distributional else 1
+        self.actor = Network(config, size, config.actor_sizes, 2 * actions.size)
+        self.critics = nn.ModuleList(
+            Network(config, size + actions.size, config.hidden_sizes, outputs) for _ in range(2)
+        )
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature)))
+        self.register_buffer("support", torch.linspace(-SUPPORT_END, SUPPORT_END, config.n_atoms), persistent=False)
+        self.register_buffer("reward_scale", torch.ones(()))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def finish_building(self) -> None:
+        """Unit weights hold from the start, in a subclass's layers too."""
+        if self.config.unit_weights:
+            rescale_to_unit_weights(self.actor)
+            rescale_to_unit_weights(self.critics)
+
+    def features(self, observations: Tensors) -> Tensor:
+        """The encoder's, from raw observations."""
+        if self.projection is None:
+            return self.encoder(self.prepare(observations))
+        *state, pictures = self.encoder.parts(self.prepare(observations))
+        return torch.cat([*state, self.projection(pictures)], 1)
+
+    def q_value(self, outputs: Tensor) -> Tensor:
+        """[batch], in scaled rewards, from one critic's outputs."""
+        return outputs.softmax(-1) @ self.support if self.config.distributional else outputs[:, 0]
+
+    def lower_q_value(self, features: Tensor, actions: Tensor) -> Tensor:
+        """The lower of the two critics' values, by their running statistics."""
+        rows = torch.cat([features, actions], 1)
+        first, second = (self.q_value(critic(rows)) for critic in self.critics)
+        return torch.minimum(first, second)
+
+    def _greedy(self, outputs: Tensor) -> Tensor:
+        return outputs[:, : self.action_layout.size].tanh()
+
+    def forward(self, observations: Tensors) -> Tensor:
+        """See `PolicyModule`."""
+        return self._greedy(self.actor(self.features(observations)))
+
+    def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
+        """See `PolicyModule`."""
+        outputs = self.actor(self.features(observations))
+        noise = generator.standard_normal((len(outputs), self.action_layout.size), np.float32)
+        return squashed_sample(outputs, torch.from_numpy(noise).to(self.device))[0]
+
+    def inspect(self, observations: Tensors) -> dict[str, Tensor]:
+        """The value is the greedy action's, by the critic that rates it lower. It includes the entropy's bonus."""
+        features = self.features(observations)
+        actions = self._greedy(self.actor(features))
+        found = {
+            "value": self.lower_q_value(features, actions) * self.reward_scale,
+            "hidden": self.actor.hidden(features),
+        }
+        if self.config.distributional:
+            rows = torch.cat([features, actions], 1)
+            found["return_probabilities"] = self.lower_outputs(*(critic(rows) for critic in self.critics)).softmax(-1)
+            found["support"] = self.support * self.reward_scale
+        return found
+
+    def lower_outputs(self, first: Tensor, second: Tensor) -> Tensor:
+        """Row by row, all the outputs of whichever critic has the lower value."""
+        return torch.where((self.q_value(first) <= self.q_value(second))[:, None], first, second)
+
+    def describe(self) -> list[str]:
+        """See `PolicyModule`."""
+        return self.encoder.describe()

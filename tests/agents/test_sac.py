@@ -1,0 +1,194 @@
+"""SAC's density, targets and switches against the maths, and what it learns on known environments."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import SMALL, assert_same_next_update, collect, make_agent, shake, table, train
+from torch import distributions, nn
+from toy_envs import Bandit, Constant, Corridor, Handover, Match, Sampled, Toy
+
+import reverie
+from reverie.agents.sac.algorithm import SAC, SACActorBatch, SACBatch
+from reverie.agents.sac.config import SACConfig
+from reverie.agents.sac.networks import squashed_sample
+from reverie.agents.sac.reward_scale import RewardScale
+from reverie.core.demonstration import Demonstration
+from reverie.core.transition import Transition
+from reverie.nn.batch_norm import EPS, MOMENTUM, BatchNorm, Statistics
+
+PLAIN = {"norm": "none", "unit_weights": False, "distributional": False, "reward_scaling": "none"}
+RECIPES = {"default": {}, "batch": {"norm": "batch"}, "plain": PLAIN}
+every_recipe = pytest.mark.parametrize("recipe", RECIPES)
+QUICK = {"batch_size": 32, "train_freq": 1, "n_atoms": 51, "tau": 0.1, "learning_rate": 5e-3, "final_rate_share": 0}
+
+
+def built(settings=None, env=Bandit, **facts):
+    return make_agent(SAC, SACConfig(**SMALL["sac"] | (settings or {})), env, **facts)
+
+
+def test_the_density_is_a_squashed_gaussians_and_stays_finite_far_out():
+    outputs, noise = torch.randn(2, 50, 6, generator=torch.Generator().manual_seed(0)).double() / 2
+    action, log_prob = squashed_sample(outputs, noise[:, :3])
+    gaussian = distributions.Normal(outputs[:, :3], outputs[:, 3:].exp())
+    expected = distributions.TransformedDistribution(gaussian, distributions.TanhTransform()).log_prob(action)
+    torch.testing.assert_close(log_prob, expected.sum(1))
+    _, far = squashed_sample(torch.tensor([[30.0, 0], [-30, 0]]), torch.zeros(2, 1))
+    assert far.tolist() == pytest.approx([60 - math.log(4) - 0.5 * math.log(2 * math.pi)] * 2)
+
+
+def test_batch_norm_follows_pytorchs_and_moves_its_statistics_only_when_asked():
+    ours, theirs = BatchNorm(3), nn.BatchNorm1d(3, EPS, MOMENTUM)
+    shake(ours, 0.3)
+    shake(theirs, 0.3)
+    rows = (5 + 3 * torch.randn(400, 3, generator=torch.Generator().manual_seed(0))).requires_grad_()
+    results = [ours(rows, Statistics.BATCH), theirs(rows)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), rows) for each in results))
+    assert not ours.running_mean.any()
+    ours(rows, Statistics.TRACKED)
+    torch.testing.assert_close(ours(rows), theirs.eval()(rows), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("distributional", [True, False])
+def test_the_target_is_the_soft_value_of_the_lower_critic(distributional):
+    agent, _ = built({"distributional": distributional})
+    if distributional:  # the atoms are -5 to 5
+        ahead = [(nn.functional.one_hot(torch.tensor(atoms), 11) + 1e-12).log() for atoms in ([6, 8, 9], [7, 4, 9])]
+    else:
+        ahead = [torch.tensor(values)[:, None] for values in ([1.0, 3, 4], [2.0, -1, 4])]
+    outputs = [torch.zeros_like(each, requires_grad=True) for each in ahead]
+    batch = SACBatch(
+        observation={},
+        action=torch.zeros(3, 2),
+        returns=torch.tensor([0.5, 1, -2]),
+        discounts=torch.tensor([0.9, 0.5, 0]),
+        temperature=torch.tensor(0.1),
+        outputs=outputs,
+        target_outputs=ahead,
+        next_log_prob=torch.tensor([2.0, -3, 7]),
+    )
+    for gradient in torch.autograd.grad(agent.loss(batch)["td"], outputs):
+        # From outputs of 0, the gradient gives the target away.
+        target = (1 / 11 - 3 * gradient) @ agent.policy.support if distributional else -3 * gradient[:, 0]
+        assert target.tolist() == pytest.approx([0.5 + 0.9 * (1 - 0.2), 1 + 0.5 * (-1 + 0.3), -2], abs=1e-5)
+
+
+@pytest.mark.parametrize(("entropy", "rises"), [(-1.1, True), (-0.9, False)])
+def test_the_temperature_rises_while_the_entropy_is_below_its_aim(entropy, rises):
+    agent, _ = built()
+    rows = torch.zeros(1, 2)
+    batch = SACActorBatch(
+        observation={},
+        features=rows,
+        stored_action=rows,
+        temperature=torch.tensor(0.5),
+        action=rows,
+        log_prob=torch.tensor([-entropy]),
+        q_value=torch.tensor([2.0]),
+    )
+    terms = agent.actor_loss(batch)
+    assert terms["policy"].item() == pytest.approx(-0.5 * entropy - 2)
+    assert (torch.autograd.grad(terms["temperature"], agent.policy.log_temperature)[0] < 0) == rises
+
+
+@every_recipe
+def test_the_tape_updates_as_pytorch_does(recipe):
+    settings = RECIPES[recipe] | {"actor_update_every": 1}
+    (tape, pool), (eager, _) = (built(settings, compiled=compiled) for compiled in (True, False))
+    collect(tape, pool, 30, learn=True)
+    assert tape.setup.backend.name == "tape"
+    assert_same_next_update(tape, eager)
+
+
+def test_weights_keep_length_1_and_acting_neither_mixes_rows_nor_moves_a_statistic():
+    agent, pool = built({"norm": "batch", "learning_rate": 0.05})
+    collect(agent, pool, 30, learn=True)
+    layers = [each for each in agent.policy.modules() if isinstance(each, nn.Linear)]
+    assert torch.cat([layer.weight.norm(dim=1) for layer in layers]).tolist() == pytest.approx([1] * 66, abs=1e-5)
+    assert agent.policy.actor.norms[0].running_mean.any()
+    before = copy.deepcopy(agent.policy.state_dict())
+    collect(agent, pool, 3)
+    rows = torch.tensor([[0.1, 0.2], [5, -3]])
+    torch.testing.assert_close(agent.policy({"vector": rows})[:1], agent.policy({"vector": rows[:1]}))
+    torch.testing.assert_close(agent.policy.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("kind", "returns"), [("std", [8, 12, 8, 8]), ("peak", [8, 12, 14, 8])])
+def test_the_reward_scale_by_hand(kind, returns):
+    scale = RewardScale(SACConfig(gamma=0.5, reward_scaling=kind), 1)
+    assert scale.divisor == 1
+    for ending in ("", "truncated", "terminated", ""):
+        flags = [np.array([ending == name]) for name in ("terminated", "truncated")]
+        scale.add_step(
+            Transition({}, np.zeros((1, 1)), np.zeros(1), {}, *flags, any_ended=bool(ending)), np.full(1, 8.0)
+        )
+    assert scale.divisor == pytest.approx(np.std(returns) if kind == "std" else 14 / 5)
+
+
+def test_the_rewards_unit_changes_nothing():
+    runs = [train(Match, f"run-{unit}", "sac", steps=120, env_args={"scale": unit}) for unit in (1, 1024)]
+    small, large = (reverie.load(run).inspect([1, 0]).value for run in runs)
+    assert large == pytest.approx(1024 * small, rel=1e-4)
+
+
+def test_half_of_each_batch_is_demonstrated_however_long_the_run():
+    agent, pool = built(has_demos=True)
+    shown = Demonstration(
+        {"vector": np.zeros((3, 2), np.float32)}, np.full((2, 2), 0.25, np.float32), np.full(2, 50.0), True
+    )
+    agent.learn_from([shown])
+    assert agent.reward_scale.divisor == pytest.approx(24.75)
+    collect(agent, pool, 100)
+    assert (agent.draw_inputs()["actions"] == 0.25).all(1).tolist() == [False] * 4 + [True] * 4
+
+
+@every_recipe
+def test_it_finds_a_bandits_best_action(recipe):
+    run = train(Bandit, "run", "sac", steps=3000, env_args={"continuous": False}, **QUICK | RECIPES[recipe])
+    assert reverie.load(run)([0, 0]) == pytest.approx(Bandit.best, rel=0.05, abs=0.1)
+    assert float(table(run)[-1]["entropy"]) == pytest.approx(-1, abs=0.4)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "values"),
+    [(Handover, {}, [1, 2]), (Handover, PLAIN, [1, 2]), (Corridor, {"n_steps": 2}, [0.25, 0.5, 1])],
+)
+def test_its_values_bootstrap_through_a_time_limit_and_stop_at_a_termination(env, settings, values):
+    options = QUICK | {"gamma": 0.5, "initial_temperature": 1e-6} | settings
+    policy = reverie.load(train(env, "run", "sac", steps=900, **options))
+    assert [policy.inspect(state).value for state in range(len(values))] == pytest.approx(values, abs=0.08)
+
+
+def test_it_learns_from_a_camera():
+    options = QUICK | {"frame_stack": 1, "batch_size": 16}
+    run = train(Match, "run", "sac", steps=500, env_args={"image": [8, 8, 1]}, **options)
+    assert reverie.evaluate(run, episodes=20).mean_return == 1
+
+
+def test_an_inspections_distribution_has_its_value_as_the_mean():
+    found = reverie.load(train(Constant, "run", "sac", steps=60, env_args={"reward": 30})).inspect([0, 0])
+    assert found.return_probabilities @ found.support == pytest.approx(found.value, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"reward_scaling": "none"}, "--no-distributional"),
+        ({"norm": "none"}, "--no-unit-weights"),
+        ({"actor_sizes": ()}, "at least one layer"),
+        ({"env_args": {"continuous": False}}, "needs continuous actions"),
+    ],
+)
+def test_what_cannot_work_is_refused(settings, message):
+    with pytest.raises(reverie.InputError, match=message):
+        train(Toy, "run", "sac", **settings)
+
+
+def test_an_unbounded_action_gets_a_warning():
+    warnings = []
+    built(env=lambda: Sampled(spaces.Discrete(2), spaces.Box(-np.inf, np.inf, (2,))), warn=warnings.append)
+    assert "unbounded action" in warnings[0]
