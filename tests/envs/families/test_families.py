@@ -20,7 +20,7 @@ from reverie.envs.source import find_env
     ("agent", "env", "preset", "module"),
     [
         ("ppo", "Pendulum-v1", "classic-continuous", "gymnasium"),
-        ("ppo", "Blackjack-v1", "vector", "gymnasium"),
+        ("ppo", "Blackjack-v1", "one-hot", "gymnasium"),
         ("ppo", "LunarLander-v3", "box2d", "Box2D"),
         ("ppo", "Ant-v5", "mujoco", "mujoco"),
         ("ppo", "ALE/Breakout-v5", "atari", "ale_py"),
