@@ -61,6 +61,14 @@ class ActionLayout:
     def __str__(self) -> str:
         return ", ".join(f"{path_name('action', path)}: {leaf}" for path, leaf in leaves(self.space))
 
+    def require_continuous(self, agent: str) -> None:
+        """Refuses discrete choices, for an agent that cannot make them."""
+        if self.choices:
+            raise InputError(
+                f"{agent} needs continuous actions, but this environment has discrete ones ({self}). "
+                "Use rainbow, or ppo for a mix."
+            )
+
     def random(self, generator: np.random.Generator, count: int, masks: np.ndarray | None = None) -> np.ndarray:
         """`count` uniformly random rows, among those that `masks` allow."""
         if masks is None:

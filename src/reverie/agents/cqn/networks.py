@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.q_learning import SupportedPolicy
 from reverie.core.actions import ActionLayout
-from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
 from reverie.maths.zoom import centres_along, snap, zoom_in
 from reverie.nn.chosen import chosen_linear
@@ -148,11 +147,7 @@ class CQNPolicy(SupportedPolicy):
 
     def __init__(self, config: CQNConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
-        if actions.choices:
-            raise InputError(
-                f"cqn needs continuous actions, but this environment has discrete ones ({actions}). "
-                "Use rainbow, or ppo for a mix."
-            )
+        actions.require_continuous("cqn")
         self.encoder = (
             CustomEncoder(config.encoder, observations, stack=config.frame_stack)
             if config.encoder

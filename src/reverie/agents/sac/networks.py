@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from reverie.agents.sac.config import SACConfig
 from reverie.agents.transitions import NormalisingPolicy
 from reverie.core.actions import ActionLayout
-from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
 from reverie.nn.batch_norm import BatchNorm, Statistics
 from reverie.nn.custom import CustomEncoder
@@ -75,11 +74,7 @@ class SACPolicy(NormalisingPolicy):
 
     def __init__(self, config: SACConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
-        if actions.choices:
-            raise InputError(
-                f"sac needs continuous actions, but this environment has discrete ones ({actions}). "
-                "Use rainbow, or ppo for a mix."
-            )
+        actions.require_continuous("sac")
         self.encoder = (
             CustomEncoder(config.encoder, observations, stack=config.frame_stack)
             if config.encoder
