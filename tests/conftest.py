@@ -17,6 +17,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
 def pytest_collection_finish():
     """A full collection would walk all that PyTorch and the simulators have defined, a fifth of a second each time."""
     gc.freeze()

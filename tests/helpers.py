@@ -23,7 +23,7 @@ from reverie.runs.logs import TIMING_COLUMNS
 
 TOYS = Path(__file__).with_name("toy_envs.py")
 COMMAND = [sys.executable, "-m", "reverie"]
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+needs_gpu = pytest.mark.gpu
 CONTINUOUS = ("cqn", "sac")  # the agents that take no other actions
 SMALL = {
     "ppo": {"n_steps": 16, "batch_size": 24, "n_epochs": 2, "hidden_sizes": (16,), "image_features": 8},

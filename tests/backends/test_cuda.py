@@ -1,16 +1,19 @@
 """Every agent on a real GPU."""
 
+import functools
+import json
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
 import torch
-from helpers import COMMAND, CONTINUOUS, SMALL, assert_same_run, collect, flags, needs_gpu, table, toy, train
+from gymnasium import spaces
+from helpers import COMMAND, CONTINUOUS, SMALL, assert_same_run, collect, flags, needs_gpu, table, toy, train, weights
 from test_devices import build, trained_with_calls
 from test_ranks import outcomes, ranks
 from test_resume import EVERYTHING, broken_copy
-from toy_envs import Match
+from toy_envs import Match, Sampled
 
 import reverie
 from reverie.backends.backend import Backend
@@ -26,14 +29,14 @@ CAMERA = {"image": [40, 40, 3]}
 @every_agent
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_devices_give_the_very_weights_of_eager_calls(name, precision):
-    weights = []
+    states = []
     for compiled in (True, False):
         agent, pool = build(name, device="cuda", precision=precision, compiled=compiled, warn=pytest.fail)
         with fixed_arithmetic(1):
             collect(agent, pool, 66, learn=True)
         assert agent.setup.backend.name == ("cuda-graphs" if compiled else "eager")
-        weights.append(capture_module(agent.policy))
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
+        states.append(capture_module(agent.policy))
+    torch.testing.assert_close(*states, atol=0, rtol=0)
 
 
 @every_agent
@@ -88,6 +91,35 @@ def test_demonstrations_are_learned_from(name):
     settings = {"gail": True, "bc_epochs": 2} if name == "ppo" else {}
     run = broken_copy(toy("Match"), name, demos=demos, device="cuda", env_args=env_args, **settings)
     assert_same_run(run, reverie.resume("broken"))
+
+
+def test_storm_with_two_cameras_has_the_weights_of_eager_calls():
+    camera = spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    env = functools.partial(Sampled, spaces.Dict(front=camera, wrist=camera), spaces.Box(-1, 1, (2,)))
+    graphed, eager = (train(env, f"{choice}", "storm", device="cuda", compiled=choice) for choice in (True, False))
+    assert json.loads((graphed.path / "run.json").read_text())["backend"] == "cuda-graphs"
+    assert weights(graphed) == weights(eager)
+
+
+def test_a_capture_that_fails_half_way_leaves_the_gpu_usable():
+    """Waiting for the GPU is no operation, so only CUDA itself refuses it. PyTorch's generator takes part."""
+
+    def draw(inputs, waits):
+        noise = torch.rand(3, device="cuda")
+        if waits:
+            torch.cuda.current_stream().synchronize()
+        return {"sum": inputs["start"] + noise}
+
+    results, warnings = [], []
+    for waits in (True, False):
+        backend = Backend(torch.device("cuda"), compiled=True, seed=0, warn=warnings.append)
+        function = backend.function(draw, "It")
+        results.append([function({"start": np.float32(start)}, waits)["sum"] for start in range(3)])
+        assert backend.name == ("eager" if waits else "cuda-graphs")
+        assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    np.testing.assert_array_equal(*results)
+    assert len(warnings) == 1
+    assert "cannot be recorded as a CUDA graph" in warnings[0]
 
 
 def test_what_cannot_be_recorded_runs_eagerly_after_one_warning():

@@ -65,12 +65,24 @@ def capture(call: Callable[[], dict[str, Tensor]], warm_up: Callable[[], object]
         for _ in range(_WARM_UP_CALLS):
             warm_up()
     main.wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     gc.collect()  # an earlier agent's graph that was freed in the middle of this would spoil it
-    # The outer context restores the stream after a failure. Other threads may go on using the GPU.
-    with torch.cuda.stream(side), torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-        outputs = call()
+    try:
+        # The outer context restores the stream after a failure. Other threads may go on using the GPU.
+        with torch.cuda.stream(side), torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
+            outputs = call()
+    except RuntimeError:
+        _recover(pool, side)
+        raise
     return graph.replay, outputs
+
+
+def _recover(pool: tuple[int, int], stream: torch.cuda.Stream) -> None:
+    """When CUDA rejects a capture, PyTorch 2.11 leaves its allocator and its generator in the middle of it."""
+    with contextlib.suppress(RuntimeError):  # the allocator had left it after all
+        torch._C._cuda_endAllocateToPool(stream.device_index, pool)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
+        torch.zeros(1, device=stream.device)  # only a capture that ends well releases the generator
 
 
 class CudaGraph(Program):

@@ -36,8 +36,9 @@ class Family:
     def load(self, env_id: str) -> None:
         """Imports the family's packages and registers its ids, or says which extra `env_id` needs."""
         self.prepare()
-        for module in self.needs:
-            import_extra(module, self.name.replace("_", "-"), env_id)
+        with warnings.catch_warnings():  # dm_control would turn on every deprecation warning, for each time it comes
+            for module in self.needs:
+                import_extra(module, self.name.replace("_", "-"), env_id)
         self.register()
 
 
