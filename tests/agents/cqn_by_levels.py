@@ -27,7 +27,7 @@ class ByLevels(CQN):
         config, policy, support = self.config, self.policy, self.policy.support
         returns, discounts = batch.returns[:, None], batch.discounts[:, None]
         centres = next_centres = support.new_zeros(batch.code.shape[1:])
-        per_level = []
+        per_level, mean_targets = [], []
         for level, taken in enumerate(batch.code):
             with torch.no_grad():
                 next_q = level_logits(policy.critic, batch.next_features, next_centres, level).softmax(-1) @ support
@@ -36,7 +36,8 @@ class ByLevels(CQN):
                     :, :, 0
                 ]
                 wanted = project(ahead, returns, discounts, support)
-                edge_share = beyond_support(returns + discounts * (ahead @ support), support).float().mean()
+                mean_targets.append(returns + discounts * (ahead @ support))
+                edge_share = beyond_support(mean_targets[-1], support).float().mean()
             logits = level_logits(policy.critic, batch.features, centres, level)
             log_probabilities = pick(logits.log_softmax(-1), taken)[:, :, 0]
             td = -(wanted * log_probabilities).sum(-1).mean()
@@ -44,6 +45,8 @@ class ByLevels(CQN):
             if batch.demonstrated is not None and batch.demonstrated.any():
                 probabilities, rows = logits.softmax(-1), batch.demonstrated > 0
                 cumulative, q_values = probabilities.cumsum(-1), probabilities @ support[:, None]
+                if config.relative_margin:
+                    q_values = 4 * (q_values - support[0]) / (support[-1] - support[0])
                 dominance = (pick(cumulative, taken) - cumulative).relu().sum(-1)[rows].mean()
                 is_other = torch.arange(config.bins) != taken[..., None]
                 margin = ((config.margin - pick(q_values, taken) + q_values).relu()[..., 0] * is_other)[rows].mean()
@@ -51,6 +54,7 @@ class ByLevels(CQN):
             per_level.append(torch.stack([td, dominance, margin, edge_share]))
             centres = zoom_in(centres, taken, level, config.bins)
             next_centres = zoom_in(next_centres, best, level, config.bins)
+        batch.mean_targets = torch.stack(mean_targets)
         td, dominance, margin, edge_share = torch.stack(per_level).mean(0)
         batch.metrics |= {"td_loss": td, "dominance_loss": dominance, "margin_loss": margin, "edge_share": edge_share}
         return {

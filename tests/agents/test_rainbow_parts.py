@@ -192,13 +192,14 @@ def test_mirls_prior_follows_its_policy_and_rewards_pay_nothing():
 @pytest.mark.parametrize(
     ("rewards", "terminal", "bonus", "ends", "expected"),
     [
-        ([1, 1], False, 0, (None, None), (-2, 12.1)),  # 1/(1 - 0.9) + 1, and a tenth; it never varied, so at least 2
+        ([1, 1], False, 0, (None, None), (-1.1, 12.1)),  # 1/(1 - 0.9) + 1, and a tenth
         ([0, -1e-6], False, 0, (None, None), (-12.1e-6, 1.1e-6)),
         ([0, 50], True, 0, (None, None), (-5, 55)),  # paid once
         ([0] * 99 + [1], False, 0, (None, None), (-0.2, 2.2)),  # 10 x 0.01 x 10 + 1
         ([0, 0], False, 0, (None, None), (-2, 2)),
-        ([0] * 200 + [0.15], True, 0, (None, None), (-2, 2)),  # one poor success does not bound a good one
-        ([0] * 200 + [50], True, 0, (None, None), (-5, 100)),
+        ([0] * 200 + [50], True, 0, (None, None), (-5, 100)),  # one poor success does not bound a good one
+        ([0] * 200 + [0.05], True, 0, (None, None), (-0.005, 0.1)),
+        ([1e-3, 1e-3], False, 0, (None, None), (-1.1e-3, 12.1e-3)),
         ([0, 0], False, 3, (None, None), (-3.3, 36.3)),
         ([1, 1], False, 0, (0, None), (0, 12.1)),
         ([0, 0], False, 0, (None, -10), (-14, -10)),

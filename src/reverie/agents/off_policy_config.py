@@ -32,8 +32,8 @@ class OffPolicyConfig(TransitionConfig):
     """Rainbow's and CQN's, whose value support is in units of return."""
 
     n_atoms: int = setting(51, "Atoms in the value support.", low=2, high=1024)
-    v_min: float | None = setting(None, "The support's low end. By default from the warm-up.", low=-1e30, high=1e30)
-    v_max: float | None = setting(None, "The support's high end. By default from the warm-up.", low=-1e30, high=1e30)
+    v_min: float | None = setting(None, "The support's low end; by default it adapts.", low=-1e30, high=1e30)
+    v_max: float | None = setting(None, "The support's high end; by default it adapts.", low=-1e30, high=1e30)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,15 +1,17 @@
-"""What Rainbow and CQN share: a value support in units of return, fitted to the warm-up's rewards."""
+"""What Rainbow and CQN share: a value support in units of return, fitted to the rewards that are met."""
 
+import functools
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.agents.off_policy_config import OffPolicyConfig
 from reverie.agents.setup import Setup
-from reverie.agents.support import EdgeWatch, RewardSurvey
+from reverie.agents.support import AtomMap, EdgeWatch, RewardSurvey, widened
 from reverie.agents.transitions import NormalisingPolicy, TransitionAgent
 from reverie.backends.inputs import Outputs
 from reverie.core.actions import ActionLayout
@@ -17,6 +19,10 @@ from reverie.core.demonstration import Demonstration
 from reverie.core.observations import ObservationLayout
 from reverie.core.state import keys
 from reverie.core.transition import Transition
+from reverie.maths.categorical import overshoot
+from reverie.nn.encoders import Tensors
+
+_NO_OVERSHOOT = np.zeros(2)
 
 
 class SupportedPolicy(NormalisingPolicy):
@@ -30,7 +36,7 @@ class SupportedPolicy(NormalisingPolicy):
 
 
 class QLearningAgent(TransitionAgent):
-    """Surveys the rewards until learning starts, and then watches the support's edges."""
+    """Surveys the rewards until learning starts, and then widens the support whenever a target passes it."""
 
     stored_keys = keys("survey", "edge_watch")
     config: OffPolicyConfig
@@ -59,7 +65,7 @@ class QLearningAgent(TransitionAgent):
             self.survey.add(rewards[is_step], task_rewards[is_step], transition.terminated[is_step])
 
     def start_learning(self) -> None:
-        """Fixes the support, from all ranks' rewards."""
+        """Derives the support, from all ranks' rewards."""
         super().start_learning()
         if found := self.reward_at_a_goal():
             # As common as the real steps' rewards, since most rows are relabelled.
@@ -71,10 +77,45 @@ class QLearningAgent(TransitionAgent):
         low, high = survey.support(config.gamma, config.v_min, config.v_max)
         self.policy.support.copy_(torch.linspace(low, high, config.n_atoms))
 
+    def overshoot_of(self, mean_targets: Tensor | None) -> Tensors:
+        """For an update's results: how far any rank's targets pass each end of the support."""
+        config = self.config
+        if mean_targets is None or (config.v_min is not None and config.v_max is not None):
+            return {}
+        everyone = self.setup.ranks.stack(overshoot(mean_targets, self.policy.support))
+        return {"overshoot": functools.reduce(torch.maximum, everyone)}
+
     def log(self, results: Outputs, *must_be_finite: str) -> None:
-        """Also warns if targets pile up at the support's edge."""
+        """Also widens the support if targets passed it, or warns if they pile up at an end that was given."""
+        results, config = dict(results), self.config
+        below, above = results.pop("overshoot", _NO_OVERSHOOT).tolist()
         super().log(results, *must_be_finite)
-        self.edge_watch.add(float(results.get("edge_share", 0)), self.support_ends, self.setup.warn)
+        below, above = below * (config.v_min is None), above * (config.v_max is None)
+        if below or above:
+            self.widen_support(*widened(*self.support_ends(), below, above))
+        else:
+            self.edge_watch.add(float(results.get("edge_share", 0)), self.support_ends, self.setup.warn)
+
+    @abstractmethod
+    def critics(self) -> tuple[nn.Module, ...]:
+        """The networks whose outputs are logits over the support, target copies included."""
+
+    def widen_support(self, low: float, high: float) -> None:
+        """Moves the logit layers' weights with the atoms, so that predicted returns stay near where they were.
+
+        Where a subclass has replaced those layers, its returns are stretched with the support. That keeps its policy.
+        """
+        support = self.policy.support
+        wider = torch.linspace(low, high, len(support)).to(support)
+        atom_map = AtomMap(support, wider)
+        support.copy_(wider)
+        layers = [layer for critic in self.critics() for layer in getattr(critic, "logit_layers", list)()]
+        if not all(isinstance(layer, nn.Linear) and layer.out_features % len(support) == 0 for layer in layers):
+            return
+        for name, parameter in (each for layer in layers for each in layer.named_parameters()):
+            atom_map.apply(parameter, is_bias=name == "bias")
+            for history in self.optimiser.histories_of(parameter):
+                atom_map.apply(history)
 
     def support_ends(self) -> tuple[float, float]:
         """The lowest and the highest atom."""

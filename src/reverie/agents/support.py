@@ -1,8 +1,10 @@
-"""The range of returns that a distributional critic can express: deriving it, and watching its edges."""
+"""The range of returns that a distributional critic can express: deriving it, widening it, and watching its edges."""
 
 from collections.abc import Callable
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from reverie.core.state import Stateful, keys
 
@@ -13,6 +15,8 @@ SPARSE_SHARE = 0.01
 SPARSE_REACH = 2.0
 WATCHED_UPDATES = 200
 ALARMING_SHARE = 0.005
+WIDENING = 0.5  # of the width that would just hold the target
+UNSEEN_LOGIT = -8.0  # of a return that has never been met, beside the mean logit
 
 
 class RewardSurvey(Stateful):
@@ -54,20 +58,44 @@ class RewardSurvey(Stateful):
         reach = rate * horizon + self.largest
         reach += MARGIN * reach.sum()
         # A reward that was rare, or never varied, says little of the size of the one that is still to be found.
-        if (
-            self.paid_count < SPARSE_SHARE * self.count
-            or not self.task_range[0] < self.task_range[1]
-            or not reach.any()
-        ):
-            reach = np.maximum(reach, SPARSE_REACH * np.maximum(self.largest, 1))
+        if self.paid_count < SPARSE_SHARE * self.count or not self.task_range[0] < self.task_range[1]:
+            reach = np.maximum(reach, SPARSE_REACH * (self.largest if self.paid_count else 1))
+        reach = reach if reach.any() else np.full(2, SPARSE_REACH)
         low, high, width = -float(reach[1]), float(reach[0]), float(reach.sum())
         if v_min is not None:
             return v_min, v_max if v_max is not None else high if high > v_min else v_min + width
         return (low, high) if v_max is None else (low if low < v_max else v_max - width, v_max)
 
 
+def widened(low: float, high: float, below: float, above: float) -> tuple[float, float]:
+    """The ends of a support that holds targets so far `below` and `above` this one, with room to spare."""
+    room = WIDENING * (high - low + below + above)
+    return low - (below + room if below else 0), high + (above + room if above else 0)
+
+
+class AtomMap:
+    """Carries logits over from one support to a wider one. It is linear, so it can be applied to a layer's weights.
+
+    A new atom takes the mean logit of the old ones around it. One that has none becomes very unlikely.
+    """
+
+    def __init__(self, old: Tensor, new: Tensor) -> None:
+        shares = (1 - (new[:, None] - old).abs() / (new[1] - new[0])).relu()
+        is_unseen = shares.sum(1) < 1e-3
+        shares[is_unseen] = 1
+        self.mix = shares / shares.sum(1, keepdim=True)
+        self.offsets = UNSEEN_LOGIT * is_unseen
+
+    @torch.no_grad()
+    def apply(self, rows: Tensor, *, is_bias: bool = False) -> None:
+        """In place, to a tensor whose first axis runs through the atoms once for each distribution."""
+        atoms = len(self.mix)
+        mixed = self.mix @ rows.reshape(len(rows) // atoms, atoms, -1)
+        rows.copy_((mixed + self.offsets[:, None] if is_bias else mixed).view(rows.shape))
+
+
 class EdgeWatch(Stateful):
-    """Warns, once, when targets keep falling outside the support."""
+    """Warns, once, when targets keep falling outside a support that cannot widen."""
 
     stored_keys = keys("updates", "total_share", "warned")
 
@@ -85,8 +113,8 @@ class EdgeWatch(Stateful):
             self.warned = True
             warn(
                 "Targets are piling up at an edge of the value support [{:.4g}, {:.4g}], so returns beyond it "
-                "look alike. Train again with a wider v_min and v_max; edge_share in metrics.csv shows how often "
-                "it happens.".format(*support())
+                "look alike. Leave out v_min and v_max, or set them wider; edge_share in metrics.csv shows how "
+                "often it happens.".format(*support())
             )
         if self.updates == WATCHED_UPDATES:
             self.updates, self.total_share = 0, 0.0

@@ -132,7 +132,7 @@ class Config:
 
     @classmethod
     def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
-        """A preset's values, adjusted to what the user has `given`, and to an environment that has its own `count`."""
+        """A preset's values, adjusted to what the user has `given`, and to a `count` of environments; 0 is its own."""
         return preset
 
     def to_dict(self) -> dict[str, Any]:

@@ -24,6 +24,7 @@ Observations = dict[str, np.ndarray]
 
 VECTOR = "vector"
 MAX_VECTOR_SIZE = 1_000_000
+LARGEST_GRID = 400  # cells
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -56,6 +57,11 @@ class ImagePart:
     shape: tuple[int, int, int]
     dtype: np.dtype
     bounds: tuple[float, float]
+
+    @property
+    def is_grid(self) -> bool:
+        """Whether it is as small as a board of cells. A larger image is a picture."""
+        return self.shape[1] * self.shape[2] <= LARGEST_GRID
 
 
 class ObservationLayout:

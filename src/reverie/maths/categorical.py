@@ -5,6 +5,8 @@ from torch import Tensor
 
 from reverie.core.operations import operation
 
+_SLACK = 0.001  # of the support's width
+
 
 def project(
     probabilities: Tensor,  # [..., atoms]
@@ -44,5 +46,11 @@ def spread_densely(probabilities: Tensor, place: Tensor) -> Tensor:
 
 def beyond_support(values: Tensor, support: Tensor) -> Tensor:
     """Where `values` lie outside the support by more than rounding would explain."""
-    slack = 0.001 * (support[-1] - support[0])
+    slack = _SLACK * (support[-1] - support[0])
     return (values < support[0] - slack) | (values > support[-1] + slack)
+
+
+def overshoot(values: Tensor, support: Tensor) -> Tensor:
+    """How far the lowest value lies below the support, and the highest above it; 0 where `beyond_support` is false."""
+    distances = torch.stack([support[0] - values.min(), values.max() - support[-1]])
+    return torch.where(distances > _SLACK * (support[-1] - support[0]), distances, 0)

@@ -94,6 +94,11 @@ class Adam(Stateful):
             for history in moments:
                 history.zero_()
 
+    def histories_of(self, parameter: Tensor) -> list[Tensor]:
+        """Its first and second moments, for a caller that rearranges it; none if it is not trained."""
+        names = [name for group in self.groups().values() for name, each in group.items() if each is parameter]
+        return [history for name in names for history in self.moments[name][:2]]
+
     def descend(self, loss: Tensor, rates: Tensor | Mapping[str, Tensor], max_norm: float = 0) -> Tensor:
         """One step for each group in `rates`, or for all at one rate. Returns the gradient's norm before clipping.
 

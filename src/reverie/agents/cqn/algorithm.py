@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.agents.actor import Actor, Decision
 from reverie.agents.cqn.config import CQNConfig
@@ -48,6 +48,7 @@ class CQNBatch(Batch):
     next_features: Features  # after those steps
     tie_bins: Tensor  # like `code`: the bins to take at the next state, where all are worth the same
     demonstrated: Tensor | None  # 1 or 0; None in a run without demonstrations
+    mean_targets: Tensor | None = None  # the loss sets these, and a derived support widens to hold them
 
 
 def imitation_losses(probabilities: Tensor, code: Tensor, support: Tensor, margin: float) -> tuple[Tensor, Tensor]:
@@ -207,6 +208,10 @@ class CQN(QLearningAgent):
 
     # Learning
 
+    def critics(self) -> tuple[nn.Module, ...]:
+        """See `QLearningAgent`."""
+        return self.policy.critic, self.policy.target
+
     def loss(self, batch: CQNBatch) -> dict[str, Tensor]:
         """For each level and dimension, the cross-entropy to the projected R + Γ Z', in which the online critic picks
         the next bins and the target values them. Demonstrated rows add `imitation_losses`.
@@ -217,7 +222,7 @@ class CQN(QLearningAgent):
             next_code, _ = critic.search(critic.project(batch.next_features), support, batch.tie_bins)
             ahead = self.policy.target.taken(self.policy.target.project(batch.next_features), next_code).softmax(-1)
             target = project(ahead, returns, discounts, support)
-            is_beyond = beyond_support(returns + discounts * (ahead @ support), support)
+            batch.mean_targets = returns + discounts * (ahead @ support)
         if batch.demonstrated is None:
             logits = critic.taken(critic.project(batch.features), batch.code)
             dominance = margin = logits.new_zeros(())
@@ -225,14 +230,15 @@ class CQN(QLearningAgent):
             every_bin = critic.along(critic.project(batch.features), batch.code)
             logits = pick(every_bin, batch.code).squeeze(-2)
             shares = batch.demonstrated / batch.demonstrated.sum().clamp(min=1)
-            both = imitation_losses(every_bin.softmax(-1), batch.code, support, config.margin)
+            atoms = torch.linspace(-2, 2, len(support), device=support.device) if config.relative_margin else support
+            both = imitation_losses(every_bin.softmax(-1), batch.code, atoms, config.margin)
             dominance, margin = (loss.mean((0, 2)) @ shares for loss in both)
         log_probabilities = logits.log_softmax(-1)
         td = -(target * log_probabilities).sum() / batch.code.numel()
         q_values = (log_probabilities.detach().exp() @ support).mean((1, 2))
         batch.metrics |= {"td_loss": td, "dominance_loss": dominance, "margin_loss": margin}
         batch.metrics |= {f"q_level_{level}": q_value for level, q_value in enumerate(q_values.unbind())}
-        batch.metrics["edge_share"] = is_beyond.float().mean()
+        batch.metrics["edge_share"] = beyond_support(batch.mean_targets, support).float().mean()
         return {
             "td": config.td_weight * td,
             "dominance": config.dominance_weight * dominance,
@@ -267,7 +273,8 @@ class CQN(QLearningAgent):
         norm = self.optimiser.descend(loss, inputs["rate"])
         follow(self.policy.target, self.policy.critic, self.config.tau)
         demo_share = loss.new_zeros(()) if batch.demonstrated is None else batch.demonstrated.mean()
-        return batch.metrics | {"loss": loss, "demo_share": demo_share, "gradient_norm": norm}
+        results = {"loss": loss, "demo_share": demo_share, "gradient_norm": norm}
+        return batch.metrics | results | self.overshoot_of(batch.mean_targets)
 
     def draw_inputs(self) -> dict[str, Any]:
         """A batch, and every random number that its update needs."""

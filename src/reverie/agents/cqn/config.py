@@ -37,6 +37,7 @@ class CQNConfig(OffPolicyConfig):
     )
     margin_weight: float = setting(1.0, "Weight of the margin loss on demonstrations.", low=0, can_change=True)
     margin: float = setting(0.01, "How far a demonstrated bin's Q-value should lead the others.", low=0)
+    relative_margin: bool = setting(False, "The margin loss measures Q-values as if the support were the paper's ±2.")
 
     image_encoder: Literal["auto", "control", "manipulation"] = setting(
         "auto", "The CNN for each camera: a small one for any size, or either of the paper's."

@@ -77,6 +77,10 @@ class Critic(nn.Module):
         self.advantage = Stream(config, feature_sizes, dimensions, dimensions * self.bins * self.atoms)
         self.register_buffer("level_codes", torch.eye(self.levels)[:, None], persistent=False)
 
+    def logit_layers(self) -> list[nn.Module | None]:
+        """The last layer of each stream."""
+        return [getattr(stream, "head", None) for stream in (self.advantage, self.value)]
+
     def project(self, features: Features) -> Pair:
         """What the methods below take."""
         return self.value.project(features), self.advantage.project(features)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reverie.agents.actor import Actor, Decision
 from reverie.agents.q_learning import QLearningAgent
@@ -28,7 +28,7 @@ from reverie.core.state import keys
 from reverie.core.transition import Transition
 from reverie.maths.categorical import beyond_support, project
 from reverie.maths.schedules import ramp
-from reverie.nn.adam import ALL, Adam, Groups
+from reverie.nn.adam import ALL, Adam, Groups, follow
 from reverie.nn.encoders import Tensors
 from reverie.nn.noisy import draw_factors
 
@@ -56,6 +56,7 @@ class RainbowBatch(Batch):
     target_outputs: Tensor  # the target network's at `next_observation`
     next_policy: Tensor  # [batch, options]: the probabilities of the actions that the target follows
     priorities: Tensor | None = None  # the loss sets these
+    mean_targets: Tensor | None = None  # and these, which a derived support widens to hold
 
 
 def next_policy(
@@ -148,7 +149,8 @@ class Rainbow(QLearningAgent):
         self.replay = self.new_replay(1, config.buffer_size, setup.num_envs, alpha)
         self.actor = RainbowActor(self.policy, setup)
         self.target = copy.deepcopy(self.policy.network).requires_grad_(False)
-        self.optimiser = Adam(self._parameter_groups, eps=config.adam_eps, average=setup.ranks.average)
+        decay = {ALL: config.weight_decay}
+        self.optimiser = Adam(self._parameter_groups, eps=config.adam_eps, average=setup.ranks.average, decay=decay)
         self.minimise = setup.function(self._step, "The update")
         self.behaviour = BehaviourLog(self.policy.network.options, setup.num_envs)
         self.metric_names = (*UPDATE_METRICS, *self._schedules(), *self.behaviour.names)
@@ -184,6 +186,10 @@ class Rainbow(QLearningAgent):
 
     # Learning
 
+    def critics(self) -> tuple[nn.Module, ...]:
+        """See `QLearningAgent`."""
+        return self.policy.network, self.target
+
     def q_values(self, outputs: Tensor) -> Tensor:
         """[batch, options], from a network's outputs."""
         return expected_values(outputs, self.policy.support)
@@ -200,6 +206,7 @@ class Rainbow(QLearningAgent):
             if self.config.priority_loss == "kl":
                 losses = losses + torch.xlogy(target, target).sum(1)
             batch.priorities = losses
+            batch.mean_targets = mean_target
             batch.metrics["edge_share"] = beyond_support(mean_target, support).float().mean()
         else:
             losses = torch.nn.functional.huber_loss(taken[:, 0], mean_target, reduction="none")
@@ -241,6 +248,8 @@ class Rainbow(QLearningAgent):
                 "Prioritized replay needs the loss to set batch.priorities. Do so, or turn prioritized off."
             )
         norm = self.optimiser.descend(loss, inputs["rate"], self.config.max_grad_norm)
+        if self.config.tau:
+            follow(self.target, self.policy.network, self.config.tau)
         results = {
             "loss": loss,
             "gradient_norm": norm,
@@ -249,7 +258,7 @@ class Rainbow(QLearningAgent):
         }
         if (priorities := batch.priorities) is not None:
             results |= {"priorities": priorities, "priority_mean": priorities.mean(), "priority_max": priorities.max()}
-        return batch.metrics | results
+        return batch.metrics | results | self.overshoot_of(batch.mean_targets)
 
     def learn(self) -> None:
         """See `ReplayAgent`."""
@@ -277,6 +286,8 @@ class Rainbow(QLearningAgent):
     def update(self) -> None:
         """Learns, and every `target_update_interval` steps copies the online network to the target."""
         super().update()
+        if self.config.tau:
+            return
         if self.learning_since is not None and self.steps % self.config.target_update_interval < self.setup.num_envs:
             self.target.load_state_dict(self.policy.network.state_dict())
 

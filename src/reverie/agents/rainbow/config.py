@@ -1,7 +1,8 @@
 """Rainbow's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from reverie.agents.off_policy_config import OffPolicyConfig
 from reverie.agents.parts.rnd_config import RNDConfig
@@ -24,6 +25,10 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
     adam_eps: float = setting(1.5e-4, "Added to Adam's denominator.", low=1e-12)
     max_grad_norm: float = setting(10.0, "Limit on the gradient's norm; 0 is off.", low=0, zero_is_off=True)
     target_update_interval: int = setting(500, "Steps between copies to the target network.", low=1)
+    tau: float = setting(
+        0.0, "In place of copies, how far each update moves the target; 0 is off.", low=0, high=1, zero_is_off=True
+    )
+    weight_decay: float = setting(0.0, "Adam's decoupled weight decay.", low=0)
     clip_rewards: bool = setting(False, "Learn from rewards clipped to ±1.")
 
     priority_loss: Literal["kl", "cross_entropy"] = setting("kl", "A distributional row's loss and priority.")
@@ -49,6 +54,7 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
     impala_pooling: int = setting(8, "Largest side of IMPALA's output; 0 is off.", low=0, zero_is_off=True)
     hidden_sizes: tuple[int, ...] = setting((128, 128), "Hidden layers that both streams share.", low=1, high=8192)
     stream_sizes: tuple[int, ...] = setting((), "Hidden layers of each stream.", low=1, high=8192)
+    layer_norm: bool = setting(False, "Normalise each hidden layer before its ReLU.")
     d2rl: bool = setting(False, "In place of stream_sizes, four layers that each see the shared features.")
     d2rl_width: int = setting(256, "Width of those four layers.", low=1, high=8192)
 
@@ -56,3 +62,16 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
         super().__post_init__()
         if self.exploration == "noisy" and not self.noisy:
             raise InputError("exploration is noisy, but noisy is off. Turn it on, or set exploration to epsilon.")
+
+    @classmethod
+    def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
+        """See `Config`."""
+        fitted = dict(preset)
+        if "target_update_interval" in given and not given.get("tau"):
+            fitted["tau"] = 0.0
+        usual_interval = preset.get("target_update_interval", cls.target_update_interval)
+        if given.get("tau") and given.get("target_update_interval", usual_interval) != usual_interval:
+            raise InputError("tau takes the place of target_update_interval. Leave out one of the two.")
+        if given.get("exploration") == "noisy" or "noisy_sigma" in given:
+            fitted["noisy"] = True
+        return fitted

@@ -26,20 +26,24 @@ D2RL_LAYERS = 4
 class Stream(nn.Module):
     """ReLU layers, then a linear one unless `outputs` is 0. If `dense`, later ReLU layers see the input too."""
 
-    def __init__(self, inputs: int, sizes: Sequence[int], outputs: int, sigma: float | None, dense: bool) -> None:
+    def __init__(
+        self, inputs: int, sizes: Sequence[int], outputs: int, sigma: float | None, dense: bool, normed: bool = False
+    ) -> None:
         super().__init__()
         self.dense, self.size = dense, inputs
         self.hidden = nn.ModuleList()
         for size in sizes:
             self.hidden.append(NoisyLinear(self.size + (inputs if dense and self.hidden else 0), size, sigma))
             self.size = size
+        self.norms = nn.ModuleList(nn.LayerNorm(size) for size in sizes if normed)
         self.output = NoisyLinear(self.size, outputs, sigma) if outputs else None
 
     def last_hidden(self, features: Tensor, noise: Tensor | None) -> Tensor:
         """The last ReLU layer's activations."""
         hidden = features
         for index, layer in enumerate(self.hidden):
-            hidden = layer(torch.cat([hidden, features], dim=1) if self.dense and index else hidden, noise).relu()
+            hidden = layer(torch.cat([hidden, features], dim=1) if self.dense and index else hidden, noise)
+            hidden = (self.norms[index](hidden) if self.norms else hidden).relu()
         return hidden
 
     def forward(self, features: Tensor, noise: Tensor | None) -> Tensor:
@@ -62,11 +66,16 @@ class QNetwork(nn.Module):
             if config.encoder
             else Encoder(layout, config.image_encoder, stack=config.frame_stack, cnn_options=cnn_options)
         )
-        self.trunk = Stream(self.encoder.size, config.hidden_sizes, 0, sigma, dense=False)
+        stream = functools.partial(Stream, sigma=sigma, dense=config.d2rl, normed=config.layer_norm)
+        self.trunk = stream(self.encoder.size, config.hidden_sizes, 0, dense=False)
         sizes = (config.d2rl_width,) * D2RL_LAYERS if config.d2rl else config.stream_sizes
-        self.advantage = Stream(self.trunk.size, sizes, options * self.atoms, sigma, config.d2rl)
-        self.value = Stream(self.trunk.size, sizes, self.atoms, sigma, config.d2rl) if config.dueling else None
+        self.advantage = stream(self.trunk.size, sizes, options * self.atoms)
+        self.value = stream(self.trunk.size, sizes, self.atoms) if config.dueling else None
         self.noise_size = 0  # see `QPolicy.finish_building`
+
+    def logit_layers(self) -> list[nn.Module | None]:
+        """The last layer of each stream."""
+        return [getattr(stream, "output", None) for stream in (self.advantage, self.value) if stream is not None]
 
     def forward(self, inputs: Tensors, noise: Tensor | None = None) -> Tensor:
         """[batch, options, atoms]: logits, or with a single atom the Q-values themselves."""

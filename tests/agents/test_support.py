@@ -1,0 +1,100 @@
+"""A derived value support widens by itself, and what was learned stays."""
+
+import shutil
+
+import pytest
+import torch
+from helpers import SMALL, assert_same_run, collect, drop_checkpoints_after, make_agent, suited, table, train
+from torch import nn
+from toy_envs import Match
+
+import reverie
+from reverie.agents.registry import AGENTS
+from reverie.agents.support import AtomMap, widened
+
+both_agents = pytest.mark.parametrize("name", ["rainbow", "cqn"])
+CUES = {"vector": torch.tensor([[-1.0, 0], [1, 0]])}
+QUICK = {"n_atoms": 51, "hidden_sizes": (32,), "batch_size": 32, "learning_rate": 5e-3, "train_freq": 2}
+
+
+class Raise(Match):
+    """Pays `scale` for a match and half of that for a miss, but only a hundredth in its first 100 steps."""
+
+    steps = 0
+
+    def outcome(self, action):
+        self.steps += 1
+        reward, *ends = super().outcome(action)
+        return (reward + self.scale) / 2 * (1 if self.steps > 100 else 0.01), *ends
+
+
+def trained(name):
+    kind = AGENTS[name]
+    config = kind.config_class(**SMALL[name] | QUICK)
+    agent, pool = make_agent(kind.agent_class(), config, lambda: Match(**suited(name)[1]), total_steps=900)
+    collect(agent, pool, 300, learn=True)
+    return agent
+
+
+def test_only_the_side_that_was_passed_moves():
+    assert widened(0, 10, 0, 2) == (0, 18)
+    assert widened(0, 10, 2, 0) == (-8, 10)
+
+
+def test_a_bell_curve_keeps_its_mean_on_the_wider_support():
+    old, new = torch.linspace(0, 10, 51), torch.linspace(0, 25, 51)
+    logits = -(old - 6.3).square()
+    AtomMap(old, new).apply(logits, is_bias=True)
+    assert logits.softmax(0) @ new == pytest.approx(6.3, abs=0.01)
+
+
+@both_agents
+@torch.no_grad()
+def test_widening_keeps_the_values_of_the_network_and_of_its_target(name):
+    with torch.enable_grad():
+        agent = trained(name)
+    before = agent.policy.inspect(CUES)["value"]
+    assert before.tolist() == pytest.approx([1, 1], abs=0.1)
+    online, target = agent.critics()
+    target.load_state_dict(online.state_dict())
+    agent.widen_support(agent.support_ends()[0], 4)
+    # A certain return is the hardest kind to keep. Stretched with the support, it would become 3.6.
+    assert agent.policy.inspect(CUES)["value"].tolist() == pytest.approx(before.tolist(), abs=0.2)
+    assert agent.policy(CUES).flatten().gt(0).tolist() == [False, True]
+    torch.testing.assert_close(target.state_dict(), online.state_dict())
+
+
+def test_with_a_last_layer_of_the_users_own_widening_keeps_the_policy():
+    agent = trained("rainbow")
+    stream = agent.policy.network.advantage
+    stream.output = nn.ModuleList([stream.output])
+    stream.output.forward = stream.output[0].forward
+    before = agent.policy.q_values(CUES)
+    low, high = agent.support_ends()
+    agent.widen_support(low, 2 * high - low)
+    torch.testing.assert_close(agent.policy.q_values(CUES), 2 * before - low)
+
+
+@both_agents
+@pytest.mark.parametrize("scale", [50.0, -50.0])
+def test_rewards_that_outgrow_the_warm_ups_are_learned_at_their_size(name, scale, capsys):
+    run = train(Raise, "run", name, steps=1600, env_args={"scale": scale}, **QUICK)
+    values = reverie.load(run).inspect(CUES["vector"].numpy()).value
+    assert values.tolist() == pytest.approx([max(scale, scale / 2)] * 2, rel=0.2)
+    assert "piling up" not in capsys.readouterr().err
+
+
+@both_agents
+def test_an_end_that_was_given_stays_and_is_warned_of(name, capsys):
+    run = train(Raise, "run", name, steps=400, env_args={"scale": 50.0}, v_max=2)
+    assert float(table(run)[-1]["v_max"]) == 2
+    assert "piling up" in capsys.readouterr().err
+
+
+@both_agents
+@pytest.mark.parametrize("step", [150, 300])
+def test_resume_is_exact_before_and_after_a_widening(name, step):
+    run = train(Raise, "run", name, steps=400, checkpoint_every=150, log_every=100, env_args={"scale": 50.0})
+    assert float(table(run)[0]["v_max"]) < 1 < 50 < float(table(run)[-1]["v_max"])
+    drop_checkpoints_after(shutil.copytree(run, "broken"), step)
+    assert_same_run(run, reverie.resume("broken", quiet=True))
