@@ -127,8 +127,9 @@ def plan_learner(agent: AgentLike, info: EnvInfo, given: Mapping[str, Any]) -> P
     for name in user.keys() - fields_of(kind.config_class).keys() - _LEARNER_FIELDS:
         if (name, user[name]) not in (("num_envs", 1), ("eval_every", 0)):
             raise InputError(f"{name} is for train; a step-by-step learner leaves the loop to you. Leave it out.")
+    user["num_envs"] = 1
     preset, from_preset = _beneath_the_user(kind, user, lambda: info, 0)
-    return _assemble(kind, NO_ENV, preset, from_preset | user | {"num_envs": 1})
+    return _assemble(kind, NO_ENV, preset, from_preset | user)
 
 
 def _beneath_the_user(
@@ -143,6 +144,7 @@ def _beneath_the_user(
         default = kind.default_preset(_traits(info(), user))
         preset = preset or default
         values = default.values | values
+        count = count or user.get("num_envs", 0)  # a preset that was named keeps its numbers
     if user.get("init_from"):
         path = Path(user["init_from"]).expanduser().resolve()
         user["init_from"] = str(path / POLICY_NAME if path.is_dir() else path)
@@ -256,9 +258,11 @@ def _traits(info: EnvInfo, user: dict[str, Any]) -> dict[str, str]:
     """What a preset may be `chosen_for`."""
     observations, actions = info.layouts(user.get("action_mask", False))
     is_one_hot = not observations.images and all(part.one_hot_starts is not None for part in observations.vectors)
+    is_grid = observations.images and all(part.is_grid for part in observations.images)
     return {
         "family": info.family,
         "observations": "image" if observations.images else "vector",
+        "grid": "yes" if is_grid else "no",
         "one_hot": "yes" if is_one_hot else "no",
         "actions": "continuous" if actions.continuous_size else "discrete",
         "batch": "large" if info.count >= _LARGE_BATCH else "small",

@@ -377,9 +377,10 @@ class PPO(StockAgent):
         rate_factor = schedule_factor(config.lr_schedule, progress)
         if config.lr_schedule == "adaptive":  # the update multiplies these by `adaptive_rate`
             rate_factor = 1 / config.learning_rate
+        actor_factor = config.bc_rate_factor * (progress >= config.bc_critic_share) if self.parts.phase else 1
         return {
             "clip_range": config.clip_range * schedule_factor(config.clip_schedule, progress),
-            "actor_rate": config.learning_rate * rate_factor * (config.bc_rate_factor if self.parts.phase else 1),
+            "actor_rate": config.learning_rate * rate_factor * actor_factor,
             "critic_rate": (config.critic_learning_rate or config.learning_rate) * rate_factor,
         }
 

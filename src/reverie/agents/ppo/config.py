@@ -12,6 +12,7 @@ from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 
 LONGEST_USUAL_SEQUENCE = 32
+FEWEST_UPDATES = 20  # that a run keeps, where its rollouts are lengthened
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +145,9 @@ class PPOConfig(RNDConfig, ImitationConfig):
             raise InputError("n_minibatches takes the place of batch_size. Leave out one of the two.")
         if "batch_size" in given:
             fitted["n_minibatches"] = 0
-        if 0 < count < preset.get("num_envs", 0):  # so that a rollout is as large as the preset meant
-            fitted["n_steps"] = preset.get("n_steps", cls.n_steps) * (preset["num_envs"] // count)
+        if 0 < count < preset.get("num_envs", 0):
+            # On a rollout smaller than the preset meant, the policy fits noise, and collapses now and then.
+            usual = preset.get("n_steps", cls.n_steps)
+            room = given.get("steps", preset["steps"]) // (FEWEST_UPDATES * usual * count)
+            fitted["n_steps"] = usual * max(min(preset["num_envs"] // count, room), 1)
         return fitted
