@@ -16,6 +16,7 @@ from reverie.agents.stock import Batch
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Noise, Rollouts, imagine
 from reverie.agents.storm.networks import STORMPolicy
+from reverie.agents.storm.transformer import visible
 from reverie.backends.inputs import prefixed, scalars, under
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
@@ -51,6 +52,7 @@ class WorldBatch(Batch):
     terminated: Tensor
     has_step: Tensor  # False where an observation is its episode's last, and the three above mean nothing
     is_predicted: Tensor  # whether the steps before an observation are known
+    positions: Tensor  # how many earlier rows of its episode the window holds
     # The model's, with gradients.
     posterior: Tensor  # [windows, length, variables, classes]
     prior: Tensor  # likewise
@@ -86,6 +88,13 @@ def balanced_kl(posterior: Tensor, prior: Tensor, mask: Tensor) -> tuple[Tensor,
     dynamics = (posterior.detach() * (log_posterior.detach() - log_prior)).sum((-2, -1))
     representation = (posterior * (log_posterior - log_prior.detach())).sum((-2, -1))
     return masked_mean(dynamics, mask), masked_mean(representation, mask)
+
+
+def recall_loss(posterior: Tensor, recalled: Tensor, positions: Tensor) -> Tensor:
+    """The mean KL(m ‖ recalled), where m is the mean posterior of the steps that a summary has seen."""
+    shares = visible(positions)[:, 0] / (positions[..., None] + 1)
+    seen = (shares @ posterior.flatten(2)).float().view_as(posterior)
+    return (seen * (seen.log() - recalled.log())).sum((-2, -1)).mean()
 
 
 def _least_bytes(config: STORMConfig, frame_bytes: int) -> int:
@@ -208,7 +217,14 @@ class STORM(ReplayAgent):
         }
         batch.metrics |= {f"{name}_loss": term for name, term in terms.items()} | {"kl": dynamics}
         weights = {"dynamics": config.dynamics_weight, "representation": config.representation_weight}
-        return terms | {name: weight * terms[name] for name, weight in weights.items()}
+        terms |= {name: weight * terms[name] for name, weight in weights.items()}
+        if config.sharpness_weight:
+            entropy = -(batch.posterior * batch.posterior.log()).sum((-2, -1)).mean()
+            terms["sharpness"] = config.sharpness_weight * entropy
+        if world.recall:
+            recalled = world.latents.probabilities(world.recall(batch.summary))
+            terms["recall"] = config.recall_weight * recall_loss(batch.posterior.detach(), recalled, batch.positions)
+        return terms
 
     def world_batch(self, windows: Tensors, uniform: Tensor) -> WorldBatch:
         """Runs the model over `memory.sequences.Windows`. `uniform` has a number to draw each variable by."""
@@ -225,6 +241,7 @@ class STORM(ReplayAgent):
             terminated=windows["terminated"],
             has_step=windows["has_step"],
             is_predicted=windows["is_first"] | (windows["positions"] > 0),
+            positions=windows["positions"],
             posterior=posterior,
             prior=latents.probabilities(world.prior(before)),
             latent=latent,

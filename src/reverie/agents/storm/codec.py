@@ -14,7 +14,6 @@ from reverie.nn.encoders import Tensors
 from reverie.nn.normalizers import ObservationNormalizer
 from reverie.nn.pixels import PixelScale
 
-LARGEST_GRID = 400  # cells; a larger image is a picture, and gets a CNN
 _SMALLEST_MAP = 4
 _CACHED_FRAMES = 32  # so few pictures' feature maps stay in a CPU's cache from one layer to the next
 
@@ -92,7 +91,7 @@ class Codec(nn.Module):
     def __init__(self, config: STORMConfig, layout: ObservationLayout) -> None:
         super().__init__()
         self.layout, self.vector_weight, latent_size = layout, config.vector_weight, Latents(config).size
-        self.grids = {image.key: image for image in layout.images if math.prod(image.shape[1:]) <= LARGEST_GRID}
+        self.grids = {image.key: image for image in layout.images if image.is_grid}
         self.pictures = {
             image.key: PictureCodec(config, image) for image in layout.images if image.key not in self.grids
         }

@@ -32,10 +32,11 @@ class WorldModel(nn.Module):
         self.prior = nn.Linear(width, self.latents.size)
         self.reward = nn.Sequential(*blocks(width, sizes), zeroed_linear(sizes[-1], config.n_bins))
         self.termination = nn.Sequential(*blocks(width, sizes), nn.Linear(sizes[-1], 1))
+        self.recall = nn.Linear(width, self.latents.size) if config.recall_weight else None
 
     def tokens(self, latent: Tensor, actions: Tensor) -> Tensor:
         """The transformer's input for each latent, with the action that was taken there."""
-        return self.token_rest(self.token_entry(latent, self.action_features(actions)))
+        return self.token_rest(self.token_entry(latent, self.config.action_gain * self.action_features(actions)))
 
     def outcomes(self, summary: Tensor) -> tuple[Tensor, Tensor]:
         """The reward, and the chance that the episode goes on."""
