@@ -12,9 +12,9 @@ import psutil
 
 import reverie
 
-STEPS = {"ppo": 40_960, "rainbow": 6000, "cqn": 3000, "storm": 3000}
+STEPS = {"ppo": 40_960, "rainbow": 6000, "cqn": 3000, "sac": 3000, "storm": 3000}
 # Few updates, so that whatever grows with the memory or the run stands out.
-SETTINGS = {"ppo": {}, "rainbow": {"train_freq": 8}, "cqn": {"train_freq": 64}, "storm": {"train_freq": 64}}
+SETTINGS = {"ppo": {}, "rainbow": {"train_freq": 8}} | {name: {"train_freq": 64} for name in ("cqn", "sac", "storm")}
 
 
 def measure(agent: str, changes: dict[str, Any]) -> str:
@@ -25,7 +25,7 @@ def measure(agent: str, changes: dict[str, Any]) -> str:
     with tempfile.TemporaryDirectory() as out:
         reverie.train(
             agent,
-            "Pendulum-v1" if agent == "cqn" else "CartPole-v1",
+            "Pendulum-v1" if agent in ("cqn", "sac") else "CartPole-v1",
             out=out,
             log_every=settings["steps"] // 4,
             on_metrics=lambda row: marks.append(

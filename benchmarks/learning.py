@@ -8,6 +8,7 @@ Run again, it resumes broken runs and only re-evaluates finished ones.
 
 import argparse
 import csv
+import math
 import multiprocessing
 import shutil
 import statistics
@@ -22,6 +23,7 @@ import reverie
 
 EVALUATION_SEED = 1000
 TRAINING_EPISODES = 100
+DQN = dict.fromkeys(("double", "dueling", "prioritized", "distributional", "noisy"), False) | {"n_steps": 1}
 CAMERAS = {"cameras": ["topview", "gripperPOV"], "image_size": 64}
 
 
@@ -35,6 +37,7 @@ class Task:
     episodes: int = 20
     demos: int = 0  # successful episodes of the environment's scripted expert
     expert: str = ""  # or else of this task's first seed, which is trained first
+    score: str = "mean_return"  # or success_rate
 
 
 TASKS = {
@@ -45,15 +48,20 @@ TASKS = {
     "ppo-walker2d": Task("ppo", "Walker2d-v5", 1_000_000),
     "imitation-gail": Task("ppo", "Hopper-v5", 500_000, {"gail": True}, demos=10, expert="ppo-hopper"),
     "imitation-cloning": Task("ppo", "Hopper-v5", 100_000, demos=10, expert="ppo-hopper"),
+    "imitation-clone": Task("ppo", "Hopper-v5", 0, demos=10, expert="ppo-hopper"),
     "imitation-scratch": Task("ppo", "Hopper-v5", 100_000),
     "rainbow-cartpole": Task("rainbow", "CartPole-v1", 50_000),
-    "rainbow-minatar": Task("rainbow", "MinAtar/Breakout-v1", 1_000_000, seeds=(1,), episodes=100),
-    "dqn-minatar": Task("rainbow", "MinAtar/Breakout-v1", 1_000_000, {"preset": "dqn"}, seeds=(1,), episodes=100),
+    "rainbow-minatar": Task("rainbow", "MinAtar/Breakout-v1", 1_000_000, {"preset": "minatar"}, (1,), 100),
+    "dqn-minatar": Task("rainbow", "MinAtar/Breakout-v1", 1_000_000, {"preset": "minatar", **DQN}, (1,), 100),
     "rainbow-qbert": Task("rainbow", "ALE/Qbert-v5", 100_000, seeds=(1,), episodes=30),
     "rainbow-doorkey-plain": Task("rainbow", "MiniGrid-DoorKey-8x8-v0", 300_000),
     "rainbow-doorkey-rnd": Task("rainbow", "MiniGrid-DoorKey-8x8-v0", 300_000, {"rnd": True}),
     "cqn-pendulum": Task("cqn", "Pendulum-v1", 20_000),
-    "cqn-swingup": Task("cqn", "dm_control/cartpole-swingup-v0", 20_000, episodes=10),
+    "cqn-pendulum-demos": Task("cqn", "Pendulum-v1", 3000, demos=20, expert="ppo-pendulum"),
+    "cqn-pendulum-alone": Task("cqn", "Pendulum-v1", 3000),
+    "cqn-swingup": Task("cqn", "dm_control/cartpole-swingup-v0", 25_000, episodes=10),
+    "cqn-reach-demos": Task("cqn", "metaworld/reach-v3", 5000, episodes=50, demos=20),
+    "cqn-reach-clone": Task("ppo", "metaworld/reach-v3", 0, episodes=50, demos=20),
     "cqn-button-demos": Task("cqn", "metaworld/button-press-v3", 5000, episodes=50, demos=20),
     "cqn-button-alone": Task("cqn", "metaworld/button-press-v3", 5000, episodes=50),
     "cqn-button-cameras": Task("cqn", "metaworld/button-press-v3", 5000, {"env_args": CAMERAS}, (1,), demos=20),
@@ -61,12 +69,16 @@ TASKS = {
     "sac-halfcheetah": Task("sac", "HalfCheetah-v5", 100_000),
     "sac-hopper": Task("sac", "Hopper-v5", 100_000),
     "sac-walker2d": Task("sac", "Walker2d-v5", 100_000),
+    "sac-fetch": Task(
+        "sac", f"{TASKS_FILE}:fetch_reach", 20_000, {"hindsight": True}, episodes=100, score="success_rate"
+    ),
+    "storm-cue": Task("storm", f"{TASKS_FILE}:Cue", 10_000, {"env_args": {"delay": 6}}, episodes=500),
     "storm-cartpole": Task("storm", "CartPole-v1", 20_000),
     "storm-pendulum": Task("storm", "Pendulum-v1", 20_000),
     "breakout-storm": Task("storm", "MinAtar/Breakout-v1", 50_000, episodes=100),
-    # Of the presets tried, these did best at this budget on seeds 11 and 12.
+    "breakout-rainbow": Task("rainbow", "MinAtar/Breakout-v1", 50_000, episodes=100),
+    # Of three presets, this did best at this budget on seeds 11 and 12.
     "breakout-ppo": Task("ppo", "MinAtar/Breakout-v1", 50_000, {"preset": "classic"}, episodes=100),
-    "breakout-rainbow": Task("rainbow", "MinAtar/Breakout-v1", 50_000, {"preset": "image"}, episodes=100),
 }
 TASKS |= {
     "masked-taxi-ppo": Task("ppo", "Taxi-v4", 300_000, {"action_mask": True}, episodes=500),
@@ -96,9 +108,10 @@ TASKS |= {
         "13": 5_000_000,
     }.items()
 }
-# On a GPU: four of the CPU's tasks again, then pixels in bfloat16.
+# On a GPU: five of the CPU's tasks again, then pixels in bfloat16.
 GPU_TASKS = {
-    f"state-{name}": TASKS[name] for name in ("ppo-cartpole", "rainbow-cartpole", "cqn-pendulum", "storm-cartpole")
+    f"state-{name}": TASKS[name]
+    for name in ("ppo-cartpole", "rainbow-cartpole", "cqn-pendulum", "sac-pendulum", "storm-cartpole")
 } | {
     "pixels-ppo-breakout": Task("ppo", "ALE/Breakout-v5", 500_000, {"env_args": {"native": True}}, episodes=5),
     "pixels-rainbow-qbert": replace(TASKS["rainbow-qbert"], episodes=10),
@@ -120,7 +133,7 @@ def final_training_return(rows: list[dict[str, str]]) -> float:
             total, episodes = total + count * float(row["episode_return"]), episodes + count
         if episodes >= TRAINING_EPISODES or (episodes and int(before["step"]) <= 0.9 * int(rows[-1]["step"])):
             break
-    return total / episodes
+    return total / episodes if episodes else math.nan
 
 
 def run_seed(name: str, seed: int, root: Path) -> tuple[float, float, float]:
@@ -141,12 +154,12 @@ def run_seed(name: str, seed: int, root: Path) -> tuple[float, float, float]:
         reverie.train(task.agent, task.env, out=out, quiet=True, **fixed, **task.settings)
     with (out / "metrics.csv").open() as file:
         rows = list(csv.DictReader(file))
-    greedy = reverie.evaluate(out, episodes=task.episodes, seed=EVALUATION_SEED).mean_return
-    return greedy, final_training_return(rows), float(rows[-1]["wall_time"])
+    greedy = getattr(reverie.evaluate(out, episodes=task.episodes, seed=EVALUATION_SEED), task.score)
+    return greedy, final_training_return(rows), float(rows[-1]["wall_time"]) if rows else 0.0
 
 
 def summarise(values: tuple[float, ...]) -> str:
-    if len(values) == 1:
+    if len(values) == 1 or math.isnan(values[0]):
         return f"{values[0]:.4g}"
     each = ", ".join(f"{value:.4g}" for value in values)
     return f"{statistics.fmean(values):.4g} ± {statistics.stdev(values):.3g} ({each})"

@@ -31,9 +31,9 @@ HERE = Path(__file__).resolve().parent
 # CleanRL assigns one-element arrays to scalars, which NumPy refuses from 2.4 on.
 PEER_PACKAGES = (
     *("stable-baselines3", "sb3-contrib", "sbx-rl", "tianshou", "rsl-rl-lib"),
-    *("tyro", "einops", "opencv-python-headless", "numpy<2.4"),
+    *("tyro", "einops", "opencv-python-headless", "pygame-ce", "numpy<2.4"),
 )
-SHARED_PACKAGES = ("gymnasium", "mujoco", "ale-py", "minatar")
+SHARED_PACKAGES = ("gymnasium", "mujoco", "ale-py", "minatar", "minigrid", "box2d")
 OURS = ("reverie", "plain", "eager", "limit", "stock", "release")
 ONE_THREAD = {
     "OMP_NUM_THREADS": "1",

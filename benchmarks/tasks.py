@@ -1,4 +1,4 @@
-"""Tasks that need memory, and batched ones, for the speed and learning benchmarks. They need only Gymnasium."""
+"""Tasks with memory, goals or batches, for the speed and learning benchmarks. They need no reverie."""
 
 import gymnasium as gym
 import numpy as np
@@ -39,6 +39,17 @@ class Cue(gym.Env):
         is_answer = self.t == self.delay
         self.t += 1
         return np.float32([0, 0, self.t == self.delay]), float(is_answer and action == self.cue), is_answer, False, {}
+
+
+class _SucceedsAtTheEnd(gym.Wrapper):
+    def step(self, action: np.ndarray) -> tuple:
+        *step, terminated, truncated, info = self.env.step(action)
+        return *step, terminated, truncated, {"is_success": bool(truncated and info["is_success"])}
+
+
+def fetch_reach() -> gym.Env:
+    """It needs `pip install gymnasium-robotics`. Only being at the goal in the last step counts as success."""
+    return _SucceedsAtTheEnd(gym.make("gymnasium_robotics:FetchReach-v4"))
 
 
 def cartpoles(num_envs: int = 1024) -> gym.vector.VectorEnv:
