@@ -12,6 +12,7 @@ from toy_envs import Aim, Bandit, Match, Reach, Sampled, Toy, reach_expert
 
 import reverie
 from reverie.agents.parts.gail import REWARDS, discriminator_losses
+from reverie.agents.ppo.config import PPOConfig
 from reverie.core.demonstration import Demonstration
 from reverie.memory.demonstrations import DemonstratedSteps
 
@@ -125,6 +126,24 @@ def test_cloning_fits_the_action_as_executed_and_sets_the_spread(settings):
     spread = np.std([policy(observation, greedy=False)["force"][0] for _ in range(300)])
     slope = 1 - 0.5**2 if settings else 1  # of the tanh, at the action's -0.5
     assert spread == pytest.approx(4 * math.exp(-3) * slope, rel=0.2)
+
+
+@pytest.mark.parametrize("shared_network", [False, True])
+def test_a_clone_stays_as_it_is_while_the_fresh_critic_learns(shared_network):
+    settings = {"demos": demos(aim_expert, mixed), "bc_epochs": 3, "shared_network": shared_network}
+    run = train(mixed, "run", steps=0, bc_critic_steps=64, lr_schedule="constant", **settings)
+    observation, _ = mixed().reset(seed=1)
+    clone = reverie.load(run)
+    waited = reverie.load(reverie.resume(run, steps=64, quiet=True))
+    assert waited.inspect(observation).value != clone.inspect(observation).value
+    assert np.array_equal(waited(observation)["force"], clone(observation)["force"])
+    moved = reverie.load(reverie.resume(run, steps=128, quiet=True))
+    assert not np.array_equal(moved(observation)["force"], clone(observation)["force"])
+
+
+@pytest.mark.parametrize(("given", "wait"), [({"steps": 400}, 100), ({"steps": 10**6}, 25_000), ({"gail": True}, None)])
+def test_a_clone_waits_for_a_quarter_of_a_short_run(given, wait):
+    assert PPOConfig.fitted({}, {"demos": "demos"} | given, 0).get("bc_critic_steps") == wait
 
 
 def test_cloning_then_gail_resume_exactly_from_any_checkpoint_without_the_file(monkeypatch):

@@ -159,6 +159,33 @@ def test_the_replay_ratio_holds_for_any_number_of_environments(num_envs, train_f
     assert agent.updates == 120 * gradient_steps / train_freq
 
 
+def test_with_tau_the_target_follows_at_each_update():
+    agent, pool = make_agent(Rainbow, RainbowConfig(**QUICK, tau=0.25, layer_norm=True), Toy)
+    collect(agent, pool, 12, learn=True)
+    before = flat_weights(agent.target).clone()
+    agent.learn()
+    torch.testing.assert_close(flat_weights(agent.target), before.lerp(flat_weights(agent.policy.network), 0.25))
+    assert agent.setup.backend.name == "tape"
+
+
+@pytest.mark.parametrize(
+    ("given", "fitted"),
+    [
+        ({}, {"tau": 0.02, "noisy": False}),
+        ({"target_update_interval": 50}, {"tau": 0, "noisy": False}),
+        ({"noisy_sigma": 0.3}, {"tau": 0.02, "noisy": True}),
+    ],
+)
+def test_a_preset_gives_way_where_it_would_make_a_given_setting_moot(given, fitted):
+    assert RainbowConfig.fitted({"tau": 0.02, "noisy": False}, given, 0) == fitted
+
+
+@pytest.mark.parametrize(("side", "preset"), [(10, "grid"), (40, "image")])
+def test_grids_and_pictures_get_presets_of_their_own(side, preset):
+    run = train(lambda: Match(image=(side, side, 1)), "run", "rainbow", steps=8)
+    assert f'preset = "{preset}"' in (run.path / "config.toml").read_text()
+
+
 def strategy(name, envs, **settings):
     return make_exploration(RainbowConfig(exploration=name, **settings), 3, envs)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from toy_envs import Aim, Corridor, Sampled, Toy
 
 import reverie
-from reverie.agents.storm.algorithm import STORM, balanced_kl
+from reverie.agents.storm.algorithm import STORM, balanced_kl, recall_loss
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Noise, Rollouts, imagine
 from reverie.agents.storm.layers import Latents
@@ -100,6 +100,15 @@ def test_each_kl_term_trains_one_side():
     assert torch.autograd.grad(representation, prior, allow_unused=True) == (None,)
 
 
+def test_a_summary_must_recall_the_mean_posterior_of_its_own_episode_so_far():
+    posterior = torch.tensor([[0.9, 0.1], [0.1, 0.9], [0.2, 0.8]]).view(1, 3, 1, 2)
+    means = torch.tensor([[0.9, 0.1], [0.5, 0.5], [0.2, 0.8]]).view(1, 3, 1, 2)
+    positions = torch.tensor([[0, 1, 0]])  # the third step starts an episode
+    assert recall_loss(posterior, means, positions).item() == pytest.approx(0, abs=1e-6)
+    forgetful = 0.5 * math.log(0.5 / 0.1) + 0.5 * math.log(0.5 / 0.9)
+    assert recall_loss(posterior, posterior, positions).item() == pytest.approx(forgetful / 3)
+
+
 @pytest.mark.parametrize(("free_bits", "is_trained"), [(0.0, True), (100.0, False)])
 def test_free_bits_stop_the_priors_gradient(free_bits, is_trained):
     agent = trained(Toy, free_bits=free_bits)
@@ -152,7 +161,10 @@ def agent_terms(agent, rollouts):
     return agent.loss(batch), batch.metrics
 
 
-@pytest.mark.parametrize("settings", [{}, {"dropout": 0.1, "act_on": "prior", "soft_termination": False}])
+ADDITIONS = {"sharpness_weight": 0.1, "recall_weight": 0.1, "action_gain": 4.0}
+
+
+@pytest.mark.parametrize("settings", [ADDITIONS, {"dropout": 0.1, "act_on": "prior", "soft_termination": False}])
 @pytest.mark.parametrize("env", [Toy, lambda: Sampled(EVERY_KIND, Aim.action_space)])
 def test_the_tape_and_eager_agree_on_an_update(env, settings):
     config = dataclasses.replace(CONFIG, **settings)

@@ -52,6 +52,15 @@ def test_it_ends_with_the_weights_of_train_even_if_saved_and_loaded_in_mid_episo
     assert reverie.Learner.load("stepped").steps == 240
 
 
+@pytest.mark.parametrize(
+    ("settings", "n_steps"), [({"steps": 10**6}, 2048), ({"steps": 11_000}, 512), ({"n_steps": 128}, 128)]
+)
+def test_one_environment_collects_the_rollout_of_the_presets_eight_if_the_run_has_room(settings, n_steps):
+    env = Toy()
+    learner = reverie.online("ppo", env.observation_space, env.action_space, **settings)
+    assert learner._agent.config.n_steps == n_steps
+
+
 def test_it_takes_the_fast_path():
     assert new_learner("ppo", Toy())._agent.setup.backend.name == "tape"
 

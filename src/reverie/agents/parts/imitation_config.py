@@ -30,10 +30,7 @@ class ImitationConfig(Config):
     bc_held_out: float = setting(0.1, "Share of the demonstrations that only measures the cloning.", low=0, high=0.9)
     bc_log_std: float = setting(-2.5, "The log-std with which PPO goes on from a cloned policy.", low=-9.9, high=1.9)
     bc_rate_factor: float = setting(0.1, "After cloning, the actor learns at this share of learning_rate.", above=0)
-    bc_critic_share: float = setting(
-        0.0, "After cloning, only the critic learns in this share of the run.", low=0, high=1
-    )
-    bc_weight: float = setting(0.0, "Weight of the cloning loss, as PPO goes on from a clone.", low=0, can_change=True)
+    bc_critic_steps: int = setting(0, "After cloning, only the critic learns for this many steps.", low=0)
 
     gail: bool = setting(False, "Learn from a discriminator's reward for looking like the demos.")
     gail_actions: bool = setting(True, "The discriminator sees actions as well as observations.")

@@ -368,16 +368,21 @@ class PPO(StockAgent):
                 self.old_policy = copy.deepcopy(self.policy).requires_grad_(False)
             self.old_policy.load_state_dict(self.policy.state_dict())
 
+    def _steps_before_rollout(self) -> int:
+        return self.updates * self.rollout.size - self.uncounted
+
     def _progress(self) -> float:
         """Measured at the rollout's start, so that a linear schedule's last update still moves."""
-        return (self.updates * self.rollout.size - self.uncounted) / max(self.setup.total_steps, 1)
+        return self._steps_before_rollout() / max(self.setup.total_steps, 1)
 
     def _schedules(self) -> dict[str, float]:
         config, progress = self.config, self._progress()
         rate_factor = schedule_factor(config.lr_schedule, progress)
         if config.lr_schedule == "adaptive":  # the update multiplies these by `adaptive_rate`
             rate_factor = 1 / config.learning_rate
-        actor_factor = config.bc_rate_factor * (progress >= config.bc_critic_share) if self.parts.phase else 1
+        actor_factor = 1.0
+        if self.parts.phase:  # a fresh critic's advantages are noise, which would undo the clone
+            actor_factor = config.bc_rate_factor if self._steps_before_rollout() >= config.bc_critic_steps else 0.0
         return {
             "clip_range": config.clip_range * schedule_factor(config.clip_schedule, progress),
             "actor_rate": config.learning_rate * rate_factor * actor_factor,

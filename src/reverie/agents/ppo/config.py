@@ -12,6 +12,7 @@ from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 
 LONGEST_USUAL_SEQUENCE = 32
+MOST_CRITIC_STEPS = 25_000  # for which a clone waits, by default
 FEWEST_UPDATES = 20  # that a run keeps, where its rollouts are lengthened
 
 
@@ -145,9 +146,12 @@ class PPOConfig(RNDConfig, ImitationConfig):
             raise InputError("n_minibatches takes the place of batch_size. Leave out one of the two.")
         if "batch_size" in given:
             fitted["n_minibatches"] = 0
+        steps = given.get("steps", preset.get("steps", 0))
+        if given.get("demos") and not given.get("gail"):
+            fitted.setdefault("bc_critic_steps", min(steps // 4, MOST_CRITIC_STEPS))
         if 0 < count < preset.get("num_envs", 0):
             # On a rollout smaller than the preset meant, the policy fits noise, and collapses now and then.
             usual = preset.get("n_steps", cls.n_steps)
-            room = given.get("steps", preset["steps"]) // (FEWEST_UPDATES * usual * count)
+            room = steps // (FEWEST_UPDATES * usual * count)
             fitted["n_steps"] = usual * max(min(preset["num_envs"] // count, room), 1)
         return fitted
