@@ -1,15 +1,19 @@
-"""Runs an exported policy with onnxruntime and NumPy alone, here on observations that are all zero.
+"""Runs an exported policy in a steady control loop, with onnxruntime and NumPy alone. The robot here reads all zeros.
 
 python examples/run_onnx.py policy.onnx
 """
 
 import os
 import sys
+import time
+from collections.abc import Callable
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before the import
 
 import numpy as np
 import onnxruntime
+
+Tensors = dict[str, np.ndarray]
 
 
 def zeros_like(tensor: onnxruntime.NodeArg) -> np.ndarray:
@@ -28,19 +32,42 @@ class Controller:
             each.name: zeros_like(each) for each in self.session.get_inputs() if each.name.startswith("memory.")
         }
 
-    def __call__(self, observation: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def __call__(self, observation: Tensors) -> Tensors:
         """By name (`observation` or `observation.KEY`, `action` or `action.KEY`), with the batch axis first."""
         names = [each.name for each in self.session.get_outputs()]
         outputs = dict(zip(names, self.session.run(names, observation | self.memory), strict=True))
         self.memory = {name: outputs.pop(f"next_{name}") for name in self.memory}
+        if not (np.all(outputs.pop("valid", True)) and all(np.isfinite(each).all() for each in outputs.values())):
+            raise FloatingPointError("A sensor gave NaN or infinity, so there is no action.")
         return outputs
+
+
+def control(
+    controller: Controller,
+    sense: Callable[[], Tensors],
+    send: Callable[[Tensors], None],
+    halt: Callable[[], None],
+    *,
+    hertz: float,
+    steps: int,
+) -> None:
+    """One episode, at the rate that the policy was trained at. However it ends, the robot is halted."""
+    controller.reset()
+    due = time.monotonic()
+    try:
+        for _ in range(steps):
+            send(controller(sense()))
+            due = max(due + 1 / hertz, time.monotonic())  # a late step is not made up for by a burst
+            time.sleep(max(due - time.monotonic(), 0))
+    finally:
+        halt()
 
 
 def main() -> None:
     controller = Controller(sys.argv[1])
     sensors = [each for each in controller.session.get_inputs() if each.name.startswith("observation")]
-    for _ in range(3):
-        print(controller({each.name: zeros_like(each) for each in sensors}))
+    zeros = {each.name: zeros_like(each) for each in sensors}
+    control(controller, lambda: zeros, print, lambda: print("Halted."), hertz=20, steps=3)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ import reverie
 from reverie.agents import building
 from reverie.agents.setup import Setup
 from reverie.cli.main import main
+from reverie.core.actions import ActionLayout
 from reverie.core.observations import ObservationLayout
+from reverie.data.fit import Fitter, Wishes
+from reverie.data.read import read_demonstrations, split_sources
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import find_env
 from reverie.envs.spaces import describe_env
@@ -72,6 +75,15 @@ SMALL = {
         "image_size": 16,
     },
 }
+
+
+def read_demos(demos, observation_space, action_space, warn=pytest.fail, **wishes):
+    fitter = Fitter(layout_of(observation_space), ActionLayout(plain(action_space)), Wishes(**wishes))
+    sources, in_memory = split_sources(demos if isinstance(demos, list) else [demos])
+    episodes = read_demonstrations(list(map(str, sources)), fitter, in_memory)
+    for warning in fitter.warnings():
+        warn(warning)
+    return episodes
 
 
 def layout_of(space):

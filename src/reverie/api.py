@@ -31,7 +31,7 @@ from reverie.runners.stepwise import Learner
 from reverie.runs.config import RunConfig
 from reverie.runs.folder import RunFolder
 from reverie.runs.plan import load_policy_of_run
-from reverie.runs.policy_file import load_policy
+from reverie.runs.policy_file import load_policy, origin_of_policy
 from reverie.runs.sources import with_code_named, wrapped
 from reverie.runs.stored_source import source_of_run
 from reverie.tools.export.onnx_file import export_policy
@@ -120,8 +120,8 @@ def online(
     """Makes an agent that you drive one step at a time, from a loop of your own.
 
     `agent` is a name or a subclass, as for `train`. `settings` are its fields, `seed`, and `steps`, the length of its
-    schedules. `demos`, `init_from`, `action_mask`, `device`, `threads`, `precision`, `compiled` and
-    `torch_compile` work as for `train`.
+    schedules. `demos`, `demo_keys`, `demo_rewards`, `init_from`, `action_mask`, `device`, `threads`, `precision`,
+    `compiled` and `torch_compile` work as for `train`.
     """
     return Learner._start(agent, observation_space, action_space, settings | ({"preset": preset} if preset else {}))
 
@@ -230,7 +230,7 @@ def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = Fa
     policy = _load_module(run, best)
     path = Path(out).expanduser()
     with fixed_arithmetic(1):
-        Console(quiet=quiet).say(export_policy(policy, path))
+        Console(quiet=quiet).say(export_policy(policy, path, _origin(run, best)))
     return path
 
 
@@ -256,6 +256,7 @@ def record(
     episodes: int = 10,
     seed: int = 0,
     successes_only: bool = False,
+    append: bool = False,
     best: bool = False,
     max_episode_steps: int | None = None,
     wrappers: Sequence[Wrapper] | None = None,
@@ -267,6 +268,7 @@ def record(
     `source` is a run folder, or a scripted policy: a function from an observation to an action,
     `file.py:function`, or "expert" for an environment that has `expert_action()`.
     With `action_mask`, the masks are recorded, and given to a function that has a parameter of that name.
+    With `append`, the episodes are added to any dataset at `out`, and have other seeds than those in it.
     """
     episodes, seed, cap = _episode_options(episodes, seed, max_episode_steps)
     name = "" if callable(source) else os.fspath(source)
@@ -300,6 +302,7 @@ def record(
             episodes=episodes,
             seed=seed,
             successes_only=successes_only,
+            append=append,
             max_steps=cap,
             say=say,
         )
@@ -320,6 +323,16 @@ def _training_return(folder: RunFolder) -> float | None:
         latest = float(read_table(folder.metrics)["episode_return"][-1])
         return latest if math.isfinite(latest) else None
     return None
+
+
+def _origin(run: PathLike, best: bool) -> dict[str, Any]:
+    """Where the policy that `_load_module` gives comes from. A file that lies apart from its run has no run id."""
+    folder = RunFolder(run)
+    file = folder.path if folder.path.is_file() else folder.best_policy if best else folder.policy
+    holder = RunFolder(file.parent)
+    return origin_of_policy(file) | {
+        "run_id": holder.identity() if file in (holder.policy, holder.best_policy) else None
+    }
 
 
 def _load_module(run: PathLike, best: bool) -> PolicyModule:

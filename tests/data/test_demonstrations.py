@@ -4,15 +4,14 @@ import os
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import assert_same_run, cli, drop_checkpoints_after, layout_of, plain, table, toy, train
+from helpers import assert_same_run, cli, drop_checkpoints_after, read_demos, table, toy, train
 from toy_envs import Match, Reach, Sampled, Toy, reach_expert
 
 import reverie
-from reverie.core.actions import ActionLayout
-from reverie.data.read import read_demonstrations
 
 h5py = pytest.importorskip("h5py")
 minari = pytest.importorskip("minari")
@@ -26,8 +25,12 @@ JOINTS = np.arange(8.0).reshape(4, 2) / 2
 ACTIONS = np.array([[0.0, -2], [4, 2], [3, 1]])
 
 
+def arm():
+    return Sampled(SEEN["joints"], ARM)
+
+
 def read(path, seen=SEEN, warn=pytest.fail):
-    return read_demonstrations(str(path), layout_of(seen), ActionLayout(plain(ARM)), warn)
+    return read_demos(path, seen, ARM, warn)
 
 
 def write_minari(monkeypatch, **options):
@@ -91,7 +94,12 @@ def test_robomimic_files_are_read(changes):
         ({"rewards": [0, 1, 1], "dones": [0, 1, 1]}, 2, True),
         ({"rewards": [0, 0, 0]}, 3, False),
         ({f"next_obs/{key}": None for key in ("camera", "joints", "extra")}, 3, True),
-        ({f"next_obs/{key}": None for key in ("camera", "joints", "extra")} | {"dones": None}, 2, False),
+        ({f"next_obs/{key}": None for key in ("camera", "joints", "extra")} | {"dones": None}, 3, True),
+        (
+            {f"next_obs/{key}": None for key in ("camera", "joints", "extra")} | {"dones": None, "rewards": [1, 1, 1]},
+            2,
+            False,
+        ),
     ],
 )
 def test_where_a_robomimic_episode_ends(changes, steps, terminated):
@@ -110,15 +118,15 @@ def test_an_unnamed_observation_is_the_one_key_that_fits():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"obs/joints": None}, "obs['joints'] is missing"),
+        ({"obs/joints": None}, "observation.joints is missing from actions, dones"),
         (
             {"obs/joints": np.zeros((3, 3))},
-            "obs['joints'] has rows of shape (3,), but the environment's have shape (2,)",
+            "obs.joints has rows of shape (3,), but the environment's have shape (2,)",
         ),
-        ({"obs/camera": np.zeros((3, 40, 32, 3), np.uint8)}, "obs['camera'] has rows of shape (40, 32, 3)"),
-        ({"obs/camera": FRAMES[:3] / 255}, "observations['camera'] runs from 0 to"),
-        ({"obs/joints": [[0, 0], [np.nan, 0], [0, 0]]}, "obs['joints'] holds NaN or infinity at step 1"),
-        ({"actions": ACTIONS[:2]}, "actions has 2 rows, but there are 3 rewards"),
+        ({"obs/camera": np.zeros((3, 40, 32, 3), np.uint8)}, "obs.camera has rows of shape (40, 32, 3)"),
+        ({"obs/camera": FRAMES[:3] / 64 - 1}, "obs.camera runs from -1 to"),
+        ({"obs/joints": [[0, 0], [np.nan, 0], [0, 0]]}, "obs.joints holds NaN or infinity at step 1"),
+        ({"actions": ACTIONS[:2]}, "rewards has 3 rows, but there are 2 actions"),
         ({"actions": ACTIONS * [1, 1.5]}, "actions holds -3 at step 0, outside its space"),
         ({"rewards": None}, "rewards is missing"),
         ({"rewards": [b"a", b"b", b"c"]}, "rewards holds object, not numbers"),
@@ -143,15 +151,20 @@ def test_a_cut_off_or_foreign_file_is_refused(monkeypatch):
     Path("pickled.pkl").write_bytes(b"\x80\x04N.")
     for path in (data, Path(write_robomimic())):
         os.truncate(path, path.stat().st_size // 2)
-    for path in (data, "demos.hdf5", "pickled.pkl", "sets"):
+    for path in (data, "demos.hdf5", "pickled.pkl"):
         with pytest.raises(reverie.InputError, match="cut off or damaged"):
             read(path)
+    with pytest.raises(reverie.InputError, match="holds no episodes"):
+        read("sets")
 
 
 @pytest.mark.parametrize(
     ("agent", "settings", "message"),
     [
         ("ppo", {"bc_epochs": 0}, "no use for demos"),
+        ("cqn", {"demos": None, "demo_rewards": "final"}, "demo_rewards need demonstrations"),
+        ("cqn", {"demos": None, "pretrain_updates": 5, "learning_starts": 0}, "pretrain_updates needs demonstrations"),
+        ("cqn", {"pretrain_updates": 5, "learning_starts": 5}, "Set learning_starts to 0"),
         ("cqn", {"demos": "nowhere"}, "no demonstrations at nowhere"),
         ("cqn", {"demo_buffer_size": 8, "n_steps": 1}, "demo_buffer_size must be at least 9"),
     ],
@@ -172,6 +185,49 @@ def test_a_recording_is_a_lossless_minari_dataset(capsys):
         assert np.array_equal(episode.observations["hand"], hands)
         assert episode.terminations[-1]
     assert cli(capsys, "record", toy("reach_expert"), "--env", toy("Reach"), "--out", "a b")[0] == 2
+
+
+def test_appending_gives_the_episodes_of_one_longer_recording(capsys):
+    words = ("record", toy("reach_expert"), "--env", toy("Reach"), "--append", "--out")
+    for out, episodes in (("whole", 3), ("parts", 2), ("parts", 1)):
+        assert cli(capsys, *words, out, "--episodes", episodes)[0] == 0
+    whole, parts = (
+        [each.actions.tolist() for each in minari.MinariDataset(f"{out}/data")] for out in ("whole", "parts")
+    )
+    assert whole == parts
+    with pytest.raises(reverie.InputError, match="holds episodes with the spaces"):
+        reverie.record(lambda _: 1, env=Match, out="parts", append=True)
+    with pytest.raises(reverie.InputError, match="no whole recording"):
+        reverie.record(lambda _: 1, env=Match, out=".", append=True)
+
+
+def test_a_learner_records_the_actions_that_were_executed():
+    learner = reverie.online("sac", SEEN, ARM, compiled=False)
+    learner.record("demos")
+    seen = [{"camera": frame, "joints": joints} for frame, joints in zip(FRAMES, JOINTS, strict=True)]
+    for steps in (3, 2):
+        for t in range(steps):
+            learner.act(seen[t])
+            learner.observe(float(t == 2), seen[t + 1], terminated=t == 2, action=ACTIONS[t])
+        learner.reset()
+    whole, abandoned = read("demos")
+    assert_is_the_episode(whole)
+    assert (len(abandoned.actions), abandoned.terminated) == (2, False)
+    with pytest.raises(reverie.InputError, match="already exists"):
+        learner.record("demos")
+
+
+def test_minigrids_codes_go_through_its_adapter():
+    pytest.importorskip("minigrid")
+    name = "MiniGrid-Empty-5x5-v0"
+    plays = []
+    for env in (gym.make(name), reverie.make_env(name)):
+        seen = [env.reset(seed=0)[0], *(env.step(action)[0] for action in (2, 1, 2))]
+        plays.append([{"observations": seen, "actions": [2, 1, 2]}])
+    assert plays[0][0]["observations"][0]["image"].shape != plays[1][0]["observations"][0]["image"].shape
+    settings = {"steps": 0, "bc_epochs": 2, "compiled": False, "eval_every": 0, "quiet": True}
+    raw, adapted = (reverie.train("ppo", name, demos=play, **settings).path / "policy.safetensors" for play in plays)
+    assert raw.read_bytes() == adapted.read_bytes()
 
 
 def test_recorded_images_are_not_compressed():
@@ -215,14 +271,16 @@ def test_a_recording_that_fails_says_why(policy, options, message):
 def test_cqn_solves_a_sparse_task_only_with_demonstrations():
     reverie.record(reach_expert, env=Reach, episodes=60, out="demos")
     small = {
-        "steps": 1000,
+        "steps": 600,
         "hidden_sizes": (64,),
         "feature_size": 32,
         "batch_size": 32,
         "demo_batch_size": 32,
     }
     small |= {"learning_rate": 3e-3, "preset": "demos", "eval_every": 0, "quiet": True}
-    taught, alone = (reverie.train("cqn", Reach, demos=demos, **small) for demos in ("demos", None))
+    taught = reverie.train("cqn", Reach, demos="demos", pretrain_updates=500, checkpoint_every=1000, **small)
+    alone = reverie.train("cqn", Reach, **small)
+    assert float(table(taught)[0]["episode_return"]) >= 0.7  # from its first episodes
     assert reverie.evaluate(taught, episodes=20).mean_return >= 0.8
     assert reverie.evaluate(alone, episodes=20).mean_return <= 0.2
     assert 0.5 < float(table(taught)[-1]["demo_share"]) < 1
@@ -238,6 +296,13 @@ def test_rainbow_replays_demonstrations_and_sizes_its_support_by_them():
     reverie.record(lambda _: 1, env=lambda: Treasure(1), episodes=40, out="demos")
     run = train(lambda: Treasure(0), "run", "rainbow", demos="demos", steps=100, buffer_size=1000)
     assert float(table(run)[-1]["v_max"]) == 44
+
+
+def test_cqn_resumes_exactly_from_the_middle_of_its_pretraining():
+    settings = {"demos": write_robomimic(), "steps": 20, "learning_starts": 0, "pretrain_updates": 120}
+    whole = train(arm, "whole", "cqn", **settings)
+    assert not train(arm, "broken", "cqn", time_limit=1e-3, **settings).finished
+    assert_same_run(whole, reverie.resume("broken", env=arm, time_limit=None, quiet=True))
 
 
 @pytest.mark.parametrize("agent", ["cqn", "rainbow"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
-from helpers import SMALL, layout_of, plain, train
+from helpers import SMALL, layout_of, plain, read_demos, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy_envs import Sampled
@@ -16,7 +16,6 @@ import reverie
 from reverie.core.actions import ActionLayout
 from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import space_from_json, space_to_json
-from reverie.data.read import read_demonstrations
 
 SHAPES = st.sampled_from([(), (1,), (3,), (2, 3), (2, 1, 2)])
 FLOAT_BOUNDS = [(-1, 1), (0.1, 0.7), (-300, 2), (3, 3), (-np.inf, np.inf), (0.3, np.inf), (-np.inf, -7.1)]
@@ -120,7 +119,7 @@ def test_recorded_episodes_read_back_as_the_agent_would_have_seen_them(observati
 
     with tempfile.TemporaryDirectory() as out:
         reverie.record(scripted, env=lambda: Sampled(observation_space, action_space), episodes=1, out=out, quiet=True)
-        (episode,) = read_demonstrations(out, *layouts, pytest.fail)
+        (episode,) = read_demos(out, observation_space, action_space)
     for key, frames in episode.observations.items():
         assert np.array_equal(frames[:3], [step[key] for step in seen])
     for read, given_row in zip(episode.actions, rows, strict=True):

@@ -1,3 +1,4 @@
+import json
 import os
 import runpy
 import subprocess
@@ -39,6 +40,24 @@ SETTINGS = {
 }
 
 
+def assert_only_the_row_with_a_bad_input_is_invalid(session, one_row):
+    names = [each.name for each in session.get_outputs()]
+    given = {name: rows.repeat(4, 0) for name, rows in one_row.items()}
+    clean = dict(zip(names, session.run(names, given), strict=True))
+    given["observation.arm.joints"][1:, 1] = [np.nan, np.inf, -np.inf]
+    outputs = dict(zip(names, session.run(names, given), strict=True))
+    is_choice = [rows.dtype.kind != "f" for name, rows in outputs.items() if name.startswith("action")]
+    assert ("valid" in outputs) == any(is_choice)
+    for name, rows in outputs.items():
+        assert np.array_equal(rows[0], clean[name][0])
+        if name == "valid":
+            assert rows.tolist() == [True, False, False, False]
+        elif name.startswith("next_"):
+            assert np.array_equal(rows[1:], given[name.removeprefix("next_")][1:])
+        elif rows.dtype.kind == "f":
+            assert np.isnan(rows[1:]).all()
+
+
 @pytest.mark.parametrize("agent", SMALL)
 def test_an_export_acts_like_its_policy_on_every_kind_of_space(agent):
     env = Sampled(EVERY_KIND, ACTIONS[agent])
@@ -47,15 +66,14 @@ def test_an_export_acts_like_its_policy_on_every_kind_of_space(agent):
     policy = reverie.load(run)
     for seed in range(6):
         seen, _ = env.reset(seed=seed)
-        outputs = controller(
-            {
-                "observation.camera": seen["camera"][None],
-                "observation.grid": seen["grid"][None],
-                "observation.arm.joints": seen["arm"]["joints"][None].astype(np.float32),
-                "observation.arm.mode": np.array([seen["arm"]["mode"]]),
-                "observation.pair.0": seen["pair"][0][None],
-            }
-        )
+        given = {
+            "observation.camera": seen["camera"][None],
+            "observation.grid": seen["grid"][None],
+            "observation.arm.joints": seen["arm"]["joints"][None].astype(np.float32),
+            "observation.arm.mode": np.array([seen["arm"]["mode"]]),
+            "observation.pair.0": seen["pair"][0][None],
+        }
+        outputs = controller(given)
         action = policy(seen)
         expected = (
             {f"action.{key}": part for key, part in action.items()} if isinstance(action, dict) else {"action": action}
@@ -63,6 +81,11 @@ def test_an_export_acts_like_its_policy_on_every_kind_of_space(agent):
         assert outputs.keys() == expected.keys()
         for name, part in expected.items():
             np.testing.assert_allclose(outputs[name][0], part, atol=1e-4)
+    assert_only_the_row_with_a_bad_input_is_invalid(controller.session, given | controller.memory)
+    about = controller.session.get_modelmeta().custom_metadata_map
+    assert (about["agent"], about["step"]) == (agent, "96")
+    assert about["run_id"] == json.loads(Path("run/run.json").read_text())["id"]
+    assert json.loads(about["observation_space"])["observation.arm.mode"].items() >= {"low": -1, "high": 1}.items()
     assert os.fsencode(Path(reverie.__file__).parent) not in Path("policy.onnx").read_bytes()
 
 
@@ -75,6 +98,14 @@ def test_a_plain_policy_has_one_input_and_one_output_for_any_batch(capsys):
     (actions,) = runtime.InferenceSession("models/policy.onnx").run(["action"], {"observation": observations})
     np.testing.assert_allclose(actions, list(map(reverie.load(run), observations)), atol=1e-5)
     assert all(map(gym.make("Pendulum-v1").action_space.contains, actions))
+    example, sent = runpy.run_path(str(EXAMPLE)), []
+    controller = example["Controller"]("models/policy.onnx")
+    about = json.loads(controller.session.get_modelmeta().custom_metadata_map["action_space"])
+    assert about == {"action": {"kind": "Box", "shape": [1], "dtype": "float32", "low": -2, "high": 2}}
+    readings = ({"observation": np.float32([[0, value, 0]])} for value in (1, np.nan, 1))
+    with pytest.raises(FloatingPointError):
+        example["control"](controller, readings.__next__, sent.append, lambda: sent.append("halt"), hertz=1e3, steps=3)
+    assert sent[1:] == ["halt"]
     alone = "import runpy, sys; sys.modules.update(torch=None, reverie=None); "
     alone += "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
     assert (

@@ -13,6 +13,8 @@ from reverie.core.state import keys
 from reverie.maths.schedules import schedule_factor
 from reverie.memory.replay import Replay, warm_up_replay
 
+UPDATES_IN_AN_EPOCH = 100
+
 
 class ReplayAgent(StockAgent):
     """Acts at random for `learning_starts` steps, and then makes `gradient_steps` updates every `train_freq` steps."""
@@ -60,9 +62,29 @@ class ReplayAgent(StockAgent):
         if ranks.size == 1 and not self.replay.can_sample:  # after damage; a rank cannot sit one out
             return
         assert self.learning_since is not None
-        while self.updates < (self.steps - self.learning_since) * config.gradient_steps // config.train_freq:
+        earned = (self.steps - self.learning_since) * config.gradient_steps // config.train_freq
+        while self.updates < self.pretrain_updates + earned:
             self.learn()
             self.updates += 1
+
+    @property
+    def pretrain_updates(self) -> int:
+        """How many updates come before the first step, from demonstrations alone."""
+        return 0
+
+    @property
+    def needs_pretraining(self) -> bool:
+        """See `Agent`."""
+        return self.updates < self.pretrain_updates
+
+    def pretrain(self) -> dict[str, float]:
+        """See `Agent`."""
+        if self.learning_since is None:
+            self.start_learning()
+        for _ in range(min(UPDATES_IN_AN_EPOCH, self.pretrain_updates - self.updates)):
+            self.learn()
+            self.updates += 1
+        return self.metrics.take()
 
     def start_learning(self) -> None:
         """Ends the warm-up."""

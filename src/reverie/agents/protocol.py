@@ -22,6 +22,7 @@ class Agent(Stateful, ABC):
     takes_masks: ClassVar[bool] = False  # it keeps to the `action_mask` among its observations
     takes_idle_rows: ClassVar[bool] = False  # it leaves out the rows of a transition that are `idle`
     takes_tensors: ClassVar[bool] = False  # it follows `Setup.keeps_tensors`
+    needs_demo_rewards: ClassVar[bool] = True  # else demonstrations without rewards reach it with zeros
     reads_next_masks: ClassVar[bool] = False  # it learns from the mask of a transition's next observation
 
     setup: Setup

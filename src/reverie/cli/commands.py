@@ -22,7 +22,7 @@ _ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:factory."
 _MOVED_ENV_HELP = "Stands in for the run's own environment, if that has moved or has no name."
 _BEST_HELP = "Use the best evaluated policy, not the latest."
 _FLAGS_WITH_TEXT = (
-    *("--out", "--preset", "--config", "--demos", "--init-from", "--env-arg", "--wandb"),
+    *("--out", "--preset", "--config", "--demos", "--demo-key", "--init-from", "--env-arg", "--wandb"),
     *("--wrapper", "--train-wrapper", "--eval-env", "--eval-env-arg", "--log-info"),
 )
 _CHECKED_FIELDS = ("env_args", "wrappers", "train_wrappers", "action_mask", "log_info", "eval_env", "eval_env_args")
@@ -179,6 +179,7 @@ def record(words: Sequence[str]) -> None:
     parser = Parser("reverie record", f"{record.__doc__} They are written as a Minari dataset.")
     parser.add_argument("source", metavar="SOURCE", help="A run folder, file.py:function, or expert (Meta-World's).")
     parser.add_argument("--out", metavar="PATH", required=True, help="A new folder for the dataset.")
+    parser.add_argument("--append", action="store_true", help="Add to the dataset that is already there.")
     parser.add_argument("--env", metavar="ENV", help=f"{_ENV_HELP} By default the run's own.")
     _add_episode_flags(parser, "action_mask")
     parser.add_argument("--successes-only", action="store_true", help="Play on until that many have succeeded.")

@@ -222,7 +222,8 @@ def _choice(field: Field, value: Any) -> str:
 
 
 def _names(field: Field, value: Any) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    items = value if isinstance(value, list | tuple) else [] if value is None or value == "" else [value]
+    items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
     if not all(isinstance(item, str) and item for item in items):
         raise InputError(f"{field.name} must be a list of names, got {_shown(value)}.")
     if len(items) > MAX_NAMES:

@@ -1,1 +1,1 @@
-"""Demonstrations on disk: Minari datasets and robomimic files."""
+"""Demonstrations: reading them in each format, fitting them to an environment, and writing them."""

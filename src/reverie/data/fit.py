@@ -1,123 +1,185 @@
-"""Checks an episode's fields against the environment, and converts them to the form that agents see."""
+"""Checks a stored episode against the environment, and converts it to the form that agents see."""
 
-import io
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from reverie.core.actions import ActionLayout, BadAction
+from reverie.core.actions import ActionLayout, BadAction, is_discrete, scaling
 from reverie.core.demonstration import Demonstration
-from reverie.core.limits import require_memory
 from reverie.core.masks import MASK, BadMask, MaskLayout
 from reverie.core.observations import BadObservation, ObservationLayout, rows_of
 from reverie.core.spaces import Leaf, Path, leaves, map_leaves, path_name
+from reverie.data.endings import find_ending
+from reverie.data.images import read_images
+from reverie.data.keys import OUTCOMES, Keys, dotted, following
+from reverie.data.stored import Misfit, Name, StoredEpisode, read_numbers, require_rows
 
-_JPEG_START = b"\xff\xd8\xff"
-
-
-class Misfit(ValueError):
-    """What is wrong with a field. The reader adds the file and the episode."""
-
-
-@dataclass(frozen=True)
-class Episode:
-    """An episode in the environment's own spaces, with an array for each leaf."""
-
-    observations: dict[Path, np.ndarray]  # T + 1 rows each
-    actions: dict[Path, np.ndarray]
-    rewards: np.ndarray
-    terminated: bool
-    masks: np.ndarray | None = None  # T + 1 rows, unless they are part of the observations
+ACTION_SLACK = 0.05  # of an action's range; further out, the units probably differ
 
 
-def read_field(source: Any, name: str, shape: tuple[int, ...], *, is_image: bool = False) -> np.ndarray:
-    """The finite rows of an array or HDF5 dataset, each of `shape`. An image may have its channels at either end."""
-    if not hasattr(source, "shape") or not source.shape:
-        raise Misfit(f"{name} is missing" if source is None else f"{name} is not an array with a row for each step")
-    require_memory(f"The demonstrations' {name}", 8 * math.prod(source.shape), "Use shorter episodes.")
-    rows = np.asarray(source[()])
-    if is_image and len(rows) and rows[0].ndim == 1 and rows[0][:3].tobytes() == _JPEG_START:
-        from PIL import Image
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    """How demonstrations are to be read."""
 
-        rows = np.stack([np.asarray(Image.open(io.BytesIO(row.tobytes()), formats=["JPEG"])) for row in rows])
-    if rows.dtype.kind not in "biuf":
-        raise Misfit(f"{name} holds {rows.dtype}, not numbers")
-    options = [rows]
-    if is_image and rows.ndim >= 4:
-        options += [np.moveaxis(rows, -1, -3), np.moveaxis(rows, -3, -1)]
-    # Axes of length one, as around a scalar or a grey image, carry no meaning.
-    fitting = [option for option in options if _without_ones(option.shape[1:]) == _without_ones(shape)]
-    if not fitting:
-        raise Misfit(f"{name} has rows of shape {rows.shape[1:]}, but the environment's have shape {shape}")
-    if rows.dtype.kind == "f" and not np.isfinite(rows).all():
-        raise Misfit(f"{name} holds NaN or infinity at step {np.argwhere(~np.isfinite(rows))[0, 0]}")
-    return fitting[0].reshape(len(rows), *shape)
-
-
-def _without_ones(shape: tuple[int, ...]) -> list[int]:
-    return [side for side in shape if side != 1]
-
-
-def require_rows(rows: np.ndarray, name: str, count: int, why: str) -> None:
-    """Raises `Misfit` unless the field has `count` rows. `why` says where that count comes from."""
-    if len(rows) != count:
-        raise Misfit(f"{name} has {len(rows)} rows, but {why}")
+    keys: dict[str, Any] = field(default_factory=dict)  # as `demo_keys`
+    pays_at_the_end: bool = False
+    needs_rewards: bool = True
+    adapt: Callable[[Leaf, Any], Any] = lambda leaf, column: column  # the family's, for a column of observations
 
 
 class Fitter:
-    """Checks episodes against an environment's spaces, and converts them to demonstrations."""
+    """Converts episodes one by one, and gathers what the user should hear of them all."""
 
-    def __init__(self, observations: ObservationLayout, actions: ActionLayout) -> None:
+    def __init__(self, observations: ObservationLayout, actions: ActionLayout, wishes: Wishes) -> None:
         self.observations = observations
         self.actions = actions
-        self.out_of_bounds: set[str] = set()
-        self.lacks_masks = False
+        self.wishes = wishes
+        self.keys = Keys(wishes.keys, observations.space, actions.space)
+        self.notes: set[str] = set()
+        self._warnings: set[str] = set()
+        self._clipped = 0
+        self._left_out = 0
 
-    def read_observations(self, find: Callable[[Path, Leaf], Any], root: str) -> dict[Path, np.ndarray]:
-        """Reads and checks each leaf of the observation space. `find` gives a leaf's stored array."""
-        images = {image.path for image in self.observations.images}
-        return {
-            path: read_field(find(path, leaf), path_name(root, path), leaf.shape, is_image=path in images)
-            for path, leaf in leaves(self.observations.space)
-        }
-
-    def read_actions(self, find: Callable[[Path], Any], steps: int) -> dict[Path, np.ndarray]:
-        """Reads and checks each leaf of the action space. `find` gives a leaf's stored array."""
-        found = {}
-        for path, leaf in leaves(self.actions.space):
-            found[path] = read_field(find(path), path_name("actions", path), leaf.shape)
-            require_rows(found[path], path_name("actions", path), steps, f"there are {steps} rewards")
+    def warnings(self) -> list[str]:
+        """About the episodes so far."""
+        found = sorted(self._warnings)
+        if self._clipped:
+            values = "1 action value" if self._clipped == 1 else f"{self._clipped:,} action values"
+            found.append(f"Clipped {values} of the demonstrations that lay just past the bounds.")
+        if self._left_out:
+            found.append(
+                f"Left out {self._left_out:,} steps that follow an episode's end flag. If they are further episodes, "
+                "store each apart."
+            )
         return found
 
-    def convert(self, episode: Episode, steps: int) -> Demonstration:
-        """Converts the first `steps` steps of an episode to the form that agents see."""
-        if steps < 1:
+    def convert(self, episode: StoredEpisode) -> Demonstration:
+        """The steps up to the episode's end."""
+        parts = {path: self._read(episode, "action", path, leaf) for path, leaf in leaves(self.actions.space)}
+        count = len(next(iter(parts.values())))
+        if not count:
             raise Misfit("it has no complete step")
-        layout = self.observations
-        self._check_bounds(episode.observations)
-        observations = layout.zeros(steps + 1)
+        for path, rows in parts.items():
+            require_rows(rows, path_name("actions", path), count, f"there are {count} actions")
+        outcomes = self._outcomes(episode, count)
+        rewards = outcomes.pop("reward").astype(np.float64)
+        steps, terminated, left_out = find_ending({name: rows != 0 for name, rows in outcomes.items()}, rewards)
+        self._left_out += left_out
+        if self.wishes.pays_at_the_end:
+            rewards = (np.arange(count) == steps - 1).astype(np.float64)
+            terminated = True
+        seen = self._observations(episode, count)
+        if min(map(len, seen.values())) == steps:
+            # Without the observation that it led to, the last step is of use only if nothing follows it.
+            if terminated:
+                seen = {path: np.concatenate([rows, rows[-1:]]) for path, rows in seen.items()}
+            elif not (steps := steps - 1):
+                raise Misfit("it has no complete step")
+        actions = self._action_rows({path: rows[:steps] for path, rows in parts.items()})
+        observations = self._observation_rows(seen, steps + 1)
+        if self.observations.mask:
+            observations[MASK] = self._masks(episode, seen, actions, self.observations.mask)
+        return Demonstration(observations, actions, rewards[:steps], terminated)
+
+    def _outcomes(self, episode: StoredEpisode, count: int) -> dict[str, np.ndarray]:
+        """The rewards, and those flags that are stored. A flag with no rows is about the last step."""
+        found = {}
+        for ours in OUTCOMES:
+            if name := self.keys.outcome(episode, ours):
+                column = episode.columns[name]
+                if ours != "reward" and column.shape == ():
+                    column = (np.arange(count) == count - 1) * column[()]
+                found[ours] = read_numbers(column, dotted(*name), ())
+                require_rows(found[ours], dotted(*name), count, f"there are {count} actions")
+        if "reward" not in found and self.wishes.needs_rewards and not self.wishes.pays_at_the_end:
+            raise Misfit(
+                "rewards is missing, and this agent learns from rewards. If every episode is a success, pass "
+                "--demo-rewards final; if the column has another name, --demo-key reward=COLUMN"
+            )
+        return {"reward": np.zeros(count)} | found
+
+    def _observations(self, episode: StoredEpisode, count: int) -> dict[Path, np.ndarray]:
+        """Each leaf's rows: one for each step, and one more if that is stored."""
+        found = {}
+        for path, leaf in leaves(self.observations.space):
+            names = self.keys.part(episode, "observation", path, leaf)
+            rows = self._joined(episode, names, "observation", path, leaf)
+            after = [each for name in names if (each := following(episode, name))]
+            if len(rows) != count or episode.has_last_observation:
+                require_rows(rows, dotted(*names[0]), count + 1, f"{count} actions need {count + 1}")
+            elif len(after) == len(names):
+                reached = self._joined(episode, after, "observation", path, leaf)
+                require_rows(reached, dotted(*after[0]), count, f"there are {count} actions")
+                rows = np.concatenate([rows, reached[-1:]])
+            self._note_bounds(rows, path, leaf)
+            found[path] = rows
+        return found
+
+    def _read(self, episode: StoredEpisode, role: str, path: Path, leaf: Leaf) -> np.ndarray:
+        return self._joined(episode, self.keys.part(episode, role, path, leaf), role, path, leaf)
+
+    def _joined(self, episode: StoredEpisode, names: list[Name], role: str, path: Path, leaf: Leaf) -> np.ndarray:
+        label = ",".join(dotted(*name) for name in names)
+        if len(names) > 1:
+            parts = [read_numbers(episode.columns[name], dotted(*name), None) for name in names]
+            for name, rows in zip(names, parts, strict=True):
+                require_rows(rows, dotted(*name), len(parts[0]), f"{dotted(*names[0])} has {len(parts[0])}")
+            return read_numbers(np.concatenate(parts, axis=1), label, leaf.shape)
+        column = episode.columns[names[0]]
+        if role == "observation":
+            column = self.wishes.adapt(leaf, column)
+            if image := next((image for image in self.observations.images if image.path == path), None):
+                return read_images(column, label, image, self.notes.add, self._warnings.add)
+        return read_numbers(column, label, leaf.shape)
+
+    def _note_bounds(self, rows: np.ndarray, path: Path, leaf: Leaf) -> None:
+        """Real environments overstep their bounds, so that is no error."""
+        lowest, highest = rows.min(0).astype(np.float64), rows.max(0).astype(np.float64)
+        if (lowest + 1e-6 * np.abs(lowest) < leaf.low).any() or (highest - 1e-6 * np.abs(highest) > leaf.high).any():
+            self._warnings.add(
+                f"The demonstrations' {path_name('observations', path)} leave the environment's bounds. "
+                "Check that the units are the same."
+            )
+
+    def _action_rows(self, parts: dict[Path, np.ndarray]) -> np.ndarray:
+        for path, leaf in leaves(self.actions.space):
+            if not is_discrete(leaf):
+                values = parts[path].astype(np.float64)
+                inside = values.clip(leaf.low, leaf.high)
+                excess = np.abs(values - inside)
+                is_near = excess <= 2 * ACTION_SLACK * scaling(leaf)[1].reshape(leaf.shape)
+                self._clipped += int((is_near & (excess > 1e-6 * np.abs(values))).sum())
+                parts[path] = np.where(is_near, inside, values)
         try:
-            actions = self.actions.encode({path: rows[:steps] for path, rows in episode.actions.items()})
-            for step, row in enumerate(rows_of(observations, steps + 1)):
-                layout.write(map_leaves(layout.space, lambda path, step=step: episode.observations[path][step]), row)  # type: ignore[misc]
+            return self.actions.encode(parts)
         except BadAction as error:
             raise Misfit(str(error)) from None
-        except BadObservation as error:
-            raise Misfit(f"at step {step}, {error}") from None
-        if layout.mask:
-            observations[MASK] = self._masks(episode, actions, layout.mask)
-        return Demonstration(observations, actions, episode.rewards[:steps].astype(np.float64), episode.terminated)
 
-    def _masks(self, episode: Episode, actions: np.ndarray, layout: MaskLayout) -> np.ndarray:
+    def _observation_rows(self, seen: dict[Path, np.ndarray], count: int) -> dict[str, np.ndarray]:
+        layout = self.observations
+        observations = layout.zeros(count)
+        for step, row in enumerate(rows_of(observations, count)):
+            try:
+                layout.write(map_leaves(layout.space, {path: rows[step] for path, rows in seen.items()}.get), row)
+            except BadObservation as error:
+                raise Misfit(f"at step {step}, {error}") from None
+        return observations
+
+    def _masks(
+        self, episode: StoredEpisode, seen: dict[Path, np.ndarray], actions: np.ndarray, layout: MaskLayout
+    ) -> np.ndarray:
         """One for each observation. An episode that has none allows everything."""
         count = len(actions) + 1
-        given = [rows[:count] for path, rows in episode.observations.items() if path[:1] == (MASK,)]
-        given = given if layout.is_in_observation or episode.masks is None else [episode.masks[:count]]
+        given = [rows[:count] for path, rows in seen.items() if path[:1] == (MASK,)]
+        if not layout.is_in_observation and ("infos", MASK) in episode.columns:
+            given = [read_numbers(episode.columns["infos", MASK], f"infos.{MASK}", (layout.size,))[:count]]
+            require_rows(given[0], f"infos.{MASK}", count, f"{count - 1} actions need {count}")
         if not given:
-            self.lacks_masks = True
+            self._warnings.add(
+                "The demonstrations have no action masks, so all actions count as allowed. Record with --action-mask."
+            )
             return np.ones((count, layout.size), bool)
         try:
             masks = layout.read_batch(tuple(given), count, np.arange(count) == count - 1)
@@ -126,22 +188,3 @@ class Fitter:
         if (is_forbidden := layout.forbids(masks[:-1], actions)).any():
             raise Misfit(f"at step {is_forbidden.argmax()}, the action is one that its mask forbids")
         return masks
-
-    def _check_bounds(self, observations: dict[Path, np.ndarray]) -> None:
-        """Real environments overstep their bounds, so that is only noted. Pixels on another scale are refused."""
-        as_bytes = {image.path for image in self.observations.images if image.dtype == np.uint8}
-        for path, leaf in leaves(self.observations.space):
-            rows = observations[path]
-            name = path_name("observations", path)
-            outside = (
-                (np.abs(rows - np.clip(rows, leaf.low, leaf.high)) > 1e-6 * np.abs(rows))
-                if leaf.dtype.kind == "f"
-                else (rows < leaf.low) | (rows > leaf.high)
-            )
-            if path in as_bytes and (outside.any() or (rows.dtype.kind == "f" and (rows % 1).any())):
-                raise Misfit(
-                    f"{name} runs from {rows.min():g} to {rows.max():g}, but the environment's pixels are "
-                    f"whole numbers from {int(leaf.low.min())} to {int(leaf.high.max())}"
-                )
-            if outside.any():
-                self.out_of_bounds.add(name)

@@ -1,67 +1,87 @@
-"""Reads demonstrations, with the reader that fits their format."""
+"""Reads demonstrations, with the reader that fits each source's format."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from reverie.core.actions import ActionLayout
 from reverie.core.demonstration import Demonstration
-from reverie.core.errors import InputError, describe, import_extra
+from reverie.core.errors import InputError, describe
 from reverie.core.limits import require_memory
-from reverie.core.observations import ObservationLayout
-from reverie.data import minari, robomimic
-from reverie.data.fields import Reader
-from reverie.data.fit import Fitter, Misfit
+from reverie.data import arrays, lerobot, minari
+from reverie.data.fit import Fitter
+from reverie.data.stored import Episodes, Misfit
+
+IN_MEMORY = "<episodes in memory>"  # stands for them in a run's settings
+FORMATS = "a Minari dataset, a robomimic file, a LeRobot folder, or .npz files"
+
+InMemory = Sequence[Mapping[str, Any]]
 
 
-def read_demonstrations(
-    name: str, observations: ObservationLayout, actions: ActionLayout, warn: Callable[[str], None]
-) -> list[Demonstration]:
-    """Reads every episode of a dataset, checked against these spaces. An error names the episode."""
-    path = locate(name)
-    fitter = Fitter(observations, actions)
-    demonstrations = []
-    frames = 0
-    where = ""
-    try:
-        for label, read in _episodes(path):
-            where = f", {label}"
-            demonstrations.append(read(fitter))
-            frames += len(demonstrations[-1].rewards) + 1
-            require_memory("Holding the demonstrations", 3 * frames * observations.nbytes, "Use fewer episodes.")
-    except InputError:
-        raise
-    except Misfit as error:
-        raise InputError(
-            f"{path}{where}: {error}. Mend that episode, or record again with this environment and its arguments."
-        ) from None
-    except Exception as error:  # h5py, pyarrow and Pillow each have their own ways to meet a broken file
-        raise InputError(
-            f"Cannot read {path}{where} ({describe(error)}). It is cut off or damaged, or is neither a Minari "
-            "dataset nor a robomimic file."
-        ) from error
-    if not demonstrations:
-        raise InputError(f"{path} holds no episodes. Give a Minari dataset or a robomimic file.")
-    for field in sorted(fitter.out_of_bounds):
-        warn(f"The demonstrations' {field} leave the environment's bounds. Check that the units are the same.")
-    if fitter.lacks_masks:
-        warn("The demonstrations have no action masks, so all actions count as allowed. Record with --action-mask.")
+def read_demonstrations(sources: Sequence[str], fitter: Fitter, in_memory: InMemory = ()) -> list[Demonstration]:
+    """Reads every episode of every source. An error names the episode."""
+    demonstrations: list[Demonstration] = []
+    for source in sources:
+        count = len(demonstrations)
+        _read_into(demonstrations, locate(source, in_memory), fitter, in_memory)
+        if len(demonstrations) == count:
+            raise InputError(f"{source} holds no episodes. Give {FORMATS}.")
+    fitter.keys.require_all_used()
     return demonstrations
 
 
-def locate(name: str) -> Path:
+def _read_into(demonstrations: list[Demonstration], source: str, fitter: Fitter, in_memory: InMemory) -> None:
+    frames = sum(len(episode.rewards) + 1 for episode in demonstrations)
+    where = source
+    try:
+        for label, open_episode in arrays.episodes_in_memory(in_memory) if source == IN_MEMORY else _episodes(source):
+            where = source if source.endswith(label) else f"{source}, {label}"
+            demonstrations.append(fitter.convert(open_episode()))
+            frames += len(demonstrations[-1].rewards) + 1
+            require_memory("Holding the demonstrations", 3 * frames * fitter.observations.nbytes, "Use fewer episodes.")
+    except InputError:
+        raise
+    except Misfit as error:
+        problem = str(error)
+        fix = (
+            ""
+            if "--demo-" in problem or "demo_keys" in problem
+            else ". Mend that episode, or check that it fits this environment."
+        )
+        raise InputError(f"{where}: {problem}{fix}") from None
+    except Exception as error:  # h5py, pyarrow, PyAV and Pillow each have their own ways to meet a broken file
+        raise InputError(
+            f"Cannot read {where} ({describe(error)}). It is cut off or damaged, or is not {FORMATS}."
+        ) from error
+
+
+def locate(name: str, in_memory: InMemory = ()) -> str:
     """The absolute path of a dataset, given as a file, a folder, or an id in Minari's own folder."""
+    if name == IN_MEMORY:
+        if not in_memory:
+            raise InputError("These settings name demonstrations that were in memory. Train again, and give demos.")
+        return name
     path = Path(name).expanduser()
     in_minari = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets") / name
     if not (path.exists() or in_minari.exists()):
         raise InputError(f"There are no demonstrations at {name}. To make some, see: reverie record --help")
-    return (path if path.exists() else in_minari).resolve()
+    return str((path if path.exists() else in_minari).resolve())
 
 
-def _episodes(path: Path) -> Iterator[tuple[str, Reader]]:
+def split_sources(demos: Any) -> tuple[Any, InMemory]:
+    """From what a user gave as `demos`: the value to store, and the episodes that it has in place of paths."""
+    items = demos if isinstance(demos, list | tuple) else [demos]
+    episodes = [item for item in items if isinstance(item, Mapping)]
+    others = [item for item in items if not isinstance(item, Mapping)]
+    return ([*others, IN_MEMORY], episodes) if episodes else (demos, ())
+
+
+def _episodes(source: str) -> Episodes:
+    path = Path(source)
+    if lerobot.recognises(path):
+        return lerobot.Dataset(path).episodes()
     if folder := minari.data_folder(path):
-        yield from minari.episodes_in_folder(folder)
-        return
-    with import_extra("h5py", "demos").File(path, "r") as file:
-        reader = robomimic if robomimic.recognises(file) else minari
-        yield from reader.episodes_in_file(file)
+        return minari.episodes_in_folder(folder)
+    if (files := arrays.npz_files(path)) or path.is_dir():
+        return arrays.episodes_in_files(files)
+    return minari.episodes_in_file(path)

@@ -13,12 +13,15 @@ from reverie.agents.setup import Setup
 from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
+from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError, describe
 from reverie.core.goals import Goals
 from reverie.core.observations import ObservationLayout
 from reverie.core.state import StateMismatch
+from reverie.data.fit import Fitter, Wishes
 from reverie.data.read import read_demonstrations
 from reverie.envs.batched.adapter import BatchedEnv
+from reverie.envs.families.known import adapter_of_stored
 from reverie.envs.vector import VectorEnv
 from reverie.nn.raw import DeviceCodec
 from reverie.runners.evaluation import spaces_of
@@ -99,10 +102,9 @@ def backend_of(agent: Agent) -> str:
     return agent.setup.backend.name
 
 
-def give_head_start(plan: Plan, agent: Agent, console: Console) -> None:
+def give_head_start(plan: Plan, agent: Agent, console: Console, family: str = "") -> None:
     """Hands a new agent the policy and the demonstrations that the plan names. Both become part of its state."""
     run = plan.run
-    setup = agent.setup
     if run.init_from:
         source = load_policy(Path(run.init_from))
         if spaces_of(source) != spaces_of(agent.policy):
@@ -121,7 +123,25 @@ def give_head_start(plan: Plan, agent: Agent, console: Console) -> None:
             ) from error
         console.say(f"Starting from the policy in {run.init_from}")
     if run.demos:
-        episodes = read_demonstrations(run.demos, setup.observations, setup.actions, setup.warn)
+        episodes = _read_demos(plan, agent, console, family)
         agent.learn_from(episodes)
         steps = sum(len(episode.rewards) for episode in episodes)
-        console.say(f"Read {len(episodes):,} demonstrations, {steps:,} steps in all, from {run.demos}")
+        console.say(f"Read {len(episodes):,} demonstrations, {steps:,} steps in all, from {', '.join(run.demos)}")
+
+
+def _read_demos(plan: Plan, agent: Agent, console: Console, family: str) -> list[Demonstration]:
+    run = plan.run
+    setup = agent.setup
+    wishes = Wishes(
+        keys=run.demo_keys,
+        pays_at_the_end=run.demo_rewards == "final",
+        needs_rewards=agent.needs_demo_rewards,
+        adapt=adapter_of_stored(family),
+    )
+    fitter = Fitter(setup.observations, setup.actions, wishes)
+    episodes = read_demonstrations(run.demos, fitter, plan.episodes)
+    for note in sorted(fitter.notes):
+        console.say(note)
+    for warning in fitter.warnings():
+        setup.warn(warning)
+    return episodes

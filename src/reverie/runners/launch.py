@@ -68,7 +68,7 @@ def start_run(
                 RunFolder(out).require_empty()
             plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks, first_env))
             _try_out(plan, agent, pool)
-        give_head_start(plan, agent, console)
+        give_head_start(plan, agent, console, pool.info.family)
         with all_or_none(ranks):
             if not ranks.rank:
                 folder = RunFolder.unused(plan) if out is None else RunFolder(out)
@@ -122,7 +122,7 @@ def resume_run(
         if state:
             trainer.checkpointer.restore(state, trainer.schedule)
         else:
-            give_head_start(plan, agent, console)
+            give_head_start(plan, agent, console, pool.info.family)
         del state
         folder.follow()
         if not ranks.rank:

@@ -22,6 +22,7 @@ from reverie.core.seeds import derive_generator, derive_seed
 from reverie.core.spaces import Space, leaves, space_from_json, space_to_json
 from reverie.core.state import Stateful, keys
 from reverie.core.transition import Transition
+from reverie.data.write import DatasetWriter, Recording, copy_parts, require_writable
 from reverie.envs.checked import Misbehaviour, as_flag, as_reward
 from reverie.envs.info import counts_as_success
 from reverie.envs.source import NO_ENV
@@ -31,6 +32,7 @@ from reverie.runners.building import backend_of, build_agent, give_head_start, r
 from reverie.runners.policy import Inspection, inspect
 from reverie.runners.process import fixed_arithmetic
 from reverie.runners.reading import Reader
+from reverie.runners.recording import write_whole
 from reverie.runs.checkpoints import CheckpointStore
 from reverie.runs.folder import RunFolder
 from reverie.runs.migrations import migrated
@@ -54,6 +56,10 @@ class _Progress(Stateful):
         self.generator = derive_generator(plan.run.seed, "frozen")
 
 
+def _mask_of(observations: Observations) -> np.ndarray | None:
+    return observations[MASK][0] if MASK in observations else None
+
+
 class Learner:
     """An agent that learns from your own loop, made by `reverie.online`. Call `act`, then `observe`, each step."""
 
@@ -66,6 +72,8 @@ class Learner:
         self._progress = _Progress(plan, CarriedState(self._agent.policy, 1), self._layout.zeros(1))
         self._pending: np.ndarray | None = None  # the action row that waits for its outcome
         self._stores: dict[Path, CheckpointStore] = {}
+        self._writer: DatasetWriter | None = None
+        self._recording: Recording | None = None  # the episode so far
         with self._arithmetic:
             self._agent.warm_up()
 
@@ -98,6 +106,8 @@ class Learner:
         self._require_no_pending_action("act")
         self._current = Reader(self._layout, "act()").one(observation, action_mask)
         progress = self._progress
+        if self._writer and not progress.in_episode:
+            self._recording = Recording(copy_parts(self._layout.space, observation), _mask_of(self._current))
         policy = self._agent.policy
         if progress.is_frozen or progress.memory.arrays:
             progress.memory.push(self._current)
@@ -154,17 +164,28 @@ class Learner:
         if executed is not None and not np.array_equal(executed, self._encode(self._actions.decode(rows[0]))):
             rows = executed
         progress.memory.record(rows)
-        if ended:
-            self._end_episode()
-        if progress.is_frozen:
-            return {}
+        if self._recording:
+            taken = copy_parts(self._actions.space, self._actions.decode(rows[0]))
+            reached = copy_parts(self._layout.space, next_observation)
+            self._recording.add(taken, reward, reached, _mask_of(progress.latest), terminated)
         succeeded = (0,) if ended and counts_as_success(success, terminated, reward) else ()
         outcome = (np.array([reward]), progress.latest, np.array([terminated]), np.array([truncated]), ended, succeeded)
+        try:
+            return (
+                {} if progress.is_frozen else self._learn(Transition(self._current, rows, *outcome), rows is executed)
+            )
+        finally:
+            if ended:
+                self._end_episode()
+
+    def _learn(self, transition: Transition, is_overridden: bool) -> dict[str, float]:
+        progress = self._progress
+        agent = self._agent
         updates = agent.updates
         with self._arithmetic:
-            if rows is executed:
-                agent.override(rows)
-            agent.observe(Transition(self._current, rows, *outcome))
+            if is_overridden:
+                agent.override(transition.action)
+            agent.observe(transition)
             agent.update()
         progress.steps += 1
         if progress.steps == self._plan.run.steps + 1 and getattr(self._plan.agent, "lr_schedule", "") == "linear":
@@ -188,6 +209,23 @@ class Learner:
     def _end_episode(self) -> None:
         self._progress.in_episode = False
         self._progress.memory.restart(0)
+        episode, self._recording = self._recording, None
+        if self._writer and episode and episode.rewards:
+            write_whole(self._writer, episode)
+
+    def record(self, out: str | os.PathLike[str] | None, *, append: bool = False) -> None:
+        """Writes each later episode to a Minari dataset as it ends, with the executed actions. None stops that.
+
+        Call it between episodes. With `append`, `out` may hold an earlier recording.
+        """
+        if self._progress.in_episode:
+            raise InputError("record() cannot come in the middle of an episode. End the episode, or call reset().")
+        if out is None:
+            self._writer = None
+            return
+        folder = Path(out).expanduser()
+        require_writable(folder, append=append)
+        self._writer = DatasetWriter(folder, self._layout.space, self._actions.space, f"{self._plan.kind.label} online")
 
     def freeze(self, *, greedy: bool = True) -> None:
         """Stops learning. It then acts without exploring, or with `greedy=False` samples its policy."""

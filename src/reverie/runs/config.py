@@ -6,6 +6,7 @@ from typing import Any, Literal
 from reverie.agents.registry import AgentKind
 from reverie.core.config import Config, Field, fields_of, setting
 from reverie.core.errors import InputError
+from reverie.data.read import FORMATS
 
 MAX_ENVS = 65_536
 DEFAULT_STEP_CAP = 10_000
@@ -52,7 +53,13 @@ class RunConfig(Config):
     )
     train_wrappers: tuple[str, ...] = setting((), "Likewise, in training only.", flag="train-wrapper")
     action_mask: bool = setting(False, "Keep to the actions that the environment's mask allows.")
-    demos: str = setting("", "Demonstrations to start from: a Minari dataset or a robomimic file.")
+    demos: tuple[str, ...] = setting((), f"Demonstrations to start from: {FORMATS}; may be repeated.", flag="demos")
+    demo_keys: dict[str, Any] = setting(
+        {}, "OURS=THEIRS, as in wrist=observation.images.top. Commas join columns; may be repeated."
+    )
+    demo_rewards: Literal["stored", "final"] = setting(
+        "stored", "final takes each demonstration for a success, which pays 1 at its end and nothing before."
+    )
     init_from: str = setting("", "A PPO run folder or policy file, whose actor this run starts from.")
     life_loss_ends_episode: bool = setting(False, "In training, treat a lost life (Atari) as a termination.")
 
@@ -108,6 +115,10 @@ class RunConfig(Config):
         1800.0, "Under torchrun, how long a rank waits for a silent one.", low=1, high=1e6, is_duration=True
     )
     wandb: str = setting("", "Also log to this Weights & Biases project.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """See `Config`. `demos` is a list only where there are several."""
+        return super().to_dict() | ({} if len(self.demos) > 1 else {"demos": "".join(self.demos)})
 
     @property
     def evaluates_elsewhere(self) -> bool:

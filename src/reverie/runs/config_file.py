@@ -45,7 +45,7 @@ def with_plain_keys(values: Mapping[str, Any], where: str = "") -> dict[str, Any
     plain = {}
     for key, value in values.items():
         name = key.strip().lower().replace("-", "_")
-        name = "env_args" if name == "env_arg" else name
+        name = f"{name}s" if name in ("env_arg", "demo_key") else name
         if name in plain:
             raise InputError(f"{name} is given twice{where}. Remove one.")
         plain[name] = value

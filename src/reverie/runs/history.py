@@ -1,11 +1,11 @@
 """The settings that a run has trained with, which `run.json` keeps so that an edit cannot rewrite the past."""
 
-import dataclasses
 import json
 from typing import Any
 
+from reverie.core.config import fields_of
 from reverie.core.user_code import is_same_code, short_name
-from reverie.runs.config import RESUME_FIELDS
+from reverie.runs.config import RESUME_FIELDS, RunConfig
 from reverie.runs.plan import Plan
 
 Settings = dict[str, Any]
@@ -13,7 +13,8 @@ Settings = dict[str, Any]
 
 def settings_of(plan: Plan) -> Settings:
     """Every setting as JSON holds it, those with no value included."""
-    settings = plan.to_dict() | dataclasses.asdict(plan.run) | dataclasses.asdict(plan.agent)
+    settings = plan.to_dict()
+    settings |= dict.fromkeys(sorted((fields_of(RunConfig) | fields_of(type(plan.agent))).keys() - settings.keys()))
     return json.loads(json.dumps(settings, default=str))
 
 

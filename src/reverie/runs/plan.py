@@ -17,7 +17,7 @@ from reverie.agents.policy import PolicyModule
 from reverie.agents.registry import AgentKind, AgentLike, find_agent, find_stored_agent
 from reverie.core.config import Config, Field, coerce, fields_of
 from reverie.core.errors import InputError, suggest
-from reverie.data.read import locate
+from reverie.data.read import InMemory, locate, split_sources
 from reverie.envs.first import FirstEnv
 from reverie.envs.source import NO_ENV, EnvLike, EnvSource, find_env
 from reverie.envs.spaces import EnvInfo
@@ -31,7 +31,7 @@ _NAMES = ("agent", "env", "preset", "out")
 _ARGUMENTS = ("env_args", "eval_env_args")
 _LARGE_BATCH = 256
 _LEARNER_FIELDS = {
-    *("preset", "steps", "seed", "demos", "init_from", "action_mask"),
+    *("preset", "steps", "seed", "demos", "demo_keys", "demo_rewards", "init_from", "action_mask"),
     *("device", "threads", "compiled", "torch_compile", "precision"),
 }
 
@@ -45,6 +45,7 @@ class Plan:
     preset: str
     run: RunConfig
     agent: Config
+    episodes: InMemory = dataclasses.field(default=(), compare=False, repr=False)  # demos that no file holds
 
     def with_run(self, **changes: Any) -> "Plan":
         """A copy with some of the run's settings changed."""
@@ -85,7 +86,9 @@ def plan_new_run(
     if agent is None or env is None:
         raise InputError("Name an agent and an environment, as in: reverie train ppo CartPole-v1")
     kind = find_agent(agent)
-    user = _merged(_checked(kind, from_file, where), _checked(kind, with_code_named(with_plain_keys(given)), ""))
+    given, episodes = _without_episodes(with_plain_keys(given))
+    user = _merged(_checked(kind, from_file, where), _checked(kind, with_code_named(given), ""))
+    user |= _located_demos(user, episodes)
     user = with_code_named(user) | {name: _storable(name, user[name]) for name in _ARGUMENTS}
     source = training_source(env, _built(RunConfig, user))
     if source.is_object and user.get("workers"):
@@ -103,7 +106,7 @@ def plan_new_run(
         from_preset[name] = family_args.get(each.family.name, {}) if each and each.family else {}
     if count:
         from_preset |= _own_settings(source, info(), count, user)
-    plan = _assemble(kind, source.name, preset, _merged(from_preset, user))
+    plan = dataclasses.replace(_assemble(kind, source.name, preset, _merged(from_preset, user)), episodes=episodes)
     out = user.get("out")
     if not isinstance(out, str | os.PathLike | None):
         raise InputError(f"out must be the path of a folder, got {out!r}.")
@@ -123,21 +126,36 @@ def _own_settings(source: EnvSource, info: EnvInfo, count: int, user: dict[str, 
 def plan_learner(agent: AgentLike, info: EnvInfo, given: Mapping[str, Any]) -> Plan:
     """Resolves the settings of a step-by-step learner, which has spaces but no environment."""
     kind = find_agent(agent)
-    user = _checked(kind, with_plain_keys(given), "")
+    given, episodes = _without_episodes(with_plain_keys(given))
+    user = _checked(kind, given, "")
+    user |= _located_demos(user, episodes)
     for name in user.keys() - fields_of(kind.config_class).keys() - _LEARNER_FIELDS:
         if (name, user[name]) not in (("num_envs", 1), ("eval_every", 0)):
             raise InputError(f"{name} is for train; a step-by-step learner leaves the loop to you. Leave it out.")
     user["num_envs"] = 1
     preset, from_preset = _beneath_the_user(kind, user, lambda: info, 0)
-    return _assemble(kind, NO_ENV, preset, from_preset | user)
+    return dataclasses.replace(_assemble(kind, NO_ENV, preset, from_preset | user), episodes=episodes)
+
+
+def _without_episodes(given: dict[str, Any]) -> tuple[dict[str, Any], InMemory]:
+    if "demos" not in given:
+        return given, ()
+    sources, episodes = split_sources(given["demos"])
+    return given | {"demos": sources}, episodes
+
+
+def _located_demos(user: dict[str, Any], episodes: InMemory) -> dict[str, Any]:
+    if user.get("demos"):
+        return {"demos": tuple(locate(name, episodes) for name in user["demos"])}
+    if user.get("demo_keys") or user.get("demo_rewards", "stored") != "stored":
+        raise InputError("demo_keys and demo_rewards need demonstrations. Give them with --demos PATH.")
+    return {}
 
 
 def _beneath_the_user(
     kind: AgentKind, user: dict[str, Any], info: Callable[[], EnvInfo], count: int
 ) -> tuple[str, dict[str, Any]]:
-    """The preset's name, and its values with the network of any run to start from. Makes `user`'s paths absolute."""
-    if user.get("demos"):
-        user["demos"] = str(locate(user["demos"]))
+    """The preset's name, and its values with the network of any run to start from. Makes its path absolute."""
     preset = kind.preset(str(user["preset"])) if "preset" in user else None
     values = dict(preset.values) if preset else {}
     if preset is None or preset.extends_default:

@@ -19,6 +19,7 @@ from reverie.core.errors import InputError, describe
 from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import space_from_json, space_to_json
 from reverie.core.state import StateMismatch, capture_module, restore_module
+from reverie.core.user_code import short_name
 from reverie.runs.checkpoints import contiguous
 from reverie.runs.files import FORMAT_VERSION, check_version, write_atomically
 from reverie.runs.migrations import with_pixel_scales
@@ -81,6 +82,12 @@ def load_policy(path: Path, run_agent: str = "") -> PolicyModule:
         f"{path} holds a policy of your own agent, {name}, and a policy file never imports code. "
         "Import the file that defines that class first, pass it with --plugin FILE.py, or give the run's folder."
     )
+
+
+def origin_of_policy(path: Path) -> dict[str, Any]:
+    """The agent that a policy file is of, and the step at which it was written."""
+    header = _read(path)[0]
+    return {"agent": short_name(header["agent"]), "step": header["step"]}
 
 
 def settings_in_policy(path: Path) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from reverie.agents.stock import Batch
 from reverie.agents.transitions import transition_inputs
 from reverie.backends.inputs import prefixed, scalars, under
 from reverie.core.demonstration import Demonstration
-from reverie.core.errors import diverged
+from reverie.core.errors import InputError, diverged
 from reverie.core.observations import Observations
 from reverie.core.state import keys
 from reverie.core.transition import Transition
@@ -134,6 +134,8 @@ class CQN(QLearningAgent):
 
     def __init__(self, config: CQNConfig, setup: Setup) -> None:
         super().__init__(config, setup, "cqn")
+        if config.pretrain_updates and not setup.has_demos:
+            raise InputError("pretrain_updates needs demonstrations. Give them with --demos PATH.")
         logits = setup.actions.size * config.n_atoms * (3 * config.bins + 4 * config.levels)
         rows = config.batch_size + config.demo_batch_size * setup.has_demos
         name = "batch_size or demo_batch_size" if setup.has_demos else "batch_size"
@@ -207,6 +209,11 @@ class CQN(QLearningAgent):
         self.episode_lengths[env] = 0
 
     # Learning
+
+    @property
+    def pretrain_updates(self) -> int:
+        """See `ReplayAgent`."""
+        return self.config.pretrain_updates
 
     def critics(self) -> tuple[nn.Module, ...]:
         """See `QLearningAgent`."""

@@ -66,6 +66,7 @@ class PPO(StockAgent):
     transient = ("rows", "old_policy", "batching")
     takes_masks = True
     takes_tensors = True
+    needs_demo_rewards = False
     config_class = PPOConfig
     policy_class = ActorCritic
     config: PPOConfig

@@ -1,5 +1,6 @@
 """The known families of environments: how each is registered, and its quirks."""
 
+import functools
 import importlib
 import re
 import warnings
@@ -12,12 +13,19 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from reverie.core.errors import import_extra
+from reverie.core.spaces import Leaf
 from reverie.envs.families import atari
 from reverie.envs.families.plain import make_plain
 from reverie.envs.families.rendering import choose_backend
 from reverie.envs.families.robots import adapt_dm_control, register_meta_world
 
 _MARK = "_reverie_family"
+
+Adapter = Callable[[Leaf, Any], Any]
+
+
+def _as_stored(leaf: Leaf, column: Any) -> Any:
+    return column
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Family:
     prepare: Callable[[], object] = lambda: None  # before its modules are imported
     register: Callable[[], object] = lambda: None
     make: Callable[[EnvSpec, dict[str, Any]], gym.Env] = make_plain
+    adapt_stored: Adapter = _as_stored  # what `make` does to an observation, for a column that was stored without it
     time_limit: int | None = None  # where the simulator has one of its own
 
     def load(self, env_id: str) -> None:
@@ -69,19 +78,30 @@ def _register_minatar() -> None:
         importlib.import_module("minatar.gym").register_envs()
 
 
-def _make_minigrid(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
-    """A cell's object, colour and state are codes, not brightnesses: each becomes one-hot channels."""
+@functools.cache
+def _minigrid_channels() -> tuple[np.ndarray, np.ndarray]:
+    """For each one-hot channel: which of a cell's three codes it reads, and the value that it marks."""
     from minigrid.core.constants import COLOR_TO_IDX, OBJECT_TO_IDX, STATE_TO_IDX
 
-    env = make_plain(spec, args)
     sizes = [len(OBJECT_TO_IDX), len(COLOR_TO_IDX), len(STATE_TO_IDX)]
-    source = np.repeat(np.arange(3), sizes)
-    code = np.concatenate([np.arange(size, dtype=np.uint8) for size in sizes])
+    return np.repeat(np.arange(3), sizes), np.concatenate([np.arange(size, dtype=np.uint8) for size in sizes])
+
+
+def _make_minigrid(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
+    """A cell's object, colour and state are codes, not brightnesses: each becomes one-hot channels."""
+    env = make_plain(spec, args)
+    source, code = _minigrid_channels()
     parts = dict(env.observation_space.spaces)  # type: ignore[attr-defined]
-    parts["image"] = gym.spaces.Box(0, 1, (*parts["image"].shape[:2], sum(sizes)), np.bool_)
+    parts["image"] = gym.spaces.Box(0, 1, (*parts["image"].shape[:2], len(code)), np.bool_)
     return gym.wrappers.TransformObservation(
         env, lambda seen: {**seen, "image": seen["image"][..., source] == code}, gym.spaces.Dict(parts)
     )
+
+
+def _adapt_stored_minigrid(leaf: Leaf, column: Any) -> Any:
+    source, code = _minigrid_channels()
+    holds_codes = leaf.shape[2:] == code.shape and column.shape[1:] == (*leaf.shape[:2], 3)
+    return column[()][..., source] == code if holds_codes else column
 
 
 def _make_dm_control(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
@@ -116,7 +136,14 @@ FAMILIES = (
         register=_register_minatar,
         make=lambda spec, args: _ForgetStickyAction(make_plain(spec, args)),
     ),
-    Family("minigrid", "minigrid", ("minigrid",), ids="MiniGrid-|BabyAI-", make=_make_minigrid),
+    Family(
+        "minigrid",
+        "minigrid",
+        ("minigrid",),
+        ids="MiniGrid-|BabyAI-",
+        make=_make_minigrid,
+        adapt_stored=_adapt_stored_minigrid,
+    ),
     Family(
         "dm_control",
         "shimmy",
@@ -142,6 +169,11 @@ def register_family_of(env_id: str) -> None:
     for family in FAMILIES:
         if re.match(family.ids, env_id, re.IGNORECASE):
             family.load(env_id)
+
+
+def adapter_of_stored(family: str) -> Adapter:
+    """The `adapt_stored` of the family of that name, if there is one."""
+    return next((each.adapt_stored for each in FAMILIES if each.name == family), _as_stored)
 
 
 def mark_as_adapted(env: Any, family: Family) -> None:

@@ -1,5 +1,7 @@
 """A policy from raw observations to valid actions as one module: the layouts' work, in tensor operations."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,8 @@ from reverie.core.errors import InputError
 from reverie.core.masks import MASK
 from reverie.core.spaces import Leaf, Path, leaves
 from reverie.nn.raw import RawActions, RawObservations
+
+VALID = "valid"
 
 
 def tensor_name(root: str, path: Path) -> str:
@@ -42,6 +46,9 @@ class DeployedPolicy(nn.Module):
         self.input_names += [f"memory.{name}" for name in self.memory_names]
         self.output_names = [tensor_name("action", path) for path, _ in leaves(policy.action_layout.space)]
         self.output_names += [f"next_memory.{name}" for name in self.memory_names]
+        # A whole number cannot be NaN, so such actions come with a flag.
+        self.has_flag = any(leaf.dtype.kind != "f" for _, leaf in leaves(policy.action_layout.space))
+        self.output_names += [VALID] if self.has_flag else []
         for names in (self.input_names, self.output_names):
             if repeated := next((name for name in names if names.count(name) > 1), None):
                 raise InputError(f"Two parts of a space would both be named {repeated}. Rename the key that has a dot.")
@@ -52,7 +59,26 @@ class DeployedPolicy(nn.Module):
         return [blank[name] for name in self.memory_names]
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
-        """Maps the tensors of `input_names` to those of `output_names`."""
+        """Maps the tensors of `input_names` to those of `output_names`.
+
+        A row with an input that is not finite gets NaN for its real actions, is not `valid`, and keeps its memory.
+        """
+        is_valid = _is_finite(tensors)
+        # Clipping and arg max would turn NaN into an ordinary command, or into an index that does not exist.
+        rows, remembered = self._step(
+            [_where(is_valid, each, 0.0) if each.is_floating_point() else each for each in tensors]
+        )
+        is_valid = is_valid & _is_finite([rows])
+        actions = [
+            _where(is_valid, each, math.nan) if each.is_floating_point() else each
+            for each in self.decode(_where(is_valid, rows, 0.0)).values()
+        ]
+        before = tensors[len(tensors) - len(remembered) :]
+        memory = [_where(is_valid, new, old) for new, old in zip(remembered, before, strict=True)]
+        return *actions, *memory, *([is_valid] if self.has_flag else [])
+
+    def _step(self, tensors: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """The action rows, and the next memory."""
         raw = dict(zip(self.leaves, tensors, strict=False))
         masks = [tensors[len(raw)]] if self.takes_mask else [raw[path] for path in raw if path[:1] == (MASK,)]
         memory = dict(zip(self.memory_names, tensors[len(raw) + self.takes_mask :], strict=True))
@@ -63,4 +89,16 @@ class DeployedPolicy(nn.Module):
         inputs = self.policy.recall(observations, memory)
         rows = self.policy(inputs)
         remembered = self.policy.remember(inputs, rows) if memory else {}
-        return *self.decode(rows).values(), *(remembered[name] for name in memory)
+        return rows, [remembered[name] for name in memory]
+
+
+def _is_finite(tensors: list[Tensor]) -> Tensor:
+    """[batch]: whether all of a row's numbers are."""
+    verdict = torch.ones(tensors[0].shape[0], dtype=torch.bool)
+    for tensor in (tensor for tensor in tensors if tensor.is_floating_point()):
+        verdict = verdict & tensor.isfinite().unsqueeze(-1).flatten(1).all(1)
+    return verdict
+
+
+def _where(rows: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+    return torch.where(rows.reshape(-1, *[1] * (chosen.ndim - 1)), chosen, otherwise)

@@ -21,6 +21,7 @@ from reverie.core.spaces import Leaf, leaves, map_leaves
 from reverie.runners.policy import Policy
 from reverie.runs.files import require_suffix, write_atomically
 from reverie.tools.export.graph import DeployedPolicy, input_dtype
+from reverie.tools.export.metadata import metadata_of
 
 OPSET = 18
 TOLERANCE = 1e-3  # of half an action's range
@@ -29,7 +30,7 @@ _CHECKED_BATCHES = (1, 5)
 _CHECKED_STEPS = 20
 
 
-def export_policy(policy: PolicyModule, out: Path) -> str:
+def export_policy(policy: PolicyModule, out: Path, origin: dict[str, Any]) -> str:
     """Converts, checks and writes the model. Returns a description of the model and of the check."""
     require_suffix(out, ".onnx")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -37,7 +38,7 @@ def export_policy(policy: PolicyModule, out: Path) -> str:
     runtime.disable_telemetry_events()
     deployed = DeployedPolicy(policy).eval()
     try:
-        data = _convert(deployed)
+        data = _convert(deployed, metadata_of(deployed, origin))
         options = runtime.SessionOptions()
         options.log_severity_level = 3
         options.intra_op_num_threads = 1
@@ -73,7 +74,7 @@ def _hushed() -> Iterator[None]:
         logging.disable(before)
 
 
-def _convert(deployed: DeployedPolicy) -> bytes:
+def _convert(deployed: DeployedPolicy, metadata: dict[str, str]) -> bytes:
     count = 3  # an example of one row would fix the batch size
     example = [torch.from_numpy(np.zeros((count, *leaf.shape), input_dtype(leaf))) for leaf in deployed.leaves.values()]
     if deployed.takes_mask:
@@ -95,7 +96,7 @@ def _convert(deployed: DeployedPolicy) -> bytes:
     # The exporter notes where each node came from, with this machine's paths.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    program.model.metadata_props["reverie_format_version"] = "1"  # of the inputs and outputs
+    program.model.metadata_props.update(metadata)
     return bytes(program.model_proto.SerializeToString())
 
 
@@ -139,7 +140,7 @@ def _agreements(deployed: DeployedPolicy, session: Any, count: int) -> Iterator[
         masks = _random_masks(module, raw, count, generator)
         given = [*(raw[path] for path in deployed.leaves), *([masks] if deployed.takes_mask else []), *memory]
         outputs = session.run(None, dict(zip(deployed.input_names, given, strict=True)))
-        memory = outputs[len(parts) :]
+        memory = outputs[len(parts) : len(parts) + len(memory)]
         for row, original in enumerate(originals):
             observation = map_leaves(space, {path: values[row] for path, values in raw.items()}.__getitem__)
             action = original(observation, action_mask=masks[row] if deployed.takes_mask else None)

@@ -1,0 +1,118 @@
+"""Finds which of an episode's columns hold each part of an observation, of an action, and of a step's outcome."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from reverie.core.errors import InputError, suggest
+from reverie.core.spaces import Group, Leaf, Path, Space, leaves
+from reverie.data.stored import Misfit, Name, StoredEpisode, stored_name
+
+# What the formats call each of our names, in order of preference.
+ROOTS = {"observation": ("observations", "observation", "obs"), "action": ("actions", "action")}
+NEXT_ROOTS = ("next_observations", "next_observation", "next_obs")
+OUTCOMES = {
+    "reward": ("rewards", "reward", "next.reward"),
+    "terminated": ("terminations", "terminated", "terminals"),
+    "truncated": ("truncations", "truncated", "timeouts", "next.truncated"),
+    "done": ("dones", "done", "next.done"),
+    "success": ("successes", "success", "is_success", "next.success"),
+}
+_NO_OBSERVATIONS = {*ROOTS["action"], *(name for names in OUTCOMES.values() for name in names)}
+
+
+def dotted(*parts: Any) -> str:
+    """A name as users write it."""
+    return ".".join(map(str, parts))
+
+
+class Keys:
+    """The user's `demo_keys`, checked against the spaces, over the usual names."""
+
+    def __init__(self, given: Mapping[str, Any], observation_space: Space, action_space: Space) -> None:
+        self.spaces = {"observation": observation_space, "action": action_space}
+        meanings = {dotted(*path): dotted("observation", *path) for path, _ in leaves(observation_space) if path}
+        meanings |= {name: ours for ours, names in OUTCOMES.items() for name in names}
+        for role, space in self.spaces.items():
+            meanings |= {dotted(root, *path): dotted(role, *path) for root in ROOTS[role] for path, _ in leaves(space)}
+        self.mapped: dict[str, list[str]] = {}
+        for ours, theirs in given.items():
+            if ours not in meanings:
+                hint = suggest(ours, dict.fromkeys(meanings.values()))
+                raise InputError(f"demo_keys names '{ours}' before the =, but the environment has no such part.{hint}")
+            names = theirs if isinstance(theirs, list | tuple) else re.split(r"[,+]", str(theirs))
+            self.mapped[meanings[ours]] = [str(name).strip() for name in names]
+        self._unused = dict.fromkeys(self.mapped, "")  # each with the reason
+
+    def require_all_used(self) -> None:
+        """A mapping may pass over a source that has other names, but some source must have taken it."""
+        for ours, reason in self._unused.items():
+            raise InputError(f"demo_keys gives a column for {ours}, but {reason}")
+
+    def outcome(self, episode: StoredEpisode, ours: str) -> Name | None:
+        """The column of a key of `OUTCOMES`, if there is one."""
+        if mapped := self._mapped(episode, ours):
+            if len(mapped) > 1:
+                raise InputError(f"demo_keys joins several columns for {ours}, which takes one.")
+            return mapped[0]
+        return _first(episode, *OUTCOMES[ours])
+
+    def part(self, episode: StoredEpisode, role: str, path: Path, leaf: Leaf) -> list[Name]:
+        """The columns that hold a leaf of the observation or of the action, side by side."""
+        ours = dotted(role, *path)
+        if mapped := self._mapped(episode, ours):
+            return mapped
+        if found := self._by_name(episode, role, path) or (None if path else _lone(episode, role, leaf)):
+            return [found]
+        if self._unused.get(ours):
+            raise Misfit(f"demo_keys gives a column for {ours}, but {self._unused[ours].rstrip('.')}")
+        names = [dotted(*name) for name in episode.columns if name[0] != "infos"]
+        raise Misfit(f"{ours} is missing from {', '.join(names[:30])}. Name its column: --demo-key {ours}=COLUMN")
+
+    def _mapped(self, episode: StoredEpisode, ours: str) -> list[Name]:
+        found = []
+        for theirs in self.mapped.get(ours, ()):
+            spelled = (theirs, *(dotted(root, theirs) for roots in ROOTS.values() for root in roots))
+            if not (name := _first(episode, *spelled)):
+                if ours in self._unused:
+                    hint = suggest(theirs, (dotted(*name) for name in episode.columns))
+                    self._unused[ours] = f"the demonstrations have no '{theirs}'.{hint}"
+                return []
+            found.append(name)
+        self._unused.pop(ours, None)
+        return found
+
+    def _by_name(self, episode: StoredEpisode, role: str, path: Path) -> Name | None:
+        space, escaped = self.spaces[role], []
+        for key in path:
+            assert isinstance(space, Group)
+            escaped.append(stored_name(space, key))
+            space = space.parts[key]
+        for root in ROOTS[role]:
+            if (root, *escaped) in episode.columns:
+                return (root, *escaped)
+        spelled = [dotted(root, *path) for root in ROOTS[role]]
+        if role == "observation" and path:
+            spelled.append(dotted("observation.images", *path))
+            # Without its root, a key such as "action" would find the answer and not an observation.
+            spelled += [] if dotted(*path) in _NO_OBSERVATIONS else [dotted(*path)]
+        return _first(episode, *spelled)
+
+
+def following(episode: StoredEpisode, name: Name) -> Name | None:
+    """The column that holds what each step led to, for formats that store both ends of a step."""
+    root, dot, rest = dotted(*name).partition(".")
+    return _first(episode, *(each + dot + rest for each in NEXT_ROOTS)) if root in ROOTS["observation"] else None
+
+
+def _first(episode: StoredEpisode, *spellings: str) -> Name | None:
+    names = {dotted(*name).replace("/", "."): name for name in episode.columns}
+    return next((names[plain] for each in spellings if (plain := each.replace("/", ".")) in names), None)
+
+
+def _lone(episode: StoredEpisode, role: str, leaf: Leaf) -> Name | None:
+    """Some formats name every column, so a space with no keys takes the only column that can be it."""
+    named = [name for name in episode.columns if re.split(r"[./]", name[0])[0] in ROOTS[role]]
+    alike = [name for name in named if sorted(episode.columns[name].shape[1:]) == sorted(leaf.shape)]
+    pictures = [name for name in named if len(episode.columns[name].shape) == len(leaf.shape) + 1 > 2]
+    return next((names[0] for names in (named, alike, pictures) if len(names) == 1), None)

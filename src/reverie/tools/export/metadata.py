@@ -1,0 +1,40 @@
+"""What an exported model says about itself."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from reverie.core.spaces import Leaf, Path, leaves
+from reverie.tools.export.graph import DeployedPolicy, tensor_name
+
+
+def metadata_of(deployed: DeployedPolicy, origin: dict[str, Any]) -> dict[str, str]:
+    """ONNX metadata. `origin` has the agent, the step and the run's id, as far as they are known."""
+    return {name: str(value) for name, value in origin.items() if value is not None} | {
+        "reverie_format_version": "1",  # of the inputs and outputs
+        "observation_space": _described("observation", deployed.leaves.items()),
+        "action_space": _described("action", leaves(deployed.policy.action_layout.space)),
+    }
+
+
+def _described(root: str, parts: Iterable[tuple[Path, Leaf]]) -> str:
+    """Strict JSON, by tensor name."""
+    tensors = {
+        tensor_name(root, path): {
+            "kind": leaf.kind,
+            "shape": leaf.shape,
+            "dtype": leaf.dtype.name,
+            "low": _bound(leaf.low),
+            "high": _bound(leaf.high),
+        }
+        for path, leaf in parts
+    }
+    return json.dumps(tensors, allow_nan=False)
+
+
+def _bound(bounds: np.ndarray) -> Any:
+    """One value if it is the same everywhere. JSON has no infinity, so an open end is null."""
+    values = np.where(np.isfinite(bounds), bounds.astype(object), np.array(None))
+    return values.flat[0] if (bounds == bounds.flat[0]).all() else values.tolist()

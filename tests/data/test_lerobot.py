@@ -1,0 +1,125 @@
+"""LeRobot folders, in both layouts. `benchmarks/lerobot_data.py` reads ones that LeRobot itself wrote."""
+
+import io
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import read_demos
+
+import reverie
+
+av = pytest.importorskip("av")
+arrow = pytest.importorskip("pyarrow")
+parquet = pytest.importorskip("pyarrow.parquet")
+Image = pytest.importorskip("PIL.Image")
+
+FPS = 30
+EPISODES = [range(0, 5), range(5, 12), range(12, 16)]  # each frame's number, which its pictures show
+CAMERA = spaces.Box(0, 255, (16, 24, 3), np.uint8)
+SEEN = spaces.Dict(state=spaces.Box(0, 99, (2,)), top=CAMERA, wrist=CAMERA)
+ARM = spaces.Box(0, 20, (1,))
+TOP = "observation.images.top"
+
+
+def picture(number):
+    return np.full((32, 48, 3), 15 * number, np.uint8)
+
+
+def png(number):
+    Image.fromarray(picture(number)).save(data := io.BytesIO(), "PNG")
+    return {"bytes": data.getvalue(), "path": f"{number}.png"}
+
+
+def made(name):
+    (path := Path("set") / name).parent.mkdir(parents=True, exist_ok=True)
+    return str(path)
+
+
+def write_rows(name, indices):
+    rows = [
+        {
+            "observation.state": [number, index],
+            "observation.wrist": png(number),
+            "action": float(number),
+            "next.success": index == 1 and number == EPISODES[index][-1],
+            "timestamp": np.float32(frame / FPS),
+            "frame_index": frame,
+            "episode_index": index,
+        }
+        for index in indices
+        for frame, number in enumerate(EPISODES[index])
+    ]
+    parquet.write_table(arrow.Table.from_pylist(rows), made(name))
+
+
+def write_video(name, numbers):
+    with av.open(made(name), "w") as container:
+        stream = container.add_stream("libx264", FPS, {"g": "4", "crf": "1"}, width=48, height=32)
+        for number in numbers:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture(number))))
+        container.mux(stream.encode())
+
+
+def write_dataset(version):
+    entries = [{"episode_index": index, "length": len(numbers)} for index, numbers in enumerate(EPISODES)]
+    if version == "v2.1":
+        paths = ("rows/{episode_chunk}/{episode_index}.parquet", "{video_key}/{episode_chunk}/{episode_index}.mp4")
+        for index, numbers in enumerate(EPISODES):
+            write_rows(f"rows/{index // 2}/{index}.parquet", [index])
+            write_video(f"{TOP}/{index // 2}/{index}.mp4", numbers)
+        Path(made("meta/episodes.jsonl")).write_text("\r\n".join(map(json.dumps, entries)), "utf-8-sig")
+    else:  # rows and videos start new files at different episodes
+        paths = ("rows/{chunk_index}/{file_index}.parquet", "{video_key}/{chunk_index}/{file_index}.mp4")
+        for file, (indices, numbers) in enumerate([([0, 1], range(5)), ([2], range(5, 16))]):
+            write_rows(f"rows/0/{file}.parquet", indices)
+            write_video(f"{TOP}/0/{file}.mp4", numbers)
+        for entry, (rows, video, start) in zip(entries, [(0, 0, 0), (0, 1, 0), (1, 1, 7)], strict=True):
+            entry |= {"data/chunk_index": 0, "data/file_index": rows, f"videos/{TOP}/chunk_index": 0}
+            entry |= {f"videos/{TOP}/file_index": video, f"videos/{TOP}/from_timestamp": start / FPS}
+        parquet.write_table(arrow.Table.from_pylist(entries), made("meta/episodes/chunk-000/file-000.parquet"))
+    features = {
+        TOP: {"dtype": "video", "shape": [3, 32, 48]},
+        "observation.wrist": {"dtype": "image", "shape": [32, 48, 3]},
+        "observation.state": {"dtype": "float32", "shape": [2]},
+        "action": {"dtype": "float32", "shape": [1]},
+        "next.success": {"dtype": "bool", "shape": [1]},
+    }
+    info = {"codebase_version": version, "fps": FPS, "total_episodes": 3, "chunks_size": 2, "features": features}
+    Path("set/meta/info.json").write_text(json.dumps(info | {"data_path": paths[0], "video_path": paths[1]}))
+
+
+def read():
+    return read_demos("set", SEEN, ARM, needs_rewards=False)
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_every_frame_lines_up_with_its_row(version):
+    write_dataset(version)
+    for index, (episode, numbers) in enumerate(zip(read(), EPISODES, strict=True)):
+        assert episode.terminated == (index == 1)
+        seen = np.array([*numbers, numbers[-1]] if episode.terminated else numbers)
+        assert episode.observations["vector"].tolist() == [[number, index] for number in seen]
+        assert episode.actions[:, 0] == pytest.approx(seen[:-1] / 10 - 1)
+        assert episode.observations["image0"].mean((1, 2, 3)) == pytest.approx(15 * seen, abs=3)
+        assert episode.observations["image1"].mean((1, 2, 3)).tolist() == list(15 * seen)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda: write_video(f"{TOP}/0/1.mp4", range(5, 15)), "episode 2: the video of .*top has no frame for step 3"),
+        (lambda: Path(f"set/{TOP}/0/1.mp4").unlink(), "episode 1: .*1.mp4 is missing"),
+        (lambda: write_rows("rows/0/0.parquet", [0]), "episode 1: it has 0 of the 7 rows"),
+        (lambda: os.truncate(f"set/{TOP}/0/0.mp4", 100), "episode 0 .* cut off or damaged"),
+        (lambda: Path("set/meta/info.json").write_text('{"codebase_version": "v1.6"}'), "Convert it to v2.1 or v3.0"),
+    ],
+)
+def test_a_damaged_dataset_is_refused_by_episode(damage, message):
+    write_dataset("v3.0")
+    damage()
+    with pytest.raises(reverie.InputError, match=message):
+        read()
