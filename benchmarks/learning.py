@@ -91,8 +91,9 @@ TASKS |= {
     for kind, settings in _MEMORIES.items()
     if (task, kind) != ("cue", "stack")
 }
-# Seed 1 has been used to tune the preset.
-TASKS |= {name: replace(task, seeds=(4, 5, 6)) for name, task in TASKS.items() if name.startswith("memory-cartpole")}
+# Some of seeds 1 to 3 have been used to tune these.
+_TUNED = ("memory-cartpole", "rainbow-cartpole", "cqn-pendulum-")
+TASKS |= {name: replace(task, seeds=(4, 5, 6)) for name, task in TASKS.items() if name.startswith(_TUNED)}
 # The speed rows' settings must learn too. Those of rows 5 and 6 are the presets above.
 TASKS |= {
     f"row-{number}": Task(
