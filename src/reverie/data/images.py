@@ -15,7 +15,7 @@ from reverie.data.stored import Misfit, Pictures, is_same_shape, require_finite,
 _JPEG_START = b"\xff\xd8\xff"
 _SLAB_NUMBERS = 2**22  # how much of an array is read at once
 _MOST_CHANNELS = 4
-_GREY = np.float32([0.299, 0.587, 0.114])  # ITU-R BT.601
+_GREY = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 _PLAINLY_BYTES = 16  # smaller whole numbers may be counts or codes
 
 Tell = Callable[[str], None]
