@@ -98,3 +98,24 @@ def test_resume_is_exact_before_and_after_a_widening(name, step):
     assert float(table(run)[0]["v_max"]) < 1 < 50 < float(table(run)[-1]["v_max"])
     drop_checkpoints_after(shutil.copytree(run, "broken"), step)
     assert_same_run(run, reverie.resume("broken", quiet=True))
+
+
+class Toll(Match):
+    """Every step costs, and none ends the episode."""
+
+    def outcome(self, action):
+        return -1.0, False, False
+
+
+@pytest.mark.parametrize("dueling", [True, False])
+def test_where_rewards_are_costs_untried_actions_start_near_a_return_of_zero(dueling):
+    kind = AGENTS["rainbow"]
+    config = kind.config_class(**SMALL["rainbow"] | QUICK, dueling=dueling)
+    agent, pool = make_agent(kind.agent_class(), config, Toll, total_steps=900)
+    collect(agent, pool, 20, learn=False)
+    agent.start_learning()
+    low, high = agent.support_ends()
+    assert (low + high) / 2 < -40
+    with torch.no_grad():
+        for critic in agent.critics():
+            assert agent.q_values(critic(CUES)).abs().max() < 2

@@ -1,6 +1,7 @@
 """What Rainbow and CQN share: a value support in units of return, fitted to the rewards that are met."""
 
 import functools
+import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -100,6 +101,14 @@ class QLearningAgent(TransitionAgent):
     def critics(self) -> tuple[nn.Module, ...]:
         """The networks whose outputs are logits over the support, target copies included."""
 
+    def logit_layers(self) -> list[list[nn.Linear]]:
+        """Each critic's last layers, one for each stream. Empty if a subclass has replaced them."""
+        found = [layers for critic in self.critics() if (layers := getattr(critic, "logit_layers", list)())]
+        atoms = len(self.policy.support)
+        layers = itertools.chain.from_iterable(found)
+        are_known = all(isinstance(layer, nn.Linear) and layer.out_features % atoms == 0 for layer in layers)
+        return found if are_known else []
+
     def widen_support(self, low: float, high: float) -> None:
         """Moves the logit layers' weights with the atoms, so that predicted returns stay near where they were.
 
@@ -109,9 +118,7 @@ class QLearningAgent(TransitionAgent):
         wider = torch.linspace(low, high, len(support)).to(support)
         atom_map = AtomMap(support, wider)
         support.copy_(wider)
-        layers = [layer for critic in self.critics() for layer in getattr(critic, "logit_layers", list)()]
-        if not all(isinstance(layer, nn.Linear) and layer.out_features % len(support) == 0 for layer in layers):
-            return
+        layers = itertools.chain.from_iterable(self.logit_layers())
         for name, parameter in (each for layer in layers for each in layer.named_parameters()):
             atom_map.apply(parameter, is_bias=name == "bias")
             for history in self.optimiser.histories_of(parameter):

@@ -73,6 +73,11 @@ def widened(low: float, high: float, below: float, above: float) -> tuple[float,
     return low - (below + room if below else 0), high + (above + room if above else 0)
 
 
+def logits_of_no_return(support: Tensor) -> Tensor:
+    """Those of a distribution that peaks at a return of 0."""
+    return (-support.abs() / (support[1] - support[0])).clamp(min=UNSEEN_LOGIT)
+
+
 class AtomMap:
     """Carries logits over from one support to a wider one. It is linear, so it can be applied to a layer's weights.
 

@@ -19,6 +19,7 @@ from reverie.agents.rainbow.exploration import make_exploration
 from reverie.agents.rainbow.networks import QPolicy, among, expected_values
 from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch
+from reverie.agents.support import logits_of_no_return
 from reverie.backends.inputs import prefixed, under
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError, diverged
@@ -185,6 +186,21 @@ class Rainbow(QLearningAgent):
         self.behaviour.forget(env)
 
     # Learning
+
+    def start_learning(self) -> None:
+        """Even logits stand for the middle of the support. Where that is a loss, untried actions would look bad for
+        good, so a derived support starts at a return of 0, as a plain DQN does.
+        """
+        super().start_learning()
+        config = self.config
+        support = self.policy.support
+        is_derived = config.distributional and config.v_min is None and config.v_max is None
+        if not (is_derived and support.mean() < 0):
+            return
+        for *_, last in self.logit_layers():
+            # With dueling that is the value stream's, as the advantages' mean is taken away.
+            if last.bias is not None:
+                last.bias.data.view(-1, len(support)).add_(logits_of_no_return(support))
 
     def critics(self) -> tuple[nn.Module, ...]:
         """See `QLearningAgent`."""
