@@ -18,18 +18,20 @@ from reverie.core.seeds import derive_seed
 from reverie.core.signals import closing_on_signals
 from reverie.core.user_code import find_function
 from reverie.envs.opening import open_envs
-from reverie.envs.source import EnvLike, Wrapper, find_env
-from reverie.runners.cautions import about_greedy_returns, about_statistics
+from reverie.envs.source import OFFLINE, EnvLike, Wrapper, find_env
+from reverie.runners.cautions import about_greedy_returns, about_other_observations, about_statistics
 from reverie.runners.curriculum import Curriculum
-from reverie.runners.evaluation import Evaluation, can_sample, play_episodes
+from reverie.runners.evaluation import Evaluation, can_sample, play_episodes, require_fit
 from reverie.runners.hooks import Callback, Callbacks
 from reverie.runners.launch import Run, resume_run, start_run
+from reverie.runners.offline import resume_offline, start_offline
 from reverie.runners.policy import Policy
 from reverie.runners.process import fixed_arithmetic, pick_threads
 from reverie.runners.recording import EXPERT, record_episodes
 from reverie.runners.stepwise import Learner
 from reverie.runs.config import RunConfig
 from reverie.runs.folder import RunFolder
+from reverie.runs.offline_plan import plan_offline
 from reverie.runs.plan import load_policy_of_run
 from reverie.runs.policy_file import load_policy, origin_of_policy
 from reverie.runs.sources import with_code_named, wrapped
@@ -50,6 +52,7 @@ __all__ = [
     "export",
     "load",
     "make_env",
+    "offline",
     "online",
     "record",
     "resume",
@@ -111,7 +114,43 @@ def resume(
     flags of `reverie resume --help`.
     """
     changes = settings if steps is None else settings | {"steps": steps}
-    return resume_run(RunFolder(run), env, changes, Console(quiet=quiet), Callbacks(on_metrics, on_evaluation))
+    folder = RunFolder(run)
+    if folder.read_outline().env_name == OFFLINE:
+        given = {"env": env, "on_metrics": on_metrics, "on_evaluation": on_evaluation}
+        changes |= {name: value for name, value in given.items() if value is not None}
+        return resume_offline(folder, changes, Console(quiet=quiet))
+    return resume_run(folder, env, changes, Console(quiet=quiet), Callbacks(on_metrics, on_evaluation))
+
+
+@closing_on_signals()
+def offline(
+    agent: AgentLike,
+    demos: Any,
+    *,
+    updates: int | str | None = None,
+    out: PathLike | None = None,
+    preset: str | None = None,
+    held_out: float = 0.1,
+    image_size: int | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> Run:
+    """Learns from `demos` alone, with no environment: ppo clones, sac uses IQL, and cqn its own losses.
+
+    The policy takes the data's own keys, and answers in its units. `held_out` is the share of the steps that only
+    measures the loss. Pictures are resized to `image_size` a side; by default only those beyond 128 are, to 84.
+    `settings` are the other flags of `reverie offline AGENT --help`.
+    """
+    held_out = coerce(Field("held_out", float, 0.1, Rule("", low=0, high=0.9)), held_out)
+    plan, info = plan_offline(
+        agent,
+        settings | {"demos": demos} | ({"preset": preset} if preset else {}),
+        updates=coerce(Field("updates", int, None, Rule("", low=1)), updates),
+        held_out=held_out,
+        image_size=coerce(Field("image_size", int, None, Rule("", low=8, high=1024)), image_size),
+    )
+    spaces = (info.observation_space, info.action_space)
+    return start_offline(plan, spaces, held_out, None if out is None else os.fspath(out), Console(quiet=quiet))
 
 
 def online(
@@ -121,7 +160,7 @@ def online(
 
     `agent` is a name or a subclass, as for `train`. `settings` are its fields, `seed`, and `steps`, the length of its
     schedules. `demos`, `demo_keys`, `demo_rewards`, `init_from`, `action_mask`, `device`, `threads`, `precision`,
-    `compiled` and `torch_compile` work as for `train`.
+    `compiled`, `torch_compile` and `real_time` work as for `train`.
     """
     return Learner._start(agent, observation_space, action_space, settings | ({"preset": preset} if preset else {}))
 
@@ -157,18 +196,21 @@ def evaluate(
     video: PathLike | None = None,
     sample: bool | None = None,
     wrappers: Sequence[Wrapper] | None = None,
+    hardware: bool = False,
 ) -> Evaluation:
     """Plays episodes, and writes a video of them if `video` names an .mp4 or .gif file.
 
     By default they are played on the run's `eval_env`, if it has one. `wrappers` stand in for the run's.
     Actions are greedy unless `sample` is true; by default that is as in the run's own evaluations.
-    The result has `mean_return`, `returns`, `lengths` and `success_rate`.
+    With `hardware`, or on a run's own hardware, there is only one connection.
+    The result has `mean_return`, `returns`, `lengths`, `success_rate` and `final_success_rate`.
     """
     episodes, seed, cap = _episode_options(episodes, seed, max_episode_steps)
     folder = RunFolder(run)
     settings = folder.read_outline().run
     policy = _load_module(run, best)
     source = source_of_run(folder, env, env_args or {}, wrappers, to_evaluate=True)
+    source = dataclasses.replace(source, is_hardware=source.is_hardware or hardware)
     sample = settings.sample if sample is None else coerce(fields_of(RunConfig)["sample"], sample)
     if best or settings.stop_at_return is not None:
         seed = derive_seed(seed, "held out")  # the run's own episodes picked this policy, and would flatter it
@@ -187,7 +229,9 @@ def evaluate(
             with open_envs(
                 source, count, workers=settings.workers, seed=seed, step_timeout=settings.step_timeout
             ) as pool:
-                for warning in about_statistics(pool.info):
+                require_fit(policy, pool)
+                differences = about_other_observations(policy.observation_layout, pool.observation_layout)
+                for warning in about_statistics(pool.info) + differences:
                     console.warn(warning)
                 result = play_episodes(policy, pool, **options)
     is_elsewhere = env is not None or env_args or wrappers is not None or settings.evaluates_elsewhere

@@ -12,6 +12,7 @@ from reverie.agents.protocol import Agent
 from reverie.agents.rainbow.algorithm import Rainbow, RainbowBatch
 from reverie.agents.registry import AGENTS, CustomKind
 from reverie.agents.sac.algorithm import SAC, SACActorBatch, SACBatch
+from reverie.agents.sac.iql import IQLBatch
 from reverie.agents.setup import Setup
 from reverie.agents.storm.algorithm import STORM, ImaginedBatch, WorldBatch
 from reverie.core.config import Config, setting
@@ -27,6 +28,7 @@ __all__ = [
     "Agent",
     "CQNBatch",
     "Config",
+    "IQLBatch",
     "ImaginedBatch",
     "PPOBatch",
     "PolicyModule",

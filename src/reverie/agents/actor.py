@@ -9,6 +9,7 @@ from torch import Tensor
 from reverie.agents.carried import CarriedState
 from reverie.agents.policy import PolicyModule
 from reverie.agents.setup import Setup
+from reverie.backends.function import Function
 from reverie.core.observations import Observations
 from reverie.core.state import Stateful, keys
 from reverie.core.transition import Transition
@@ -46,7 +47,11 @@ class Actor(Stateful, ABC):
     @property
     def progress(self) -> float:
         """The share of the run that it has acted."""
-        return self.steps / self.setup.total_steps
+        return self.steps / max(self.setup.total_steps, 1)
+
+    def functions(self) -> list[Function]:
+        """All that it runs on the back end."""
+        return [self.choose, *self.carried.functions]
 
     @abstractmethod
     def step(self, inputs: Tensors) -> dict[str, Tensor]:

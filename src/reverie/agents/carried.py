@@ -7,6 +7,7 @@ import torch
 
 from reverie.agents.policy import PolicyModule
 from reverie.backends.backend import Backend
+from reverie.backends.function import Function
 from reverie.backends.inputs import Inputs, Outputs, as_tensors, prefixed, under
 from reverie.core.arrays import copy_of, to_host
 from reverie.core.observations import Observations
@@ -28,6 +29,7 @@ class CarriedState(Stateful):
         self.arrays = self._delivered(policy.blank_memory(count))
         self.inputs: Observations = {}
         backend = backend if self.arrays and policy.device.type == "cpu" and not keeps_tensors else None
+        self.functions: list[Function] = []  # those that are on the back end
         self._recall = self._runner(self._recalled, backend, "Recalling earlier steps")
         self._remember = self._runner(self._remembered, backend, "Remembering a step")
 
@@ -40,7 +42,10 @@ class CarriedState(Stateful):
         def eagerly(inputs: Inputs) -> Outputs:
             return self._delivered(function(as_tensors(inputs, self.policy.device)))
 
-        return backend.function(function, label) if backend else eagerly
+        if not backend:
+            return eagerly
+        self.functions.append(backend.function(function, label))
+        return self.functions[-1]
 
     @torch.no_grad()
     def _recalled(self, inputs: Tensors) -> Tensors:

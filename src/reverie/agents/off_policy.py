@@ -14,6 +14,7 @@ from reverie.maths.schedules import schedule_factor
 from reverie.memory.replay import Replay, warm_up_replay
 
 UPDATES_IN_AN_EPOCH = 100
+MOST_OWED_UPDATES = 100
 
 
 class ReplayAgent(StockAgent):
@@ -26,7 +27,7 @@ class ReplayAgent(StockAgent):
         super().__init__(config, setup, stream)
         self.steps = 0
         self.learning_since: int | None = None
-        if setup.total_steps <= config.learning_starts:
+        if 0 < setup.total_steps <= config.learning_starts:
             setup.warn(
                 f"steps is {setup.total_steps:,}, but learning_starts is {config.learning_starts:,}, "
                 "so nothing will be learned."
@@ -34,8 +35,9 @@ class ReplayAgent(StockAgent):
 
     @property
     def progress(self) -> float:
-        """The share of the run that has been stored."""
-        return self.steps / self.setup.total_steps
+        """The share of the run that has been stored, or in a run of no steps, of its updates that have been made."""
+        total = self.setup.total_steps
+        return self.steps / total if total else self.updates / self.pretrain_updates
 
     @property
     def rate_factor(self) -> float:
@@ -54,18 +56,29 @@ class ReplayAgent(StockAgent):
 
     def update(self) -> None:
         """Makes the updates that the steps so far have earned."""
-        config, ranks = self.config, self.setup.ranks
+        config = self.config
         if self.learning_since is None:
-            if self.steps < config.learning_starts or not all(ranks.gather(self.replay.can_sample)):
+            if self.steps < config.learning_starts or not all(self.setup.ranks.gather(self.replay.can_sample)):
                 return
             self.start_learning()
-        if ranks.size == 1 and not self.replay.can_sample:  # after damage; a rank cannot sit one out
-            return
-        assert self.learning_since is not None
-        earned = (self.steps - self.learning_since) * config.gradient_steps // config.train_freq
-        while self.updates < self.pretrain_updates + earned:
+        owed = self.owed_updates
+        if self.most_updates is not None:
+            assert self.learning_since is not None
+            # A learner that is slower than the control loop would otherwise owe more and more.
+            self.learning_since += max(owed - MOST_OWED_UPDATES, 0) * config.train_freq // config.gradient_steps
+            owed = min(owed, self.most_updates)
+        for _ in range(owed):
             self.learn()
             self.updates += 1
+
+    @property
+    def owed_updates(self) -> int:
+        """See `Agent`."""
+        # The memory may be empty after damage. A rank cannot sit an update out.
+        if self.learning_since is None or (self.setup.ranks.size == 1 and not self.replay.can_sample):
+            return 0
+        earned = (self.steps - self.learning_since) * self.config.gradient_steps // self.config.train_freq
+        return max(self.pretrain_updates + earned - self.updates, 0)
 
     @property
     def pretrain_updates(self) -> int:
@@ -82,9 +95,13 @@ class ReplayAgent(StockAgent):
         if self.learning_since is None:
             self.start_learning()
         for _ in range(min(UPDATES_IN_AN_EPOCH, self.pretrain_updates - self.updates)):
-            self.learn()
+            self.learn_offline()
             self.updates += 1
         return self.metrics.take()
+
+    def learn_offline(self) -> None:
+        """One update, from the demonstrations alone."""
+        self.learn()
 
     def start_learning(self) -> None:
         """Ends the warm-up."""

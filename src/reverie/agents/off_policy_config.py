@@ -1,10 +1,14 @@
 """The settings that Rainbow, CQN and SAC share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from reverie.core.config import Config, setting
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
+
+USUAL_PRETRAINING = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,28 @@ class TransitionConfig(Config):
     encoder: str = setting("", "An encoder of your own, by the name that it was registered under.")
     hindsight: bool = setting(False, "Also learn each step as if its goal had been one that the episode reached.")
     hindsight_share: float = setting(0.8, "The share of drawn rows that get such a goal.", above=0, high=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContinuousConfig(TransitionConfig):
+    """CQN's and SAC's, which can learn from demonstrations before they move."""
+
+    demo_buffer_size: int = setting(50_000, "Frames in the memory of demonstrations.", low=1)
+    pretrain_updates: int = setting(
+        0, f"Updates on the demos alone, before the first step. With no warm-up, {USUAL_PRETRAINING} by default.", low=0
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.pretrain_updates and self.learning_starts:
+            raise InputError("pretrain_updates takes the place of the random warm-up. Set learning_starts to 0.")
+
+    @classmethod
+    def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
+        """See `Config`."""
+        has_warm_up = given.get("learning_starts", preset.get("learning_starts", cls.learning_starts))
+        pretrains = given.get("demos") and not (has_warm_up or given.get("init_from"))
+        return {"pretrain_updates": USUAL_PRETRAINING} | preset if pretrains else preset
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from reverie.core.transition import Transition
 class Agent(Stateful, ABC):
     """Driven by `act`, `observe`, `update`, in that order, once for each step of all environments."""
 
-    transient: ClassVar[tuple[str, ...]] = ("setup", "metric_names", "log_every", "path")
+    transient: ClassVar[tuple[str, ...]] = ("setup", "metric_names", "log_every", "path", "most_updates")
     takes_masks: ClassVar[bool] = False  # it keeps to the `action_mask` among its observations
     takes_idle_rows: ClassVar[bool] = False  # it leaves out the rows of a transition that are `idle`
     takes_tensors: ClassVar[bool] = False  # it follows `Setup.keeps_tensors`
@@ -30,6 +30,7 @@ class Agent(Stateful, ABC):
     metric_names: tuple[str, ...] = ()
     log_every: int = 1000  # a fitting number of steps between rows of metrics
     updates: int = 0  # how many `update` has made
+    most_updates: int | None = None  # in real time, how many one `update` may make of those that can wait
 
     def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
         """Takes in demonstrations, before the first step. What it keeps of them is part of its state."""
@@ -37,7 +38,7 @@ class Agent(Stateful, ABC):
 
     def start_from(self, policy: PolicyModule) -> None:
         """Takes over what it can of a policy with the same spaces and `network_fields`."""
-        raise InputError("Only ppo can start from another run's policy. Leave out init_from.")
+        raise InputError("Only ppo, sac and cqn can start from another run's policy. Leave out init_from.")
 
     @property
     def needs_pretraining(self) -> bool:
@@ -70,6 +71,11 @@ class Agent(Stateful, ABC):
     @abstractmethod
     def update(self) -> None:
         """Learns, if it is time to."""
+
+    @property
+    def owed_updates(self) -> int:
+        """Those that `update` has put off, because of `most_updates`."""
+        return 0
 
     def take_metrics(self) -> dict[str, float]:
         """Diagnostics of the updates since the last call; empty if there were none."""

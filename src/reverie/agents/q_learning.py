@@ -103,10 +103,12 @@ class QLearningAgent(TransitionAgent):
 
     def logit_layers(self) -> list[list[nn.Linear]]:
         """Each critic's last layers, one for each stream. Empty if a subclass has replaced them."""
-        found = [layers for critic in self.critics() if (layers := getattr(critic, "logit_layers", list)())]
+        critics: Any = self.critics()
+        found = [critic.logit_layers() for critic in critics if hasattr(critic, "logit_layers")]
         atoms = len(self.policy.support)
-        layers = itertools.chain.from_iterable(found)
-        are_known = all(isinstance(layer, nn.Linear) and layer.out_features % atoms == 0 for layer in layers)
+        are_known = all(
+            isinstance(layer, nn.Linear) and layer.out_features % atoms == 0 for layers in found for layer in layers
+        )
         return found if are_known else []
 
     def widen_support(self, low: float, high: float) -> None:

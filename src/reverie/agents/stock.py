@@ -149,8 +149,14 @@ class StockAgent(Agent):
         return self.decision.action
 
     def override(self, actions: np.ndarray) -> None:
-        """See `Agent`."""
-        self.actor.override(self.decision, actions)
+        """See `Agent`. A row that is as the actor chose it keeps its notes."""
+        decision = self.decision
+        is_kept = (decision.action == actions).all(1)
+        chosen = dict(decision.notes)
+        self.actor.override(decision, actions)
+        for name, note in decision.notes.items():
+            if is_kept.any() and name in chosen and np.shape(chosen[name])[:1] == is_kept.shape:
+                decision.notes[name] = np.where(is_kept.reshape(-1, *[1] * (note.ndim - 1)), chosen[name], note)
 
     def observe(self, transition: Transition) -> None:
         """See `Agent`."""

@@ -91,6 +91,7 @@ class Function(Stateful):
         # No code of the user's can reach what it belongs to. Testing the guards would take longer than acting does.
         self.is_sealed = False
         self.has_fixed_shapes = False  # its inputs' names settle their shapes, which saves reading them at each call
+        self.is_checked_again = True  # against PyTorch, now and then; a control loop has no time for that
         self.calls = 0
         # Why it runs eagerly. A resumed run must too, or it would round differently.
         self.obstacle = ""
@@ -159,7 +160,9 @@ class Function(Stateful):
             return self._attempt(self._add_program, self._programs.setdefault(key, []), inputs, options)
         program.uses += 1
         # Now and then, in case it reads something that no guard can see, such as a clock.
-        return self._attempt(self._check, program, inputs) if program.uses == program.next_check else program
+        if program.uses == program.next_check and self.is_checked_again:
+            return self._attempt(self._check, program, inputs)
+        return program
 
     def _attempt(self, step: Callable[..., Program], *arguments: Any) -> Program | None:
         try:

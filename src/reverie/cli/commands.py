@@ -14,7 +14,7 @@ from reverie.agents.registry import AGENTS, AgentKind, find_agent
 from reverie.cli.flags import Parser
 from reverie.core.config import Field, Rule, coerce, fields_of
 from reverie.core.signals import closing_on_signals
-from reverie.runs.config import RESUME_FIELDS, STAND_IN_FIELDS, RunConfig, agent_fields
+from reverie.runs.config import OFFLINE_FIELDS, RESUME_FIELDS, STAND_IN_FIELDS, RunConfig, agent_fields
 from reverie.runs.config_file import read_config_file
 
 _RUN_FIELDS = fields_of(RunConfig)
@@ -25,7 +25,9 @@ _FLAGS_WITH_TEXT = (
     *("--out", "--preset", "--config", "--demos", "--demo-key", "--init-from", "--env-arg", "--wandb"),
     *("--wrapper", "--train-wrapper", "--eval-env", "--eval-env-arg", "--log-info"),
 )
-_CHECKED_FIELDS = ("env_args", "wrappers", "train_wrappers", "action_mask", "log_info", "eval_env", "eval_env_args")
+_CHECKED_FIELDS = (
+    *("env_args", "wrappers", "train_wrappers", "action_mask", "log_info", "eval_env", "eval_env_args", "hardware"),
+)
 _QUIET_HELP = "Print only warnings and errors."
 
 
@@ -47,11 +49,36 @@ def train(words: Sequence[str]) -> None:
     parser.add_argument("--config", metavar="FILE.toml", help="Settings, with the flags' names as keys.")
     parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     parser.add_fields("run", _RUN_FIELDS.values())
+    _add_agent_fields(parser, kind)
+    options = parser.read(words)
+    reverie.train(**options)
+
+
+def offline(words: Sequence[str]) -> None:
+    """Learn from a dataset alone, with no environment."""
+    kind = _agent_named_in(words)
+    parser = Parser(
+        "reverie offline",
+        f"{offline.__doc__} ppo clones, sac uses IQL, and cqn its own losses.",
+        usage="reverie offline AGENT --demos PATH [flags]",
+    )
+    parser.add_argument("agent", metavar="AGENT", help="ppo, sac or cqn; or a subclass of one, as file.py:Class.")
+    parser.add_argument("--updates", metavar="N", help="How many. By default 10k, or for ppo 100 epochs.")
+    parser.add_argument("--held-out", metavar="SHARE", help="Of the steps, that only measures the loss. [0.1]")
+    parser.add_argument("--image-size", metavar="N", help="Resize pictures. By default only those beyond 128, to 84.")
+    parser.add_argument("--out", metavar="DIR", help="A new folder for the run. By default, one under runs/.")
+    parser.add_argument("--preset", metavar="NAME", help="By default, one is picked for the data.")
+    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
+    parser.add_fields("run", [_RUN_FIELDS[name] for name in OFFLINE_FIELDS])
+    _add_agent_fields(parser, kind)
+    options = parser.read(words)
+    reverie.offline(demos=options.pop("demos", ()), **options)
+
+
+def _add_agent_fields(parser: Parser, kind: AgentKind | None) -> None:
     if kind:
         own = inspect.get_annotations(kind.config_class) | inspect.get_annotations(kind.base.config_class)
         parser.add_fields(kind.label, sorted(agent_fields(kind).values(), key=lambda field: field.name not in own))
-    options = parser.read(words)
-    reverie.train(**options)
 
 
 def _description_of(kind: AgentKind) -> str | None:
@@ -91,7 +118,7 @@ def evaluate(words: Sequence[str]) -> None:
     """Play episodes with a run's policy."""
     parser = Parser("reverie evaluate", evaluate.__doc__)
     parser.add_argument("run", metavar="DIR", help="The run folder.")
-    _add_episode_flags(parser)
+    _add_episode_flags(parser, "hardware")
     parser.add_argument(
         "--sample",
         action=argparse.BooleanOptionalAction,
@@ -108,7 +135,12 @@ def evaluate(words: Sequence[str]) -> None:
         summary = {"mean_return": result.mean_return, **vars(result)}
         print(json.dumps({name: value for name, value in summary.items() if value is not None}))
         return
-    success = "" if result.success_rate is None else f", success rate {result.success_rate:.0%}"
+    rates = {
+        ", success rate {:.0%}": result.success_rate,
+        ", at the last step {:.0%}": result.final_success_rate,
+        ", without help {:.0%}": result.unaided_success_rate,
+    }
+    success = "".join(text.format(rate) for text, rate in rates.items() if rate is not None)
     print(
         f"Mean return {result.mean_return:.5g} (std {statistics.pstdev(result.returns):.3g}) over "
         f"{len(result.returns)} episodes, mean length {statistics.fmean(result.lengths):.5g}{success}"
@@ -201,7 +233,7 @@ def check(words: Sequence[str]) -> None:
     parser = Parser("reverie check", check.__doc__)
     parser.add_argument("env", metavar="ENV", help=_ENV_HELP)
     parser.add_argument("--replay", metavar="FAULT", help="Replay an episode from a run's faults folder.")
-    parser.add_argument("--steps", metavar="N", default=1000, help="Random steps to take. [1000]")
+    parser.add_argument("--steps", metavar="N", help="Random steps to take. By default 1000, or on hardware none.")
     parser.add_argument("--seed", metavar="S", default=0, help="Determines those steps. [0]")
     parser.add_fields("environment", [_RUN_FIELDS[name] for name in _CHECKED_FIELDS])
     parser.add_fields("ppo", [fields_of(AGENTS["ppo"].config_class)["critic_keys"]])
@@ -215,7 +247,7 @@ def check(words: Sequence[str]) -> None:
         if "replay" in options:
             replay_fault(env, run, Path(options["replay"]), print)
         else:
-            steps = coerce(Field("steps", int, 1000, Rule("", low=1)), options["steps"])
+            steps = coerce(Field("steps", int, None, Rule("", low=1)), options.get("steps"))
             check_env(env, run, options.get("critic_keys", ()), steps, print)
 
 
@@ -240,5 +272,5 @@ def presets(words: Sequence[str]) -> None:
 
 COMMANDS = {
     command.__name__: command
-    for command in (train, resume, evaluate, dream, export, record, sweep, report, check, presets)
+    for command in (train, offline, resume, evaluate, dream, export, record, sweep, report, check, presets)
 }

@@ -4,11 +4,14 @@ That form is a float32 row: the index of each discrete choice first, then the co
 values, where -1 and 1 stand for the ends of a bounded range.
 """
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from reverie.core.arrays import to_host
 from reverie.core.errors import InputError
 from reverie.core.masks import draw_allowed
 from reverie.core.spaces import Leaf, Path, Space, leaves, map_leaves, path_name
@@ -18,6 +21,7 @@ MAX_OUTPUTS = 100_000
 MAX_BOX_CHOICES = 64
 # Bounds such as float32's largest number mean "unbounded"; scaling to them would be absurd.
 PLACEHOLDER_BOUND = 1e9
+ACTION_SLACK = 0.05  # of an action's range; further out, the units probably differ
 
 Decoder = Callable[[np.ndarray], Any]
 
@@ -100,6 +104,20 @@ class ActionLayout:
             rows[:, start : start + leaf.size] = (values - centre) / np.where(scale > 0, scale, 1)
         return rows
 
+    def encode_one(self, action: Any, *, is_lenient: bool = False) -> np.ndarray:
+        """One action as a batch of one row. If it `is_lenient`, values just past their bounds are clipped."""
+        try:
+            parts = {}
+            for path, leaf in leaves(self.space):
+                given = to_host(functools.reduce(operator.getitem, path, action))
+                values = np.asarray(given, np.float64).reshape(1, *leaf.shape)
+                if not np.isfinite(values).all():
+                    raise BadAction("it is not finite")
+                parts[path] = clipped_if_near(values, leaf) if is_lenient else values
+            return self.encode(parts)
+        except (LookupError, TypeError, ValueError) as error:
+            raise BadAction(f"must lie in the action space ({self}), but {action!r:.200} does not") from error
+
     def decode_batch(self, rows: np.ndarray) -> Any:
         """The actions that a vector environment takes: one nest of arrays, with the rows along their first axis."""
         return map_leaves(self.space, lambda path: self._leaf_decoders[path](rows))
@@ -123,6 +141,15 @@ def is_discrete(leaf: Leaf) -> bool:
     if leaf.kind != "Box":
         return True
     return leaf.dtype.kind != "f" and max(leaf.counts, default=0) <= MAX_BOX_CHOICES
+
+
+def clipped_if_near(values: np.ndarray, leaf: Leaf) -> np.ndarray:
+    """Rows of a continuous leaf, with the values that lie within `ACTION_SLACK` of their bounds moved onto them."""
+    if is_discrete(leaf):
+        return values
+    inside = values.clip(leaf.low, leaf.high)
+    is_near = np.abs(values - inside) <= 2 * ACTION_SLACK * scaling(leaf)[1].reshape(leaf.shape)
+    return np.where(is_near, inside, values)
 
 
 def _discrete_decoder(leaf: Leaf, start: int) -> Decoder:

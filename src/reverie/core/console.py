@@ -22,6 +22,7 @@ class Console:
         self.quiet = quiet
         self._bar: Progress | None = None
         self._total = 0
+        self._unit = "step"
         self._next_line = 0.0
         self._marks: collections.deque[tuple[int, float]] = collections.deque(maxlen=40)  # the speed is over these
 
@@ -35,9 +36,10 @@ class Console:
         _print(f"Warning: {message}", sys.stderr)
 
     @contextlib.contextmanager
-    def progress(self, step: int, total: int) -> Iterator[None]:
+    def progress(self, step: int, total: int, unit: str = "step") -> Iterator[None]:
         """Shows a live bar within the block, on a terminal. `advance` moves it."""
         self._total = total
+        self._unit = unit
         self._next_line = 0.0
         self._marks.clear()
         if self.quiet or not sys.stdout.isatty() or RichConsole().is_dumb_terminal:
@@ -76,11 +78,11 @@ class Console:
             return
         speed = (step - first_step) / (seconds - first_time)
         left = datetime.timedelta(seconds=min(round(max(self._total - step, 0) / speed), 10**9))
-        text = f"{step:,}/{self._total:,} | {speed:,.0f} steps/s | {left} left | {note}"
+        text = f"{step:,}/{self._total:,} | {speed:,.{int(speed < 10)}f} {self._unit}s/s | {left} left | {note}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step, description=text)
         else:
-            self.now_and_then(f"step {text}", force=step >= self._total)
+            self.now_and_then(f"{self._unit} {text}", force=step >= self._total)
 
 
 def _print(message: str, stream: TextIO) -> None:

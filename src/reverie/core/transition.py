@@ -21,7 +21,9 @@ class Transition:
     truncated: np.ndarray  # [envs] bool: cut short, so the value still bootstraps; never with `terminated`
     any_ended: bool = False
     succeeded: tuple[int, ...] = ()  # the environments whose episodes have just ended in success
-    # Only a batched environment has these. Each is [envs] bool, or None if it holds for no row.
+    corrected: tuple[int, ...] = ()  # those in which an operator took over; `action` is what was executed
+    # A batched environment has these, and a fault that is survived makes a row `lost`.
+    # Each is [envs] bool, or None if it holds for no row.
     idle: np.ndarray | None = None  # the row was only reset, so it is no step
     lost: np.ndarray | None = None  # the row was truncated at an unknown state, for which `observation` stands in
     uncounted: int = 0  # how many rows the run's step count leaves out

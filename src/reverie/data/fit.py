@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from reverie.core.actions import ActionLayout, BadAction, is_discrete, scaling
+from reverie.core.actions import ActionLayout, BadAction, clipped_if_near
 from reverie.core.demonstration import Demonstration
 from reverie.core.masks import MASK, BadMask, MaskLayout
 from reverie.core.observations import BadObservation, ObservationLayout, rows_of
@@ -15,8 +15,6 @@ from reverie.data.endings import find_ending
 from reverie.data.images import read_images
 from reverie.data.keys import OUTCOMES, Keys, dotted, following
 from reverie.data.stored import Misfit, Name, StoredEpisode, read_numbers, require_rows
-
-ACTION_SLACK = 0.05  # of an action's range; further out, the units probably differ
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,13 +143,9 @@ class Fitter:
 
     def _action_rows(self, parts: dict[Path, np.ndarray]) -> np.ndarray:
         for path, leaf in leaves(self.actions.space):
-            if not is_discrete(leaf):
-                values = parts[path].astype(np.float64)
-                inside = values.clip(leaf.low, leaf.high)
-                excess = np.abs(values - inside)
-                is_near = excess <= 2 * ACTION_SLACK * scaling(leaf)[1].reshape(leaf.shape)
-                self._clipped += int((is_near & (excess > 1e-6 * np.abs(values))).sum())
-                parts[path] = np.where(is_near, inside, values)
+            values = parts[path].astype(np.float64)
+            parts[path] = clipped_if_near(values, leaf)
+            self._clipped += int((np.abs(values - parts[path]) > 1e-6 * np.abs(values)).sum())
         try:
             return self.actions.encode(parts)
         except BadAction as error:

@@ -32,7 +32,7 @@ def read_images(column: Any, name: str, image: ImagePart, say: Tell, warn: Tell)
     require_memory(f"The demonstrations' {name}", 8 * column.shape[0] * image.leaf.size, "Use shorter episodes.")
     fitted = []
     is_whole = True
-    for step, frame in enumerate(_frames(column)):
+    for step, frame in enumerate(frames_of(column)):
         require_finite(frame[None], name, step)
         is_whole = is_whole and not (frame.dtype.kind == "f" and (frame % 1).any())
         exact = _rearranged(frame, image.leaf.shape)
@@ -43,7 +43,8 @@ def read_images(column: Any, name: str, image: ImagePart, say: Tell, warn: Tell)
     return _on_its_scale(np.stack(fitted), name, image, warn, is_whole=is_whole, is_bytes=is_bytes)
 
 
-def _frames(column: Any) -> Iterator[np.ndarray]:
+def frames_of(column: Any) -> Iterator[np.ndarray]:
+    """A column's rows one by one, decoded if they are compressed."""
     if isinstance(column, Pictures):
         yield from column.decode()
         return

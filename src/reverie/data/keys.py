@@ -40,8 +40,7 @@ class Keys:
             if ours not in meanings:
                 hint = suggest(ours, dict.fromkeys(meanings.values()))
                 raise InputError(f"demo_keys names '{ours}' before the =, but the environment has no such part.{hint}")
-            names = theirs if isinstance(theirs, list | tuple) else re.split(r"[,+]", str(theirs))
-            self.mapped[meanings[ours]] = [str(name).strip() for name in names]
+            self.mapped[meanings[ours]] = listed(theirs)
         self._unused = dict.fromkeys(self.mapped, "")  # each with the reason
 
     def require_all_used(self) -> None:
@@ -72,8 +71,7 @@ class Keys:
     def _mapped(self, episode: StoredEpisode, ours: str) -> list[Name]:
         found = []
         for theirs in self.mapped.get(ours, ()):
-            spelled = (theirs, *(dotted(root, theirs) for roots in ROOTS.values() for root in roots))
-            if not (name := _first(episode, *spelled)):
+            if not (name := column_called(episode, theirs)):
                 if ours in self._unused:
                     hint = suggest(theirs, (dotted(*name) for name in episode.columns))
                     self._unused[ours] = f"the demonstrations have no '{theirs}'.{hint}"
@@ -97,6 +95,17 @@ class Keys:
             # Without its root, a key such as "action" would find the answer and not an observation.
             spelled += [] if dotted(*path) in _NO_OBSERVATIONS else [dotted(*path)]
         return _first(episode, *spelled)
+
+
+def listed(theirs: Any) -> list[str]:
+    """The columns that one value of `demo_keys` joins."""
+    names = theirs if isinstance(theirs, list | tuple) else re.split(r"[,+]", str(theirs))
+    return [str(name).strip() for name in names]
+
+
+def column_called(episode: StoredEpisode, theirs: str) -> Name | None:
+    """The column that a user means, with or without its root."""
+    return _first(episode, theirs, *(dotted(root, theirs) for roots in ROOTS.values() for root in roots))
 
 
 def following(episode: StoredEpisode, name: Name) -> Name | None:

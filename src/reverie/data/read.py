@@ -1,7 +1,7 @@
 """Reads demonstrations, with the reader that fits each source's format."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from reverie.core.errors import InputError, describe
 from reverie.core.limits import require_memory
 from reverie.data import arrays, lerobot, minari
 from reverie.data.fit import Fitter
-from reverie.data.stored import Episodes, Misfit
+from reverie.data.stored import Episodes, Misfit, StoredEpisode
 
 IN_MEMORY = "<episodes in memory>"  # stands for them in a run's settings
 FORMATS = "a Minari dataset, a robomimic file, a LeRobot folder, or .npz files"
@@ -21,24 +21,29 @@ InMemory = Sequence[Mapping[str, Any]]
 def read_demonstrations(sources: Sequence[str], fitter: Fitter, in_memory: InMemory = ()) -> list[Demonstration]:
     """Reads every episode of every source. An error names the episode."""
     demonstrations: list[Demonstration] = []
+    frames = 0
+
+    def add(episode: StoredEpisode) -> None:
+        nonlocal frames
+        demonstrations.append(fitter.convert(episode))
+        frames += len(demonstrations[-1].rewards) + 1
+        require_memory("Holding the demonstrations", 3 * frames * fitter.observations.nbytes, "Use fewer episodes.")
+
     for source in sources:
-        count = len(demonstrations)
-        _read_into(demonstrations, locate(source, in_memory), fitter, in_memory)
-        if len(demonstrations) == count:
-            raise InputError(f"{source} holds no episodes. Give {FORMATS}.")
+        visit_episodes(source, in_memory, add)
     fitter.keys.require_all_used()
     return demonstrations
 
 
-def _read_into(demonstrations: list[Demonstration], source: str, fitter: Fitter, in_memory: InMemory) -> None:
-    frames = sum(len(episode.rewards) + 1 for episode in demonstrations)
-    where = source
+def visit_episodes(name: str, in_memory: InMemory, visit: Callable[[StoredEpisode], None]) -> None:
+    """Opens each episode of a source in turn. Whatever goes wrong is bad input, and names the episode."""
+    where = source = locate(name, in_memory)
+    count = 0
     try:
         for label, open_episode in arrays.episodes_in_memory(in_memory) if source == IN_MEMORY else _episodes(source):
             where = source if source.endswith(label) else f"{source}, {label}"
-            demonstrations.append(fitter.convert(open_episode()))
-            frames += len(demonstrations[-1].rewards) + 1
-            require_memory("Holding the demonstrations", 3 * frames * fitter.observations.nbytes, "Use fewer episodes.")
+            visit(open_episode())
+            count += 1
     except InputError:
         raise
     except Misfit as error:
@@ -53,6 +58,8 @@ def _read_into(demonstrations: list[Demonstration], source: str, fitter: Fitter,
         raise InputError(
             f"Cannot read {where} ({describe(error)}). It is cut off or damaged, or is not {FORMATS}."
         ) from error
+    if not count:
+        raise InputError(f"{name} holds no episodes. Give {FORMATS}.")
 
 
 def locate(name: str, in_memory: InMemory = ()) -> str:

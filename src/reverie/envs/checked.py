@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from reverie.core.actions import BadAction
 from reverie.core.errors import InputError, describe
 from reverie.core.masks import MASK, BadMask
 from reverie.core.observations import BadObservation, Observations, part_at
@@ -17,7 +18,7 @@ from reverie.envs.generators import OwnGenerators
 from reverie.envs.info import Report, report_of, scalar
 from reverie.envs.snapshot import Snapshot, Snapshotter
 from reverie.envs.source import EnvSource
-from reverie.envs.spaces import describe_env
+from reverie.envs.spaces import declares_hardware, describe_env
 
 MAX_REWARD = 1e38
 
@@ -38,6 +39,7 @@ class CheckedEnv:
     def __init__(self, source: EnvSource, made: Any = None) -> None:
         self.env = source.make() if made is None else made
         self._source = source
+        self._is_open = True
         innermost = getattr(self.env, "unwrapped", self.env)
         self.identity = id(innermost)
         # Only directly inside the family's own wrapper: another one might change the action.
@@ -146,14 +148,11 @@ class CheckedEnv:
             self._write(self.observation, out)
             if self._mask_layout:
                 out[MASK][...] = self._mask_layout.read(self._given_mask(), is_final=terminated or truncated)
-        except (BadObservation, BadMask) as error:
+            has_info = isinstance(info, dict) and info
+            report = report_of(info, self._logged_keys, self.action_layout) if has_info else None
+        except (BadObservation, BadMask, BadAction) as error:
             raise Misbehaviour(str(error)) from None
-        return (
-            reward,
-            terminated,
-            truncated,
-            report_of(info, self._logged_keys) if isinstance(info, dict) and info else None,
-        )
+        return reward, terminated, truncated, report
 
     @property
     def frames_per_second(self) -> float | None:
@@ -183,8 +182,10 @@ class CheckedEnv:
         return self._snapshotter.apply(snapshot)
 
     def close(self) -> None:
-        """Closes the environment, unless it is the user's object, and ignores any error."""
-        if not self._source.is_object:
+        """Closes the environment once, and ignores any error. The user's object stays open, unless it is hardware."""
+        was_open = self._is_open
+        self._is_open = False
+        if was_open and (not self._source.is_object or self._source.is_hardware or declares_hardware(self.env)):
             # A broken environment must not hide the error that broke it.
             with contextlib.suppress(Exception):
                 self.env.close()

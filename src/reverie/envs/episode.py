@@ -4,7 +4,7 @@ import collections
 import hashlib
 import time
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -60,6 +60,9 @@ class Episode:
     log: bytearray = field(default_factory=bytearray)  # the action rows, up to the cap
     earlier_reward: float = 0.0  # the total before the latest step
     call_steps: tuple[int, ...] = ()  # its length at each of a curriculum's calls that came during it
+    final_success: bool | None = None  # the latest report
+    corrections: int = 0  # steps in which an operator took over
+    has_failed: bool = False  # a fault cut it short
 
     def actions(self, action_size: int) -> np.ndarray:
         """The logged action rows, as [steps, action size]."""
@@ -69,7 +72,7 @@ class Episode:
         """A copy without the latest step."""
         length = self.length - 1
         log = self.log[: 4 * action_size * length]
-        return Episode(self.seed, length, self.earlier_reward, self.success, log, call_steps=self.call_steps)
+        return replace(self, length=length, total_reward=self.earlier_reward, log=log)
 
 
 def log_capacity(action_size: int) -> int:

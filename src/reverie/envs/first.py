@@ -47,6 +47,12 @@ class FirstEnv:
         """Whether what it holds is a whole batch."""
         return isinstance(self._held, Simulator)
 
+    @property
+    def is_hardware(self) -> bool:
+        """Whether what it holds says that it is a real machine."""
+        held = self._held.envs[0] if isinstance(self._held, Worker) else self._held
+        return held is not None and held.info.is_hardware
+
     def holds(self, source: EnvSource, in_worker: bool) -> bool:
         """Whether it has this very environment. A preset may have changed its arguments or its place."""
         return self._held is not None and self._source == source and isinstance(self._held, Worker) == in_worker

@@ -5,10 +5,16 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from reverie.core.actions import ActionLayout, BadAction
 from reverie.envs.families.atari import LIFE_LOST
 
 SUCCESS_KEYS = ("success", "is_success")
-_NEWS = frozenset({LIFE_LOST, *SUCCESS_KEYS})
+CORRECTION = "intervene_action"  # HIL-SERL's key
+IS_CORRECTED = "is_intervention"  # LeRobot's flag, which goes with one of its own keys for the action
+_OPERATORS_KEYS = ("teleop_action", "action_intervention")
+_NEWS = frozenset({LIFE_LOST, CORRECTION, IS_CORRECTED, *SUCCESS_KEYS})
 
 
 class Report(NamedTuple):
@@ -17,16 +23,33 @@ class Report(NamedTuple):
     life_lost: bool
     success: bool | None  # None if it is not reported
     logged: dict[str, float]
+    executed: np.ndarray | None  # the action row that an operator put in place of the agent's
 
 
-def report_of(info: dict[str, Any], logged_keys: tuple[str, ...]) -> Report | None:
-    """None if the info holds nothing of interest."""
+def report_of(info: dict[str, Any], logged_keys: tuple[str, ...], actions: ActionLayout) -> Report | None:
+    """None if the info holds nothing of interest. Raises `BadAction` for a correction that does not fit."""
     if not logged_keys and _NEWS.isdisjoint(info):
         return None
     values = {key: scalar(entry_at(info, key)) for key in logged_keys}
     logged = {key: float(value) for key, value in values.items() if _is_number(value)}
     verdicts = (_verdict(info[key]) for key in SUCCESS_KEYS if key in info)
-    return Report(info.get(LIFE_LOST) is True, next((each for each in verdicts if each is not None), None), logged)
+    success = next((each for each in verdicts if each is not None), None)
+    return Report(info.get(LIFE_LOST) is True, success, logged, _correction_in(info, actions))
+
+
+def _correction_in(info: dict[str, Any], actions: ActionLayout) -> np.ndarray | None:
+    is_flagged = _verdict(info.get(IS_CORRECTED))
+    if is_flagged is False:
+        return None
+    for key in (CORRECTION, *(_OPERATORS_KEYS if is_flagged else ())):
+        if info.get(key) is not None:
+            try:
+                return actions.encode_one(info[key], is_lenient=True)[0]
+            except BadAction as error:
+                raise BadAction(f"info['{key}'] {error}") from None
+    if is_flagged:
+        raise BadAction(f"info['{IS_CORRECTED}'] is true, but info['teleop_action'] does not give the executed action")
+    return None
 
 
 def entry_at(info: Mapping[str, Any], key: str) -> Any:

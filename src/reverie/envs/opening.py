@@ -27,17 +27,24 @@ def open_envs(
     first_env: FirstEnv | None = None,
     before_exit: Callable[[Stall], None] | None = None,
 ) -> VectorEnv:
-    """A pool of `count` environments, as `EnvPool` describes it. An object or a batch has a count of its own."""
+    """A pool of `count` environments, as `EnvPool` describes it. An object or a batch has a count of its own.
+
+    Hardware is opened only once.
+    """
     if source.is_object:
         count = 1
         workers = 0
     supervision = Supervision(step_timeout, role, first)
     with contextlib.closing(first_env or FirstEnv()) as made:
+        # A family's environments are simulators, so its workers can all start at once.
+        must_look = not workers or (count > 1 and not source.family)
         try:
-            if not (workers or made.holds(source, in_worker=False)):
-                made.describe(source, False, supervision, before_exit)
+            if must_look and not made.holds(source, in_worker=workers > 0):
+                made.describe(source, workers > 0, supervision, before_exit)
         except Stall as stall:
             raise EnvHang(stall, Episode(0), 1) from stall
+        if source.is_hardware or made.is_hardware:
+            count = 1
         if workers or not made.is_batched:
             return EnvPool(
                 source,

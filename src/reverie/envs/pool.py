@@ -22,7 +22,7 @@ from reverie.envs.replaying import replay_all
 from reverie.envs.shared_state import shared_values
 from reverie.envs.snapshot import Snapshot
 from reverie.envs.source import EnvSource
-from reverie.envs.vector import VectorEnv
+from reverie.envs.vector import EnvFault, VectorEnv
 from reverie.envs.watchdog import Stall, Supervision, Watchdog
 from reverie.envs.workers import Worker
 
@@ -122,8 +122,13 @@ class EnvPool(VectorEnv):
 
     def reset(self, index: int, seed: int | None = None) -> None:
         """Starts an episode, by default with the next seed of that environment's own stream."""
-        if seed is None:
-            seed = self._next_seed(index)
+        while fault := self._try_reset(index, self._next_seed(index) if seed is None else seed):
+            if not self.survive(fault):
+                raise fault
+            self._episodes_begun[index] += 1  # that seed may be the cause
+        self._episodes_begun[index] += 1
+
+    def _try_reset(self, index: int, seed: int) -> EnvFault | None:
         self.episodes[index] = Episode(seed)
         watchdog = self.watchdog
         watchdog.calls += 1
@@ -132,10 +137,10 @@ class EnvPool(VectorEnv):
             watchdog.index = index
             self.envs[index].reset(seed, self._rows[index])
         except (Misbehaviour, Stall) as error:
-            raise self._fault(index, error) from error
+            return self._fault(index, error)
         finally:
             watchdog.index = None
-        self._episodes_begun[index] += 1
+        return None
 
     def reset_all(self, seeds: Sequence[int] | None = None) -> None:
         """See `VectorEnv`."""
@@ -176,8 +181,10 @@ class EnvPool(VectorEnv):
             transition.truncated.fill(False)
             transition.any_ended = False
             transition.succeeded = ()
+            transition.lost = None
             self.finished = []
         transition.action = actions
+        transition.corrected = ()
         transition.observation, transition.next_observation = self.observations, transition.observation
         self.observations = transition.next_observation
         self._rows, self._spare_rows = self._spare_rows, self._rows
@@ -192,13 +199,14 @@ class EnvPool(VectorEnv):
                 watchdog.index = index
                 reward, terminated, truncated, report = self.envs[index].step(action, self._rows[index])
             except (Misbehaviour, Stall) as error:
-                raise self._fault(index, error) from error
+                self._cut_short(index, self._fault(index, error))
+                continue
             finally:
                 watchdog.index = None
             transition.reward[index] = reward
             episode.total_reward += reward
             if report:
-                self._note(report, episode)
+                self._note(report, index)
             if terminated or truncated:
                 self.finished.append(index)
                 if counts_as_success(episode.success, terminated, reward):
@@ -211,9 +219,33 @@ class EnvPool(VectorEnv):
                 transition.any_ended = True
         return transition
 
-    def _note(self, report: Report, episode: Episode) -> None:
+    def _cut_short(self, index: int, fault: EnvFault) -> None:
+        """Raises the fault, or ends that episode at the observation before it."""
+        if not self.survive(fault):
+            raise fault
+        transition = self._transition
+        for key, array in self._rows[index].items():
+            array[...] = self._spare_rows[index][key]
+        transition.lost = np.zeros(self.count, bool) if transition.lost is None else transition.lost
+        transition.lost[index] = True
+        transition.reward[index] = 0
+        transition.truncated[index] = True
+        transition.any_ended = True
+        self.episodes[index].has_failed = True
+        self.finished.append(index)
+        self.watchdog.calls += 1  # a stall of that call is over
+
+    def _note(self, report: Report, index: int) -> None:
+        episode = self.episodes[index]
         if report.success is not None:
             episode.success = episode.success or report.success
+            episode.final_success = report.success
+        if report.executed is not None:
+            transition = self._transition
+            transition.action = transition.action.copy()  # the agent's array stays as it chose it
+            transition.action[index] = report.executed
+            transition.corrected += (index,)
+            episode.corrections += 1
         for key, value in report.logged.items():
             self.info_sums[key][0] += value
             self.info_sums[key][1] += 1
@@ -294,6 +326,11 @@ class EnvPool(VectorEnv):
                 state["ended"] = [each for each in self.finished if each >= index]
         return state | {"snapshots_are_older": True}
 
+    def state_at(self, observations: Observations) -> State:
+        """See `VectorEnv`."""
+        self._snapshots = [None] * self.count
+        return self._state_of(observations, [Episode(0)] * self.count)
+
     def _state_of(self, observations: Observations, episodes: list[Episode]) -> State:
         saved = [
             {
@@ -302,6 +339,8 @@ class EnvPool(VectorEnv):
                 "length": episode.length,
                 "total_reward": float(episode.total_reward),
                 "success": episode.success,
+                "final_success": episode.final_success,
+                "corrections": episode.corrections,
                 "actions": episode.actions(self._action_size),
                 "call_steps": list(episode.call_steps),
                 "snapshot": self._snapshots[index],
@@ -326,6 +365,8 @@ class EnvPool(VectorEnv):
             log = bytearray(saved["actions"].tobytes())
             episode = Episode(saved["seed"], saved["length"], saved["total_reward"], saved["success"], log)
             episode.call_steps = tuple(saved["call_steps"])
+            episode.final_success = saved["final_success"]
+            episode.corrections = saved["corrections"]
             self.episodes[index] = episode
             wanted[index] = SavedEnv(episode, self._rows[index], saved["snapshot"], are_older, self.calls)
         restored = replay_all(self.envs, wanted, self._watching, on_progress) if replay else set()

@@ -29,6 +29,7 @@ Wrapper = str | Callable[[Any], Any]
 # What no other process could import, such as lambdas and objects, by the name that their runs store.
 _unnamed: dict[str, Any] = {}
 NO_ENV = "<online>"  # what a step-by-step learner's folder stores
+OFFLINE = "<offline>"  # and that of a run which learns from data alone
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class EnvSource:
     wrappers: tuple[Wrapper, ...] = ()  # innermost first; each process finds a name again
     action_mask: bool = False
     logged_keys: tuple[str, ...] = ()  # of its info
+    is_hardware: bool = False  # by the user's word; the environment may say so too
 
     @property
     def family(self) -> Family | None:
@@ -165,6 +167,8 @@ def find_env(env: EnvLike, args: dict[str, Any] | None = None) -> EnvSource:
             "env must be an id such as 'CartPole-v1', an environment, or a function that makes one, "
             f"not a {type(env).__name__}."
         )
+    if env == OFFLINE:
+        raise InputError("These are an offline run's settings, which have no environment. Name one.")
     if env == NO_ENV:
         raise InputError(
             "This folder holds a step-by-step learner, which has no environment. To go on learning, use "

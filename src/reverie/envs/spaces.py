@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ class EnvInfo:
     missing_adapter: str  # the family whose adapter it was made without
     count: int  # how many environments a batch has; 0 for a single one
     device: str  # where a batch keeps its tensors, if it says
+    is_hardware: bool  # by its own word
 
     def layouts(self, action_mask: bool) -> tuple[ObservationLayout, ActionLayout]:
         """How agents see its observations and actions."""
@@ -72,7 +74,14 @@ def describe_env(env: Any) -> EnvInfo:
         missing_adapter=family.name if family and not (is_adapted or count) else "",
         count=count,
         device=str(attribute_of(env, "device") or "") if count else "",
+        is_hardware=declares_hardware(env),
     )
+
+
+def declares_hardware(env: Any) -> bool:
+    """Whether its metadata, or that of a wrapper, says that it is a real machine."""
+    tables = (getattr(layer, "metadata", None) for layer in layers_of(env))
+    return any(isinstance(table, Mapping) and table.get("hardware") for table in tables)
 
 
 def _count_of(env: Any) -> int:

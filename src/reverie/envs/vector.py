@@ -32,6 +32,7 @@ class EnvFault(RunError):
         self.episode = episode
         self.actions = episode.actions(action_size)
         self.calls: list[MethodCall] | None = []  # a curriculum's so far; None if the episode cannot be replayed
+        self.is_of_hardware = False
 
 
 class EnvHang(EnvFault):
@@ -60,10 +61,16 @@ class VectorEnv(ABC):
         self.finished: list[int] = []  # the environments whose episodes ended at the last step
         self.calls: list[MethodCall] = []  # every one that `call` has made
         self.info_sums = {key: [0.0, 0] for key in source.logged_keys}  # each key's total, and its count
+        self.survive: Callable[[EnvFault], bool] = lambda fault: False  # whether a pool is to go on after that one
         self._seed = seed
         self._action_size = 1  # until the spaces are known
         self._episodes_begun = [0] * count
         self._generators = contextlib.ExitStack()
+
+    @property
+    def is_hardware(self) -> bool:
+        """Whether the user or the environment says that it is a real machine."""
+        return self.source.is_hardware or self.info.is_hardware
 
     @abstractmethod
     def reset_all(self, seeds: Sequence[int] | None = None) -> None:
@@ -96,6 +103,10 @@ class VectorEnv(ABC):
     @abstractmethod
     def state_before_hang(self, index: int) -> State:
         """The state after the last whole step, when that environment hung. No environment is called."""
+
+    def state_at(self, observations: Observations) -> State:
+        """For a run whose episodes are never brought back, and which last saw these. No environment is called."""
+        return self.get_state()
 
     @abstractmethod
     def restore(
@@ -164,7 +175,9 @@ class VectorEnv(ABC):
         episode = self.episode(index)
         size = self._action_size
         fault = EnvHang(stall, episode, size) if stall else EnvFault(index, str(error), episode, size)
+        fault.__cause__ = error
         fault.calls = self.calls
+        fault.is_of_hardware = hasattr(self, "info") and self.is_hardware
         return fault
 
     def __enter__(self) -> Self:

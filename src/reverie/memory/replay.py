@@ -147,8 +147,11 @@ class Replay(Stateful):
         if self.on_device:
             self.on_device.changed.add(int(self.heads[env]))
 
-    def add_episode(self, episode: Demonstration, env: int = 0) -> None:
-        """Stores a whole episode in the ring of an environment that is between episodes."""
+    def add_episode(self, episode: Demonstration, env: int = 0, *, context: int = 0) -> None:
+        """Stores a whole episode in the ring of an environment that is between episodes.
+
+        Its first `context` steps only fill the stacks of later ones, and are never drawn.
+        """
         self._begin_episode(env, episode.observations, 0)
         is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
         terminated, truncated = is_last & episode.terminated, is_last & (not episode.terminated)
@@ -165,6 +168,8 @@ class Replay(Stateful):
                 self._none_skipped,
             )
             self._write_head(env, episode.observations, t + 1)
+        for row in self._latest_rows(env, len(episode.rewards))[:context]:
+            sum_tree.assign(self.tree, row, 0.0)
 
     def preload(self, episodes: Sequence[Demonstration], size_name: str) -> None:
         """Shares episodes out among the rings, and refuses if any of them would be overwritten at once."""
@@ -191,6 +196,19 @@ class Replay(Stateful):
             rewards=arrays["rewards"][rows[:-1]].astype(np.float64),
             terminated=bool(arrays["endings"][rows[-2]] == kernels.TERMINATED),
         )
+
+    def latest_with_context(self, env: int, steps: int) -> tuple[Demonstration, int]:
+        """A copy of the last `steps` steps, after those earlier ones that their stacks need, and how many those are."""
+        first = self._latest_rows(env, steps)[0]
+        context = min(self.stack - 1, int(self.arrays["ages"][first]))
+        return self.latest(env, steps + context), context
+
+    def rescale_actions(self, gain: np.ndarray, offset: np.ndarray) -> None:
+        """Makes the first columns of every stored action `gain` times their value, plus `offset`."""
+        for page in np.flatnonzero(self.revisions).tolist():
+            actions = self._page(page)["actions"][:, : len(gain)]
+            actions[...] = actions * gain + offset
+            self.revisions[page] += 1
 
     def flag_latest(self, env: int, steps: int) -> None:
         """Sets the last column of that episode's actions to 1."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from reverie.core.actions import ActionLayout
+from reverie.core.conversion import Conversion
 
 LOG_STD_RANGE = (-10.0, 2.0)
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -85,6 +86,17 @@ class ActionHead(nn.Module):
         self.log_std.fill_(log_std)
         self.linear.weight[sum(self.widths[:2]) :] = 0
         self.linear.bias[sum(self.widths[:2]) :] = _unsquashed(log_std) - self.log_std_offset
+
+    @torch.no_grad()
+    def convert(self, conversion: Conversion) -> None:
+        """Keeps the means, and a log-std that is a parameter, the same in the units of a space with other bounds."""
+        means = slice(self.widths[0], sum(self.widths[:2]))
+        gain = self.log_std.new_tensor(conversion.gain[len(self.choices) :])
+        offset = self.log_std.new_tensor(conversion.offset[len(self.choices) :])
+        self.linear.weight[means] *= gain[:, None]
+        self.linear.bias[means] = self.linear.bias[means] * gain + offset
+        if not self.state_dependent_std:
+            self.log_std.add_(gain.log())
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> "ActionDistribution":
         """The distribution for each row of features, over the options that its `mask` allows."""

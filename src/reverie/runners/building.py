@@ -22,8 +22,10 @@ from reverie.data.fit import Fitter, Wishes
 from reverie.data.read import read_demonstrations
 from reverie.envs.batched.adapter import BatchedEnv
 from reverie.envs.families.known import adapter_of_stored
+from reverie.envs.source import OFFLINE
 from reverie.envs.vector import VectorEnv
 from reverie.nn.raw import DeviceCodec
+from reverie.runners.cautions import about_other_observations
 from reverie.runners.evaluation import spaces_of
 from reverie.runners.process import fixed_arithmetic, pick_device, pick_threads, share_a_gpu
 from reverie.runs.folder import RunFolder
@@ -42,8 +44,8 @@ def build_agent(
 ) -> tuple[Plan, Agent]:
     """Constructs the agent. Also returns the plan, with the settings that depend on the agent filled in."""
     run = plan.run
-    if not run.steps and not (run.demos and plan.agent.can_pretrain):
-        raise InputError("steps must be at least 1, unless ppo is only to clone demos.")
+    if not (run.steps or (run.demos and plan.agent.can_pretrain) or plan.env_name == OFFLINE):
+        raise InputError("steps must be at least 1, unless ppo is only to clone demos. See also: reverie offline")
     agent_class = plan.kind.agent_class()  # first, so that the limits reach the libraries that it loads
     device = pick_device(run.device, observations, env_device)
     setup = Setup(
@@ -65,7 +67,7 @@ def build_agent(
     with fixed_arithmetic(1):
         agent = make_agent(agent_class, plan.agent, setup)
     note_trained(plan.kind)
-    threads = run.threads or pick_threads(observations)
+    threads = run.threads or pick_threads(observations, is_real_time=run.real_time)
     eval_every = max(run.steps // 10, 10_000) if run.eval_every is None else run.eval_every
     log_every = run.log_every or agent.log_every * ranks.size
     return plan.with_run(threads=threads, log_every=log_every, eval_every=eval_every), agent
@@ -104,32 +106,37 @@ def backend_of(agent: Agent) -> str:
 
 def give_head_start(plan: Plan, agent: Agent, console: Console, family: str = "") -> None:
     """Hands a new agent the policy and the demonstrations that the plan names. Both become part of its state."""
-    run = plan.run
-    if run.init_from:
-        source = load_policy(Path(run.init_from))
-        if spaces_of(source) != spaces_of(agent.policy):
-            raise InputError(
-                f"{run.init_from} was trained on {spaces_of(source)}, but this run has {spaces_of(agent.policy)}. "
-                "Start from a run with the same spaces."
-            )
-        try:
-            agent.start_from(source)
-        except (RuntimeError, AttributeError, StateMismatch) as error:
-            if type(source) is type(agent.policy):
-                raise
-            raise InputError(
-                f"The {type(source).__name__} in {run.init_from} does not fit this agent's "
-                f"{type(agent.policy).__name__} ({describe(error)}). Start from a run with the same networks."
-            ) from error
-        console.say(f"Starting from the policy in {run.init_from}")
-    if run.demos:
-        episodes = _read_demos(plan, agent, console, family)
-        agent.learn_from(episodes)
-        steps = sum(len(episode.rewards) for episode in episodes)
-        console.say(f"Read {len(episodes):,} demonstrations, {steps:,} steps in all, from {', '.join(run.demos)}")
+    inherit(plan, agent, console)
+    if plan.run.demos:
+        agent.learn_from(read_demos(plan, agent, console, family))
 
 
-def _read_demos(plan: Plan, agent: Agent, console: Console, family: str) -> list[Demonstration]:
+def inherit(plan: Plan, agent: Agent, console: Console) -> None:
+    """Hands a new agent the policy that `init_from` names, if any."""
+    if not (path := plan.run.init_from):
+        return
+    source = load_policy(Path(path))
+    if spaces_of(source) != spaces_of(agent.policy):
+        raise InputError(
+            f"{path} was trained on {spaces_of(source)}, but this run has {spaces_of(agent.policy)}. "
+            "Start from a run with the same spaces."
+        )
+    for warning in about_other_observations(source.observation_layout, agent.setup.observations):
+        agent.setup.warn(warning)
+    try:
+        agent.start_from(source)
+    except (RuntimeError, AttributeError, StateMismatch) as error:
+        if type(source) is type(agent.policy):
+            raise
+        raise InputError(
+            f"The {type(source).__name__} in {path} does not fit this agent's "
+            f"{type(agent.policy).__name__} ({describe(error)}). Start from a run with the same networks."
+        ) from error
+    console.say(f"Starting from the policy in {path}")
+
+
+def read_demos(plan: Plan, agent: Agent, console: Console, family: str = "") -> list[Demonstration]:
+    """The plan's demonstrations, in the form that this agent sees."""
     run = plan.run
     setup = agent.setup
     wishes = Wishes(
@@ -144,4 +151,6 @@ def _read_demos(plan: Plan, agent: Agent, console: Console, family: str) -> list
         console.say(note)
     for warning in fitter.warnings():
         setup.warn(warning)
+    steps = sum(len(episode.rewards) for episode in episodes)
+    console.say(f"Read {len(episodes):,} demonstrations, {steps:,} steps in all, from {', '.join(run.demos)}")
     return episodes

@@ -22,22 +22,35 @@ from reverie.runs.faults import read_fault
 from reverie.runs.sources import evaluation_source, training_source
 
 Say = Callable[[str], None]
+USUAL_STEPS = 1000
 _COMPARED_STEPS = 200
 _LISTED_NAMES = 20
 
 
-def check_env(env: str, run: RunConfig, critic_keys: Sequence[str], steps: int, say: Say) -> None:
-    """Takes random steps and tries a restore, and reports what it finds. Raises `RunError` on a fault."""
+def check_env(env: str, run: RunConfig, critic_keys: Sequence[str], steps: int | None, say: Say) -> None:
+    """Takes random steps and tries a restore, and reports what it finds. Raises `RunError` on a fault.
+
+    Hardware moves only if `steps` is given.
+    """
     source = training_source(env, run)
     try:
         with open_envs(source, 1, seed=run.seed) as pool:
+            if pool.is_hardware and not steps:
+                say(f"Checking {source.name}, which is hardware, without moving it")
+                _describe(pool, critic_keys, say)
+                say("OK: its spaces are fit to train on. To try it with random actions, if that is safe: --steps N")
+                return
+            steps = steps or USUAL_STEPS
             say(f"Checking {source.name} with {steps:,} random steps")
             pool.reset_all()
             _describe(pool, critic_keys, say)
             generator = derive_generator(run.seed, "check")
             info_keys = play_at_random(pool, generator, steps, say)
             _list_names(pool, info_keys, say)
-            if isinstance(pool, EnvPool):
+            if pool.is_hardware:
+                say("  It is hardware, so a resumed run will start a new episode.")
+            elif isinstance(pool, EnvPool):
+                pool.reset_finished()
                 _compare_with_a_copy(pool, run.seed, generator, say)
             else:
                 say("  A resumed run will start new episodes, as for any batch, and so will not be exact.")
@@ -64,7 +77,7 @@ def _describe(pool: VectorEnv, critic_keys: Sequence[str], say: Say) -> None:
     if info.missing_adapter:
         warnings.append(cautions.about_missing_adapter(info.missing_adapter))
     if pool.source.action_mask:
-        say(f"  masked by {pool.mask_convention()}")
+        say(f"  masked by {pool.mask_convention() or 'what a reset will show'}")
     elif pool.action_layout.choices and (convention := pool.mask_convention()):
         warnings.append(cautions.about_unused_mask(convention))
     for warning in warnings:
@@ -133,8 +146,13 @@ def replay_fault(env: str, run: RunConfig, path: Path, say: Say) -> None:
     """Replays the episode in a fault file. Raises `RunError` if the fault happens again."""
     saved = read_fault(path)
     source = training_source(env, dataclasses.replace(run, env_args=saved.env_args | run.env_args))
+    refusal = InputError(f"Commands are never replayed on hardware. The episode's actions can be read in {path}.")
+    if saved.is_of_hardware or run.hardware:
+        raise refusal
     # In a worker, because the fault may be a crash of the whole process.
     with EnvPool(source, 1, workers=1, step_timeout=saved.step_timeout) as pool:
+        if pool.is_hardware:
+            raise refusal
         if len(saved.actions) and saved.actions.shape[1:] != (pool.action_layout.size,):
             raise InputError(f"The actions in {path} do not fit {source.name}. Name the environment of that run.")
         say(f"Replaying {len(saved.actions):,} steps from seed {saved.seed}. The fault was: {saved.cause}")

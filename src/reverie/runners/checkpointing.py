@@ -4,17 +4,15 @@ import time
 
 import numpy as np
 
-from reverie.agents.protocol import Agent
 from reverie.core.console import Console
 from reverie.core.errors import diverged
 from reverie.core.state import State
-from reverie.envs.vector import VectorEnv
 from reverie.runners.building import backend_of, refusing_misfits
+from reverie.runners.collectors.fast import Collector
 from reverie.runners.curriculum import Changes
 from reverie.runners.in_flight import capture_decision, restore_decision
 from reverie.runners.ranks import all_or_none
 from reverie.runners.schedule import Schedule
-from reverie.runners.tally import Tally
 from reverie.runs.checkpoints import CheckpointStore
 from reverie.runs.config import CHECKPOINT_SECONDS
 from reverie.runs.folder import RunFolder
@@ -30,21 +28,20 @@ class Checkpointer:
     def __init__(
         self,
         plan: Plan,
-        agent: Agent,
-        pool: VectorEnv,
-        tally: Tally,
+        collector: Collector,
         changes: Changes,
         folder: RunFolder,
         console: Console,
     ) -> None:
         self._plan = plan
-        self._agent = agent
-        self._pool = pool
-        self._tally = tally
+        self._collector = collector
+        self._agent = collector.agent
+        self._pool = collector.pool
+        self._tally = collector.tally
         self._changes = changes
         self._folder = folder
         self._console = console
-        self._ranks = agent.setup.ranks
+        self._ranks = self._agent.setup.ranks
         self._store = CheckpointStore(folder.checkpoints_of(self._ranks.rank))
         self._saved_at = time.monotonic()
         self._finished_envs: State | None = None
@@ -56,15 +53,15 @@ class Checkpointer:
         """Whether the default time between checkpoints has passed since the last one."""
         return time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
 
-    def save(self, logs: Logs | None, *, hung: int | None = None) -> None:
+    def save(self, logs: Logs | None, *, failed: int | None = None) -> None:
         """Writes a checkpoint, unless a weight is not finite. Every rank must call it at the same step.
 
-        `hung` is the environment whose call did not return. The checkpoint is then of the last whole step.
+        `failed` is the environment whose call did not end well. The checkpoint is then of the last whole step.
         """
         tally = self._tally
         if not all(weight.isfinite().all() for weight in self._agent.policy.parameters()):
             raise diverged("a weight")
-        envs = self._finished_envs or (self._pool.get_state() if hung is None else self._pool.state_before_hang(hung))
+        envs = self._finished_envs or self._collector.env_state(failed)
         state = {
             "tally": tally.get_state(),
             "agent": self._agent.get_state(),

@@ -1,12 +1,12 @@
 """Changes that callbacks make to a run in progress. They are recorded, so that a resumed run has them too."""
 
+from collections.abc import Callable
 from typing import Any
 
 from reverie.agents.protocol import Agent
 from reverie.core.config import coerce, fields_of
 from reverie.core.errors import InputError, suggest
 from reverie.envs.calls import MethodCall
-from reverie.envs.vector import VectorEnv
 from reverie.runners.tally import Tally
 
 Change = dict[str, Any]  # a `step`, with a `setting` and what it goes `to`, or a `call` and its arguments
@@ -15,11 +15,12 @@ Change = dict[str, Any]  # a `step`, with a `setting` and what it goes `to`, or 
 class Changes:
     """Makes a run's changes on this rank, and keeps their history."""
 
-    def __init__(self, agent: Agent, pool: VectorEnv, tally: Tally) -> None:
+    def __init__(self, agent: Agent, call: Callable[[MethodCall], list[Any]], tally: Tally) -> None:
+        """`call` makes a call to the environments."""
         self.history: list[Change] = []
         self.config = agent.policy.config
         self._agent = agent
-        self._pool = pool
+        self._call = call
         self._tally = tally
         self._shared = 0  # how many of them every rank has made
 
@@ -27,7 +28,7 @@ class Changes:
         """Makes and records one. Returns the answers to a call."""
         answers = []
         if "call" in change:
-            answers = self._pool.call(MethodCall(change["call"], change["arguments"], change["keywords"]))
+            answers = self._call(MethodCall(change["call"], change["arguments"], change["keywords"]))
         else:
             self._agent.change_setting(change["setting"], change["to"])
         self.history.append({"step": self._tally.step} | change)

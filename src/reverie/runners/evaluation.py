@@ -8,6 +8,7 @@ import torch
 
 from reverie.agents.carried import CarriedState
 from reverie.agents.policy import PolicyModule
+from reverie.core.conversion import Conversion
 from reverie.core.errors import InputError
 from reverie.core.masks import MASK
 from reverie.core.seeds import derive_generator, derive_seed
@@ -31,6 +32,8 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     success_rate: float | None  # None where the environment reports no success
+    final_success_rate: float | None = None  # by each episode's last report
+    unaided_success_rate: float | None = None  # None unless an operator took over
 
     @property
     def mean_return(self) -> float:
@@ -87,9 +90,12 @@ def play_episodes(
     generator = derive_generator(seed, "evaluation")
     cap = step_cap(max_steps, pool.info)
     memory = CarriedState(policy, pool.count)
+    conversion = Conversion.between(policy.action_layout, pool.action_layout)
     played: list[Episode] = []
 
     def play_round(count: int) -> list[Episode]:
+        if should_stop():
+            raise EvaluationStopped
         pool.reset_all([derive_seed(seed, "evaluation", len(played) + index) for index in range(count)])
         memory.restart(slice(None))
         on_frame()
@@ -102,8 +108,8 @@ def play_episodes(
             with torch.inference_mode():
                 inputs = to_tensors(memory.push(pool.observations), policy.device)
                 actions = (policy.sample(inputs, generator) if sample else policy(inputs)).cpu().numpy()
-            memory.record(actions)
-            pool.step(actions, running)
+            executed = pool.step(conversion.apply(actions), running).action
+            memory.record(conversion.undo(executed))
             on_frame()
             ended |= {index: pool.episode(index) for index in running if length == cap or index in pool.finished}
             if pool.info.count:  # a batch steps its other rows too, and they need actions that fit
@@ -118,10 +124,17 @@ def play_episodes(
     finally:
         policy.train(was_training)
     reports_success = any(episode.success is not None for episode in played)
+    has_operator = any(episode.corrections for episode in played)
+
+    def share(counts: Callable[[Episode], bool | None]) -> float | None:
+        return sum(bool(counts(episode)) for episode in played) / episodes if reports_success else None
+
     return Evaluation(
         returns=[float(episode.total_reward) for episode in played],
         lengths=[episode.length for episode in played],
-        success_rate=sum(bool(episode.success) for episode in played) / episodes if reports_success else None,
+        success_rate=share(lambda episode: episode.success),
+        final_success_rate=share(lambda episode: episode.final_success),
+        unaided_success_rate=share(lambda each: each.success and not each.corrections) if has_operator else None,
     )
 
 

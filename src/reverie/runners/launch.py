@@ -26,9 +26,11 @@ from reverie.runners.evaluation import require_fit, require_sampling
 from reverie.runners.hooks import Callbacks, import_wandb
 from reverie.runners.process import fixed_arithmetic
 from reverie.runners.ranks import all_or_none, join_ranks
+from reverie.runners.split_agent import require_splittable
 from reverie.runners.synchronous import Trainer
-from reverie.runs.config import RESUME_FIELDS, STAND_IN_FIELDS
+from reverie.runs.config import RESUME_FIELDS, STAND_IN_FIELDS, RunConfig
 from reverie.runs.folder import RunFolder
+from reverie.runs.hardware import settings_of_one_machine
 from reverie.runs.plan import Plan, plan_new_run
 from reverie.runs.sources import evaluation_source, training_source, with_code_named
 
@@ -106,7 +108,7 @@ def resume_run(
             plan = saved.with_run(**changes)
             source = training_source(saved.env_name if env is None else env, plan.run)
             plan = dataclasses.replace(plan, env_name=source.name)
-            plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks))
+            plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks, asked=changes))
         folder.follow()
         trainer = Trainer(plan, agent, pool, folder, console, callbacks, started)
         state = trainer.checkpointer.load()
@@ -159,9 +161,16 @@ def _require_world_size(folder: RunFolder, ranks: Ranks) -> None:
 
 @contextlib.contextmanager
 def _built(
-    plan: Plan, source: EnvSource, console: Console, ranks: Ranks, first_env: FirstEnv | None = None
+    plan: Plan,
+    source: EnvSource,
+    console: Console,
+    ranks: Ranks,
+    first_env: FirstEnv | None = None,
+    asked: Mapping[str, Any] | None = None,
 ) -> Iterator[tuple[Plan, Agent, VectorEnv]]:
+    """`asked` are the settings that a resume was given."""
     run = plan.run
+    _require_one_machine(run, ranks)
     with (
         contextlib.ExitStack() as stack,
         open_envs(
@@ -177,6 +186,8 @@ def _built(
     ):
         if pool.count != run.num_envs:
             raise InputError(f"The run has {run.num_envs} environments, but {source.name} is {pool.count}.")
+        plan = plan.with_run(**settings_of_one_machine(run.to_dict(), asked or {}, pool.info))
+        _require_one_machine(plan.run, ranks)
         wants_goals = isinstance(plan.agent, TransitionConfig) and plan.agent.hindsight
         goals = stack.enter_context(goals_of(pool)) if wants_goals else None
         layouts = (pool.observation_layout, pool.action_layout)
@@ -187,16 +198,33 @@ def _built(
                 "Evaluation needs an environment of its own, and an object cannot be made again. Give another as "
                 "eval_env, or set eval_every to 0."
             )
+        if plan.run.hardware and plan.run.eval_every and _is_same_machine(evaluation_source(source, run), source):
+            raise InputError("eval_env is the hardware itself, which gets no second connection. Name a simulator.")
         with fixed_arithmetic(plan.run.threads or 1):
             if plan.run.sample:
                 require_sampling(agent.policy)
             yield plan, agent, pool
 
 
+def _is_same_machine(first: EnvSource, second: EnvSource) -> bool:
+    return (first.name, first.args) == (second.name, second.args)
+
+
+def _require_one_machine(run: RunConfig, ranks: Ranks) -> None:
+    if run.controls_one_machine and (count := run.num_envs * ranks.size) > 1:
+        raise InputError(
+            f"hardware, real_time and control_period are for one environment, but this run has {count}. "
+            "Train a new run in one process, with --init-from for its policy."
+        )
+
+
 def _try_out(plan: Plan, agent: Agent, pool: VectorEnv) -> None:
     """Finds now what would otherwise stop a new run later."""
     run = plan.run
-    if run.action_mask and not pool.mask_convention():  # it may be in the info, which only a reset shows
+    if run.real_time:
+        require_splittable(agent)
+    # It may be in the info, which only a reset shows.
+    if run.action_mask and not (pool.mask_convention() or run.hardware):
         pool.reset_lost()
     if run.eval_every and (run.eval_env or run.eval_env_args or run.train_wrappers):
         with open_envs(evaluation_source(pool.source, run), 1, workers=run.workers) as evaluated:
@@ -222,6 +250,10 @@ def _train(trainer: Trainer) -> Run:
         say("  The environment is a batch, so a resume will start new episodes, and will not be exact.")
     if (pool.source.is_object or pool.info.device) and not (plan.run.eval_every or plan.run.eval_env):
         say("  The run is not evaluated. For that, give it an environment to evaluate on: --eval-env, or eval_env=.")
+    if plan.run.hardware:
+        say("  It is hardware: there is one connection, and no command is replayed.")
+    if plan.run.real_time:
+        say("  It learns beside the control loop, so no two runs are equal bit for bit.")
     on_each = f", on each of {ranks} ranks" if ranks > 1 else ""
     machinery = f"{backend_of(agent)} back end; device {agent.setup.device}, threads {plan.run.threads}"
     say(f"  {machinery}, environments {pool.count}{on_each}")

@@ -66,6 +66,9 @@ class PeriodicEvaluator:
             "mean_length": float(np.mean(result.lengths)),
             "success_rate": result.success_rate,
         }
+        for name in ("final_success_rate", "unaided_success_rate"):
+            if (share := getattr(result, name)) is not None:
+                row[name] = share
         logs.add_evaluation(row)
         self.console.say(f"Evaluation at step {tally.step:,}: {result.mean_return:.5g}{' (best)' if is_best else ''}")
         hint = about_greedy_returns(result.mean_return, tally.episode_return)

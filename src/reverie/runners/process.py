@@ -1,8 +1,11 @@
 """The process-wide settings that a run borrows, and gives back: threads and the device."""
 
+import contextlib
 import functools
+import gc
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 
 import threadpoolctl
 import torch
@@ -12,6 +15,7 @@ from reverie.core.observations import ObservationLayout
 
 MAX_AUTOMATIC_THREADS = 8
 HEAVY_PIXELS = 32 * 32
+_SHORT_TURN_SECONDS = 1e-4
 
 
 def _is_heavy(layout: ObservationLayout) -> bool:
@@ -38,9 +42,31 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def pick_threads(layout: ObservationLayout) -> int:
-    """The default number of CPU threads: several for camera images, and otherwise one."""
-    return min(usable_cores(), torch.get_num_threads(), MAX_AUTOMATIC_THREADS) if _is_heavy(layout) else 1
+def pick_threads(layout: ObservationLayout, *, is_real_time: bool = False) -> int:
+    """The default number of CPU threads: several for camera images, and otherwise one.
+
+    In real time, the control loop and the learner each have so many.
+    """
+    cores = max(usable_cores() // 2, 1) if is_real_time else usable_cores()
+    return min(cores, torch.get_num_threads(), MAX_AUTOMATIC_THREADS) if _is_heavy(layout) else 1
+
+
+@contextlib.contextmanager
+def quick_turns() -> Iterator[None]:
+    """Within the block, a thread gets the interpreter soon after it asks.
+
+    Python lets another keep it for 5 ms at a time, and for as long as it takes to collect PyTorch's many objects.
+    """
+    interval = sys.getswitchinterval()
+    was_frozen = gc.get_freeze_count()
+    sys.setswitchinterval(_SHORT_TURN_SECONDS)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
+        sys.setswitchinterval(interval)
 
 
 class fixed_arithmetic:

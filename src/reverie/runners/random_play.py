@@ -50,6 +50,7 @@ def play_at_random(
     history = _FirstRowsSteps(pool)
     started = time.perf_counter()
     for _ in range(steps):
+        pool.reset_finished()  # not after the last step, as on hardware that would be one more move
         transition = pool.step(pool.action_layout.random(generator, pool.count, pool.observations.get(MASK)))
         lowest = min(lowest, transition.reward.min())
         highest = max(highest, transition.reward.max())
@@ -58,7 +59,6 @@ def play_at_random(
         fractional |= _fractions_among_integers(pool)
         info_keys.update(pool.info_keys())
         history.add(transition)
-        pool.reset_finished()
     speed = steps * pool.count / (time.perf_counter() - started)
     for name in sorted(outside):
         say(f"  Warning: {name} leaves the bounds of its space. Training works, but correct the bounds.")

@@ -139,6 +139,8 @@ def _play(policy: Any, env: CheckedEnv, watchdog: Watchdog, seed: int, cap: int)
         action = map_leaves(taken, {path: _as_action(value, kinds[path]) for path, value in parts.items()}.get)
         with watchdog.watching(0, "step()"):
             reward, terminated, truncated, report = env.step_with(action, scratch)
+        if report and report.executed is not None:
+            parts = copy_parts(taken, env.action_layout.decode(report.executed))
         episode.add(parts, reward, copy_parts(seen, env.observation), scratch.get(MASK), terminated)
         if report and report.success is not None:
             reported = reported or report.success

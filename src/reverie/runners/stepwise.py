@@ -1,12 +1,12 @@
 """An agent that is driven one step at a time, by a loop that the user owns."""
 
-import functools
-import operator
+import contextlib
 import os
 import types
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from reverie.core.errors import InputError
 from reverie.core.masks import MASK
 from reverie.core.observations import ObservationLayout, Observations
 from reverie.core.seeds import derive_generator, derive_seed
-from reverie.core.spaces import Space, leaves, space_from_json, space_to_json
+from reverie.core.spaces import Space, space_from_json, space_to_json
 from reverie.core.state import Stateful, keys
 from reverie.core.transition import Transition
 from reverie.data.write import DatasetWriter, Recording, copy_parts, require_writable
@@ -28,11 +28,13 @@ from reverie.envs.info import counts_as_success
 from reverie.envs.source import NO_ENV
 from reverie.envs.spaces import describe_env
 from reverie.nn.encoders import to_tensors
+from reverie.runners.background import BackgroundLearning
 from reverie.runners.building import backend_of, build_agent, give_head_start, refusing_misfits
 from reverie.runners.policy import Inspection, inspect
 from reverie.runners.process import fixed_arithmetic
 from reverie.runners.reading import Reader
 from reverie.runners.recording import write_whole
+from reverie.runners.split_agent import require_splittable
 from reverie.runs.checkpoints import CheckpointStore
 from reverie.runs.folder import RunFolder
 from reverie.runs.migrations import migrated
@@ -74,6 +76,9 @@ class Learner:
         self._stores: dict[Path, CheckpointStore] = {}
         self._writer: DatasetWriter | None = None
         self._recording: Recording | None = None  # the episode so far
+        self._background: BackgroundLearning | None = None
+        if plan.run.real_time:
+            require_splittable(self._agent)
         with self._arithmetic:
             self._agent.warm_up()
 
@@ -85,7 +90,31 @@ class Learner:
             give_head_start(learner._plan, learner._agent, Console(quiet=True))
             while learner._agent.needs_pretraining:
                 learner._agent.pretrain()
+        learner._start_background()
         return learner
+
+    def _start_background(self) -> None:
+        if self._plan.run.real_time and not self._background:
+            self._background = BackgroundLearning(self._agent, self._plan.run.threads or 1)
+            self._end_background = weakref.finalize(self, self._background.close)
+
+    def _steady(self) -> contextlib.AbstractContextManager[None]:
+        """Within the block, the agent holds every step so far, and no other thread changes it."""
+        return self._background.paused() if self._background else contextlib.nullcontext()
+
+    def close(self) -> None:
+        """In real time, stores the steps that wait, and ends the learner's thread. The next `act` starts it again."""
+        self._pending = None
+        if background := self._background:
+            self._background = None
+            self._end_background()
+            background.take_metrics()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def steps(self) -> int:
@@ -106,6 +135,8 @@ class Learner:
         self._require_no_pending_action("act")
         self._current = Reader(self._layout, "act()").one(observation, action_mask)
         progress = self._progress
+        if not progress.is_frozen:
+            self._start_background()
         if self._writer and not progress.in_episode:
             self._recording = Recording(copy_parts(self._layout.space, observation), _mask_of(self._current))
         policy = self._agent.policy
@@ -118,7 +149,7 @@ class Learner:
                     rows = policy(inputs) if progress.is_greedy else policy.sample(inputs, progress.generator)
                 self._pending = rows.cpu().numpy()
             else:
-                self._pending = self._agent.act(self._current)
+                self._pending = (self._background.split if self._background else self._agent).act(self._current)
         progress.episodes_begun += not progress.in_episode
         progress.in_episode = True
         return self._actions.decode(self._pending[0])
@@ -131,14 +162,16 @@ class Learner:
         truncated: bool = False,
         *,
         action: Any = None,
+        is_correction: bool = False,
         success: bool | None = None,
         action_mask: Any = None,
     ) -> dict[str, float]:
         """Takes the outcome of the last `act`. Returns diagnostics if an update ran, and otherwise an empty dict.
 
-        `action` is the one that was executed, if that was another. `success`, at an episode's end, is for CQN's
-        imitation of its own successes; by default it is whether a termination was rewarded. `action_mask` is that of
-        `next_observation`, which Rainbow needs unless the episode has terminated.
+        `action` is the one that was executed, if that was another. If it `is_correction`, CQN and SAC also take it for
+        a demonstration. `success`, at an episode's end, is for CQN's imitation of its own successes; by default it is
+        whether a termination was rewarded. `action_mask` is that of `next_observation`, which Rainbow needs unless the
+        episode has terminated.
         """
         progress = self._progress
         agent = self._agent
@@ -152,13 +185,15 @@ class Learner:
             raise InputError(
                 f"observe() cannot use this: {error}. It takes (reward, next_observation, terminated, truncated)."
             ) from None
-        executed = None if action is None else self._encode(action)
+        if is_correction and action is None:
+            raise InputError("is_correction needs the operator's action. Give it as action=.")
+        executed = None if action is None else self._encode(action, is_lenient=is_correction)
         if executed is not None and self._layout.mask and self._layout.mask.forbids(self._current[MASK], executed)[0]:
             raise InputError(f"action is {action!r}, which the mask that act() was given forbids.")
         needs_mask = agent.reads_next_masks and not (terminated or progress.is_frozen)
         reader = Reader(self._layout, "observe()", needs_mask=needs_mask)
         progress.latest = reader.one(next_observation, action_mask, is_final=terminated or truncated)
-        rows = self._pending
+        rows = self._pending.copy()
         self._pending = None
         ended = terminated or truncated
         if executed is not None and not np.array_equal(executed, self._encode(self._actions.decode(rows[0]))):
@@ -170,10 +205,9 @@ class Learner:
             self._recording.add(taken, reward, reached, _mask_of(progress.latest), terminated)
         succeeded = (0,) if ended and counts_as_success(success, terminated, reward) else ()
         outcome = (np.array([reward]), progress.latest, np.array([terminated]), np.array([truncated]), ended, succeeded)
+        transition = Transition(self._current, rows, *outcome, corrected=(0,) if is_correction else ())
         try:
-            return (
-                {} if progress.is_frozen else self._learn(Transition(self._current, rows, *outcome), rows is executed)
-            )
+            return {} if progress.is_frozen else self._learn(transition, rows is executed)
         finally:
             if ended:
                 self._end_episode()
@@ -181,19 +215,24 @@ class Learner:
     def _learn(self, transition: Transition, is_overridden: bool) -> dict[str, float]:
         progress = self._progress
         agent = self._agent
-        updates = agent.updates
-        with self._arithmetic:
-            if is_overridden:
-                agent.override(transition.action)
-            agent.observe(transition)
-            agent.update()
+        if self._background:
+            metrics = self._background.take_metrics()
+            self._background.split.observe(transition, lambda: None, is_overridden=is_overridden)
+        else:
+            updates = agent.updates
+            with self._arithmetic:
+                if is_overridden:
+                    agent.override(transition.action)
+                agent.observe(transition)
+                agent.update()
+            metrics = agent.take_metrics() if agent.updates > updates else None
         progress.steps += 1
         if progress.steps == self._plan.run.steps + 1 and getattr(self._plan.agent, "lr_schedule", "") == "linear":
             agent.setup.warn(
                 f"The learning rate has fallen to 0, as steps is {progress.steps - 1:,}. "
                 "To go on learning, load a saved learner with more steps."
             )
-        return {"step": progress.steps} | agent.take_metrics() if agent.updates > updates else {}
+        return {} if metrics is None else {"step": progress.steps} | metrics
 
     def reset(self) -> None:
         """Abandons the episode, which counts as a truncation. An action that has no outcome yet is forgotten."""
@@ -201,7 +240,9 @@ class Learner:
         self._end_episode()
 
     def _cut_short(self) -> None:
-        if self._progress.in_episode and not self.frozen:
+        if self._progress.in_episode and self._background:
+            self._background.split.abandon(self._progress.latest)
+        elif self._progress.in_episode and not self.frozen:
             with self._arithmetic:
                 self._agent.abandon(0, self._progress.latest)
         self._pending = None
@@ -231,6 +272,7 @@ class Learner:
         """Stops learning. It then acts without exploring, or with `greedy=False` samples its policy."""
         self._require_no_pending_action("freeze")
         self._cut_short()
+        self.close()
         self._progress.is_frozen = True
         self._progress.is_greedy = greedy
 
@@ -238,10 +280,13 @@ class Learner:
         """Goes back to exploring and learning after `freeze`."""
         self._require_no_pending_action("unfreeze")
         self._progress.is_frozen = False
+        self._start_background()
 
     def inspect(self, observation: Any, *, action_mask: Any = None) -> Inspection:
         """Looks at one observation, or at each of a batch, as if it came next. Changes nothing."""
-        return inspect(self._agent.policy, self._progress.memory.arrays, observation, action_mask)
+        steady = self._background.split.steady_policy() if self._background else None
+        with steady or contextlib.nullcontext(self._agent.policy) as policy:
+            return inspect(policy, self._progress.memory.arrays, observation, action_mask)
 
     def save(self, out: str | os.PathLike[str]) -> Path:
         """Saves the whole learner, and returns the folder. `reverie.load` reads its policy.
@@ -252,7 +297,7 @@ class Learner:
         folder = RunFolder(out)
         if (key := folder.path.resolve()) not in self._stores:
             folder.require_empty()
-        with folder.locked():
+        with folder.locked(), self._steady():
             store = self._stores.setdefault(key, CheckpointStore(key / folder.checkpoints.name))
             folder.write_plan(self._plan, self._agent.setup.device, 1, backend_of(self._agent), self.steps)
             spaces = [space_to_json(layout.space) for layout in (self._layout, self._actions)]
@@ -268,7 +313,7 @@ class Learner:
         folder = RunFolder(path)
         plan = folder.read_plan()
         if plan.env_name != NO_ENV:
-            raise InputError(f"{folder.path} was written by train, not by a learner's save(). Use reverie.resume.")
+            raise InputError(f"{folder.path} was not written by a learner's save(). Use reverie.resume.")
         folder.require_unedited(plan)
         key = folder.path.resolve()
         store = CheckpointStore(key / folder.checkpoints.name)
@@ -281,6 +326,8 @@ class Learner:
             learner._progress.set_state(state["progress"])
             learner._agent.set_state(state["agent"])
         learner._stores[key] = store
+        if not learner.frozen:
+            learner._start_background()
         return learner
 
     def _require_no_pending_action(self, call: str) -> None:
@@ -290,16 +337,8 @@ class Learner:
                 "Call observe() with the last action's outcome, or reset() to abandon the episode."
             )
 
-    def _encode(self, action: Any) -> np.ndarray:
+    def _encode(self, action: Any, *, is_lenient: bool = False) -> np.ndarray:
         try:
-            parts = {
-                path: np.asarray(functools.reduce(operator.getitem, path, action), np.float64).reshape(1, leaf.size)
-                for path, leaf in leaves(self._actions.space)
-            }
-            if not all(np.isfinite(part).all() for part in parts.values()):
-                raise BadAction("it is not finite")
-            return self._actions.encode(parts)
-        except (LookupError, TypeError, ValueError) as error:
-            raise InputError(
-                f"action must lie in the action space ({self._actions}), but {action!r} does not."
-            ) from error
+            return self._actions.encode_one(action, is_lenient=is_lenient)
+        except BadAction as error:
+            raise InputError(f"action {error}.") from error

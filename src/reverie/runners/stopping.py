@@ -40,6 +40,10 @@ class Stopper:
         """Whether the time limit has passed. It never has before the first tick, so every resume makes progress."""
         return self.has_worked and time.monotonic() >= self._deadline
 
+    def is_asked(self) -> bool:
+        """Whether this process has a reason to stop. Any thread may ask."""
+        return bool(self.request.signal or self.reason or self.is_out_of_time())
+
     def ask(self, callback: Callback | None, row: Row, curriculum: Curriculum) -> None:
         """Gives a row to the user's callback. The run stops if that returns True or raises."""
         try:

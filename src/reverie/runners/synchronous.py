@@ -1,4 +1,4 @@
-"""The training loop in which acting and learning take turns."""
+"""The training loop."""
 
 import contextlib
 import time
@@ -10,20 +10,27 @@ from reverie.envs.vector import EnvFault, EnvHang, VectorEnv
 from reverie.envs.watchdog import Stall
 from reverie.runners.advisor import Advisor
 from reverie.runners.checkpointing import Checkpointer
+from reverie.runners.collectors.fast import Collector
+from reverie.runners.collectors.hardware import HardwareCollector
+from reverie.runners.collectors.real_time import RealTimeCollector
 from reverie.runners.curriculum import Changes, Curriculum
+from reverie.runners.fault_budget import FaultBudget
 from reverie.runners.hooks import Callbacks, wandb_listener
 from reverie.runners.periodic_evaluation import PeriodicEvaluator
 from reverie.runners.schedule import Schedule
 from reverie.runners.stopping import Stopper
 from reverie.runners.tally import Tally, info_column, mean_over_ranks
-from reverie.runs.faults import report_fault
+from reverie.runs.config import RunConfig
 from reverie.runs.folder import RunFolder
 from reverie.runs.logs import Logs
 from reverie.runs.plan import Plan
 from reverie.runs.sources import evaluation_source
 
-_TICK_SECONDS = 0.25
-_MOST_TICK_STEPS = 1024
+
+def _collector_for(run: RunConfig, agent: Agent, pool: VectorEnv, tally: Tally, stopper: Stopper) -> Collector:
+    if not run.controls_one_machine:
+        return Collector(agent, pool, tally, stopper)
+    return (RealTimeCollector if run.real_time else HardwareCollector)(agent, pool, tally, stopper, run)
 
 
 class Trainer:
@@ -51,21 +58,23 @@ class Trainer:
         self.ranks = agent.setup.ranks
         self.tally = Tally(pool.info_sums)
         self.schedule = Schedule(plan.run, self.tally, agent)
-        self._changes = Changes(agent, pool, self.tally)
+        self._stopper = Stopper(self.ranks, started, plan.run.time_limit)
+        self._collector = _collector_for(plan.run, agent, pool, self.tally, self._stopper)
+        self._faults = FaultBudget(plan.run.max_faults, pool, self.tally, self._stopper, folder, console)
+        self._changes = Changes(agent, self._collector.call, self.tally)
         self._curriculum = Curriculum(self._changes)
         self._advisor = Advisor(plan, agent, pool, console)
-        self.checkpointer = Checkpointer(plan, agent, pool, self.tally, self._changes, folder, console)
+        self.checkpointer = Checkpointer(plan, self._collector, self._changes, folder, console)
         evaluated = evaluation_source(pool.source, plan.run) if plan.run.eval_every else pool.source
         self._evaluator = PeriodicEvaluator(plan, agent, evaluated, self.tally, folder, console)
-        self._stopper = Stopper(self.ranks, started, plan.run.time_limit)
         self._logs: Logs | None = None  # only the first rank has them
-        self._tick_steps = 1
         self._is_prepared = False
 
     def run(self) -> None:
         """Trains until the run finishes or is stopped. Either way it ends with a checkpoint."""
         stopper = self._stopper
         self.pool.watchdog.before_exit = self._save_before_exit
+        self.pool.survive = self._faults.survive
         try:
             with contextlib.ExitStack() as stack:
                 if not self.ranks.rank:
@@ -74,7 +83,7 @@ class Trainer:
                 stack.enter_context(self.console.progress(self.tally.step, self.plan.run.steps))
                 try:
                     self._prepare()
-                    self._run_ticks()
+                    self._collector.drive(self._run_ticks)
                 except EnvFault as fault:
                     self._end_on(fault)
         except RunError as error:
@@ -94,22 +103,26 @@ class Trainer:
 
     def _end_on(self, fault: EnvFault) -> None:
         """Raises the fault as a `RunError`, unless it is a hang that a signal ended and the run could be saved."""
-        if isinstance(fault, EnvHang) and self._save_before_hang(fault.index) and fault.signal:
+        run = self.plan.run
+        is_hang = isinstance(fault, EnvHang)
+        # A simulator's steps are taken again, exactly, from the last checkpoint. One made in mid-step may not be exact.
+        steps_cannot_recur = run.restore_env == "reset" or run.max_faults
+        is_saved = (is_hang or steps_cannot_recur) and self._save_before_fault(fault.index)
+        if isinstance(fault, EnvHang) and is_saved and fault.signal:
             self._stopper.request.adopt(fault.signal)
             return
-        fault.index += self.pool.first
-        step = self.tally.step + (fault.index + 1 if fault.episode.length else 0)
-        raise report_fault(fault, self.pool.source, self.folder.faults, step, "environment") from fault
+        raise self._faults.report(fault) from fault
 
-    def _save_before_hang(self, index: int) -> bool:
+    def _save_before_fault(self, index: int) -> bool:
         """Checkpoints the last whole step, and returns whether it could. Several ranks can only do so together."""
         if not self._is_prepared or self.ranks.size > 1:
             return False
-        self.checkpointer.save(self._logs, hung=index)
+        self._collector.settle()
+        self.checkpointer.save(self._logs, failed=index)
         return True
 
     def _save_before_exit(self, stall: Stall) -> None:
-        if self._logs and self._logs.are_open and self._save_before_hang(stall.index):
+        if self._logs and self._logs.are_open and self._save_before_fault(stall.index):
             self.console.warn(self._what_is_kept())
 
     def _open_logs(self, stack: contextlib.ExitStack) -> None:
@@ -121,7 +134,7 @@ class Trainer:
 
     def _prepare(self) -> None:
         if self.checkpointer.saved_step is None or not self.schedule.is_finished():
-            self.pool.reset_lost()
+            self._collector.begin()
         if not self.schedule.is_finished():
             self._advisor.before_training()
         if self.checkpointer.saved_step is None:
@@ -135,21 +148,24 @@ class Trainer:
     def _run_ticks(self) -> None:
         tally = self.tally
         schedule = self.schedule
+        collector = self._collector
         checkpointer = self.checkpointer
+        collector.actions_in_flight = None if schedule.is_finished() else checkpointer.take_actions_in_flight()
         clock = time.monotonic()
         unsaved = False
         while True:
             self.folder.follow()
-            if schedule.log_is_due():
-                self._log_metrics()
-            if schedule.evaluation_is_due():
-                unsaved = self._evaluate() or unsaved
-            vote = self._stopper.vote(checkpoint_is_old=checkpointer.is_old(), tick_steps=self._tick_steps)
-            ending = schedule.is_finished() or vote.stops
+            unsaved = self._log_and_evaluate() or unsaved
+            vote = self._stopper.vote(checkpoint_is_old=checkpointer.is_old(), tick_steps=collector.tick_steps)
+            ending = schedule.is_finished() or vote.stops or collector.has_ended
+            if ending:
+                unsaved = self._halt() or unsaved
             is_due = schedule.checkpoint_is_due(checkpointer.saved_step or 0, is_old=vote.checkpoint_is_old)
-            if unsaved and (ending or is_due):
+            has_failed = tally.failed_step > (checkpointer.saved_step or 0) and self.ranks.size == 1
+            if unsaved and (ending or is_due or has_failed):
                 checkpointer.save(self._logs)
-                self._advisor.after_a_checkpoint()
+                if collector.has_pool_at_hand and not collector.has_ended:
+                    self._advisor.after_a_checkpoint()
             recent = "-" if tally.episode_return is None else f"{tally.episode_return:.5g}"
             self.console.advance(tally.step, tally.wall_time, f"return {recent}")
             if ending:
@@ -157,42 +173,26 @@ class Trainer:
             if self.agent.needs_pretraining:
                 self._pretrain()
             else:
-                self._collect(schedule.next_due_step(checkpointer.saved_step or 0), vote.tick_steps)
+                collector.collect(schedule.next_due_step(checkpointer.saved_step or 0), vote.tick_steps)
             unsaved = True
             self._stopper.has_worked = True
             now = time.monotonic()
             tally.wall_time += now - clock
             clock = now
 
-    def _collect(self, until: float, tick_steps: int) -> None:
-        """Steps up to `until`, or until the display should refresh. This is the hot loop, so it reads only locals."""
-        agent = self.agent
-        pool = self.pool
-        tally = self.tally
-        request = self._stopper.request
-        now = time.monotonic
-        stride = pool.count * self.ranks.size
-        is_alone = self.ranks.size == 1
-        deadline = now() + _TICK_SECONDS
-        if not is_alone:  # ranks must leave at the same step, which no clock could promise
-            until = min(until, tally.step + tick_steps * stride)
-        actions = self.checkpointer.take_actions_in_flight()
-        while tally.step < until:
-            transition = pool.step(agent.act(pool.observations) if actions is None else actions)
-            agent.observe(transition)
-            actions = None
-            tally.step += stride - transition.uncounted
-            agent.update()  # before the resets, so that the step is whole if one of them hangs
-            if pool.finished:
-                for index in pool.finished:
-                    tally.add(pool.episode(index))
-                pool.reset_finished()
-            if is_alone and (request.signal or now() >= deadline):
-                break
-        if now() < deadline + _TICK_SECONDS:
-            self._tick_steps = min(2 * tick_steps, _MOST_TICK_STEPS)
-        else:
-            self._tick_steps = max(tick_steps // 2, 1)
+    def _log_and_evaluate(self) -> bool:
+        """Does whichever is due. Returns whether an evaluation was made."""
+        if self.schedule.log_is_due():
+            self._log_metrics()
+        return self.schedule.evaluation_is_due() and self._evaluate()
+
+    def _halt(self) -> bool:
+        """Returns whether steps had still been on their way to the agent."""
+        step = self.tally.step
+        self._collector.halt()
+        if self.tally.step > step and self.schedule.log_is_due():
+            self._log_metrics()
+        return self.tally.step > step
 
     def _pretrain(self) -> None:
         self.tally.pretraining_epochs += 1
@@ -200,10 +200,13 @@ class Trainer:
         if self._logs:
             self._logs.add_pretraining(row)
         losses = ", ".join(f"{name} {value:.4g}" for name, value in row.items() if name.endswith("loss"))
-        self.console.now_and_then(f"Cloning, epoch {row['epoch']}: {losses}", force=not self.agent.needs_pretraining)
+        self.console.now_and_then(
+            f"Before the first step, epoch {row['epoch']}: {losses}", force=not self.agent.needs_pretraining
+        )
 
     def _log_metrics(self) -> None:
         row = self.tally.take_row(self.ranks) | mean_over_ranks(self.agent.take_metrics(), self.ranks)
+        row |= self._collector.take_metrics()
         if self._logs:
             self._logs.add_metrics(row)
             self._advisor.after_a_row(row, is_last=self.schedule.is_finished())

@@ -6,6 +6,9 @@ from reverie.backends.ranks import Ranks
 from reverie.core.state import Stateful, keys
 from reverie.envs.episode import Episode
 
+# Over the episodes since the last row.
+SUMS = ("episodes", "return", "length", "successes", "final_successes", "unaided_successes", "corrections")
+
 
 def mean_over_ranks(metrics: dict[str, float], ranks: Ranks) -> dict[str, float]:
     """Averages each metric over the ranks that report it."""
@@ -27,7 +30,7 @@ class Tally(Stateful):
     stored_keys = keys(
         *("step", "pretraining_epochs", "wall_time", "episodes", "logged_step", "logged_time", "evaluated_step"),
         *("best_return", "episode_return", "episode_length", "success_rate", "reports_success", "unlogged"),
-        "info_sums",
+        *("info_sums", "final_success_rate", "unaided_success_rate", "correction_share", "faults"),
     )
 
     def __init__(self, info_sums: dict[str, list[float]]) -> None:
@@ -45,17 +48,28 @@ class Tally(Stateful):
         self.episode_return: float | None = None
         self.episode_length: float | None = None
         self.success_rate: float | None = None
+        self.final_success_rate: float | None = None
+        self.unaided_success_rate: float | None = None  # these two, only once an operator has taken over
+        self.correction_share: float | None = None
         self.reports_success = False
-        self.unlogged = {"episodes": 0, "return": 0.0, "length": 0, "successes": 0}
+        self.failed_step = 0  # when an episode last failed; a checkpoint follows, so none has to hold this
+        self.faults = 0  # that this rank has survived
+        self.unlogged: dict[str, float] = dict.fromkeys(SUMS, 0)
 
     def add(self, episode: Episode) -> None:
-        """Counts an episode that has ended towards the next row."""
+        """Counts an episode that has ended towards the next row, unless a fault cut it short."""
+        if episode.has_failed:
+            self.failed_step = self.step
+            return
         self.unlogged["episodes"] += 1
         self.unlogged["return"] += float(episode.total_reward)
         self.unlogged["length"] += episode.length
         if episode.success is not None:
             self.reports_success = True
             self.unlogged["successes"] += episode.success
+            self.unlogged["final_successes"] += bool(episode.final_success)
+            self.unlogged["unaided_successes"] += episode.success and not episode.corrections
+        self.unlogged["corrections"] += episode.corrections
 
     def follow_first_rank(self, ranks: Ranks) -> None:
         """Copies the results of evaluation from the first rank, which is the only one that evaluates."""
@@ -63,28 +77,45 @@ class Tally(Stateful):
 
     def take_row(self, ranks: Ranks) -> dict[str, float | None]:
         """The run's own columns of a row of metrics, over all ranks' episodes since the last row."""
-        sums, reports = zip(*ranks.gather((self.unlogged, self.reports_success)), strict=True)
+        sums, reports, faults = zip(*ranks.gather((self.unlogged, self.reports_success, self.faults)), strict=True)
         self.unlogged = {name: sum(part[name] for part in sums) for name in sums[0]}
         self.reports_success = any(reports)
         if count := self.unlogged["episodes"]:
             self.episodes += int(count)
             self.episode_return = self.unlogged["return"] / count
             self.episode_length = self.unlogged["length"] / count
-            self.success_rate = self.unlogged["successes"] / count if self.reports_success else None
+            self._update_shares(count)
             self.unlogged = dict.fromkeys(self.unlogged, 0)
         speed = (self.step - self.logged_step) / max(self.wall_time - self.logged_time, 1e-9)
         self.logged_step = self.step
         self.logged_time = self.wall_time
+        where_they_apply = {
+            "final_success_rate": self.final_success_rate,
+            "unaided_success_rate": self.unaided_success_rate,
+            "correction_share": self.correction_share,
+            "faults": sum(faults) or None,
+        }
         return {
             "step": self.step,
             "episode_return": self.episode_return,
             "episode_length": self.episode_length,
             "episodes": self.episodes,
             "success_rate": self.success_rate,
+            **{name: value for name, value in where_they_apply.items() if value is not None},
             **self._take_info(ranks),
             "wall_time": round(self.wall_time, 4),
             "steps_per_second": round(speed, 1),
         }
+
+    def _update_shares(self, episodes: float) -> None:
+        sums = self.unlogged
+        has_operator = bool(sums["corrections"]) or self.correction_share is not None
+        if has_operator:
+            self.correction_share = sums["corrections"] / sums["length"]
+        if self.reports_success:
+            self.success_rate = sums["successes"] / episodes
+            self.final_success_rate = sums["final_successes"] / episodes
+            self.unaided_success_rate = sums["unaided_successes"] / episodes if has_operator else None
 
     def _take_info(self, ranks: Ranks) -> dict[str, float | None]:
         means = {}

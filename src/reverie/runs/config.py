@@ -28,6 +28,10 @@ RESUME_FIELDS = (
     "sample",
     "restore_env",
     "step_timeout",
+    "hardware",
+    "real_time",
+    "control_period",
+    "max_faults",
     "stop_at_return",
     "time_limit",
     "rank_timeout",
@@ -35,6 +39,9 @@ RESUME_FIELDS = (
 )
 # What a resume may be given again, as the code that the run names may have moved or have no name.
 STAND_IN_FIELDS = ("wrappers", "train_wrappers")
+# Those that an offline run has, and those of them that may change when it is resumed.
+OFFLINE_RESUME_FIELDS = ("device", "threads", "compiled", "torch_compile", "checkpoint_every", "time_limit")
+OFFLINE_FIELDS = ("seed", "demos", "demo_keys", "demo_rewards", "init_from", "precision", *OFFLINE_RESUME_FIELDS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +67,7 @@ class RunConfig(Config):
     demo_rewards: Literal["stored", "final"] = setting(
         "stored", "final takes each demonstration for a success, which pays 1 at its end and nothing before."
     )
-    init_from: str = setting("", "A PPO run folder or policy file, whose actor this run starts from.")
+    init_from: str = setting("", "A run folder or policy file of ppo, sac or cqn, to start from.")
     life_loss_ends_episode: bool = setting(False, "In training, treat a lost life (Atari) as a termination.")
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto uses a GPU, if there is one, for camera images.")
@@ -75,11 +82,11 @@ class RunConfig(Config):
 
     checkpoint_every: int | None = setting(
         None,
-        f"Steps between checkpoints; 0 is only at the ends. By default, every {CHECKPOINT_SECONDS} s.",
+        f"Steps, or offline epochs, between checkpoints; 0 is only at the ends. By default, {CHECKPOINT_SECONDS} s.",
         low=0,
     )
     restore_env: Literal["replay", "reset"] = setting(
-        "replay", "On resume, replay each open episode, or start a new one (for hardware)."
+        "replay", "On resume, replay each open episode, or start a new one."
     )
     log_every: int | None = setting(None, "Steps between rows of metrics. By default the agent picks.", low=1)
     log_info: tuple[str, ...] = setting(
@@ -111,6 +118,12 @@ class RunConfig(Config):
     step_timeout: float | None = setting(
         None, "A step or a reset that takes longer, as in 30 or 2m, is a fault.", above=0, is_duration=True
     )
+    hardware: bool = setting(False, "A real machine: one connection, no replayed command, and no move after a stop.")
+    real_time: bool = setting(False, "Learn beside the control loop, not inside it.")
+    control_period: float | None = setting(
+        None, "Seconds between commands, as in 0.05. By default the environment sets the pace.", above=0, high=3600
+    )
+    max_faults: int = setting(0, "Survive so many faults, each by cutting the episode short.", low=0)
     rank_timeout: float = setting(
         1800.0, "Under torchrun, how long a rank waits for a silent one.", low=1, high=1e6, is_duration=True
     )
@@ -119,6 +132,11 @@ class RunConfig(Config):
     def to_dict(self) -> dict[str, Any]:
         """See `Config`. `demos` is a list only where there are several."""
         return super().to_dict() | ({} if len(self.demos) > 1 else {"demos": "".join(self.demos)})
+
+    @property
+    def controls_one_machine(self) -> bool:
+        """Whether its steps are those of a control loop."""
+        return bool(self.hardware or self.real_time or self.control_period)
 
     @property
     def evaluates_elsewhere(self) -> bool:

@@ -29,6 +29,7 @@ class SavedFault:
     actions: np.ndarray
     step_timeout: float | None  # if that is what it exceeded
     calls: list[tuple[int, MethodCall]]  # a curriculum's, each with the episode's length then, or -1 if it came earlier
+    is_of_hardware: bool
 
 
 def report_fault(fault: EnvFault, source: EnvSource, folder: Path, step: int, role: str) -> RunError:
@@ -52,11 +53,13 @@ def report_fault(fault: EnvFault, source: EnvSource, folder: Path, step: int, ro
     }
     if isinstance(fault, EnvHang) and fault.timeout:
         contents["step_timeout"] = fault.timeout
+    if fault.is_of_hardware:
+        contents["hardware"] = True
     try:
         write_atomically(path, json.dumps(contents, default=str).encode())
-        replay = (
-            f"To replay the episode: reverie check {shlex.join([source.name, *_flags(source), '--replay', str(path)])}"
-        )
+        words = shlex.join([source.name, *_flags(source), "--replay", str(path)])
+        advice = f"To replay the episode: reverie check {words}"
+        replay = f"Its actions are in {path}." if fault.is_of_hardware else advice
     except RunError as error:
         replay = f"The episode was not saved. {error}"
     return RunError(f"{where} (seed {fault.episode.seed}): {fault.cause}.\n{replay}")
@@ -86,6 +89,7 @@ def read_fault(path: Path) -> SavedFault:
                 (int(length), MethodCall(str(name), list(arguments), dict(keywords)))
                 for length, (name, arguments, keywords) in saved.get("calls", [])
             ],
+            bool(saved.get("hardware")),
         )
     except InputError:
         raise

@@ -58,7 +58,7 @@ class RunFolder:
     @classmethod
     def unused(cls, plan: Plan) -> "RunFolder":
         """Makes a new folder such as `runs/ppo-CartPole-v1-1`, with the first number that is free."""
-        stem = re.sub(r"[^\w.-]+", "-", plan.env_name.rpartition(":")[2])[:80]
+        stem = re.sub(r"[^\w.-]+", "-", plan.env_name.rpartition(":")[2].removeprefix("<").removesuffix(">"))[:80]
         for number in itertools.count(1):
             path = Path("runs") / f"{plan.kind.label}-{stem}-{number}"
             try:

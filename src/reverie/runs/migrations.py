@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from reverie.agents.continuous import ContinuousAgent
 from reverie.agents.ppo.algorithm import PPO
 from reverie.agents.protocol import Agent
+from reverie.agents.sac.networks import SACPolicy
 from reverie.core.state import State, StateMismatch, capture_module
 from reverie.runs.files import FORMAT_VERSION
 
@@ -42,6 +44,12 @@ def migrated(state: State, version: int, agent_name: str, agent: Agent) -> State
 def with_pixel_scales(weights: dict[str, np.ndarray], network: Any) -> dict[str, np.ndarray]:
     """Format 1 always scaled a picture by its declared range, which is how a new network starts."""
     return {name: array for name, array in capture_module(network).items() if "pixel_scale." in name} | weights
+
+
+def with_action_range(weights: dict[str, np.ndarray], policy: Any) -> dict[str, np.ndarray]:
+    """Before format 4, SAC's actions always spanned their bounds, which is how a new policy starts."""
+    ends = ("action_low", "action_high") if isinstance(policy, SACPolicy) else ()
+    return {name: array for name, array in capture_module(policy).items() if name in ends} | weights
 
 
 def _from_1(state: State, agent_name: str, agent: Any) -> State:
@@ -85,6 +93,27 @@ def _from_2(state: State, agent_name: str, agent: Any) -> State:
         state = state | {
             "agent": {key: new[key] for key in ("adaptive_rate", "uncounted")} | old | {"rollout": rollout}
         }
+    return state
+
+
+def _from_3(state: State, agent_name: str, agent: Any) -> State:
+    """Format 4 has what corrections, faults, success at the last step and SAC's offline learning need."""
+    state = dict(state)
+    if "tally" in state:
+        # The last reports of open and unlogged episodes were not kept, so any success stands in for them.
+        old = state["tally"]
+        successes = old["unlogged"]["successes"]
+        unlogged = old["unlogged"] | {"final_successes": successes, "unaided_successes": successes, "corrections": 0}
+        shares = dict.fromkeys(("final_success_rate", "unaided_success_rate", "correction_share"))
+        state["tally"] = old | shares | {"unlogged": unlogged, "faults": 0}
+        if "envs" in state["envs"]:
+            envs = [saved | {"final_success": saved["success"], "corrections": 0} for saved in state["envs"]["envs"]]
+            state["envs"] = state["envs"] | {"envs": envs}
+    if isinstance(agent, ContinuousAgent):
+        new = agent.get_state()
+        added = {"corrected_steps", "is_inherited", "iql_value", "minimise_offline"} & new.keys()
+        policy = with_action_range(state["agent"]["policy"], agent.policy)
+        state["agent"] = {key: new[key] for key in added} | state["agent"] | {"policy": policy}
     return state
 
 
@@ -154,4 +183,5 @@ def _carried(old: State, blank: dict[str, np.ndarray]) -> State:
 
 
 _AGENTS_1 = {"ppo": _ppo_from_1, "rainbow": _rainbow_from_1, "cqn": _cqn_from_1, "storm": _storm_from_1}
-_MIGRATIONS: dict[int, Callable[[State, str, Any], State]] = {1: _from_1, 2: _from_2}  # each gives the next format
+# Each gives the next format.
+_MIGRATIONS: dict[int, Callable[[State, str, Any], State]] = {1: _from_1, 2: _from_2, 3: _from_3}

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from reverie.envs.source import NO_ENV, EnvLike, EnvSource, find_env
 from reverie.envs.spaces import EnvInfo
 from reverie.runs.config import RunConfig, agent_fields
 from reverie.runs.config_file import read_config_file, with_plain_keys
+from reverie.runs.hardware import settings_of_one_machine
 from reverie.runs.policy_file import POLICY_NAME, load_policy
 from reverie.runs.sources import training_source, with_code_named
 
@@ -31,8 +32,8 @@ _NAMES = ("agent", "env", "preset", "out")
 _ARGUMENTS = ("env_args", "eval_env_args")
 _LARGE_BATCH = 256
 _LEARNER_FIELDS = {
-    *("preset", "steps", "seed", "demos", "demo_keys", "demo_rewards", "init_from", "action_mask"),
-    *("device", "threads", "compiled", "torch_compile", "precision"),
+    *("steps", "seed", "demos", "demo_keys", "demo_rewards", "init_from", "action_mask"),
+    *("device", "threads", "compiled", "torch_compile", "precision", "real_time"),
 }
 
 
@@ -97,6 +98,9 @@ def plan_new_run(
     info = functools.cache(lambda: describe(source))
     # A family's environments are single ones, so with a preset named, none needs to be made yet.
     count = 0 if source.family else info().count or int(source.is_object)
+    if not source.family or _built(RunConfig, user).controls_one_machine or user.get("max_faults"):
+        user |= settings_of_one_machine(user, user, info())
+        count = count or int(_built(RunConfig, user).controls_one_machine)
     preset, from_preset = _beneath_the_user(kind, user, info, count)
     family_args = from_preset.pop("family_env_args", {})
     for name, each in {
@@ -126,15 +130,27 @@ def _own_settings(source: EnvSource, info: EnvInfo, count: int, user: dict[str, 
 def plan_learner(agent: AgentLike, info: EnvInfo, given: Mapping[str, Any]) -> Plan:
     """Resolves the settings of a step-by-step learner, which has spaces but no environment."""
     kind = find_agent(agent)
+    user, episodes = settings_without_env(kind, given, _LEARNER_FIELDS, "a step-by-step learner leaves the loop to you")
+    return plan_without_env(kind, NO_ENV, info, user, episodes)
+
+
+def settings_without_env(
+    kind: AgentKind, given: Mapping[str, Any], run_fields: Collection[str], reason: str
+) -> tuple[dict[str, Any], InMemory]:
+    """The user's settings, checked, and any episodes among them. Of the run's, only `run_fields` may be given."""
     given, episodes = _without_episodes(with_plain_keys(given))
     user = _checked(kind, given, "")
     user |= _located_demos(user, episodes)
-    for name in user.keys() - fields_of(kind.config_class).keys() - _LEARNER_FIELDS:
+    for name in user.keys() - fields_of(kind.config_class).keys() - {"preset", *run_fields}:
         if (name, user[name]) not in (("num_envs", 1), ("eval_every", 0)):
-            raise InputError(f"{name} is for train; a step-by-step learner leaves the loop to you. Leave it out.")
-    user["num_envs"] = 1
+            raise InputError(f"{name} is for train; {reason}. Leave it out.")
+    return user | {"num_envs": 1}, episodes
+
+
+def plan_without_env(kind: AgentKind, env_name: str, info: EnvInfo, user: dict[str, Any], episodes: InMemory) -> Plan:
+    """From what `settings_without_env` gave, and the preset that fits the spaces."""
     preset, from_preset = _beneath_the_user(kind, user, lambda: info, 0)
-    return dataclasses.replace(_assemble(kind, NO_ENV, preset, from_preset | user), episodes=episodes)
+    return dataclasses.replace(_assemble(kind, env_name, preset, from_preset | user), episodes=episodes)
 
 
 def _without_episodes(given: dict[str, Any]) -> tuple[dict[str, Any], InMemory]:
@@ -177,7 +193,7 @@ def _network_of(source: Path, kind: AgentKind, user: dict[str, Any]) -> dict[str
         raise InputError(f"init_from: there is no policy at {path}. Give a run folder or a policy file.")
     config = (load_policy_of_run(source, path) if source.is_dir() else load_policy(path)).config
     if not (config.network_fields and isinstance(config, kind.base.config_class)):
-        raise InputError(f"Only ppo can start from another run's policy, and only from ppo's, so not from {path}.")
+        raise InputError(f"Only ppo, sac and cqn can start from a policy, each from its own kind, so not from {path}.")
     network = {name: getattr(config, name) for name in config.network_fields if name in fields_of(kind.config_class)}
     for name, value in network.items():
         if user.get(name, value) != value:

@@ -22,7 +22,7 @@ from reverie.core.state import StateMismatch, capture_module, restore_module
 from reverie.core.user_code import short_name
 from reverie.runs.checkpoints import contiguous
 from reverie.runs.files import FORMAT_VERSION, check_version, write_atomically
-from reverie.runs.migrations import with_pixel_scales
+from reverie.runs.migrations import with_action_range, with_pixel_scales
 
 POLICY_NAME = "policy.safetensors"
 # All in one entry: safetensors writes several in no fixed order, and equal policies should be equal files.
@@ -128,8 +128,10 @@ def _build(kind: AgentKind, header: dict[str, Any], arrays: dict[str, np.ndarray
     policy: PolicyModule = make_policy(
         kind.policy_class(), kind.config_class(**header["config"]), observations, actions, 0
     )
+    arrays = with_pixel_scales(arrays, policy) if header["format_version"] < 2 else arrays
+    arrays = with_action_range(arrays, policy) if header["format_version"] < 4 else arrays
     try:
-        restore_module(policy, with_pixel_scales(arrays, policy) if header["format_version"] == 1 else arrays)
+        restore_module(policy, arrays)
     except StateMismatch as error:
         raise InputError(
             f"The weights in {path} do not fit {type(policy).__name__}: {error}. Load it with the code that trained "

@@ -28,7 +28,9 @@ def training_source(env: EnvLike, run: RunConfig) -> EnvSource:
     """`env` with the run's arguments and all its wrappers."""
     wrappers = find_wrappers(run.wrappers + run.train_wrappers)
     source = find_env(env, run.env_args)
-    return dataclasses.replace(source, wrappers=wrappers, action_mask=run.action_mask, logged_keys=run.log_info)
+    return dataclasses.replace(
+        source, wrappers=wrappers, action_mask=run.action_mask, logged_keys=run.log_info, is_hardware=run.hardware
+    )
 
 
 def evaluation_source(training: EnvSource, run: RunConfig) -> EnvSource:

@@ -9,7 +9,7 @@ from reverie.agents.registry import find_stored_agent
 from reverie.core.console import Console
 from reverie.core.errors import InputError
 from reverie.core.user_code import UNNAMED, is_same_code
-from reverie.envs.source import EnvLike, EnvSource, Wrapper, find_env, wrapper_names
+from reverie.envs.source import OFFLINE, EnvLike, EnvSource, Wrapper, find_env, wrapper_names
 from reverie.runs.folder import RunFolder
 from reverie.runs.sources import wrapped
 
@@ -35,9 +35,13 @@ def source_of_run(
     if to_evaluate and run.eval_env and (source is None or _stands_for_eval_env(source, run.eval_env, own_name)):
         own_name = run.eval_env
         own_args = run.eval_env_args
+    if source is None and own_name == OFFLINE:
+        raise InputError(f"{folder.path} was learned offline, so it has no environment. Name one with --env.")
     source = source or _find_for(outline.agent_name, own_name)
+    # Whatever stands in for a real machine may be that machine.
+    is_hardware = run.hardware and own_name == outline.env_name
     if source.is_object:
-        return wrapped(find_env(source.name, env_args), run)
+        return wrapped(dataclasses.replace(find_env(source.name, env_args), is_hardware=is_hardware), run)
     if is_same_code(own_name, source.name):
         env_args = own_args | env_args
     elif left_out := sorted(own_args.keys() - env_args.keys()):
@@ -45,7 +49,7 @@ def source_of_run(
             f"{source.name} is not the run's environment, so it is made without the run's {', '.join(left_out)}. "
             "Pass --env-arg for any that it needs."
         )
-    return wrapped(dataclasses.replace(source, args=env_args), run)
+    return wrapped(dataclasses.replace(source, args=env_args, is_hardware=is_hardware), run)
 
 
 def _stands_for_eval_env(source: EnvSource, eval_name: str, training_name: str) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.actor import Actor, Decision
+from reverie.agents.actor import Decision
+from reverie.agents.continuous import RANGE_WIDENING, ContinuousActor, ContinuousAgent
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.networks import CQNPolicy, Features, pick
 from reverie.agents.q_learning import QLearningAgent
@@ -18,20 +19,18 @@ from reverie.agents.stock import Batch
 from reverie.agents.transitions import transition_inputs
 from reverie.backends.inputs import prefixed, scalars, under
 from reverie.core.demonstration import Demonstration
-from reverie.core.errors import InputError, diverged
+from reverie.core.errors import diverged
 from reverie.core.observations import Observations
 from reverie.core.state import keys
 from reverie.core.transition import Transition
 from reverie.maths import zoom
 from reverie.maths.categorical import beyond_support, project
 from reverie.maths.schedules import ramp
-from reverie.memory.replay import Replay
 from reverie.nn.adam import Adam, Groups, follow
 from reverie.nn.augmentation import shifted_images
 from reverie.nn.encoders import Tensors
 
 LOSS_METRICS = ("loss", "td_loss", "dominance_loss", "margin_loss", "edge_share", "demo_share", "gradient_norm")
-RANGE_WIDENING = 0.2
 NARROWEST_RANGE = 0.1  # for a dimension that the demonstrations hardly move
 
 
@@ -68,17 +67,13 @@ def _tie_bins(generator: np.random.Generator, config: CQNConfig, rows: int, dime
     return generator.integers(config.bins, size=(config.levels, rows, dimensions))
 
 
-class CQNActor(Actor):
+class CQNActor(ContinuousActor):
     """Adds noise to the greedy action, and snaps it to the finest cells.
 
     A stored action is the critic's own, in [-1, 1], followed by 1 if the row counts as a demonstration.
     """
 
     policy: CQNPolicy
-
-    def __init__(self, policy: CQNPolicy, setup: Setup) -> None:
-        super().__init__(policy, setup)
-        self.is_warming_up = True
 
     @property
     def noise_std(self) -> float:
@@ -111,20 +106,15 @@ class CQNActor(Actor):
         return Decision(inputs, found["rows"], found)
 
     def stored(self, rows: np.ndarray, *, demonstrated: bool) -> np.ndarray:
-        """Action rows as the memory holds them."""
+        """See `ContinuousActor`."""
         actions = self.policy.from_rows(torch.from_numpy(rows).to(self.setup.device)).cpu().numpy()
         return np.pad(actions, ((0, 0), (0, 1)), constant_values=demonstrated)
 
-    def override(self, decision: Decision, actions: np.ndarray) -> None:
-        """See `Actor`."""
-        decision.action = actions
-        decision.notes = {"stored": self.stored(actions, demonstrated=False)}
 
-
-class CQN(QLearningAgent):
+class CQN(QLearningAgent, ContinuousAgent):
     """Off-policy Q-learning for continuous actions, with a second memory of demonstrations and successes."""
 
-    stored_keys = keys("demos", "episode_lengths", "successes_added")
+    stored_keys = keys("episode_lengths", "successes_added")
     transient = ("compiled_features", "compiled_loss")
     config_class = CQNConfig
     policy_class = CQNPolicy
@@ -134,15 +124,11 @@ class CQN(QLearningAgent):
 
     def __init__(self, config: CQNConfig, setup: Setup) -> None:
         super().__init__(config, setup, "cqn")
-        if config.pretrain_updates and not setup.has_demos:
-            raise InputError("pretrain_updates needs demonstrations. Give them with --demos PATH.")
         logits = setup.actions.size * config.n_atoms * (3 * config.bins + 4 * config.levels)
         rows = config.batch_size + config.demo_batch_size * setup.has_demos
         name = "batch_size or demo_batch_size" if setup.has_demos else "batch_size"
         self.require_batch_memory(rows, logits + 6 * config.levels * sum(config.hidden_sizes), name)
-        width = setup.actions.size + 1
-        self.replay = self.new_replay(width, config.buffer_size, setup.num_envs)
-        self.demos: Replay | None = self.new_replay(width, config.demo_buffer_size, 1) if setup.has_demos else None
+        self.make_memories(setup.actions.size + 1)
         self.actor = CQNActor(self.policy, setup)
         decay = {"matrices": config.weight_decay}
         self.optimiser = Adam(self._parameter_groups, eps=1e-8, average=setup.ranks.average, decay=decay)
@@ -165,7 +151,7 @@ class CQN(QLearningAgent):
     def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
         """They go into both memories."""
         assert self.demos
-        if self.config.scale_actions_to_demos:
+        if self.config.scale_actions_to_demos and not self.is_inherited:
             self._fit_action_range(np.concatenate([episode.actions for episode in demonstrations]))
         stored = []
         for episode in demonstrations:
@@ -181,8 +167,7 @@ class CQN(QLearningAgent):
         high = high + RANGE_WIDENING * np.abs(high)
         slack = np.maximum(NARROWEST_RANGE - (high - low), 0) / 2
         limit = np.where(self.setup.actions.bounded, 1, np.inf)
-        self.policy.action_low.copy_(torch.from_numpy(np.maximum(low - slack, -limit)))
-        self.policy.action_high.copy_(torch.from_numpy(np.minimum(high + slack, limit)))
+        self.set_action_range(np.maximum(low - slack, -limit), np.minimum(high + slack, limit))
 
     def store(self, transition: Transition, decision: Decision) -> None:
         """Adds a step to the replay memory. An episode that succeeds joins the demonstrations."""
@@ -210,10 +195,12 @@ class CQN(QLearningAgent):
 
     # Learning
 
-    @property
-    def pretrain_updates(self) -> int:
-        """See `ReplayAgent`."""
-        return self.config.pretrain_updates
+    def start_learning(self) -> None:
+        """An inherited critic keeps the support that it has learned on."""
+        support = self.policy.support.clone()
+        super().start_learning()
+        if self.is_inherited:
+            self.policy.support.copy_(support)
 
     def critics(self) -> tuple[nn.Module, ...]:
         """See `QLearningAgent`."""
@@ -271,7 +258,7 @@ class CQN(QLearningAgent):
             discounts=inputs["discounts"],
             next_features=next_features,
             tie_bins=inputs["tie_bins"],
-            demonstrated=inputs["actions"][:, -1] if self.setup.has_demos else None,
+            demonstrated=inputs["actions"][:, -1] if self.demos else None,
         )
 
     def _step(self, inputs: Tensors) -> Tensors:

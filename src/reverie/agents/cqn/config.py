@@ -1,20 +1,23 @@
 """CQN's settings."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
-from reverie.agents.off_policy_config import OffPolicyConfig
+from reverie.agents.off_policy_config import ContinuousConfig, OffPolicyConfig
 from reverie.core.config import setting
 from reverie.core.errors import InputError
 
-USUAL_PRETRAINING = 1000
 MAX_CELLS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class CQNConfig(OffPolicyConfig):
+class CQNConfig(OffPolicyConfig, ContinuousConfig):
     """Coarse-to-fine Q-Network: off-policy, for continuous actions, from state, cameras and demonstrations."""
+
+    network_fields: ClassVar[tuple[str, ...]] = (
+        *("levels", "bins", "n_atoms", "v_min", "v_max", "normalize_observations", "frame_stack"),
+        *("encoder", "image_encoder", "feature_size", "hidden_sizes"),
+    )
 
     levels: int = setting(3, "How many times each action dimension is subdivided.", low=1, high=8)
     bins: int = setting(5, "Parts in each subdivision.", low=2, high=256)
@@ -33,9 +36,6 @@ class CQNConfig(OffPolicyConfig):
     demo_buffer_size: int = setting(50_000, "Frames in the memory of demonstrations and successes.", low=1)
     imitate_successes: bool = setting(True, "With demos, the agent's own successful episodes join them.")
     scale_actions_to_demos: bool = setting(True, "Subdivide the range that the demos use, widened by a fifth.")
-    pretrain_updates: int = setting(
-        0, f"Updates on the demos alone, before the first step. With no warm-up, {USUAL_PRETRAINING} by default.", low=0
-    )
     td_weight: float = setting(1.0, "Weight of the temporal-difference loss.", low=0)
     dominance_weight: float = setting(
         1.0, "Weight of the stochastic-dominance loss on demonstrations.", low=0, can_change=True
@@ -62,11 +62,3 @@ class CQNConfig(OffPolicyConfig):
             )
         if not self.hidden_sizes:
             raise InputError("hidden_sizes needs at least one layer for cqn.")
-        if self.pretrain_updates and self.learning_starts:
-            raise InputError("pretrain_updates takes the place of the random warm-up. Set learning_starts to 0.")
-
-    @classmethod
-    def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
-        """See `Config`."""
-        has_warm_up = given.get("learning_starts", preset.get("learning_starts", cls.learning_starts))
-        return {"pretrain_updates": USUAL_PRETRAINING} | preset if given.get("demos") and not has_warm_up else preset

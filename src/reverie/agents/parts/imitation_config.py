@@ -7,6 +7,7 @@ from reverie.core.config import Config, setting
 from reverie.core.errors import InputError
 
 DEFAULT_CLONING_EPOCHS = 100
+MOST_CLONING_EPOCHS = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,7 @@ class ImitationConfig(Config):
         None,
         f"Epochs of behaviour cloning on demos, before PPO. By default {DEFAULT_CLONING_EPOCHS}, or 0 with gail.",
         low=0,
-        high=100_000,
+        high=MOST_CLONING_EPOCHS,
     )
     bc_batch_size: int = setting(128, "Rows in a minibatch of cloning.", low=1)
     bc_learning_rate: float = setting(1e-3, "Adam's step size for cloning; it halves after each fifth.", above=0)

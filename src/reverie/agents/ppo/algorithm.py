@@ -24,6 +24,7 @@ from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch, StockAgent
 from reverie.backends.inputs import Outputs, prefixed, under
 from reverie.core.arrays import stand_ins, to_host
+from reverie.core.conversion import Conversion
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.observations import VECTOR, Observations
@@ -143,6 +144,13 @@ class PPO(StockAgent):
         """The actor and its normaliser. The critic starts fresh, as the rewards may be other ones."""
         for name in ("normalizer", "torso", "actor_head"):
             self.policy.get_submodule(name).load_state_dict(policy.get_submodule(name).state_dict())
+        conversion = Conversion.between(policy.action_layout, self.setup.actions)
+        if conversion.changes_nothing:
+            return
+        if self.policy.actor_head.squashes:
+            self.setup.warn("The policy squashes its actions into other bounds than these, so they are stretched.")
+        else:
+            self.policy.actor_head.convert(conversion)
 
     @property
     def needs_pretraining(self) -> bool:

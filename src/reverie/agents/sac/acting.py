@@ -3,42 +3,38 @@
 import numpy as np
 import torch
 
-from reverie.agents.actor import Actor, Decision
+from reverie.agents.actor import Decision
+from reverie.agents.continuous import ContinuousActor
 from reverie.agents.sac.networks import SACPolicy, squashed_sample
-from reverie.agents.setup import Setup
 from reverie.backends.inputs import prefixed, under
 from reverie.core.errors import diverged
 from reverie.core.observations import Observations
 from reverie.nn.encoders import Tensors
 
 
-class SACActor(Actor):
+class SACActor(ContinuousActor):
     """Uniform in the warm-up."""
 
     policy: SACPolicy
-
-    def __init__(self, policy: SACPolicy, setup: Setup) -> None:
-        super().__init__(policy, setup)
-        self.is_warming_up = True
 
     @torch.no_grad()
     def step(self, inputs: Tensors) -> Tensors:
         """See `Actor`."""
         outputs = self.policy.actor(self.policy.features(under("now", inputs)))
-        return {"stored": squashed_sample(outputs, inputs["noise"])[0]}
+        actions = squashed_sample(outputs, inputs["noise"])[0]
+        return {"stored": actions, "rows": self.policy.to_rows(actions)}
 
     def decide(self, inputs: Observations) -> Decision:
-        """See `Actor`."""
+        """See `Actor`. An agent that warms up has the whole range."""
         if self.is_warming_up:
             actions = self.setup.actions.random(self.generator, self.setup.num_envs)
-        else:
-            noise = self.generator.standard_normal((self.setup.num_envs, self.setup.actions.size), np.float32)
-            actions = self.choose(prefixed("now", inputs) | {"noise": noise})["stored"]
-            if not np.isfinite(actions).all():
-                raise diverged("an action")
-        return Decision(inputs, actions, {"stored": actions})
+            return Decision(inputs, actions, {"stored": actions})
+        noise = self.generator.standard_normal((self.setup.num_envs, self.setup.actions.size), np.float32)
+        found = self.choose(prefixed("now", inputs) | {"noise": noise})
+        if not np.isfinite(found["rows"]).all():
+            raise diverged("an action")
+        return Decision(inputs, found["rows"], {"stored": found["stored"]})
 
-    def override(self, decision: Decision, actions: np.ndarray) -> None:
-        """See `Actor`."""
-        decision.action = actions
-        decision.notes = {"stored": actions}
+    def stored(self, rows: np.ndarray, *, demonstrated: bool) -> np.ndarray:
+        """See `ContinuousActor`."""
+        return self.policy.from_rows(torch.from_numpy(rows).to(self.setup.device)).cpu().numpy()

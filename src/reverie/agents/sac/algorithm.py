@@ -1,6 +1,7 @@
 """Soft actor-critic: Haarnoja et al. (2018), arXiv:1812.05905, with the switches of XQC (arXiv:2509.25174)."""
 
 import copy
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +11,23 @@ import torch
 from torch import Tensor
 
 from reverie.agents.actor import Decision
+from reverie.agents.continuous import ContinuousAgent
+from reverie.agents.policy import PolicyModule
 from reverie.agents.sac.acting import SACActor
 from reverie.agents.sac.config import SACConfig
-from reverie.agents.sac.networks import SACPolicy, rescale_to_unit_weights, squashed_sample
+from reverie.agents.sac.iql import IQLBatch, iql_batch, iql_terms
+from reverie.agents.sac.networks import SUPPORT_END, Network, SACPolicy, rescale_to_unit_weights, squashed_sample
 from reverie.agents.sac.reward_scale import RewardScale
 from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch
 from reverie.agents.support import LONGEST_HORIZON
-from reverie.agents.transitions import TransitionAgent, transition_inputs
+from reverie.agents.transitions import transition_inputs
+from reverie.backends.function import Function
 from reverie.backends.inputs import scalars, under
 from reverie.core.demonstration import Demonstration
 from reverie.core.state import keys
 from reverie.core.transition import Transition
 from reverie.maths.categorical import beyond_support, project
-from reverie.memory.replay import Replay
 from reverie.nn.adam import Adam, Groups, follow
 from reverie.nn.augmentation import shifted_images
 from reverie.nn.batch_norm import Statistics, running_statistics
@@ -59,17 +63,19 @@ class SACActorBatch(Batch):
     observation: Tensors
     features: Tensor  # the encoder's, without gradients
     stored_action: Tensor
+    demonstrated: Tensor | None  # 1 or 0; None in a run without demonstrations
     temperature: Tensor
     # Drawn from the policy as it is now, with gradients.
     action: Tensor
+    greedy_action: Tensor
     log_prob: Tensor
     q_value: Tensor  # the lower critic's
 
 
-class SAC(TransitionAgent):
+class SAC(ContinuousAgent):
     """An actor that maximises two critics' lower value plus its own entropy, whose weight is learned."""
 
-    stored_keys = keys("target", "demos", "reward_scale")
+    stored_keys = keys("target", "reward_scale", "iql_value", "minimise_offline")
     config_class = SACConfig
     policy_class = SACPolicy
     config: SACConfig
@@ -82,34 +88,57 @@ class SAC(TransitionAgent):
     def __init__(self, config: SACConfig, setup: Setup) -> None:
         super().__init__(config, setup, "sac")
         self.require_batch_memory(config.batch_size, 12 * (sum(config.hidden_sizes) + config.n_atoms))
-        size = setup.actions.size
-        self.replay = self.new_replay(size, config.buffer_size, setup.num_envs)
-        self.demos: Replay | None = self.new_replay(size, config.demo_buffer_size, 1) if setup.has_demos else None
+        self.make_memories(setup.actions.size)
         self.actor = SACActor(self.policy, setup)
         self.target = copy.deepcopy(self.policy.critics).requires_grad_(False)
+        self.iql_value: Network | None = None
+        self.minimise_offline: Function | None = None
+        if config.pretrain_updates:
+            self._prepare_for_iql()
         self.optimiser = Adam(self._parameter_groups, eps=1e-8, average=setup.ranks.average)
         self.reward_scale = RewardScale(config, setup.num_envs)
         self.minimise = setup.function(self._step, "The update")
         if not setup.actions.bounded.all():
             setup.warn("sac keeps an unbounded action within a range of 2. Give the action space the bounds it needs.")
 
+    def _prepare_for_iql(self) -> None:
+        setup = self.setup
+        self.iql_value = Network(self.config, self.policy.feature_size, self.config.hidden_sizes, 1).to(setup.device)
+        self.minimise_offline = setup.function(self._offline_step, "The offline update")
+        changed = [name for name in ("loss", "actor_loss") if getattr(type(self), name) is not getattr(SAC, name)]
+        if changed and type(self).offline_loss is SAC.offline_loss:
+            setup.warn(
+                f"Before its first step, {type(self).__name__} learns by offline_loss, and not by its own "
+                f"{changed[0]}. Override offline_loss too."
+            )
+
     def _parameter_groups(self) -> Groups:
         """Whatever a subclass adds is trained by either loss that depends on it."""
         groups: dict[str, dict[str, Any]] = {"actor": {}, "critic": {}, "shared": self.own_parameters()}
         for name, parameter in self.policy.named_parameters():
             groups[_GROUPS.get(name.partition(".")[0], "shared")][name] = parameter
-        return groups
+        return groups | ({"iql": dict(self.iql_value.named_parameters("iql_value"))} if self.iql_value else {})
 
     # Storing
 
     def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
         """They have a memory of their own, which is never overwritten (Ball et al., arXiv:2302.02948)."""
         assert self.demos
-        self.demos.preload(demonstrations, "demo_buffer_size")
+        stored = [
+            dataclasses.replace(episode, actions=self.actor.stored(episode.actions, demonstrated=True))
+            for episode in demonstrations
+        ]
+        self.demos.preload(stored, "demo_buffer_size")
         self.fit_normaliser_to(demonstrations)
         for episode in demonstrations:  # a sparse task has no other reward to go by
             self.reward_scale.add_episode(episode)
         self.parts.begin()
+
+    def start_from(self, policy: PolicyModule) -> None:
+        """See `ContinuousAgent`."""
+        super().start_from(policy)
+        self.target.load_state_dict(self.policy.critics.state_dict())
+        self.reward_scale.expect(SUPPORT_END * float(self.policy.reward_scale))
 
     def store(self, transition: Transition, decision: Decision) -> None:
         """Rewards are stored as they are, and scaled when they are drawn."""
@@ -150,14 +179,24 @@ class SAC(TransitionAgent):
 
         policy      = E (α ln π - Q), with α held constant
         temperature = α (H - H*), with H held constant
+        cloning     = bc_weight E |Q| × the mean over demonstrated rows of (greedy action - a)², with Q held constant
         """
         entropy = -batch.log_prob.detach().mean()
         wanted = self.config.entropy_per_dimension * self.setup.actions.size
         batch.metrics |= {"entropy": entropy, "temperature": batch.temperature}
-        return {
+        terms = {
             "policy": (batch.temperature * batch.log_prob - batch.q_value).mean(),
             "temperature": self.policy.log_temperature.exp() * (entropy - wanted),
         }
+        if self.config.bc_weight and batch.demonstrated is not None:
+            errors = (batch.greedy_action - batch.stored_action).square().mean(1)
+            weight = self.config.bc_weight * batch.q_value.detach().abs().mean()
+            terms["cloning"] = weight * (errors @ batch.demonstrated) / batch.demonstrated.sum()
+        return terms
+
+    def offline_loss(self, batch: IQLBatch) -> dict[str, Tensor]:
+        """Every network's, on demonstrations alone: in `offline`, and in the `pretrain_updates`. See `iql_terms`."""
+        return iql_terms(batch, self.policy)
 
     def _batch(self, inputs: Tensors, observation: Tensors, features: Tensor) -> SACBatch:
         policy = self.policy
@@ -204,13 +243,16 @@ class SAC(TransitionAgent):
 
     def _actor_step(self, critics_batch: SACBatch, features: Tensor, inputs: Tensors) -> Tensors:
         policy, rate = self.policy, inputs["rate"]
-        action, log_prob = squashed_sample(policy.actor(features, Statistics.TRACKED), inputs["noise"][1])
+        outputs = policy.actor(features, Statistics.TRACKED)
+        action, log_prob = squashed_sample(outputs, inputs["noise"][1])
         batch = SACActorBatch(
             observation=critics_batch.observation,
             features=features,
             stored_action=critics_batch.action,
+            demonstrated=inputs.get("demonstrated"),
             temperature=critics_batch.temperature,
             action=action,
+            greedy_action=outputs[:, : action.shape[1]].tanh(),
             log_prob=log_prob,
             q_value=policy.lower_q_value(features, action),
         )
@@ -218,6 +260,19 @@ class SAC(TransitionAgent):
         self.optimiser.descend(loss, {"actor": rate, "shared": rate})
         self._after_step(policy.actor)
         return batch.metrics | {"actor_loss": loss}
+
+    def _offline_step(self, inputs: Tensors) -> Tensors:
+        assert self.iql_value
+        policy = self.policy
+        policy.reward_scale.copy_(inputs["reward_scale"])
+        now, ahead = (self._shifted(inputs, when) for when in ("now", "next"))
+        batch = iql_batch(policy, self.target, self.iql_value, now, ahead, inputs)
+        loss = self.total(self.offline_loss(batch), batch, ())
+        norm = self.optimiser.descend(loss, inputs["rate"])
+        self._after_step(policy.critics)
+        self._after_step(policy.actor)
+        follow(self.target, policy.critics, self.config.tau)
+        return batch.metrics | {"loss": loss, "gradient_norm": norm}
 
     def _after_step(self, network: torch.nn.Module) -> None:
         self.setup.ranks.average(*running_statistics(network))
@@ -234,9 +289,12 @@ class SAC(TransitionAgent):
         """A batch, and every random number that its update needs."""
         config, generator = self.config, self.generator
         rows = config.batch_size
-        shares = {self.replay: rows - rows // 2, self.demos: rows // 2} if self.demos else {self.replay: rows}
-        batches = [self.draw_from(memory, share) for memory, share in shares.items()]
+        from_demos = 0 if not self.demos else rows // 2 if self.replay.can_sample else rows
+        shares = {self.replay: rows - from_demos, self.demos: from_demos}
+        batches = [self.draw_from(memory, share) for memory, share in shares.items() if memory and share]
         inputs = transition_inputs(batches, self.setup.device)
+        if from_demos:
+            inputs["demonstrated"] = (np.arange(rows) >= rows - from_demos).astype(np.float32)
         images = len(self.setup.observations.images) if config.shift_pixels else 0
         inputs["shifts"] = generator.random((2, images, rows, 2), np.float32)
         inputs["noise"] = generator.standard_normal((2, rows, self.setup.actions.size), np.float32)
@@ -248,6 +306,13 @@ class SAC(TransitionAgent):
         self.fit_pixels(under("now", inputs))
         with_actor = (self.updates + 1) % self.config.actor_update_every == 0
         self.log(self.minimise(inputs, with_actor), "critic_loss", "gradient_norm", *["actor_loss"] * with_actor)
+
+    def learn_offline(self) -> None:
+        """See `ReplayAgent`."""
+        assert self.minimise_offline
+        inputs = self.draw_inputs()
+        self.fit_pixels(under("now", inputs))
+        self.log(self.minimise_offline(inputs), "loss", "gradient_norm")
 
     def take_metrics(self) -> dict[str, float]:
         """See `Agent`."""

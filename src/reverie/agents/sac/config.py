@@ -1,16 +1,21 @@
 """SAC's settings."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
-from reverie.agents.off_policy_config import TransitionConfig
+from reverie.agents.off_policy_config import ContinuousConfig
 from reverie.core.config import setting
 from reverie.core.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(TransitionConfig):
+class SACConfig(ContinuousConfig):
     """Soft actor-critic: off-policy, for continuous actions, from state, cameras and demonstrations."""
+
+    network_fields: ClassVar[tuple[str, ...]] = (
+        *("norm", "unit_weights", "distributional", "n_atoms", "reward_scaling", "normalize_observations"),
+        *("frame_stack", "encoder", "image_encoder", "image_features", "hidden_sizes", "actor_sizes"),
+    )
 
     n_steps: int = setting(1, "Rewards summed before bootstrapping; 1 is off.", low=1, high=1000)
     batch_size: int = setting(256, "Rows in an update; with demos, half of them are theirs.", low=2, high=65_536)
@@ -23,6 +28,11 @@ class SACConfig(TransitionConfig):
         -0.5, "The entropy to aim for, for each dimension of the action.", low=-10, high=0.69, can_change=True
     )
     demo_buffer_size: int = setting(100_000, "Frames in the memory of demonstrations.", low=1)
+    bc_weight: float = setting(
+        0.0, "Pulls the actor towards the demonstrated actions, relative to the mean |Q|.", low=0, can_change=True
+    )
+    expectile: float = setting(0.7, "Before the first step: IQL's value is this expectile of Q.", low=0.5, high=0.999)
+    advantage_weight: float = setting(30.0, "IQL's β: how much better actions are favoured; 0 is cloning.", low=0)
 
     norm: Literal["batch", "layer", "none"] = setting("layer", "The normalisation in each hidden layer.")
     unit_weights: bool = setting(True, "Keep each unit's incoming weights at length 1.")

@@ -70,6 +70,9 @@ class SACPolicy(NormalisingPolicy):
 
     config: SACConfig
     support: Tensor
+    # The rows that the actor's -1 and 1 stand for. Only a policy from offline data starts with less than the bounds.
+    action_low: Tensor
+    action_high: Tensor
     reward_scale: Tensor  # the return that a critic's 1 stands for
 
     def __init__(self, config: SACConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
@@ -87,6 +90,7 @@ class SACPolicy(NormalisingPolicy):
             inputs, width = self.encoder.part_sizes[-1], config.image_features
             self.projection = nn.Sequential(nn.Linear(inputs, width), nn.LayerNorm(width), nn.Tanh())
             size += width - inputs
+        self.feature_size = size
         outputs = config.n_atoms if config.distributional else 1
         self.actor = Network(config, size, config.actor_sizes, 2 * actions.size)
         self.critics = nn.ModuleList(
@@ -95,6 +99,8 @@ class SACPolicy(NormalisingPolicy):
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature)))
         self.register_buffer("support", torch.linspace(-SUPPORT_END, SUPPORT_END, config.n_atoms), persistent=False)
         self.register_buffer("reward_scale", torch.ones(()))
+        self.register_buffer("action_low", -torch.ones(actions.size))
+        self.register_buffer("action_high", torch.ones(actions.size))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def finish_building(self) -> None:
@@ -120,18 +126,26 @@ class SACPolicy(NormalisingPolicy):
         first, second = (self.q_value(critic(rows)) for critic in self.critics)
         return torch.minimum(first, second)
 
+    def to_rows(self, actions: Tensor) -> Tensor:
+        """The actor's actions as action rows."""
+        return (self.action_high + self.action_low) / 2 + actions * (self.action_high - self.action_low) / 2
+
+    def from_rows(self, rows: Tensor) -> Tensor:
+        """The reverse of `to_rows`."""
+        return (2 * rows - (self.action_high + self.action_low)) / (self.action_high - self.action_low)
+
     def _greedy(self, outputs: Tensor) -> Tensor:
         return outputs[:, : self.action_layout.size].tanh()
 
     def forward(self, observations: Tensors) -> Tensor:
         """See `PolicyModule`."""
-        return self._greedy(self.actor(self.features(observations)))
+        return self.to_rows(self._greedy(self.actor(self.features(observations))))
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
         """See `PolicyModule`."""
         outputs = self.actor(self.features(observations))
         noise = generator.standard_normal((len(outputs), self.action_layout.size), np.float32)
-        return squashed_sample(outputs, torch.from_numpy(noise).to(self.device))[0]
+        return self.to_rows(squashed_sample(outputs, torch.from_numpy(noise).to(self.device))[0])
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
         """The value is the greedy action's, by the critic that rates it lower. It includes the entropy's bonus."""

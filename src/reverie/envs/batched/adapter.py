@@ -19,6 +19,7 @@ from reverie.envs.batched.simulator import Simulator
 from reverie.envs.calls import MethodCall, own_methods
 from reverie.envs.checked import Misbehaviour
 from reverie.envs.episode import Episode
+from reverie.envs.info import CORRECTION, IS_CORRECTED
 from reverie.envs.vector import EnvFault, VectorEnv
 from reverie.envs.watchdog import Stall, Supervision, Watchdog
 
@@ -35,6 +36,10 @@ _NO_FINAL_OBSERVATION = (
 _NO_FINAL_MASK = (
     "The environment resets a row before its last action mask can be read. Agents that learn from replay leave the "
     "step of each time-out out. To keep it, put the mask in the observation or the info."
+)
+_NO_CORRECTIONS = (
+    "The environment's info speaks of an operator's corrections, but those of a batch are not read, so the agent "
+    "learns from its own actions. Give a single environment."
 )
 
 
@@ -64,6 +69,7 @@ class BatchedEnv(VectorEnv):
         self._returns = np.zeros(count)
         self._lengths = np.zeros(count, np.int64)
         self._successes = np.full(count, np.nan)  # until the episode reports one
+        self._final_successes = np.full(count, np.nan)  # its latest report
         self._idle: np.ndarray | None = None  # the rows that the next step only resets
         self._is_running = False
         self._cautions: dict[str, bool] = {}  # with whether each has been handed out
@@ -99,6 +105,7 @@ class BatchedEnv(VectorEnv):
         self._returns[rows] = 0
         self._lengths[rows] = 0
         self._successes[rows] = np.nan
+        self._final_successes[rows] = np.nan
         self.finished = []
 
     def step(self, actions: np.ndarray, only: Iterable[int] | None = None) -> Transition:
@@ -189,6 +196,9 @@ class BatchedEnv(VectorEnv):
         is_step = True if transition.idle is None else ~transition.idle
         if info and (successes := columns.successes_in(info, ended)) is not None:
             np.fmax(self._successes, np.abs(np.sign(successes)), out=self._successes, where=is_step)
+            np.copyto(self._final_successes, np.abs(successes), where=is_step & ~np.isnan(successes))
+        if CORRECTION in info or IS_CORRECTED in info:
+            self._cautions.setdefault(_NO_CORRECTIONS, False)
         for key, sums in self.info_sums.items():
             if (values := columns.numbers_in(info, key, ended)) is not None:
                 values = values[is_step & ~np.isnan(values)]
@@ -203,7 +213,8 @@ class BatchedEnv(VectorEnv):
         """See `VectorEnv`. It has no seed and no actions."""
         success = self._successes.item(index)
         reported = None if success != success else success > 0
-        return Episode(0, self._lengths.item(index), self._returns.item(index), reported)
+        final = None if reported is None else self._final_successes.item(index) > 0
+        return Episode(0, self._lengths.item(index), self._returns.item(index), reported, final_success=final)
 
     def reset_finished(self) -> None:
         """See `VectorEnv`."""

@@ -70,6 +70,7 @@ class _Driver:
     def __init__(self, sweep: Sweep, engine: str, slots: int | None, console: Console) -> None:
         self.sweep = sweep
         self.console = console
+        self._slots = slots
         self.stop = StopRequest()
         self.result = SweepResult(sweep.out)
         self.engine = (
@@ -77,6 +78,12 @@ class _Driver:
             if engine == "local"
             else SlurmEngine(sweep.slurm, sweep.out.resolve() / NOTES, slots)
         )
+
+    def _take_turns(self) -> None:
+        """Hardware can serve only one run at a time."""
+        if not isinstance(self.engine, LocalEngine) or (self._slots or 1) > 1:
+            raise InputError("The runs share one piece of hardware. Leave out --jobs and --engine.")
+        self.engine.slots = 1
 
     def score(self, trials: dict[str, Settings]) -> dict[str, float | None]:
         """Each trial's mean over the grid, or None if any of its runs failed."""
@@ -94,6 +101,8 @@ class _Driver:
         jobs = {Job(self.sweep.out.resolve() / name, tuple(LOADED)): plan for name, plan in plans.items()}
         for job, plan in jobs.items():
             self._require_same_run(job, plan)
+        if any(plan.run.hardware for plan in plans.values()):
+            self._take_turns()
         left = [job for job, plan in jobs.items() if not _is_finished(job, plan)]
         self.console.say(
             f"Sweeping {len(jobs)} runs into {self.sweep.out}; {len(jobs) - len(left)} are already finished."

@@ -1,0 +1,168 @@
+"""Finds out a dataset's spaces and size, where there is no environment to ask."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from reverie.core.errors import import_extra
+from reverie.data import minari
+from reverie.data.images import frames_of
+from reverie.data.keys import OUTCOMES, ROOTS, column_called, dotted, listed
+from reverie.data.read import IN_MEMORY, InMemory, visit_episodes
+from reverie.data.stored import Misfit, Name, Pictures, StoredEpisode, read_numbers, require_steps
+
+LARGEST_KEPT_SIDE = 128
+USUAL_SIDE = 84
+_MOST_CHANNELS = 4
+_CONSTANT_ROOM = 1e-3  # for an action that never changes, as a range must not be empty
+
+Columns = dict[tuple[str, ...], list[Name]]  # the path of each leaf, and the columns that are joined in it
+
+
+class Survey(NamedTuple):
+    """Gymnasium spaces that fit a dataset, and its size."""
+
+    observation_space: Any
+    action_space: Any
+    steps: int
+    episodes: int
+
+
+def survey(sources: Sequence[str], keys: Mapping[str, Any], in_memory: InMemory, image_size: int | None) -> Survey:
+    """Reads every action, but of the observations only the first episode's."""
+    surveyor = _Surveyor(keys, image_size)
+    for source in sources:
+        visit_episodes(source, in_memory, surveyor.add)
+    observation_space, action_space = _declared_spaces(sources[0])
+    if observation_space is None or image_size or _given(keys, "observation"):
+        observation_space = _nested(surveyor.observed)
+    if action_space is None or _given(keys, "action"):
+        action_space = _nested({path: _action_leaf(np.concatenate(ends)) for path, ends in surveyor.ends.items()})
+    return Survey(observation_space, action_space, surveyor.steps, surveyor.episodes)
+
+
+class _Surveyor:
+    def __init__(self, keys: Mapping[str, Any], image_size: int | None) -> None:
+        self.observed: dict[tuple[str, ...], Any] = {}
+        self.ends: dict[tuple[str, ...], list[np.ndarray]] = {}  # each episode's lowest and highest action
+        self.steps = 0
+        self.episodes = 0
+        self._keys = keys
+        self._image_size = image_size
+
+    def add(self, episode: StoredEpisode) -> None:
+        if not self.observed:
+            for path, names in _columns(episode, self._keys, "observation").items():
+                if leaf := self._observation_leaf(episode, names):
+                    self.observed[path] = leaf
+        for path, names in _columns(episode, self._keys, "action").items():
+            rows = _joined(episode, names)
+            if not len(rows):
+                raise Misfit("it has no complete step")
+            ends = self.ends.setdefault(path, [])
+            if ends and ends[0].shape[1:] != rows.shape[1:]:
+                raise Misfit(f"its actions have shape {rows.shape[1:]}, but earlier ones have {ends[0].shape[1:]}")
+            ends.append(np.stack([rows.min(0), rows.max(0)]))
+        self.steps += len(rows)
+        self.episodes += 1
+
+    def _observation_leaf(self, episode: StoredEpisode, names: list[Name]) -> spaces.Box | None:
+        """None for text."""
+        column = episode.columns[names[0]]
+        require_steps(column, dotted(*names[0]))
+        if not (isinstance(column, Pictures) or column.dtype.kind in "biuf"):
+            return None
+        if len(names) > 1:
+            return spaces.Box(-np.inf, np.inf, _joined(episode, names).shape[1:])
+        if (frame := next(frames_of(column), None)) is None:
+            raise Misfit("it has no complete step")
+        if frame.ndim < (2 if frame.dtype == np.uint8 else 3):
+            return spaces.Box(-np.inf, np.inf, frame.shape)
+        shape = _picture_shape(frame.shape, self._image_size)
+        if frame.dtype == np.uint8:
+            return spaces.Box(0, 255, shape, np.uint8)
+        brightest = next((top for top in (1, 255) if frame.min() >= 0 and frame.max() <= top), None)
+        return spaces.Box(0, brightest, shape) if brightest else spaces.Box(-np.inf, np.inf, shape)
+
+
+def _picture_shape(shape: tuple[int, ...], side: int | None) -> tuple[int, ...]:
+    if not side and max(shape) <= LARGEST_KEPT_SIDE:
+        return shape
+    sides = (side or USUAL_SIDE,) * 2
+    return (*sides, *shape[2:]) if len(shape) == 2 or shape[-1] <= _MOST_CHANNELS else (*shape[:-2], *sides)
+
+
+def _action_leaf(ends: np.ndarray) -> spaces.Space:
+    """Whole numbers are choices. Any other action is bounded by the range that the data uses."""
+    low, high = ends.min(0), ends.max(0)
+    if ends.dtype.kind in "biu":
+        first = np.minimum(low.astype(np.int64), 0)
+        counts = high.astype(np.int64) - first + 1
+        return spaces.MultiDiscrete(counts, start=first) if low.ndim else spaces.Discrete(int(counts), start=int(first))
+    room = np.where(low < high, 0, _CONSTANT_ROOM * np.maximum(np.abs(low), 1))
+    return spaces.Box(np.asarray(low - room, np.float32), np.asarray(high + room, np.float32))
+
+
+def _joined(episode: StoredEpisode, names: list[Name]) -> np.ndarray:
+    columns = [episode.columns[name] for name in names]
+    if len(names) == 1:
+        return read_numbers(columns[0], dotted(*names[0]), columns[0].shape[1:])
+    return np.concatenate(
+        [read_numbers(each, dotted(*name), None) for each, name in zip(columns, names, strict=True)], 1
+    )
+
+
+def _root_of(name: str) -> str:
+    return re.split(r"[./]", name)[0]
+
+
+def _given(keys: Mapping[str, Any], role: str) -> dict[str, Any]:
+    """The user's keys that are about the observation, or about the action."""
+    outcomes = {name for names in OUTCOMES.values() for name in names}
+    is_action = role == "action"
+    return {
+        ours: theirs
+        for ours, theirs in keys.items()
+        if ours not in outcomes and (_root_of(ours) in ROOTS["action"]) == is_action
+    }
+
+
+def _columns(episode: StoredEpisode, keys: Mapping[str, Any], role: str) -> Columns:
+    """Those that the user's keys name for this role, or else all that lie under one of its usual names."""
+    found: Columns = {}
+    stored = ", ".join([dotted(*name) for name in episode.columns if name[0] != "infos"][:30])
+    for ours, theirs in _given(keys, role).items():
+        names = [column_called(episode, each) for each in listed(theirs)]
+        if None in names:
+            raise Misfit(f"demo_keys gives {theirs} for {ours}, but the columns are {stored}")
+        own_name = ours.partition(".")[2] if role == "action" else ours
+        found[() if ours in ROOTS[role] else (own_name,)] = [name for name in names if name]
+    for root in () if found else ROOTS[role]:
+        under = [name for name in episode.columns if _root_of(name[0]) == root]
+        found = found or {name[1:] if name[0] == root else name: [name] for name in under}
+    if not found:
+        raise Misfit(f"no {role} is among {stored}. Name its column: --demo-key {role}=COLUMN")
+    return {(): found[()]} if () in found else found
+
+
+def _nested(parts: Mapping[tuple[str, ...], Any]) -> Any:
+    if () in parts:
+        return parts[()]
+    firsts = {path[0] for path in parts}
+    return spaces.Dict(
+        {key: _nested({path[1:]: part for path, part in parts.items() if path[0] == key}) for key in sorted(firsts)}
+    )
+
+
+def _declared_spaces(source: str) -> tuple[Any, Any]:
+    """Only Minari stores them."""
+    folder = None if source == IN_MEMORY else minari.data_folder(Path(source))
+    metadata = minari.read_metadata(folder) if folder else {}
+    if not {"observation_space", "action_space"} <= metadata.keys():
+        return None, None
+    deserialise = import_extra("minari.serialization", "demos").deserialize_space
+    return deserialise(metadata["observation_space"]), deserialise(metadata["action_space"])

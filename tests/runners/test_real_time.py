@@ -1,0 +1,139 @@
+"""Learning beside the control loop: it never delays an action, and it still learns from every step."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+from arm import CALLS, Arm
+from gymnasium import spaces
+from helpers import SMALL, flat_weights, suited, table
+from toy_envs import Match
+
+import reverie
+from reverie.agents.registry import BUILT_IN
+from reverie.extend import PPO, Rainbow
+
+every_agent = pytest.mark.parametrize("agent", BUILT_IN)
+
+
+def drive(learner, env, steps):
+    observation, rows = env.reset(seed=0)[0], []
+    for _ in range(steps):
+        observation, reward, terminated, truncated, _ = env.step(learner.act(observation))
+        rows.append(learner.observe(reward, observation, terminated, truncated))
+        if terminated or truncated:
+            observation = env.reset()[0]
+    return rows
+
+
+@every_agent
+def test_every_agent_trains_and_resumes_with_no_step_lost(agent):
+    CALLS.clear()
+    settings = SMALL[agent] | ({} if agent == "storm" else {"frame_stack": 2})
+    env_args = suited(agent)[1] | {"pause": 0.002}
+    reverie.train(agent, "arm:Arm", out="run", steps=83, env_args=env_args, real_time=True, quiet=True, **settings)
+    before = flat_weights(reverie.load("run")._module)
+    assert reverie.resume("run", steps=160, quiet=True).steps == CALLS.count("step") == 160
+    assert not flat_weights(reverie.load("run")._module).equal(before)
+    assert float(table("run")[-1]["updates_per_step"]) > 0
+
+
+def test_steps_go_on_while_an_update_is_stuck():
+    is_released = threading.Event()
+
+    class Stuck(Rainbow):
+        def learn(self):
+            assert is_released.wait(60)
+            super().learn()
+
+    class Releasing(Arm):
+        def report(self, action):
+            if self.commands == 400:
+                is_released.set()
+            return {}
+
+    run = reverie.train(Stuck, Releasing(pause=0.001), steps=420, real_time=True, quiet=True, **SMALL["rainbow"])
+    assert run.steps == 420
+
+
+def test_the_actor_takes_up_what_is_learned():
+    class Paced(Match):
+        def outcome(self, action):
+            time.sleep(0.001)
+            return super().outcome(action)
+
+    def has_learned(row):
+        return row["episode_return"] > 0.9
+
+    settings = {"n_steps": 64, "batch_size": 64, "learning_rate": 0.01, "log_every": 128, "on_metrics": has_learned}
+    run = reverie.train("ppo", Paced(), steps=20_000, real_time=True, quiet=True, **settings)
+    assert run.steps < 20_000
+
+
+def test_a_curriculum_calls_the_machine_from_its_own_thread():
+    threads, answers = set(), []
+
+    class Noting(Arm):
+        def set_speed(self, speed):
+            threads.add(threading.current_thread())
+            return speed
+
+    def faster(row, curriculum):
+        answers.extend(curriculum.call("set_speed", row["step"]))
+        return bool(answers)
+
+    reverie.train("rainbow", Noting(pause=0.002), log_every=10, real_time=True, on_metrics=faster, quiet=True)
+    assert (answers[0], threads) == (10, {threading.main_thread()})
+
+
+def test_an_error_of_the_learner_stops_the_machine():
+    class Broken(Rainbow):
+        def learn(self):
+            raise ZeroDivisionError
+
+    CALLS.clear()
+    with pytest.raises(ZeroDivisionError):
+        reverie.train(Broken, Arm(pause=0.001), steps=10**6, real_time=True, quiet=True, **SMALL["rainbow"])
+    assert CALLS[-1] == "close"
+
+
+def test_a_subclass_that_acts_in_its_own_way_is_refused():
+    class Own(PPO):
+        def act(self, observations):
+            return super().act(observations)
+
+    with pytest.raises(reverie.InputError, match=r"Own\.act would not be called"):
+        reverie.train(Own, Arm, real_time=True)
+    with pytest.raises(reverie.InputError, match=r"Own\.act would not be called"):
+        reverie.online(Own, Arm.observation_space, spaces.Discrete(2), real_time=True)
+
+
+@every_agent
+def test_a_step_by_step_learner_saves_every_step_and_goes_on(agent):
+    env, threads = Arm(pause=0.002, **suited(agent)[1]), threading.active_count()
+    with reverie.online(agent, env.observation_space, env.action_space, real_time=True, **SMALL[agent]) as learner:
+        while not any(drive(learner, env, 5)):
+            assert learner.steps < 20_000
+        drive(learner, env, 3)
+        learner.reset()
+        assert np.isfinite(learner.inspect(np.zeros(2)).value)
+        learner.save("saved")
+    assert threading.active_count() == threads
+    with reverie.Learner.load("saved") as loaded:
+        assert loaded._agent.actor.steps == loaded.steps == learner.steps
+        drive(loaded, env, 5)
+        loaded.freeze()
+        assert loaded._agent.actor.steps == learner.steps + 5
+        assert drive(loaded, env, 2) == [{}, {}]
+
+
+def test_a_step_by_step_learner_hears_of_its_threads_error():
+    class Broken(Rainbow):
+        def learn(self):
+            raise ZeroDivisionError
+
+    env = Arm(pause=0.001)
+    learner = reverie.online(Broken, env.observation_space, env.action_space, real_time=True, **SMALL["rainbow"])
+    with pytest.raises(ZeroDivisionError), learner:
+        drive(learner, env, 20_000)
