@@ -26,14 +26,16 @@ TUNING = {
     "lake": Task("FrozenLake-v1", 0.6, {"ppo": 100_000, "rainbow": 50_000}, 100.0, episodes=100),
     "pole": Task("InvertedPendulum-v5", 950, {"ppo": 100_000, "sac": 10_000}, 20.0),
     "breakout": Task("MinAtar/Breakout-v1", 8, {"ppo": 300_000, "rainbow": 100_000}, 0.1, episodes=30),
+    "cliff": Task("CliffWalking-v1", -20, {"ppo": 100_000, "rainbow": 30_000}, 0.02),
+    "door": Task("MiniGrid-DoorKey-5x5-v0", 0.9, {"ppo": 100_000, "rainbow": 50_000}, 5.0),
 }
 HELD_OUT = {
     "acrobot": Task("Acrobot-v1", -100, {"ppo": 150_000, "rainbow": 50_000}, 50.0),
     "thruster": Task("LunarLanderContinuous-v3", 200, {"ppo": 500_000, "sac": 40_000}, 10.0),
-    "cliff": Task("CliffWalking-v1", -20, {"ppo": 100_000, "rainbow": 30_000}, 0.02),
+    "big-lake": Task("FrozenLake8x8-v1", 0.6, {"ppo": 300_000, "rainbow": 150_000}, 0.02, episodes=100),
     "double-pole": Task("InvertedDoublePendulum-v5", 9100, {"ppo": 300_000, "sac": 20_000}, 0.001),
     "reacher": Task("Reacher-v5", -6, {"ppo": 300_000, "sac": 15_000}, 100.0, -50.0),
-    "door": Task("MiniGrid-DoorKey-5x5-v0", 0.9, {"ppo": 100_000, "rainbow": 50_000}, 5.0),
+    "lava": Task("MiniGrid-LavaGapS6-v0", 0.85, {"ppo": 100_000, "rainbow": 50_000}, 5.0, episodes=30),
 }
 TASKS = TUNING | HELD_OUT
 TIME_LIMITS = {"CliffWalking-v1": 200, "MinAtar/Breakout-v1": 2000}  # they have none of their own

@@ -97,8 +97,8 @@ def check(folder: Path) -> str:
     stored = sum(LENGTHS) * len(CAMERAS) * np.prod(STORED_SHAPE)
     videos = len(list(folder.rglob("*.mp4")))
     return (
-        f"all {sum(LENGTHS)} frames line up, over {videos} video files. They are {stored / 1e6:.0f} MB at full size and "
-        f"{held / 1e6:.1f} MB resized; arrays peaked at {peak / 1e6:.1f} MB"
+        f"all {sum(LENGTHS)} frames line up, over {videos} video files. They are {stored / 1e6:.0f} MB at full size "
+        f"and {held / 1e6:.1f} MB resized; arrays peaked at {peak / 1e6:.1f} MB"
     )
 
 

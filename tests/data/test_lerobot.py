@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from gymnasium import spaces
 from helpers import read_demos
 
 import reverie
+from reverie.cli.main import main
 
 av = pytest.importorskip("av")
 arrow = pytest.importorskip("pyarrow")
@@ -123,3 +125,37 @@ def test_a_damaged_dataset_is_refused_by_episode(damage, message):
     damage()
     with pytest.raises(reverie.InputError, match=message):
         read()
+
+
+MY_ARM = """
+import gymnasium as gym
+from gymnasium.spaces import Box, Dict
+
+class Arm(gym.Env):
+    camera = Box(0, 255, (32, 48, 3), "uint8")
+    observation_space = Dict(state=Box(0, 99, (2,)), top=camera, wrist=camera)
+    action_space = Box(-90, 90, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert -2 < action[0] < 17
+        return self.observation_space.sample(), 0.0, False, False, {}
+
+make = Arm
+"""
+
+
+def test_the_offline_page_takes_a_folder_to_an_exported_policy_and_onto_the_robot():
+    runtime = pytest.importorskip("onnxruntime")
+    write_dataset("v3.0")
+    Path("set").rename("pick_cube")
+    Path("my_arm.py").write_text(MY_ARM)
+    page = (Path(__file__).parents[2] / "docs/offline.md").read_text()
+    commands = [re.sub(r"\d+k", "5", line).split() for line in re.findall(r"(?m)^reverie ([^#\n]*)", page)]
+    assert [main(words + ["--bc-epochs", "1"] * ("ppo" in words)) for words in commands] == [0] * 5
+    inputs = {TOP: picture(1)[None], "observation.wrist": picture(1)[None], "observation.state": np.float32([[1, 0]])}
+    model = runtime.InferenceSession("pick.onnx")
+    (action,) = model.run(None, {f"observation.{key}": array for key, array in inputs.items()})
+    assert action[0] == pytest.approx(reverie.load("runs/pick")({key: array[0] for key, array in inputs.items()}))

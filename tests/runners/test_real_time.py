@@ -113,7 +113,7 @@ def test_a_subclass_that_acts_in_its_own_way_is_refused():
 def test_a_step_by_step_learner_saves_every_step_and_goes_on(agent):
     env, threads = Arm(pause=0.002, **suited(agent)[1]), threading.active_count()
     with reverie.online(agent, env.observation_space, env.action_space, real_time=True, **SMALL[agent]) as learner:
-        while not any(drive(learner, env, 5)):
+        while not any(row.get("period_mean", 0) >= 0.002 for row in drive(learner, env, 5)):
             assert learner.steps < 20_000
         drive(learner, env, 3)
         learner.reset()

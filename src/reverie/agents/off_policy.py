@@ -58,7 +58,7 @@ class ReplayAgent(StockAgent):
         """Makes the updates that the steps so far have earned."""
         config = self.config
         if self.learning_since is None:
-            if self.steps < config.learning_starts or not all(self.setup.ranks.gather(self.replay.can_sample)):
+            if self.steps < config.learning_starts or not all(self.setup.ranks.gather(self.has_enough_to_learn)):
                 return
             self.start_learning()
         owed = self.owed_updates
@@ -70,6 +70,11 @@ class ReplayAgent(StockAgent):
         for _ in range(owed):
             self.learn()
             self.updates += 1
+
+    @property
+    def has_enough_to_learn(self) -> bool:
+        """Whether the warm-up may end, once `learning_starts` has passed."""
+        return self.replay.can_sample
 
     @property
     def owed_updates(self) -> int:

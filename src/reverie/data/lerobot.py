@@ -76,7 +76,9 @@ class Dataset:
             elif feature["dtype"] == "image":
                 columns[(key,)] = Pictures(shape, functools.partial(_embedded, table[key]))
             elif feature["dtype"] != "string" and key in table.column_names:
-                columns[(key,)] = np.array(table[key].to_pylist())
+                rows = np.array(table[key].to_pylist())
+                # A feature of shape [1] is stored as a scalar.
+                columns[(key,)] = rows.reshape(shape) if shape[1:] == (1,) else rows
         return StoredEpisode(columns)
 
     def _video(self, entry: dict[str, Any], camera: str, times: np.ndarray) -> Iterator[np.ndarray]:

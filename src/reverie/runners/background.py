@@ -1,10 +1,14 @@
 """The thread on which a step-by-step learner learns in real time."""
 
 import contextlib
+import functools
 import threading
+import time
 from collections.abc import Iterator
 
 from reverie.agents.protocol import Agent
+from reverie.core.transition import Transition
+from reverie.runners.period import PeriodLog
 from reverie.runners.process import fixed_arithmetic, quick_turns
 from reverie.runners.split_agent import SplitAgent
 
@@ -18,6 +22,9 @@ class BackgroundLearning:
         self.split = SplitAgent(agent, agent.setup.observations.zeros(1))
         self._borrowed.enter_context(quick_turns())
         self._agent = agent
+        self._periods = PeriodLog(None, agent, is_real_time=True)
+        self._period: float | None = None
+        self._acted_at = 0.0
         self._is_closing = False
         self._error: Exception | None = None
         self._metrics: list[dict[str, float]] = []
@@ -36,10 +43,20 @@ class BackgroundLearning:
                 updates = agent.updates
                 self.split.work()
                 if agent.updates > updates:
-                    self._metrics[:] = [agent.take_metrics()]
+                    self._metrics[:] = [agent.take_metrics() | self._periods.take()]
             self.split.store_backlog()
         except Exception as error:
             self._error = error
+
+    def note_action(self, *, begins_episode: bool) -> None:
+        """Call it as each action is handed out, to time the user's loop."""
+        now = time.monotonic()
+        self._period = now - self._acted_at if self._acted_at and not begins_episode else None
+        self._acted_at = now
+
+    def observe(self, transition: Transition, *, is_overridden: bool) -> None:
+        """Hands a step to the thread."""
+        self.split.observe(transition, functools.partial(self._periods.add, self._period), is_overridden=is_overridden)
 
     def take_metrics(self) -> dict[str, float] | None:
         """Those of the latest update, if it is new. Raises the error that ended the learning, if there was one."""

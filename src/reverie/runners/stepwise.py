@@ -150,6 +150,8 @@ class Learner:
                 self._pending = rows.cpu().numpy()
             else:
                 self._pending = (self._background.split if self._background else self._agent).act(self._current)
+        if self._background:
+            self._background.note_action(begins_episode=not progress.in_episode)
         progress.episodes_begun += not progress.in_episode
         progress.in_episode = True
         return self._actions.decode(self._pending[0])
@@ -217,7 +219,7 @@ class Learner:
         agent = self._agent
         if self._background:
             metrics = self._background.take_metrics()
-            self._background.split.observe(transition, lambda: None, is_overridden=is_overridden)
+            self._background.observe(transition, is_overridden=is_overridden)
         else:
             updates = agent.updates
             with self._arithmetic:

@@ -33,6 +33,7 @@ from reverie.nn.adam import ALL, Adam, Groups, follow
 from reverie.nn.encoders import Tensors
 from reverie.nn.noisy import draw_factors
 
+LONGEST_WARM_UP = 0.25  # of the run
 UPDATE_METRICS = (
     *("loss", "loss_min", "loss_max", "q_value", "priority_mean", "priority_max", "weight_mean", "weight_min"),
     *("edge_share", "gradient_norm"),
@@ -186,6 +187,12 @@ class Rainbow(QLearningAgent):
         self.behaviour.forget(env)
 
     # Learning
+
+    @property
+    def has_enough_to_learn(self) -> bool:
+        """A greedy policy that has learned from no reward explores far less than a random one."""
+        has_waited = self.survey.paid_count >= self.config.warm_up_rewards or self.progress >= LONGEST_WARM_UP
+        return has_waited and super().has_enough_to_learn
 
     def start_learning(self) -> None:
         """Even logits stand for the middle of the support. Where that is a loss, untried actions would look bad for

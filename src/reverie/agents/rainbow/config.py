@@ -42,6 +42,9 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
     exploration_initial_eps: float = setting(1.0, "Starting chance of a random action.", low=0, high=1, can_change=True)
     exploration_final_eps: float = setting(0.01, "Final chance of a random action.", low=0, high=1, can_change=True)
     exploration_fraction: float = setting(0.1, "Share of the run over which that chance falls.", low=0, high=1)
+    warm_up_rewards: int = setting(
+        0, "The random warm-up goes on until so many steps were paid, for at most a quarter of the run.", low=0
+    )
     softmax_beta_start: float = setting(0.001, "Inverse temperature of softmax and mirl at first.", low=1e-6)
     softmax_beta_middle: float = setting(1.0, "Inverse temperature after the first stage.", low=1e-6)
     softmax_beta_end: float = setting(100.0, "Inverse temperature after the second stage, and on.", low=1e-6)
@@ -74,4 +77,6 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
             raise InputError("tau takes the place of target_update_interval. Leave out one of the two.")
         if given.get("exploration") == "noisy" or "noisy_sigma" in given:
             fitted["noisy"] = True
+        if given.get("rnd") or given.get("hindsight") or given.get("demos") or "learning_starts" in given:
+            fitted["warm_up_rewards"] = 0  # the first three give something to learn from before any reward is met
         return fitted
