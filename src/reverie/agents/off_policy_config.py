@@ -25,6 +25,7 @@ class TransitionConfig(Config):
     train_freq: int = setting(2, "Environment steps for each gradient_steps updates.", low=1)
     gradient_steps: int = setting(1, "Updates for each train_freq steps.", low=1, high=1000)
     normalize_observations: bool = setting(True, "Standardise non-image observations, and clip them to ±10.")
+    least_spread: float = setting(0.0, "Standardising divides by at least this, so jitter is not blown up.", low=0)
     frame_stack: int = setting(1, "How many of the latest observations the policy sees.", low=1, high=64)
     encoder: str = setting("", "An encoder of your own, by the name that it was registered under.")
     hindsight: bool = setting(False, "Also learn each step as if its goal had been one that the episode reached.")

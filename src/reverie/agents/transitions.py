@@ -38,7 +38,9 @@ class NormalisingPolicy(PolicyModule):
     def __init__(self, config: TransitionConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
         self.normalizer = ObservationNormalizer(
-            observations.vector_size * config.frame_stack, enabled=config.normalize_observations
+            observations.vector_size * config.frame_stack,
+            enabled=config.normalize_observations,
+            least_spread=config.least_spread,
         )
 
     def prepare(self, observations: Tensors) -> Tensors:

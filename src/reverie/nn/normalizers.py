@@ -48,8 +48,9 @@ class ObservationNormalizer(nn.Module):
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, size: int, *, enabled: bool) -> None:
+    def __init__(self, size: int, *, enabled: bool, least_spread: float = 0.0) -> None:
         super().__init__()
+        self.least_spread = least_spread
         self.enabled = enabled
         self.clip = OBSERVATION_CLIP if enabled else float("inf")
         self.moments = RunningMoments(size)
@@ -61,7 +62,7 @@ class ObservationNormalizer(nn.Module):
         if self.enabled:
             self.moments.update(rows, share)
             self.shift.copy_(self.moments.mean)
-            self.scale.copy_((self.moments.variance + 1e-8).rsqrt())
+            self.scale.copy_((self.moments.variance + 1e-8).clamp(min=self.least_spread**2).rsqrt())
 
     def forward(self, vector: Tensor) -> Tensor:
         """[..., size], standardised."""

@@ -15,8 +15,8 @@ class CQNConfig(OffPolicyConfig, ContinuousConfig):
     """Coarse-to-fine Q-Network: off-policy, for continuous actions, from state, cameras and demonstrations."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
-        *("levels", "bins", "n_atoms", "v_min", "v_max", "normalize_observations", "frame_stack"),
-        *("encoder", "image_encoder", "feature_size", "hidden_sizes"),
+        *("levels", "bins", "n_atoms", "v_min", "v_max", "normalize_observations", "least_spread"),
+        *("frame_stack", "encoder", "image_encoder", "feature_size", "hidden_sizes"),
     )
 
     levels: int = setting(3, "How many times each action dimension is subdivided.", low=1, high=8)

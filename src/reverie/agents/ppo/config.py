@@ -12,6 +12,7 @@ from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 
 LONGEST_USUAL_SEQUENCE = 32
+CLONINGS_LEAST_SPREAD = 0.02  # in a few episodes, what hardly moves is noise that a clone would lean on
 MOST_CRITIC_STEPS = 25_000  # for which a clone waits, by default
 FEWEST_UPDATES = 20  # that a run keeps, where its rollouts are lengthened
 
@@ -27,6 +28,7 @@ class PPOConfig(RNDConfig, ImitationConfig):
         "state_dependent_std",
         "log_std_init",
         "normalize_observations",
+        "least_spread",
         "encoder",
         "image_encoder",
         "image_features",
@@ -73,6 +75,7 @@ class PPOConfig(RNDConfig, ImitationConfig):
     adam_eps: float = setting(1e-5, "Added to Adam's denominator.", low=1e-12)
 
     normalize_observations: bool = setting(True, "Standardise non-image observations, and clip them to ±10.")
+    least_spread: float = setting(0.0, "Standardising divides by at least this, so jitter is not blown up.", low=0)
     normalize_values: bool = setting(True, "Standardise the critic's targets, so the rewards' scale is moot.")
     normalize_rewards: bool = setting(False, "Divide rewards by the discounted return's std; clip to ±10.")
     clip_rewards: bool = setting(False, "Learn from rewards clipped to ±1.")
@@ -149,6 +152,7 @@ class PPOConfig(RNDConfig, ImitationConfig):
         steps = given.get("steps", preset.get("steps", 0))
         if given.get("demos") and not given.get("gail"):
             fitted.setdefault("bc_critic_steps", min(steps // 4, MOST_CRITIC_STEPS))
+            fitted.setdefault("least_spread", CLONINGS_LEAST_SPREAD)
         if 0 < count < preset.get("num_envs", 0):
             # On a rollout smaller than the preset meant, the policy fits noise, and collapses now and then.
             usual = preset.get("n_steps", cls.n_steps)

@@ -82,7 +82,9 @@ class ActorCritic(PolicyModule):
     def __init__(self, config: PPOConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
         self.normalizer = ObservationNormalizer(
-            observations.vector_size * config.frame_stack, enabled=config.normalize_observations
+            observations.vector_size * config.frame_stack,
+            enabled=config.normalize_observations,
+            least_spread=config.least_spread,
         )
         # Until returns have been seen their scale is unknown, and every value reads as 0.
         self.value_scale = ValueScale(unit=0.0 if config.normalize_values or config.normalize_rewards else 1.0)

@@ -13,7 +13,15 @@ class SACConfig(ContinuousConfig):
     """Soft actor-critic: off-policy, for continuous actions, from state, cameras and demonstrations."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
-        *("norm", "unit_weights", "distributional", "n_atoms", "reward_scaling", "normalize_observations"),
+        *(
+            "norm",
+            "unit_weights",
+            "distributional",
+            "n_atoms",
+            "reward_scaling",
+            "normalize_observations",
+            "least_spread",
+        ),
         *("frame_stack", "encoder", "image_encoder", "image_features", "hidden_sizes", "actor_sizes"),
     )
 
@@ -32,7 +40,7 @@ class SACConfig(ContinuousConfig):
         0.0, "Pulls the actor towards the demonstrated actions, relative to the mean |Q|.", low=0, can_change=True
     )
     expectile: float = setting(0.7, "Before the first step: IQL's value is this expectile of Q.", low=0.5, high=0.999)
-    advantage_weight: float = setting(30.0, "IQL's β: how much better actions are favoured; 0 is cloning.", low=0)
+    advantage_weight: float = setting(10.0, "IQL's β: how much better actions are favoured; 0 is cloning.", low=0)
 
     norm: Literal["batch", "layer", "none"] = setting("layer", "The normalisation in each hidden layer.")
     unit_weights: bool = setting(True, "Keep each unit's incoming weights at length 1.")
