@@ -123,6 +123,14 @@ def test_a_program_may_still_call_its_own_agent_sac(monkeypatch):
     assert reverie.load(run)(np.zeros(4)) in (0, 1)
 
 
+def test_an_offline_run_of_version_4_resumes():
+    run = shutil.copytree(HERE / "fixtures/format-4/offline", "run")
+    first = table(run, "cloning.csv")
+    assert reverie.resume(run, time_limit=None, quiet=True).finished
+    assert table(run, "cloning.csv")[:-1] == first
+    assert 10 < reverie.load(run)({"observation.state": [1]})[0] <= 30
+
+
 def test_version_1_learners_and_demonstrations_load():
     learner = reverie.Learner.load(STORED / "learner")
     assert learner.steps == 15

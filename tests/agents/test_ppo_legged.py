@@ -18,7 +18,9 @@ from reverie.nn.layers import seeded_torch
 
 @pytest.mark.parametrize("settings", [{"frame_stack": 2}, {"recurrent": "gru", "recurrent_size": 8}])
 def test_the_critics_keys_change_its_value_but_no_action_and_a_policy_does_without_them(settings):
-    run = train(Privileged, "run", critic_keys=["critic"], steps=640, learning_rate=1e-2, **settings)
+    run = train(
+        Privileged, "run", critic_keys=["critic"], steps=640, learning_rate=1e-2, lr_schedule="constant", **settings
+    )
     policy, seen = reverie.load(run), Privileged().reset(seed=0)[0]
     rich, poor = (
         policy.inspect(seen | {"critic": {"pay": [pay], "map": seen["critic"]["map"] // (2 + pay)}}) for pay in (1, -1)
@@ -115,7 +117,7 @@ def test_the_bounds_term_holds_a_mean_near_the_action_that_it_would_run_past():
             return float(action.sum()), True, False
 
     def means(coef):
-        run = train(Greedy, str(coef), bounds_coef=coef, learning_rate=3e-2, steps=1280)
+        run = train(Greedy, str(coef), bounds_coef=coef, learning_rate=3e-2, lr_schedule="constant", steps=1280)
         return reverie.load(run)._module.distribution({"vector": torch.zeros(1, 2)}).mean[0].tolist()
 
     (free, _), (held, unbounded) = means(0), means(1)

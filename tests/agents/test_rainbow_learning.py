@@ -20,6 +20,7 @@ rainbow_and_dqn = pytest.mark.parametrize("preset", [None, "dqn"])
 
 def learn(env, steps=4000, **settings):
     usual = {"learning_starts": 200, "target_update_interval": 50, "learning_rate": 3e-3, "hidden_sizes": (32, 32)}
+    usual["layer_norm"] = False
     fixed = {"steps": steps, "out": "run", "eval_every": 0, "threads": 1, "quiet": True}
     return reverie.load(reverie.train("rainbow", env, **fixed, **(usual | settings)))
 
@@ -113,3 +114,16 @@ def test_dqn_is_the_environments_own_preset_with_every_switch_off():
     config = tomllib.loads(Path("run/config.toml").read_text())
     assert not any(config[name] for name in ("double", "dueling", "prioritized", "distributional", "noisy"))
     assert (config["n_steps"], config["learning_rate"]) == (1, 1e-3)
+
+
+@pytest.mark.parametrize(("reward", "first_update"), [(1.0, 1100), (0.0, 1500)])
+def test_the_warm_up_waits_for_rewards_for_up_to_a_quarter_of_the_run(reward, first_update):
+    rows = []
+
+    def stop_at_an_update(row):
+        rows.append(row)
+        return "loss" in row
+
+    settings = {"preset": "one-hot", "steps": 5800, "log_every": 100, "on_metrics": stop_at_an_update}
+    reverie.train("rainbow", lambda: Constant(reward=reward), eval_every=0, quiet=True, **settings)
+    assert rows[-1]["step"] == first_update

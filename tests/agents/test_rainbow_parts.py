@@ -298,7 +298,7 @@ def test_ppo_learns_from_rnds_bonus_but_logs_the_environments_return():
         (spaces.MultiBinary(13), {}, "more than 4,096"),
         (spaces.Discrete(2), {"noisy": False, "exploration": "noisy"}, "noisy is off"),
         (spaces.Discrete(2), {"v_min": 1, "v_max": 1}, "v_min must be less"),
-        (spaces.Discrete(2), {"buffer_size": 5}, "buffer_size must be at least 20"),
+        (spaces.Discrete(2), {"buffer_size": 5}, "buffer_size must be at least 28"),
     ],
 )
 def test_what_rainbow_cannot_do_is_refused(actions, settings, message):

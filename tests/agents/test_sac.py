@@ -85,6 +85,8 @@ def test_the_temperature_rises_while_the_entropy_is_below_its_aim(entropy, rises
         observation={},
         features=rows,
         stored_action=rows,
+        demonstrated=None,
+        greedy_action=rows,
         temperature=torch.tensor(0.5),
         action=rows,
         log_prob=torch.tensor([-entropy]),
@@ -192,3 +194,20 @@ def test_an_unbounded_action_gets_a_warning():
     warnings = []
     built(env=lambda: Sampled(spaces.Discrete(2), spaces.Box(-np.inf, np.inf, (2,))), warn=warnings.append)
     assert "unbounded action" in warnings[0]
+
+
+def test_the_cloning_term_counts_only_demonstrated_rows():
+    agent, _ = built({"bc_weight": 3})
+    rows = torch.zeros(2, 2)
+    batch = SACActorBatch(
+        observation={},
+        features=rows,
+        stored_action=torch.tensor([[1.0, 1], [0.5, 0]]),
+        demonstrated=torch.tensor([0.0, 1]),
+        temperature=torch.tensor(0.5),
+        action=rows,
+        greedy_action=rows,
+        log_prob=torch.zeros(2),
+        q_value=torch.tensor([-1.0, 3]),
+    )
+    assert agent.actor_loss(batch)["cloning"].item() == pytest.approx(3 * 2 * 0.125)

@@ -163,7 +163,7 @@ def paged_run(monkeypatch):
     """Pages of 20 rows; the ring has wrapped by the last checkpoints."""
     monkeypatch.setattr(replay_module, "PAGE_BYTES", 20 * replay_bytes(layout_of(Match.observation_space), 1, 1))
     return lambda out: train(
-        "toy_envs:Toy", out, "rainbow", steps=500, buffer_size=400, checkpoint_every=30, frame_stack=2
+        "toy_envs:Toy", out, "rainbow", steps=500, buffer_size=400, checkpoint_every=30, frame_stack=2, n_steps=3
     )
 
 

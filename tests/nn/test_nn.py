@@ -68,3 +68,9 @@ def test_crops_take_the_stated_window():
     cropped = random_crop(images, 4, torch.tensor([[0.0, 0.999], [0.5, 0.2]]))
     assert torch.equal(cropped, torch.stack([images[0, :, 0:4, 4:8], images[1, :, 1:5, 1:5]]))
     assert torch.equal(centre_crop(images, 4), images[:, :, 1:5, 2:6])
+
+
+def test_a_feature_that_hardly_moves_is_divided_by_the_least_spread():
+    normalizer = ObservationNormalizer(2, enabled=True, least_spread=0.02)
+    normalizer.update(torch.tensor([[-1e-4, -3.0], [1e-4, 3.0]]))
+    assert normalizer(torch.tensor([0.01, 6.0])).tolist() == pytest.approx([0.5, 2])

@@ -92,7 +92,7 @@ def test_a_kill_at_each_stage_of_each_write_loses_nothing():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_checkpoints_first_and_a_running_run_has_one_writer(number, capsys):
-    settings = SMALL["ppo"] | {"num_envs": 2, "eval_every": 0, "steps": "1e9", "workers": 1}
+    settings = SMALL["ppo"] | {"num_envs": 2, "eval_every": 0, "steps": "1e9", "workers": 1, "lr_schedule": "constant"}
     with Fork("train", "ppo", toy("Toy"), *flags(settings), "--out", "run") as child:
         wait_for_rows(child, "run", 3)
         status, _, error = cli(capsys, "resume", "run")
@@ -105,7 +105,8 @@ def test_a_signal_checkpoints_first_and_a_running_run_has_one_writer(number, cap
     assert f"Stopped, with a checkpoint at step {step}" in printed
     assert step >= int(table("run")[-1]["step"])
     total = step + 100
-    assert_same_run(reverie.resume("run", steps=total, quiet=True), train(toy("Toy"), "whole", steps=total))
+    whole = train(toy("Toy"), "whole", steps=total, lr_schedule="constant")
+    assert_same_run(reverie.resume("run", steps=total, quiet=True), whole)
 
 
 def test_workers_end_when_their_parent_is_killed():

@@ -40,7 +40,7 @@ def test_an_object_is_itself_trained_on_and_is_left_open():
     env = Counting(gym.make("CartPole-v1"))
     run = reverie.train("ppo", env, steps=100, compiled=False, quiet=True)
     assert (env.steps, env.is_closed) == (100, False)
-    assert [stored(run)[key] for key in ("preset", "num_envs", "n_steps", "eval_every")] == ["classic", 1, 512, 0]
+    assert [stored(run)[key] for key in ("preset", "num_envs", "n_steps", "eval_every")] == ["classic", 1, 64, 0]
     assert len(reverie.evaluate(run, episodes=2).returns) == 2
     source._unnamed.clear()  # as in another process
     with pytest.raises(reverie.InputError, match="Give it again"):
@@ -113,7 +113,7 @@ def test_a_wrapped_environment_keeps_its_familys_adapter_and_preset():
 
     assert planned(name, wrappers=[gym.Wrapper]) == ("minigrid", 20)
     assert planned(lambda: gym.Wrapper(reverie.make_env(name))) == ("minigrid", 20)
-    assert planned(lambda: gym.make(name)) == ("image", 3)
+    assert planned(lambda: gym.make(name)) == ("grid", 3)
 
 
 def test_a_users_wrapper_that_changes_the_observations_gets_a_general_preset():
