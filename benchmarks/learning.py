@@ -81,7 +81,7 @@ TASKS = {
     "breakout-ppo": Task("ppo", "MinAtar/Breakout-v1", 50_000, {"preset": "classic"}, episodes=100),
 }
 TASKS |= {
-    "masked-taxi-ppo": Task("ppo", "Taxi-v4", 300_000, {"action_mask": True}, episodes=500),
+    "masked-taxi-ppo": Task("ppo", "Taxi-v4", 300_000, {"action_mask": True}, (4, 5, 6), 500),
     "masked-taxi-rainbow": Task("rainbow", "Taxi-v4", 100_000, {"action_mask": True}, episodes=500),
 }
 _MEMORIES = {"lstm": {"recurrent": "lstm"}, "gru": {"recurrent": "gru"}, "stack": {"frame_stack": 2}, "plain": {}}

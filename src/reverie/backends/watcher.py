@@ -97,8 +97,8 @@ class Watcher:
         try:
             with self._busy():
                 self._follow(function, "the function")
-                self._follow_generator(np.random, "NumPy's global generator")
-                self._follow_generator(random, "Python's random module")
+                self._follow_generator(np.random, "NumPy's global generator", is_global=True)
+                self._follow_generator(random, "Python's random module", is_global=True)
             builtins.print = functools.partial(self._print, printer)
             sys.settrace(self._on_call)
             yield
@@ -206,12 +206,15 @@ class Watcher:
 
         self._undo.append((lambda: measure() != size, refill, f"changes {label}"))
 
-    def _follow_generator(self, generator: Any, label: str) -> None:
+    def _follow_generator(self, generator: Any, label: str, *, is_global: bool = False) -> None:
         get, put = _random_state(generator)
         before = get()
-        self._undo.append(
-            (lambda: _comparable(get()) != _comparable(before), lambda: put(before), f"draws from {label}")
-        )
+
+        def has_drawn() -> bool:
+            # No stock code uses a global one, so there it was an environment on another thread.
+            return (self.met_user or not is_global) and _comparable(get()) != _comparable(before)
+
+        self._undo.append((has_drawn, lambda: put(before), f"draws from {label}"))
 
     def _follow_namespace(self, namespace: Any, module_name: str) -> None:
         """A class or module cannot report reads, so every name that the user's code mentions counts as read."""

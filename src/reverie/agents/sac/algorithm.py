@@ -72,6 +72,10 @@ class SACActorBatch(Batch):
     q_value: Tensor  # the lower critic's
 
 
+def _cloning_error(greedy: Tensor, stored: Tensor, demonstrated: Tensor) -> Tensor:
+    return (greedy - stored).square().mean(1) @ demonstrated / demonstrated.sum()
+
+
 class SAC(ContinuousAgent):
     """An actor that maximises two critics' lower value plus its own entropy, whose weight is learned."""
 
@@ -189,9 +193,8 @@ class SAC(ContinuousAgent):
             "temperature": self.policy.log_temperature.exp() * (entropy - wanted),
         }
         if self.config.bc_weight and batch.demonstrated is not None:
-            errors = (batch.greedy_action - batch.stored_action).square().mean(1)
             weight = self.config.bc_weight * batch.q_value.detach().abs().mean()
-            terms["cloning"] = weight * (errors @ batch.demonstrated) / batch.demonstrated.sum()
+            terms["cloning"] = weight * _cloning_error(batch.greedy_action, batch.stored_action, batch.demonstrated)
         return terms
 
     def offline_loss(self, batch: IQLBatch) -> dict[str, Tensor]:
@@ -235,6 +238,10 @@ class SAC(ContinuousAgent):
         features = policy.features(observation)
         batch = self._batch(inputs, observation, features)
         loss = self.total(self.loss(batch), batch, ("td",))
+        if self.config.bc_weight and "demonstrated" in inputs and self.setup.observations.images:
+            # Trained by the critics alone, the encoder would drop what the actor needs in order to imitate.
+            greedy = policy.actor(features)[:, : batch.action.shape[1]].tanh()
+            loss = loss + self.config.bc_weight * _cloning_error(greedy, batch.action, inputs["demonstrated"])
         norm = self.optimiser.descend(loss, {"critic": rate, "shared": rate})
         self._after_step(policy.critics)
         follow(self.target, policy.critics, self.config.tau)
