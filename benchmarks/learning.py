@@ -60,8 +60,6 @@ TASKS = {
     "cqn-pendulum-demos": Task("cqn", "Pendulum-v1", 3000, demos=20, expert="ppo-pendulum"),
     "cqn-pendulum-alone": Task("cqn", "Pendulum-v1", 3000),
     "cqn-swingup": Task("cqn", "dm_control/cartpole-swingup-v0", 25_000, episodes=10),
-    "cqn-reach-demos": Task("cqn", "metaworld/reach-v3", 5000, episodes=50, demos=20),
-    "cqn-reach-clone": Task("ppo", "metaworld/reach-v3", 0, episodes=50, demos=20),
     "cqn-button-demos": Task("cqn", "metaworld/button-press-v3", 5000, episodes=50, demos=20),
     "cqn-button-alone": Task("cqn", "metaworld/button-press-v3", 5000, episodes=50),
     "cqn-button-cameras": Task("cqn", "metaworld/button-press-v3", 5000, {"env_args": CAMERAS}, (1,), demos=20),
@@ -81,7 +79,7 @@ TASKS = {
     "breakout-ppo": Task("ppo", "MinAtar/Breakout-v1", 50_000, {"preset": "classic"}, episodes=100),
 }
 TASKS |= {
-    "masked-taxi-ppo": Task("ppo", "Taxi-v4", 300_000, {"action_mask": True}, (4, 5, 6), 500),
+    "masked-taxi-ppo": Task("ppo", "Taxi-v4", 300_000, {"action_mask": True}, episodes=500),
     "masked-taxi-rainbow": Task("rainbow", "Taxi-v4", 100_000, {"action_mask": True}, episodes=500),
 }
 _MEMORIES = {"lstm": {"recurrent": "lstm"}, "gru": {"recurrent": "gru"}, "stack": {"frame_stack": 2}, "plain": {}}
@@ -92,7 +90,7 @@ TASKS |= {
     if (task, kind) != ("cue", "stack")
 }
 # Some of seeds 1 to 3 have been used to tune these.
-_TUNED = ("memory-cartpole", "rainbow-cartpole", "cqn-pendulum-")
+_TUNED = ("masked-taxi-ppo", "memory-cartpole", "rainbow-cartpole", "cqn-pendulum-")
 TASKS |= {name: replace(task, seeds=(4, 5, 6)) for name, task in TASKS.items() if name.startswith(_TUNED)}
 # The speed rows' settings must learn too. Those of rows 5 and 6 are the presets above.
 TASKS |= {
