@@ -1,5 +1,6 @@
 """Action rows are relative to their space's bounds. This carries them to a space with other bounds, in equal units."""
 
+import functools
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,7 +26,7 @@ class Conversion:
             (old_scale / new_scale).astype(np.float32), ((old_centre - new_centre) / new_scale).astype(np.float32)
         )
 
-    @property
+    @functools.cached_property
     def changes_nothing(self) -> bool:
         """Whether the bounds are the same."""
         return not (self.offset.any() or (self.gain != 1).any())

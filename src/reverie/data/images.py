@@ -14,7 +14,7 @@ from reverie.data.stored import Misfit, Pictures, is_same_shape, require_finite,
 
 _JPEG_START = b"\xff\xd8\xff"
 _SLAB_NUMBERS = 2**22  # how much of an array is read at once
-_MOST_CHANNELS = 4
+MOST_CHANNELS = 4
 _GREY = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 _PLAINLY_BYTES = 16  # smaller whole numbers may be counts or codes
 
@@ -67,7 +67,7 @@ def _resized(frame: np.ndarray, name: str, image: ImagePart, say: Tell) -> np.nd
     misfit = wrong_shape(name, frame.shape, image.leaf.shape)
     channels, height, width = image.shape
     planes = np.atleast_3d(frame)
-    if planes.shape[-1] <= _MOST_CHANNELS:
+    if planes.shape[-1] <= MOST_CHANNELS:
         planes = np.moveaxis(planes, -1, 0)
     if planes.ndim != 3 or math.prod(planes.shape[1:]) <= LARGEST_GRID or image.leaf.dtype == np.bool_:
         raise misfit

@@ -26,6 +26,11 @@ def dotted(*parts: Any) -> str:
     return ".".join(map(str, parts))
 
 
+def root_of(name: str) -> str:
+    """The first part of a column's name."""
+    return re.split(r"[./]", name)[0]
+
+
 class Keys:
     """The user's `demo_keys`, checked against the spaces, over the usual names."""
 
@@ -121,7 +126,7 @@ def _first(episode: StoredEpisode, *spellings: str) -> Name | None:
 
 def _lone(episode: StoredEpisode, role: str, leaf: Leaf) -> Name | None:
     """Some formats name every column, so a space with no keys takes the only column that can be it."""
-    named = [name for name in episode.columns if re.split(r"[./]", name[0])[0] in ROOTS[role]]
+    named = [name for name in episode.columns if root_of(name[0]) in ROOTS[role]]
     alike = [name for name in named if sorted(episode.columns[name].shape[1:]) == sorted(leaf.shape)]
     pictures = [name for name in named if len(episode.columns[name].shape) == len(leaf.shape) + 1 > 2]
     return next((names[0] for names in (named, alike, pictures) if len(names) == 1), None)

@@ -1,6 +1,5 @@
 """Finds out a dataset's spaces and size, where there is no environment to ask."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,14 +9,13 @@ from gymnasium import spaces
 
 from reverie.core.errors import import_extra
 from reverie.data import minari
-from reverie.data.images import frames_of
-from reverie.data.keys import OUTCOMES, ROOTS, column_called, dotted, listed
+from reverie.data.images import MOST_CHANNELS, frames_of
+from reverie.data.keys import OUTCOMES, ROOTS, column_called, dotted, listed, root_of
 from reverie.data.read import IN_MEMORY, InMemory, visit_episodes
 from reverie.data.stored import Misfit, Name, Pictures, StoredEpisode, read_numbers, require_steps
 
 LARGEST_KEPT_SIDE = 128
 USUAL_SIDE = 84
-_MOST_CHANNELS = 4
 _CONSTANT_ROOM = 1e-3  # for an action that never changes, as a range must not be empty
 
 Columns = dict[tuple[str, ...], list[Name]]  # the path of each leaf, and the columns that are joined in it
@@ -93,7 +91,7 @@ def _picture_shape(shape: tuple[int, ...], side: int | None) -> tuple[int, ...]:
     if not side and max(shape) <= LARGEST_KEPT_SIDE:
         return shape
     sides = (side or USUAL_SIDE,) * 2
-    return (*sides, *shape[2:]) if len(shape) == 2 or shape[-1] <= _MOST_CHANNELS else (*shape[:-2], *sides)
+    return (*sides, *shape[2:]) if len(shape) == 2 or shape[-1] <= MOST_CHANNELS else (*shape[:-2], *sides)
 
 
 def _action_leaf(ends: np.ndarray) -> spaces.Space:
@@ -116,10 +114,6 @@ def _joined(episode: StoredEpisode, names: list[Name]) -> np.ndarray:
     )
 
 
-def _root_of(name: str) -> str:
-    return re.split(r"[./]", name)[0]
-
-
 def _given(keys: Mapping[str, Any], role: str) -> dict[str, Any]:
     """The user's keys that are about the observation, or about the action."""
     outcomes = {name for names in OUTCOMES.values() for name in names}
@@ -127,7 +121,7 @@ def _given(keys: Mapping[str, Any], role: str) -> dict[str, Any]:
     return {
         ours: theirs
         for ours, theirs in keys.items()
-        if ours not in outcomes and (_root_of(ours) in ROOTS["action"]) == is_action
+        if ours not in outcomes and (root_of(ours) in ROOTS["action"]) == is_action
     }
 
 
@@ -142,7 +136,7 @@ def _columns(episode: StoredEpisode, keys: Mapping[str, Any], role: str) -> Colu
         own_name = ours.partition(".")[2] if role == "action" else ours
         found[() if ours in ROOTS[role] else (own_name,)] = [name for name in names if name]
     for root in () if found else ROOTS[role]:
-        under = [name for name in episode.columns if _root_of(name[0]) == root]
+        under = [name for name in episode.columns if root_of(name[0]) == root]
         found = found or {name[1:] if name[0] == root else name: [name] for name in under}
     if not found:
         raise Misfit(f"no {role} is among {stored}. Name its column: --demo-key {role}=COLUMN")

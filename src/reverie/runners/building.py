@@ -14,7 +14,7 @@ from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
 from reverie.core.demonstration import Demonstration
-from reverie.core.errors import InputError, describe
+from reverie.core.errors import InputError, describe, diverged
 from reverie.core.goals import Goals
 from reverie.core.observations import ObservationLayout
 from reverie.core.state import StateMismatch
@@ -102,6 +102,12 @@ def refusing_misfits(folder: RunFolder) -> Iterator[None]:
 def backend_of(agent: Agent) -> str:
     """The name of the back end that the agent runs on at present."""
     return agent.setup.backend.name
+
+
+def require_finite_weights(agent: Agent) -> None:
+    """For before a checkpoint, so that a diverged one never takes a sound one's place."""
+    if not all(weight.isfinite().all() for weight in agent.policy.parameters()):
+        raise diverged("a weight")
 
 
 def give_head_start(plan: Plan, agent: Agent, console: Console, family: str = "") -> None:

@@ -5,9 +5,8 @@ import time
 import numpy as np
 
 from reverie.core.console import Console
-from reverie.core.errors import diverged
 from reverie.core.state import State
-from reverie.runners.building import backend_of, refusing_misfits
+from reverie.runners.building import backend_of, refusing_misfits, require_finite_weights
 from reverie.runners.collectors.fast import Collector
 from reverie.runners.curriculum import Changes
 from reverie.runners.in_flight import capture_decision, restore_decision
@@ -59,8 +58,7 @@ class Checkpointer:
         `failed` is the environment whose call did not end well. The checkpoint is then of the last whole step.
         """
         tally = self._tally
-        if not all(weight.isfinite().all() for weight in self._agent.policy.parameters()):
-            raise diverged("a weight")
+        require_finite_weights(self._agent)
         envs = self._finished_envs or self._collector.env_state(failed)
         state = {
             "tally": tally.get_state(),

@@ -10,13 +10,20 @@ from reverie.agents.off_policy import UPDATES_IN_AN_EPOCH
 from reverie.agents.parts.imitation_config import ImitationConfig
 from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
-from reverie.core.errors import InputError, diverged, suggest
+from reverie.core.errors import InputError, suggest
 from reverie.core.observations import ObservationLayout
 from reverie.core.seeds import derive_generator
 from reverie.core.spaces import Space, leaves, path_name, space_from_json, space_to_json
 from reverie.core.state import State
 from reverie.memory.demonstrations import DemonstratedSteps
-from reverie.runners.building import backend_of, build_agent, inherit, read_demos, refusing_misfits
+from reverie.runners.building import (
+    backend_of,
+    build_agent,
+    inherit,
+    read_demos,
+    refusing_misfits,
+    require_finite_weights,
+)
 from reverie.runners.held_out import action_error, hold_out
 from reverie.runners.launch import Run
 from reverie.runners.process import fixed_arithmetic
@@ -170,8 +177,7 @@ class OfflineTrainer:
 
     def _save(self, folder: RunFolder, store: CheckpointStore, logs: Logs) -> None:
         agent = self.agent
-        if not all(weight.isfinite().all() for weight in agent.policy.parameters()):
-            raise diverged("a weight")
+        require_finite_weights(agent)
         state = {
             "spaces": [space_to_json(layout.space) for layout in (agent.setup.observations, agent.setup.actions)],
             "epochs": self.epochs,

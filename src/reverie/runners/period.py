@@ -9,6 +9,7 @@ SLACK = 0.1  # of the period; a longer one is an overrun
 LEAST_SLACK_SECONDS = 0.002
 _REMEMBERED_PERIODS = 200
 _FEWEST_PERIODS = 10
+_ALARMING_SECONDS = 0.1  # beyond two periods, one overrun is enough for a warning
 _ALARMING_OVERRUNS = 3  # among those that are remembered
 
 
@@ -43,7 +44,7 @@ class PeriodLog:
         is_late = period > usual + max(SLACK * usual, LEAST_SLACK_SECONDS)
         self._overruns += is_late
         self._were_late.append(is_late)
-        is_alarming = period > 2 * usual + SLACK or sum(self._were_late) >= _ALARMING_OVERRUNS
+        is_alarming = period > 2 * usual + _ALARMING_SECONDS or sum(self._were_late) >= _ALARMING_OVERRUNS
         if is_late and is_alarming and not self._has_warned:
             self._has_warned = True
             self._warn(usual)

@@ -13,16 +13,8 @@ class SACConfig(ContinuousConfig):
     """Soft actor-critic: off-policy, for continuous actions, from state, cameras and demonstrations."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
-        *(
-            "norm",
-            "unit_weights",
-            "distributional",
-            "n_atoms",
-            "reward_scaling",
-            "normalize_observations",
-            "least_spread",
-        ),
-        *("frame_stack", "encoder", "image_encoder", "image_features", "hidden_sizes", "actor_sizes"),
+        *("norm", "unit_weights", "distributional", "n_atoms", "reward_scaling", "hidden_sizes", "actor_sizes"),
+        *("normalize_observations", "least_spread", "frame_stack", "encoder", "image_encoder", "image_features"),
     )
 
     n_steps: int = setting(1, "Rewards summed before bootstrapping; 1 is off.", low=1, high=1000)
