@@ -159,8 +159,8 @@ def online(
     """Makes an agent that you drive one step at a time, from a loop of your own.
 
     `agent` is a name or a subclass, as for `train`. `settings` are its fields, `seed`, and `steps`, the length of its
-    schedules. `demos`, `demo_keys`, `demo_rewards`, `init_from`, `action_mask`, `device`, `threads`, `precision`,
-    `compiled`, `torch_compile` and `real_time` work as for `train`.
+    schedules. `demos`, `demo_keys`, `demo_rewards`, `init_from`, `init_critic`, `init_optimiser`, `action_mask`,
+    `device`, `threads`, `precision`, `compiled`, `torch_compile` and `real_time` work as for `train`.
     """
     return Learner._start(agent, observation_space, action_space, settings | ({"preset": preset} if preset else {}))
 

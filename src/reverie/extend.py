@@ -14,11 +14,13 @@ from reverie.agents.registry import AGENTS, CustomKind
 from reverie.agents.sac.algorithm import SAC, SACActorBatch, SACBatch
 from reverie.agents.sac.iql import IQLBatch
 from reverie.agents.setup import Setup
-from reverie.agents.storm.algorithm import STORM, ImaginedBatch, WorldBatch
+from reverie.agents.storm.actor_critic import ImaginedBatch
+from reverie.agents.storm.algorithm import STORM, WorldBatch
 from reverie.core.config import Config, setting
 from reverie.core.errors import InputError
 from reverie.core.transition import Transition
 from reverie.nn.custom import FACTORIES, EncoderFactory
+from reverie.runners.latent_actor_critic import LatentActorCritic
 
 __all__ = [
     "CQN",
@@ -30,6 +32,7 @@ __all__ = [
     "Config",
     "IQLBatch",
     "ImaginedBatch",
+    "LatentActorCritic",
     "PPOBatch",
     "PolicyModule",
     "Rainbow",

@@ -77,4 +77,4 @@ class Actor(Stateful, ABC):
             if transition.idle is not None:
                 self.carried.restart(transition.idle)
             if transition.any_ended:
-                self.carried.restart(transition.terminated | transition.truncated)
+                self.carried.restart(transition.restarts)

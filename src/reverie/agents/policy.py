@@ -1,5 +1,6 @@
 """A policy: from observations and a carried state to actions. It is saved, loaded and exported apart from its agent."""
 
+import collections
 from abc import ABC, abstractmethod
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ class PolicyModule(nn.Module, ABC):
     """Everything that acting needs, preprocessing included. It is saved and loaded alone."""
 
     critic_paths: frozenset[Path] = frozenset()  # the parts of an observation on which no action depends
+    critic_parts: tuple[str, ...] = ()  # the attributes that a run leaves behind with --no-init-critic
     critic_memory: tuple[str, ...] = ()  # likewise, of the carried state; `recall` does without them
 
     def __init__(self, config: Any, observations: ObservationLayout, actions: ActionLayout) -> None:
@@ -77,6 +79,14 @@ class PolicyModule(nn.Module, ABC):
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
         """Batched values for the fields of `Inspection` that this agent has."""
         raise InputError("This agent's policy has nothing to inspect.")
+
+    def parameter_counts(self) -> dict[str, int]:
+        """How many trained numbers each of its parts has."""
+        counts: collections.Counter[str] = collections.Counter()
+        for name, parameter in self.named_parameters():
+            if parameter.requires_grad:
+                counts[name.partition(".")[0]] += parameter.numel()
+        return dict(+counts)
 
     def describe(self) -> list[str]:
         """Which encoder each key of the observation has."""

@@ -21,6 +21,7 @@ class Agent(Stateful, ABC):
     transient: ClassVar[tuple[str, ...]] = ("setup", "metric_names", "log_every", "path", "most_updates")
     takes_masks: ClassVar[bool] = False  # it keeps to the `action_mask` among its observations
     takes_idle_rows: ClassVar[bool] = False  # it leaves out the rows of a transition that are `idle`
+    takes_lost_lives: ClassVar[bool] = False  # its memory follows `Transition.restarts`
     takes_tensors: ClassVar[bool] = False  # it follows `Setup.keeps_tensors`
     needs_demo_rewards: ClassVar[bool] = True  # else demonstrations without rewards reach it with zeros
     reads_next_masks: ClassVar[bool] = False  # it learns from the mask of a transition's next observation
@@ -38,7 +39,7 @@ class Agent(Stateful, ABC):
 
     def start_from(self, policy: PolicyModule) -> None:
         """Takes over what it can of a policy with the same spaces and `network_fields`."""
-        raise InputError("Only ppo, sac and cqn can start from another run's policy. Leave out init_from.")
+        raise InputError("This agent cannot start from another run's policy. Leave out init_from.")
 
     @property
     def needs_pretraining(self) -> bool:

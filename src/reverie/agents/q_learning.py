@@ -66,8 +66,10 @@ class QLearningAgent(TransitionAgent):
             self.survey.add(rewards[is_step], task_rewards[is_step], transition.terminated[is_step])
 
     def start_learning(self) -> None:
-        """Derives the support, from all ranks' rewards."""
+        """Derives the support, from all ranks' rewards. An inherited critic keeps the one that it has learned on."""
         super().start_learning()
+        if self.setup.inherits:
+            return
         if found := self.reward_at_a_goal():
             # As common as the real steps' rewards, since most rows are relabelled.
             rewards, terminated = (np.full(max(self.survey.count, 1), each) for each in found)

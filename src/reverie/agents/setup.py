@@ -37,6 +37,7 @@ class Setup:
     precision: str = "float32"
     torch_compile: bool = False
     has_demos: bool = False  # `learn_from` is called at the run's start, but not when it resumes
+    inherits: bool = False  # likewise `start_from`
     goals: Goals | None = None  # for a config with `hindsight`
     keeps_tensors: bool = False  # observations come as tensors on `device`, and actions are to stay there
     warn: Callable[[str], None] = print

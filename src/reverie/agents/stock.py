@@ -105,6 +105,10 @@ class StockAgent(Agent):
                     names.append(name)
         return tuple(names)
 
+    def optimisers(self) -> dict[str, Adam]:
+        """Those that train the policy, by the keys that a checkpoint has for them."""
+        return {"optimiser": self.optimiser}
+
     def own_parameters(self) -> dict[str, nn.Parameter]:
         """Of the networks that a subclass keeps as attributes. Any loss that depends on them trains them."""
         found: dict[str, nn.Parameter] = {}

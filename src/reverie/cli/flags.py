@@ -65,7 +65,7 @@ class Parser(argparse.ArgumentParser):
             elif field.kind is bool:
                 group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
             elif field.is_list:
-                group.add_argument(flag, nargs="*", metavar="N", help=text)
+                group.add_argument(flag, nargs="*", metavar="X" if field.holds_reals else "N", help=text)
             else:
                 metavar = "|".join(field.choices) or {int: "N", float: "X"}.get(field.kind, "TEXT")
                 group.add_argument(flag, metavar="TIME" if field.rule.is_duration else metavar, help=text)

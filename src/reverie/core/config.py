@@ -21,6 +21,7 @@ from reverie.core.errors import InputError, suggest
 MAX_COUNT = 10**15
 MAX_LIST_LENGTH = 16
 MAX_NAMES = 256
+MAX_REALS = 4096
 _COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([km]?)")
 _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True}
 _SWITCH_WORDS |= {"false": False, "no": False, "off": False, "0": False}
@@ -78,13 +79,18 @@ class Field:
 
     @property
     def is_list(self) -> bool:
-        """Whether the field holds several whole numbers, or several names."""
+        """Whether the field holds several numbers, or several names."""
         return typing.get_origin(self.kind) is tuple
 
     @property
     def holds_names(self) -> bool:
         """Whether the field is a list of texts."""
         return self.is_list and typing.get_args(self.kind)[0] is str
+
+    @property
+    def holds_reals(self) -> bool:
+        """Whether the field is a list of numbers that need not be whole."""
+        return self.is_list and typing.get_args(self.kind)[0] is float
 
     @property
     def is_table(self) -> bool:
@@ -124,6 +130,8 @@ class Config:
     """The base of frozen dataclasses of settings. Each field is converted and checked on construction."""
 
     network_fields: ClassVar[tuple[str, ...]] = ()  # what a run must share with one that it starts from
+    critic_fields: ClassVar[tuple[str, ...]] = ()  # and these too, if it takes over the critic
+    usually_keeps_critic: ClassVar[bool] = True
     can_pretrain: ClassVar[bool] = False  # so a run of no steps makes sense
 
     def __post_init__(self) -> None:
@@ -152,7 +160,7 @@ def coerce(field: Field, value: Any) -> Any:
     if field.holds_names:
         return _names(field, value)
     if field.is_list:
-        return _counts(field, value)
+        return _numbers(field, value)
     if field.is_table:
         if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
             return dict(value)
@@ -231,12 +239,14 @@ def _names(field: Field, value: Any) -> tuple[str, ...]:
     return tuple(items)
 
 
-def _counts(field: Field, value: Any) -> tuple[float, ...]:
+def _numbers(field: Field, value: Any) -> tuple[float, ...]:
     items = value if isinstance(value, list | tuple) else [value]
     words = [word for item in items for word in re.split(r"[\s,()\[\]]+", str(item)) if word]
-    if len(words) > MAX_LIST_LENGTH:
-        raise InputError(f"{field.name} takes at most {MAX_LIST_LENGTH} numbers, got {len(words)}.")
-    return tuple(_in_range(field, parse_count(field.name, word)) for word in words)
+    most = MAX_REALS if field.holds_reals else MAX_LIST_LENGTH
+    if len(words) > most:
+        raise InputError(f"{field.name} takes at most {most} numbers, got {len(words)}.")
+    read = (_real(field, word) if field.holds_reals else parse_count(field.name, word) for word in words)
+    return tuple(_in_range(field, number) for number in read)
 
 
 def _shown(value: Any) -> str:

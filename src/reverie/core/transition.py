@@ -22,11 +22,18 @@ class Transition:
     any_ended: bool = False
     succeeded: tuple[int, ...] = ()  # the environments whose episodes have just ended in success
     corrected: tuple[int, ...] = ()  # those in which an operator took over; `action` is what was executed
-    # A batched environment has these, and a fault that is survived makes a row `lost`.
-    # Each is [envs] bool, or None if it holds for no row.
+    # Each of these three is [envs] bool, or None if it holds for no row. A batched environment has the first two,
+    # and a fault that is survived makes a row `lost`.
     idle: np.ndarray | None = None  # the row was only reset, so it is no step
     lost: np.ndarray | None = None  # the row was truncated at an unknown state, for which `observation` stands in
+    goes_on: np.ndarray | None = None  # `terminated` by a lost life, after which the policy's memory goes on
     uncounted: int = 0  # how many rows the run's step count leaves out
+
+    @property
+    def restarts(self) -> np.ndarray:
+        """The rows whose next step has no history: no earlier frames, and no recurrent state."""
+        ended = self.terminated | self.truncated
+        return ended if self.goes_on is None else ended & ~self.goes_on
 
     def on_host(self) -> "Transition":
         """With NumPy arrays in place of a simulator's tensors."""

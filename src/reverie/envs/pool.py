@@ -45,6 +45,7 @@ class EnvPool(VectorEnv):
         workers: int = 0,
         seed: int = 0,
         life_loss_ends: bool = False,
+        life_loss_keeps_memory: bool = False,
         first: int = 0,
         step_timeout: float | None = None,
         role: str = "Environment",
@@ -61,6 +62,7 @@ class EnvPool(VectorEnv):
         super().__init__(source, count, watchdog, seed=seed, first=first)
         self._indices = tuple(range(count))
         self._life_loss_ends = life_loss_ends
+        self._life_loss_keeps_memory = life_loss_keeps_memory
         self.envs: list[Env] = []
         self._workers: list[Worker] = []
         self.episodes = [Episode(0) for _ in range(count)]
@@ -182,6 +184,7 @@ class EnvPool(VectorEnv):
             transition.any_ended = False
             transition.succeeded = ()
             transition.lost = None
+            transition.goes_on = None
             self.finished = []
         transition.action = actions
         transition.corrected = ()
@@ -214,6 +217,11 @@ class EnvPool(VectorEnv):
             if terminated or (report and report.life_lost and self._life_loss_ends):
                 transition.terminated[index] = True
                 transition.any_ended = True
+                if self._life_loss_keeps_memory and not (terminated or truncated):
+                    transition.goes_on = (
+                        np.zeros(self.count, bool) if transition.goes_on is None else transition.goes_on
+                    )
+                    transition.goes_on[index] = True
             elif truncated:
                 transition.truncated[index] = True
                 transition.any_ended = True

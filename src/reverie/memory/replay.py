@@ -133,7 +133,7 @@ class Replay(Stateful):
         if self.on_device:
             self.on_device.changed.update(self.heads.tolist())
         if transition.any_ended or skipped is not self._none_skipped:
-            self.starting = np.flatnonzero(transition.terminated | transition.truncated | skipped).tolist()
+            self.starting = np.flatnonzero(transition.restarts | skipped).tolist()
 
     def _begin_episode(self, env: int, observations: Observations, row: int) -> None:
         ages = self.arrays["ages"]
@@ -221,7 +221,8 @@ class Replay(Stateful):
         if env not in self.starting:
             ages = self.arrays["ages"]
             last = int(self.heads[env] - self.envs) % len(ages)
-            self.arrays["endings"][last] = kernels.TRUNCATED
+            if self.arrays["endings"][last] == kernels.GOES_ON:  # a lost life stays a termination
+                self.arrays["endings"][last] = kernels.TRUNCATED
             self.revisions[last // self.page_rows] += 1
             priority = self.largest_priority**self.alpha
             kernels.release_rows(self.tree, ages, last, self.envs, self.n_steps, True, priority)

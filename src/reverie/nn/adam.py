@@ -57,6 +57,10 @@ def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
     return torch.empty_like(parameter).copy_(gradient)
 
 
+def _clip_factor(norm: Tensor, limit: float) -> Tensor:
+    return (limit / (norm + 1e-6)).clamp(max=1) if limit else torch.ones_like(norm)
+
+
 class Adam(Stateful):
     """`groups` is asked at each step, so a layer that is frozen or replaced later is followed.
 
@@ -99,10 +103,17 @@ class Adam(Stateful):
         names = [name for group in self.groups().values() for name, each in group.items() if each is parameter]
         return [history for name in names for history in self.moments[name][:2]]
 
-    def descend(self, loss: Tensor, rates: Tensor | Mapping[str, Tensor], max_norm: float = 0) -> Tensor:
+    def descend(
+        self,
+        loss: Tensor,
+        rates: Tensor | Mapping[str, Tensor],
+        max_norm: float = 0,
+        clipped_apart: Mapping[str, float] | None = None,
+    ) -> Tensor:
         """One step for each group in `rates`, or for all at one rate. Returns the gradient's norm before clipping.
 
-        A parameter that the loss does not depend on is left alone.
+        `clipped_apart` has the limit of each group that is clipped by its own norm; `max_norm` is for all the others
+        together. A parameter that the loss does not depend on is left alone.
         """
         groups = self.groups()
         rates = dict.fromkeys(groups, rates) if isinstance(rates, Tensor) else rates
@@ -112,12 +123,17 @@ class Adam(Stateful):
         with torch.no_grad():
             self.average(*gradients.values())
             norm = total_norm(list(gradients.values()))
-            factor = (max_norm / (norm + 1e-6)).clamp(max=1) if max_norm else torch.ones_like(norm)
+            apart = clipped_apart or {}
+            joint = [
+                gradient for name, gradient in gradients.items() if not any(name in groups[group] for group in apart)
+            ]
+            joint_factor = _clip_factor(total_norm(joint) if apart and joint else norm, max_norm)
             for group, rate in rates.items():
                 if names := [name for name in groups[group] if name in gradients]:
                     weights = [groups[group][name] for name in names]
                     firsts, seconds, steps = zip(*map(self._moments_of, names, weights), strict=True)
                     own = [gradients[name] for name in names]
+                    factor = _clip_factor(total_norm(own), apart[group]) if group in apart else joint_factor
                     settings = (*BETAS, self.eps, self.decay.get(group, 0.0))
                     adam_step(weights, own, firsts, seconds, steps, rate, factor, settings)
         return norm
@@ -151,8 +167,12 @@ class Adam(Stateful):
         """The reverse of `get_state`."""
         if state.keys() != self.moments.keys():
             raise StateMismatch(f"the optimiser's parameters differ in {sorted(state.keys() ^ self.moments.keys())}")
-        for name, moments in self.moments.items():
-            for field, history in moments._asdict().items():
+        self.take_over(state)
+
+    def take_over(self, state: State) -> None:
+        """Like `set_state`, for those of its parameters that the state has."""
+        for name in self.moments.keys() & state.keys():
+            for field, history in self.moments[name]._asdict().items():
                 if state[name][field].shape != history.shape:
                     raise StateMismatch(f"{name} was saved with shape {state[name][field].shape}")
                 history.copy_(torch.tensor(state[name][field]))

@@ -16,6 +16,7 @@ class Architecture:
     build: Callable[..., nn.Module]  # from the number of input channels, and any options of its own
     smallest_side: int
     largest_side: int = 128  # larger images are averaged down first, to bound the layer that follows
+    squash: type[nn.Module] | None = None  # after a layer norm, it ends the projection in place of a plain ReLU
 
 
 def _convolutions(*layers: tuple[int, int, int]) -> Callable[[int], nn.Module]:
@@ -38,13 +39,20 @@ class _PixelNorm(nn.LayerNorm):
         return super().forward(input.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
-def _normalised(norm: Callable[[int], nn.Module], *layers: tuple[int, int, int, int]) -> Callable[[int], nn.Module]:
-    """(channels, kernel, stride, padding) layers, each followed by `norm` and a SiLU."""
+def _map_norm(channels: int) -> nn.Module:
+    """Over a whole feature map."""
+    return nn.GroupNorm(1, channels)
+
+
+def _normalised(
+    norm: Callable[[int], nn.Module], *layers: tuple[int, int, int, int], activation: type[nn.Module] = nn.SiLU
+) -> Callable[[int], nn.Module]:
+    """(channels, kernel, stride, padding) layers, each followed by `norm` and the activation."""
 
     def build(channels: int) -> nn.Module:
         stack: list[nn.Module] = []
         for outputs, kernel, stride, padding in layers:
-            stack += [nn.Conv2d(channels, outputs, kernel, stride, padding), norm(outputs), nn.SiLU()]
+            stack += [nn.Conv2d(channels, outputs, kernel, stride, padding), norm(outputs), activation()]
             channels = outputs
         return nn.Sequential(*stack)
 
@@ -94,12 +102,19 @@ ARCHITECTURES = {
     "data_efficient": Architecture(_convolutions((32, 5, 5), (64, 5, 5)), 25),
     "impala": Architecture(Impala, 3),
     # Yarats et al. (2019), arXiv:1910.01741
-    "robot": Architecture(_convolutions((32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1)), 15),
+    "robot": Architecture(_convolutions((32, 3, 2), (32, 3, 1), (32, 3, 1), (32, 3, 1)), 15, squash=nn.Tanh),
     "small": Architecture(_convolutions((16, 3, 2), (32, 3, 2)), 7, 64),
+    # Juliani et al. (2022), arXiv:2206.03312
+    "conv32": Architecture(
+        _normalised(_map_norm, *[(n, 4, 2, 1) for n in (16, 32, 64)], activation=nn.GELU), 8, 32, nn.GELU
+    ),
+    "conv64": Architecture(
+        _normalised(_map_norm, *[(n, 4, 2, 1) for n in (32, 64, 128, 128)], activation=nn.GELU), 16, 64, nn.GELU
+    ),
     # Young and Tian (2019), arXiv:1903.03176
     "grid": Architecture(_convolutions((16, 3, 1)), 3, 32),
     # Seo et al. (2024), arXiv:2407.07787; and a smaller one of our own, for a CPU
-    "cqn_control": Architecture(_normalised(lambda n: nn.GroupNorm(1, n), (32, 3, 2, 0), *[(32, 3, 1, 0)] * 3), 15),
+    "cqn_control": Architecture(_normalised(_map_norm, (32, 3, 2, 0), *[(32, 3, 1, 0)] * 3), 15),
     "cqn_manipulation": Architecture(_normalised(_PixelNorm, *[(n, 4, 2, 1) for n in (32, 64, 128, 256)]), 16),
     "cqn_auto": Architecture(_normalised(_PixelNorm, (16, 4, 2, 1), (32, 3, 2, 1), (32, 3, 2, 1)), 2, 96),
     "flatten": Architecture(lambda channels: nn.Identity(), 1, 10**6),

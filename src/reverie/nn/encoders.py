@@ -82,7 +82,7 @@ class ImageEncoder(nn.Module):
         self.rows_at_once = 0 if self.name in ("impala", "flatten") else max(_CACHED_FEATURES // self.size, 1)
         self.projection = nn.Sequential()
         if features and self.name != "flatten":
-            squash = [nn.LayerNorm(features), nn.Tanh()] if self.name == "robot" else [nn.ReLU()]
+            squash = [nn.LayerNorm(features), architecture.squash()] if architecture.squash else [nn.ReLU()]
             self.projection = nn.Sequential(nn.Linear(self.size, features), *squash)
             self.size = features
 

@@ -1,7 +1,7 @@
 """Multilayer perceptrons, actions as inputs, and how weights start."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,23 +9,30 @@ from torch import Tensor, nn
 
 from reverie.core.actions import ActionLayout
 
-ACTIVATIONS = {"tanh": torch.tanh, "relu": torch.relu, "elu": nn.functional.elu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "relu": torch.relu,
+    "elu": nn.functional.elu,
+    "gelu": nn.functional.gelu,
+}
 
 
 class MLP(nn.Module):
-    """Linear layers, each followed by the activation. With no sizes it passes its input through."""
+    """Linear layers, each followed by any layer norm and the activation. With no sizes it passes its input through."""
 
-    def __init__(self, inputs: int, sizes: Sequence[int], activation: str) -> None:
+    def __init__(self, inputs: int, sizes: Sequence[int], activation: str, *, layer_norm: bool = False) -> None:
         super().__init__()
         widths = [inputs, *sizes]
         self.layers = nn.ModuleList(nn.Linear(widths[i], widths[i + 1]) for i in range(len(sizes)))
+        self.norms = nn.ModuleList(nn.LayerNorm(size) for size in sizes if layer_norm)
         self.activation = activation
         self.size = widths[-1]
 
     def forward(self, features: Tensor) -> Tensor:
         """The last layer's activations."""
-        for layer in self.layers:
-            features = ACTIVATIONS[self.activation](layer(features))
+        for index, layer in enumerate(self.layers):
+            features = layer(features)
+            features = ACTIVATIONS[self.activation](self.norms[index](features) if self.norms else features)
         return features
 
 

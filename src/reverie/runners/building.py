@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 from reverie.agents.building import make_agent
 from reverie.agents.protocol import Agent
@@ -14,7 +13,7 @@ from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
 from reverie.core.demonstration import Demonstration
-from reverie.core.errors import InputError, describe, diverged
+from reverie.core.errors import InputError, diverged
 from reverie.core.goals import Goals
 from reverie.core.observations import ObservationLayout
 from reverie.core.state import StateMismatch
@@ -25,12 +24,10 @@ from reverie.envs.families.known import adapter_of_stored
 from reverie.envs.source import OFFLINE
 from reverie.envs.vector import VectorEnv
 from reverie.nn.raw import DeviceCodec
-from reverie.runners.cautions import about_other_observations
-from reverie.runners.evaluation import spaces_of
+from reverie.runners.inheriting import inherit
 from reverie.runners.process import fixed_arithmetic, pick_device, pick_threads, share_a_gpu
 from reverie.runs.folder import RunFolder
 from reverie.runs.plan import Plan
-from reverie.runs.policy_file import load_policy
 
 
 def build_agent(
@@ -47,6 +44,8 @@ def build_agent(
     if not (run.steps or (run.demos and plan.agent.can_pretrain) or plan.env_name == OFFLINE):
         raise InputError("steps must be at least 1, unless ppo is only to clone demos. See also: reverie offline")
     agent_class = plan.kind.agent_class()  # first, so that the limits reach the libraries that it loads
+    if run.life_loss_keeps_memory and not agent_class.takes_lost_lives:
+        raise InputError("Only rainbow and storm can keep their memory past a lost life. Leave out that setting.")
     device = pick_device(run.device, observations, env_device)
     setup = Setup(
         observations=observations,
@@ -59,6 +58,7 @@ def build_agent(
         precision=run.precision,
         torch_compile=run.torch_compile,
         has_demos=bool(run.demos),
+        inherits=bool(run.init_from),
         goals=goals,
         keeps_tensors=agent_class.takes_tensors and share_a_gpu(device, env_device),
         warn=(lambda _: None) if ranks.rank else functools.cache(console.warn),  # each only once
@@ -115,30 +115,6 @@ def give_head_start(plan: Plan, agent: Agent, console: Console, family: str = ""
     inherit(plan, agent, console)
     if plan.run.demos:
         agent.learn_from(read_demos(plan, agent, console, family))
-
-
-def inherit(plan: Plan, agent: Agent, console: Console) -> None:
-    """Hands a new agent the policy that `init_from` names, if any."""
-    if not (path := plan.run.init_from):
-        return
-    source = load_policy(Path(path))
-    if spaces_of(source) != spaces_of(agent.policy):
-        raise InputError(
-            f"{path} was trained on {spaces_of(source)}, but this run has {spaces_of(agent.policy)}. "
-            "Start from a run with the same spaces."
-        )
-    for warning in about_other_observations(source.observation_layout, agent.setup.observations):
-        agent.setup.warn(warning)
-    try:
-        agent.start_from(source)
-    except (RuntimeError, AttributeError, StateMismatch) as error:
-        if type(source) is type(agent.policy):
-            raise
-        raise InputError(
-            f"The {type(source).__name__} in {path} does not fit this agent's "
-            f"{type(agent.policy).__name__} ({describe(error)}). Start from a run with the same networks."
-        ) from error
-    console.say(f"Starting from the policy in {path}")
 
 
 def read_demos(plan: Plan, agent: Agent, console: Console, family: str = "") -> list[Demonstration]:

@@ -77,6 +77,7 @@ def start_run(
                 stack.enter_context(folder.locked())
                 folder.require_empty()
                 folder.write_plan(plan, agent.setup.device, ranks.size, backend_of(agent))
+                folder.note(parameters=agent.policy.parameter_counts())
                 out = os.fspath(folder.path)
         out = ranks.gather(out)[0]
         if ranks.rank:
@@ -179,6 +180,7 @@ def _built(
             workers=run.workers,
             seed=run.seed,
             life_loss_ends=run.life_loss_ends_episode,
+            life_loss_keeps_memory=run.life_loss_keeps_memory,
             first=ranks.rank * run.num_envs,
             step_timeout=run.step_timeout,
             first_env=first_env,
@@ -242,6 +244,8 @@ def _train(trainer: Trainer) -> Run:
     say(f"Training {plan.kind.label} on {plan.env_name} with preset {plan.preset}, into {folder.path}")
     for line in [*agent.policy.describe(), str(pool.action_layout)]:
         say(f"  {line}")
+    if counts := agent.policy.parameter_counts():
+        say(f"  {sum(counts.values()):,} parameters: " + ", ".join(f"{n:,} in {name}" for name, n in counts.items()))
     for name in pool.info.left_out:
         say(f"  {name} is text, and is left out")
     if plan.run.action_mask and (convention := pool.mask_convention()):

@@ -19,12 +19,12 @@ from reverie.memory.demonstrations import DemonstratedSteps
 from reverie.runners.building import (
     backend_of,
     build_agent,
-    inherit,
     read_demos,
     refusing_misfits,
     require_finite_weights,
 )
 from reverie.runners.held_out import action_error, hold_out
+from reverie.runners.inheriting import inherit
 from reverie.runners.launch import Run
 from reverie.runners.process import fixed_arithmetic
 from reverie.runners.stopping import Stopper

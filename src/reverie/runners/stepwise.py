@@ -178,7 +178,7 @@ class Learner:
         progress = self._progress
         agent = self._agent
         if self._pending is None:
-            raise InputError("observe() needs an action to belong to. Call act(observation) first.")
+            raise InputError("observe() needs an action to belong to. Call act(observation) first, or use feed().")
         try:
             reward = as_reward(reward)
             terminated = as_flag("terminated", terminated)
@@ -213,6 +213,37 @@ class Learner:
         finally:
             if ended:
                 self._end_episode()
+
+    def feed(
+        self,
+        observation: Any,
+        action: Any,
+        reward: float,
+        next_observation: Any,
+        terminated: bool = False,
+        truncated: bool = False,
+        *,
+        action_mask: Any = None,
+        next_action_mask: Any = None,
+    ) -> dict[str, float]:
+        """Learns from a step that something else chose, with no `act` before it. Returns what `observe` does.
+
+        If `observation` is not where the last step ended, that step's episode counts as cut short.
+        """
+        self._require_no_pending_action("feed")
+        self._encode(action)
+        start = Reader(self._layout, "feed()").one(observation, action_mask)
+        if not all(np.array_equal(start[key], self._progress.latest[key]) for key in self._layout.seen):
+            self.reset()
+        was_in_episode = self._progress.in_episode
+        self.act(observation, action_mask=action_mask)
+        try:
+            outcome = (reward, next_observation, terminated, truncated)
+            return self.observe(*outcome, action=action, action_mask=next_action_mask)
+        except InputError:
+            self._pending = None
+            self._progress.in_episode = was_in_episode
+            raise
 
     def _learn(self, transition: Transition, is_overridden: bool) -> dict[str, float]:
         progress = self._progress

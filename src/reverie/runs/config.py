@@ -41,7 +41,8 @@ RESUME_FIELDS = (
 STAND_IN_FIELDS = ("wrappers", "train_wrappers")
 # Those that an offline run has, and those of them that may change when it is resumed.
 OFFLINE_RESUME_FIELDS = ("device", "threads", "compiled", "torch_compile", "checkpoint_every", "time_limit")
-OFFLINE_FIELDS = ("seed", "demos", "demo_keys", "demo_rewards", "init_from", "precision", *OFFLINE_RESUME_FIELDS)
+HEAD_START_FIELDS = ("demos", "demo_keys", "demo_rewards", "init_from", "init_critic", "init_optimiser")
+OFFLINE_FIELDS = ("seed", *HEAD_START_FIELDS, "precision", *OFFLINE_RESUME_FIELDS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +68,13 @@ class RunConfig(Config):
     demo_rewards: Literal["stored", "final"] = setting(
         "stored", "final takes each demonstration for a success, which pays 1 at its end and nothing before."
     )
-    init_from: str = setting("", "A run folder or policy file of ppo, sac or cqn, to start from.")
+    init_from: str = setting("", "A run folder or policy file of the same agent, to start from.")
+    init_critic: bool | None = setting(None, "Also take that run's critic. By default all but ppo do.")
+    init_optimiser: bool = setting(False, "Also take that run's optimiser, from its latest checkpoint.")
     life_loss_ends_episode: bool = setting(False, "In training, treat a lost life (Atari) as a termination.")
+    life_loss_keeps_memory: bool = setting(
+        False, "The frame stack or context goes on past a lost life, as it does in evaluation. Not for ppo."
+    )
 
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto uses a GPU, if there is one, for camera images.")
     threads: int | None = setting(None, "CPU threads. By default 1, or up to 8 for camera images.", low=1, high=1024)

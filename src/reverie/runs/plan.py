@@ -21,9 +21,10 @@ from reverie.data.read import InMemory, locate, split_sources
 from reverie.envs.first import FirstEnv
 from reverie.envs.source import NO_ENV, EnvLike, EnvSource, find_env
 from reverie.envs.spaces import EnvInfo
-from reverie.runs.config import RunConfig, agent_fields
+from reverie.runs.config import HEAD_START_FIELDS, RunConfig, agent_fields
 from reverie.runs.config_file import read_config_file, with_plain_keys
 from reverie.runs.hardware import settings_of_one_machine
+from reverie.runs.inheritance import shared_settings
 from reverie.runs.policy_file import POLICY_NAME, load_policy
 from reverie.runs.sources import training_source, with_code_named
 
@@ -32,7 +33,7 @@ _NAMES = ("agent", "env", "preset", "out")
 _ARGUMENTS = ("env_args", "eval_env_args")
 _LARGE_BATCH = 256
 _LEARNER_FIELDS = {
-    *("steps", "seed", "demos", "demo_keys", "demo_rewards", "init_from", "action_mask"),
+    *("steps", "seed", "action_mask", *HEAD_START_FIELDS),
     *("device", "threads", "compiled", "torch_compile", "precision", "real_time"),
 }
 
@@ -179,11 +180,14 @@ def _beneath_the_user(
         preset = preset or default
         values = default.values | values
         count = count or user.get("num_envs", 0)  # a preset that was named keeps its numbers
+    network = {}
     if user.get("init_from"):
         path = Path(user["init_from"]).expanduser().resolve()
         user["init_from"] = str(path / POLICY_NAME if path.is_dir() else path)
-        values |= _network_of(path, kind, user)
-    return preset.name, kind.config_class.fitted(values, user, count)
+        network = _network_of(path, kind, user)
+    elif user.get("init_critic") is not None or user.get("init_optimiser"):
+        raise InputError("init_critic and init_optimiser need a run to start from. Give it with --init-from RUN.")
+    return preset.name, kind.config_class.fitted(values | network, user, count) | network
 
 
 def _network_of(source: Path, kind: AgentKind, user: dict[str, Any]) -> dict[str, Any]:
@@ -192,13 +196,7 @@ def _network_of(source: Path, kind: AgentKind, user: dict[str, Any]) -> dict[str
     if not path.is_file():
         raise InputError(f"init_from: there is no policy at {path}. Give a run folder or a policy file.")
     config = (load_policy_of_run(source, path) if source.is_dir() else load_policy(path)).config
-    if not (config.network_fields and isinstance(config, kind.base.config_class)):
-        raise InputError(f"Only ppo, sac and cqn can start from a policy, each from its own kind, so not from {path}.")
-    network = {name: getattr(config, name) for name in config.network_fields if name in fields_of(kind.config_class)}
-    for name, value in network.items():
-        if user.get(name, value) != value:
-            raise InputError(f"{name} is {user[name]}, but the policy in {path} has {value}. Leave it out.")
-    return network
+    return shared_settings(config, path, kind, user)
 
 
 def read_plan(path: Path) -> Plan:

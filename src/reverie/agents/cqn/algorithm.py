@@ -195,13 +195,6 @@ class CQN(QLearningAgent, ContinuousAgent):
 
     # Learning
 
-    def start_learning(self) -> None:
-        """An inherited critic keeps the support that it has learned on."""
-        support = self.policy.support.clone()
-        super().start_learning()
-        if self.is_inherited:
-            self.policy.support.copy_(support)
-
     def critics(self) -> tuple[nn.Module, ...]:
         """See `QLearningAgent`."""
         return self.policy.critic, self.policy.target

@@ -76,7 +76,9 @@ class Discriminator(nn.Module):
         super().__init__()
         self.layout = setup.observations
         self.sees_actions = config.gail_actions
-        self.normalizer = ObservationNormalizer(self.layout.vector_size * config.frame_stack, enabled=True)
+        self.normalizer = ObservationNormalizer(
+            self.layout.vector_size * config.frame_stack, enabled=True, least_spread=config.least_spread
+        )
         self.encoder = Encoder(
             self.layout, "auto", stack=config.frame_stack, features=config.image_features, scaled=False
         )

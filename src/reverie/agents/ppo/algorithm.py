@@ -74,7 +74,7 @@ class PPO(StockAgent):
     policy: ActorCritic
     metric_names: tuple[str, ...] = (
         *("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm"),
-        *("entropy_loss", "value_error", "explained_variance", "learning_rate"),
+        *("entropy_loss", "value_error", "explained_variance", "learning_rate", "predicted_value", "target_value"),
     )
 
     def __init__(self, config: PPOConfig, setup: Setup) -> None:
@@ -92,7 +92,8 @@ class PPO(StockAgent):
         if config.gail:
             self.require_batch_memory(3 * config.gail_batch_size, 3 * sum(config.gail_hidden_sizes), "gail_batch_size")
         self.actor = PPOActor(self.policy, setup)
-        self.optimiser = Adam(self._parameter_groups, eps=config.adam_eps, average=setup.ranks.average)
+        decay = dict.fromkeys(("shared", "actor", "critic"), config.weight_decay)
+        self.optimiser = Adam(self._parameter_groups, eps=config.adam_eps, average=setup.ranks.average, decay=decay)
         self.target_maker = TargetMaker(config, setup.num_envs, setup.ranks)
         self.minibatches = 0
         self.uncounted = 0  # the rows of earlier rollouts that the run's step count leaves out
@@ -141,9 +142,12 @@ class PPO(StockAgent):
         self.parts.begin()
 
     def start_from(self, policy: PolicyModule) -> None:
-        """The actor and its normaliser. The critic starts fresh, as the rewards may be other ones."""
-        for name in ("normalizer", "torso", "actor_head"):
-            self.policy.get_submodule(name).load_state_dict(policy.get_submodule(name).state_dict())
+        """See `Agent`. Layers that a subclass adds beside the actor and the critic start fresh."""
+        for name in ("normalizer", "torso", "actor_head", *self.policy.critic_parts):
+            if (part := getattr(self.policy, name)) is not None:
+                part.load_state_dict(policy.get_submodule(name).state_dict())
+        if policy.value_scale is not self.policy.value_scale:  # a new critic finds a scale of its own
+            self.target_maker.start_at(self.policy.value_scale, self.rollout.size)
         conversion = Conversion.between(policy.action_layout, self.setup.actions)
         if conversion.changes_nothing:
             return
@@ -279,7 +283,9 @@ class PPO(StockAgent):
             terms = {name: term.detach() if name in _ACTOR_TERMS else term for name, term in terms.items()}
             del rates["actor"]
         loss = self.total(terms, batch, ("policy", "value", "entropy"))
-        norm = self.optimiser.descend(loss, rates, self.config.max_grad_norm)
+        critics_limit = self.config.critic_max_grad_norm
+        apart = None if critics_limit is None else {"critic": critics_limit}
+        norm = self.optimiser.descend(loss, rates, self.config.max_grad_norm, apart)
         log_ratio = (batch.log_prob - batch.old_log_prob).detach()
         change = log_ratio.exp() - 1
         clip_fraction = (change.abs() > batch.clip_range).float().mean()
@@ -324,7 +330,7 @@ class PPO(StockAgent):
         if not (is_finite and math.isfinite(means["gradient_norm"] + means["approx_kl"] + means.get("value_loss", 0))):
             raise diverged("the loss or its gradient")
         self.metrics.add(means | ({"entropy_loss": -means["entropy"]} if "entropy" in means else {}))
-        self.metrics.add({"value_error": targets.value_error, "explained_variance": targets.explained_variance})
+        self.metrics.add(targets.diagnostics)
         factor = float(self.adaptive_rate) if config.lr_schedule == "adaptive" else 1
         self.metrics.add({"learning_rate": self._schedules()["actor_rate"] * factor})
         # Only now, so that the whole update saw the inputs that the policy acted on.

@@ -24,6 +24,7 @@ class PPOConfig(RNDConfig, ImitationConfig):
     network_fields: ClassVar[tuple[str, ...]] = (
         "hidden_sizes",
         "activation",
+        "layer_norm",
         "distribution",
         "state_dependent_std",
         "log_std_init",
@@ -38,6 +39,8 @@ class PPOConfig(RNDConfig, ImitationConfig):
         "recurrent_size",
         "critic_keys",
     )
+    critic_fields: ClassVar[tuple[str, ...]] = ("shared_network", "normalize_values", "normalize_rewards")
+    usually_keeps_critic: ClassVar[bool] = False  # the rewards may be other ones, and a clone has no critic
 
     n_steps: int = setting(128, "Steps taken in each environment between updates.", low=1)
     batch_size: int = setting(128, "Rows in a minibatch; an epoch's last one may be smaller.", low=1)
@@ -72,6 +75,10 @@ class PPOConfig(RNDConfig, ImitationConfig):
     desired_kl: float = setting(0.01, "The KL that an adaptive learning rate aims for.", above=0, can_change=True)
     actor_update_every: int = setting(1, "The actor steps on every k-th minibatch, the critic on all.", low=1)
     max_grad_norm: float = setting(0.5, "Limit on the gradient's norm; 0 is off.", low=0, zero_is_off=True)
+    critic_max_grad_norm: float | None = setting(
+        None, "Clip the critic's gradient apart, at this norm; 0 is off. By default both are clipped as one.", low=0
+    )
+    weight_decay: float = setting(0.0, "Adam's decoupled weight decay (AdamW).", low=0)
     adam_eps: float = setting(1e-5, "Added to Adam's denominator.", low=1e-12)
 
     normalize_observations: bool = setting(True, "Standardise non-image observations, and clip them to ±10.")
@@ -83,7 +90,8 @@ class PPOConfig(RNDConfig, ImitationConfig):
     advantage_scope: Literal["minibatch", "rollout"] = setting("minibatch", "What they are standardised over.")
 
     hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of the hidden layers.", low=1, high=8192)
-    activation: Literal["tanh", "relu", "elu"] = setting("tanh", "Of the hidden layers.")
+    activation: Literal["tanh", "relu", "elu", "gelu"] = setting("tanh", "Of the hidden layers.")
+    layer_norm: bool = setting(False, "Normalise each hidden layer before its activation.")
     shared_network: bool = setting(False, "Actor and critic share the encoder and hidden layers.")
     critic_keys: tuple[str, ...] = setting((), "Keys of the observation that only the critic sees.")
     recurrent: Literal["none", "gru", "lstm"] = setting("none", "A cell with a memory, before the hidden layers.")
@@ -102,7 +110,7 @@ class PPOConfig(RNDConfig, ImitationConfig):
     log_std_init: float = setting(0.0, "Starting log-std, where 1 is half an action's range.", low=-10, high=2)
 
     encoder: str = setting("", "An encoder of your own, by the name that it was registered under.")
-    image_encoder: Literal["auto", "nature", "robot", "small", "grid", "flatten"] = setting(
+    image_encoder: Literal["auto", "nature", "robot", "conv32", "conv64", "small", "grid", "flatten"] = setting(
         "auto", "The CNN for each image; auto picks by its size."
     )
     image_features: int = setting(256, "Width of the layer after each CNN.", low=1, high=8192)
@@ -152,6 +160,7 @@ class PPOConfig(RNDConfig, ImitationConfig):
         steps = given.get("steps", preset.get("steps", 0))
         if given.get("demos") and not given.get("gail"):
             fitted.setdefault("bc_critic_steps", min(steps // 4, MOST_CRITIC_STEPS))
+        if given.get("demos"):
             fitted.setdefault("least_spread", CLONINGS_LEAST_SPREAD)
         if 0 < count < preset.get("num_envs", 0):
             # On a rollout smaller than the preset meant, the policy fits noise, and collapses now and then.

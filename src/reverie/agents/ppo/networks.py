@@ -47,9 +47,8 @@ class Torso(nn.Module):
             )
         )
         is_recurrent = config.recurrent != "none"
-        self.mlp = MLP(
-            config.recurrent_size if is_recurrent else self.encoder.size, config.hidden_sizes, config.activation
-        )
+        inputs = config.recurrent_size if is_recurrent else self.encoder.size
+        self.mlp = MLP(inputs, config.hidden_sizes, config.activation, layer_norm=config.layer_norm)
         initialise_orthogonally(self, math.sqrt(2))
         if config.image_encoder == "robot" and not config.encoder:
             initialise_centre_taps(self)
@@ -78,6 +77,7 @@ class ActorCritic(PolicyModule):
     config: PPOConfig
     actor_columns: Tensor
     critic_memory = (CRITIC_STATE,)
+    critic_parts = ("critic_torso", "critic_head", "value_scale")
 
     def __init__(self, config: PPOConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)

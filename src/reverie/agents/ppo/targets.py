@@ -14,16 +14,16 @@ from reverie.memory.rollout import Rollout
 from reverie.nn.normalizers import RunningMoments, ValueScale
 
 REWARD_CLIP = 10.0
+INHERITED_ROLLOUTS = 10
 
 
 class Targets(NamedTuple):
-    """Flat float32 arrays in the units of the critic's output, and two diagnostics."""
+    """Flat float32 arrays in the units of the critic's output, and diagnostics in units of return."""
 
     advantages: np.ndarray
     values: np.ndarray
     targets: np.ndarray
-    value_error: float  # E(G - V), in units of return
-    explained_variance: float
+    diagnostics: dict[str, float]
 
 
 class TargetMaker(Stateful):
@@ -37,6 +37,13 @@ class TargetMaker(Stateful):
         self.discounted_return = np.zeros(num_envs)
         self.return_moments = RunningMoments()
         self.target_moments = RunningMoments()
+
+    def start_at(self, scale: ValueScale, rollout_size: int) -> None:
+        """Keeps to an inherited critic's units at first, as if some rollouts had already shown them."""
+        for moments in (self.return_moments, self.target_moments) if float(scale.unit) else ():
+            moments.count.fill_(INHERITED_ROLLOUTS * rollout_size)
+            moments.mean.copy_(scale.offset)
+            moments.variance.copy_(scale.unit.square())
 
     def make(self, rollout: Rollout, scale: ValueScale, counted: np.ndarray | slice = slice(None)) -> Targets:
         """Also moves `scale` to the units in which the critic is about to be trained.
@@ -77,8 +84,12 @@ class TargetMaker(Stateful):
             advantages=scaled.astype(np.float32),
             values=((values - offset) / unit).astype(np.float32),
             targets=((targets - offset) / unit).astype(np.float32),
-            value_error=float(advantages[counted].mean()),
-            explained_variance=explained_variance(values[counted], targets[counted]),
+            diagnostics={
+                "value_error": float(advantages[counted].mean()),  # E(G - V)
+                "explained_variance": explained_variance(values[counted], targets[counted]),
+                "predicted_value": float(values[counted].mean()),
+                "target_value": float(targets[counted].mean()),
+            },
         )
 
     def _return_std(self, rewards: np.ndarray, ended: np.ndarray, counted: np.ndarray | slice) -> float:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from reverie.agents.actor import Actor, Decision
+from reverie.agents.policy import PolicyModule
 from reverie.agents.q_learning import QLearningAgent
 from reverie.agents.rainbow.behaviour import BehaviourLog
 from reverie.agents.rainbow.config import RainbowConfig
@@ -136,6 +137,7 @@ class Rainbow(QLearningAgent):
 
     stored_keys = keys("target", "behaviour")
     takes_masks = True
+    takes_lost_lives = True
     reads_next_masks = True
     config_class = RainbowConfig
     policy_class = QPolicy
@@ -159,6 +161,12 @@ class Rainbow(QLearningAgent):
 
     def _parameter_groups(self) -> Groups:
         return {ALL: dict(self.policy.named_parameters()) | self.own_parameters()}
+
+    def start_from(self, policy: PolicyModule) -> None:
+        """Its network acts from the first step, also while `learning_starts` holds the updates back."""
+        self.policy.load_state_dict(policy.state_dict())
+        self.target.load_state_dict(self.policy.network.state_dict())
+        self.actor.is_warming_up = False
 
     # Storing
 
@@ -202,7 +210,7 @@ class Rainbow(QLearningAgent):
         config = self.config
         support = self.policy.support
         is_derived = config.distributional and config.v_min is None and config.v_max is None
-        if not (is_derived and support.mean() < 0):
+        if self.setup.inherits or not (is_derived and support.mean() < 0):
             return
         for *_, last in self.logit_layers():
             # With dueling that is the value stream's, as the advantages' mean is taken away.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from reverie.agents.off_policy_config import OffPolicyConfig
 from reverie.agents.parts.rnd_config import RNDConfig
@@ -10,11 +10,18 @@ from reverie.core.config import setting
 from reverie.core.errors import InputError
 
 ImageEncoderName = Literal["auto", "nature", "data_efficient", "impala", "small", "grid", "flatten"]
+INHERITED_EPSILON = 0.1  # acting wholly at random would waste a policy that is already trained
 
 
 @dataclass(frozen=True, kw_only=True)
 class RainbowConfig(RNDConfig, OffPolicyConfig):
     """Rainbow: off-policy Q-learning for discrete actions. With every switch off it is DQN."""
+
+    network_fields: ClassVar[tuple[str, ...]] = (
+        *("dueling", "distributional", "noisy", "n_atoms", "v_min", "v_max", "normalize_observations", "least_spread"),
+        *("frame_stack", "encoder", "image_encoder", "impala_width", "impala_pooling"),
+        *("hidden_sizes", "stream_sizes", "layer_norm", "d2rl", "d2rl_width"),
+    )
 
     double: bool = setting(True, "The online network picks the next action, and the target network values it.")
     dueling: bool = setting(True, "Separate streams for the state's value and each action's advantage.")
@@ -50,6 +57,9 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
     softmax_beta_end: float = setting(100.0, "Inverse temperature after the second stage, and on.", low=1e-6)
     softmax_first_fraction: float = setting(0.1, "Share of the run in the first stage.", low=0, high=1)
     softmax_second_fraction: float = setting(0.2, "Share of the run in the second stage.", low=0, high=1)
+    softmax_prior: tuple[float, ...] = setting(
+        (), "A weight for each action: softmax's prior, and where MIRL's starts. By default they are equal.", above=0
+    )
     mirl_prior_rate: float = setting(1e-4, "How far each step moves MIRL's prior to its policy.", low=0, high=1)
 
     image_encoder: ImageEncoderName = setting("auto", "The CNN for each image; auto picks by its size.")
@@ -65,6 +75,8 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
         super().__post_init__()
         if self.exploration == "noisy" and not self.noisy:
             raise InputError("exploration is noisy, but noisy is off. Turn it on, or set exploration to epsilon.")
+        if self.softmax_prior and self.exploration not in ("softmax", "mirl"):
+            raise InputError("softmax_prior needs exploration to be softmax or mirl. Set that, or leave it out.")
 
     @classmethod
     def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
@@ -77,6 +89,8 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
             raise InputError("tau takes the place of target_update_interval. Leave out one of the two.")
         if given.get("exploration") == "noisy" or "noisy_sigma" in given:
             fitted["noisy"] = True
-        if given.get("rnd") or given.get("hindsight") or given.get("demos") or "learning_starts" in given:
-            fitted["warm_up_rewards"] = 0  # the first three give something to learn from before any reward is met
+        if any(map(given.get, ("rnd", "hindsight", "demos", "init_from"))) or "learning_starts" in given:
+            fitted["warm_up_rewards"] = 0  # the first four give something to go on before any reward is met
+        if given.get("init_from"):
+            fitted["exploration_initial_eps"] = INHERITED_EPSILON
         return fitted

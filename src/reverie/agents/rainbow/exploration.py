@@ -6,6 +6,7 @@ An option that a mask forbids has a Q-value of minus infinity here.
 import numpy as np
 
 from reverie.agents.rainbow.config import RainbowConfig
+from reverie.core.errors import InputError
 from reverie.core.state import Stateful, keys
 from reverie.maths.schedules import ramp
 
@@ -20,7 +21,11 @@ class Greedy(Stateful):
 
     def __init__(self, config: RainbowConfig, options: int, num_envs: int) -> None:
         self.config = config
-        self.prior = np.full(options, 1 / options)
+        if len(config.softmax_prior) not in (0, options):
+            raise InputError(
+                f"softmax_prior needs a weight for each of the {options} actions, but has {len(config.softmax_prior)}."
+            )
+        self.prior = _normalised(np.array(config.softmax_prior or [1.0] * options))
         self.penalties = np.zeros(num_envs)  # to take off the rewards of the latest choices
 
     def choose(self, q_values: np.ndarray, progress: float, generator: np.random.Generator) -> np.ndarray:
@@ -59,7 +64,7 @@ class EpsilonGreedy(Greedy):
 
 
 class Softmax(Greedy):
-    """π ∝ exp(β max(Q - max Q, -10)). Each reward pays ln(π(a) / prior(a)) / β, with a uniform prior."""
+    """π ∝ exp(β max(Q - max Q, -10)). Each reward pays ln(π(a) / prior(a)) / β."""
 
     def beta(self, progress: float) -> float:
         """The inverse temperature, which rises in two stages."""
@@ -83,7 +88,8 @@ class Softmax(Greedy):
         return chosen
 
     def _account_for(self, policy: np.ndarray, chosen: np.ndarray, beta: float, allowed: np.ndarray) -> None:
-        self.penalties[:] = np.log(policy[np.arange(len(chosen)), chosen] * allowed.sum(1)) / beta
+        ratios = policy * (allowed @ self.prior)[:, None] / self.prior  # the prior is normalised over those allowed
+        self.penalties[:] = np.log(ratios[np.arange(len(chosen)), chosen]) / beta
 
     def schedule(self, progress: float) -> dict[str, float]:
         """See `Greedy`."""

@@ -142,7 +142,8 @@ class SAC(ContinuousAgent):
         """See `ContinuousAgent`."""
         super().start_from(policy)
         self.target.load_state_dict(self.policy.critics.state_dict())
-        self.reward_scale.expect(SUPPORT_END * float(self.policy.reward_scale))
+        if policy.critics is not self.policy.critics:  # new critics find a scale of their own
+            self.reward_scale.expect(SUPPORT_END * float(self.policy.reward_scale))
 
     def store(self, transition: Transition, decision: Decision) -> None:
         """Rewards are stored as they are, and scaled when they are drawn."""

@@ -13,9 +13,10 @@ class SACConfig(ContinuousConfig):
     """Soft actor-critic: off-policy, for continuous actions, from state, cameras and demonstrations."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
-        *("norm", "unit_weights", "distributional", "n_atoms", "reward_scaling", "hidden_sizes", "actor_sizes"),
+        *("norm", "unit_weights", "actor_sizes"),
         *("normalize_observations", "least_spread", "frame_stack", "encoder", "image_encoder", "image_features"),
     )
+    critic_fields: ClassVar[tuple[str, ...]] = ("distributional", "n_atoms", "reward_scaling", "hidden_sizes")
 
     n_steps: int = setting(1, "Rewards summed before bootstrapping; 1 is off.", low=1, high=1000)
     batch_size: int = setting(256, "Rows in an update; with demos, half of them are theirs.", low=2, high=65_536)

@@ -68,6 +68,7 @@ def squashed_sample(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
 class SACPolicy(NormalisingPolicy):
     """One encoder, which the critics train, feeds the `actor` and both `critics`."""
 
+    critic_parts = ("critics", "reward_scale")
     config: SACConfig
     support: Tensor
     # The rows that the actor's -1 and 1 stand for. Only a policy from offline data starts with less than the bounds.

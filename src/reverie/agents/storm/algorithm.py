@@ -11,8 +11,10 @@ from torch import Tensor
 
 from reverie.agents.actor import Actor, Decision
 from reverie.agents.off_policy import ReplayAgent
+from reverie.agents.policy import PolicyModule
 from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch
+from reverie.agents.storm.actor_critic import ImaginedBatch, actor_critic_loss, value_rollouts
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Noise, Rollouts, imagine
 from reverie.agents.storm.networks import STORMPolicy
@@ -26,15 +28,12 @@ from reverie.core.observations import VECTOR, Observations
 from reverie.core.state import keys
 from reverie.core.transition import Transition
 from reverie.maths import two_hot
-from reverie.maths.returns import lambda_returns
 from reverie.memory.replay import Replay
 from reverie.memory.sequences import draw_contexts, draw_windows
 from reverie.nn.adam import ALL, Adam, Groups, follow
-from reverie.nn.distributions import ActionDistribution
 from reverie.nn.encoders import Tensors, join_batches
 from reverie.nn.precision import autocast
 
-PERCENTILE_DECAY = 0.99
 NARROWEST_FOR_BFLOAT16 = 256
 _WORLD_TERMS = ("reconstruction", "reward", "termination", "dynamics", "representation")
 
@@ -58,23 +57,6 @@ class WorldBatch(Batch):
     prior: Tensor  # likewise
     latent: Tensor  # [windows, length, variables × classes]: a sample of the posterior
     summary: Tensor  # [windows, length, width]: the transformer's output, which predicts the step's outcome
-
-
-@dataclass(kw_only=True)
-class ImaginedBatch(Batch):
-    """Rollouts inside the world model. Tensors are [horizon, rollouts] unless they say otherwise."""
-
-    latent: Tensor  # [horizon, rollouts, variables]: codes
-    summary: Tensor  # [horizon, rollouts, width]: of the steps before each latent
-    action: Tensor  # [horizon, rollouts, action size]
-    reward: Tensor
-    weights: Tensor  # the chance that the episode has lasted until this step
-    returns: Tensor  # the critic's λ-returns
-    slow_returns: Tensor  # the slow critic's
-    advantage: Tensor  # (returns - value) / max(1, S), where S is the running spread of the returns
-    # The actor's and the critic's, with gradients.
-    distribution: ActionDistribution  # over horizon × rollouts rows
-    value_logits: Tensor  # [horizon, rollouts, bins]
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -140,6 +122,7 @@ class STORM(ReplayAgent):
     stored_keys = keys("demos", "slow_critic", "world_optimiser", "percentiles")
     transient = ("uses_bfloat16", "compiled_world", "compiled_agent")
     takes_masks = True
+    takes_lost_lives = True
     config_class = STORMConfig
     policy_class = STORMPolicy
     config: STORMConfig
@@ -176,6 +159,16 @@ class STORM(ReplayAgent):
         others = ("actor.", "critic.") if of_world else ("world.",)
         ours = {name: each for name, each in self.policy.named_parameters() if not name.startswith(others)}
         return {ALL: ours | self.own_parameters()}
+
+    def optimisers(self) -> dict[str, Adam]:
+        """See `StockAgent`."""
+        return super().optimisers() | {"world_optimiser": self.world_optimiser}
+
+    def start_from(self, policy: PolicyModule) -> None:
+        """Its networks act from the first step, also while `learning_starts` holds the updates back."""
+        self.policy.load_state_dict(policy.state_dict())
+        self.slow_critic.load_state_dict(self.policy.critic.state_dict())
+        self.actor.is_warming_up = False
 
     # Storing
 
@@ -274,58 +267,19 @@ class STORM(ReplayAgent):
 
     def loss(self, batch: ImaginedBatch) -> dict[str, Tensor]:
         """-ln π(a) A - η H(π) for the actor, and for the critic its cross-entropy to both λ-returns."""
-        weights = batch.weights.flatten()
-        policy = -(
-            batch.distribution.log_prob(batch.action.flatten(0, 1)) * (weights * batch.advantage.flatten())
-        ).mean()
-        entropy = (batch.distribution.entropy() * weights).mean()
-        cross_entropy = two_hot.cross_entropy(batch.value_logits, torch.stack([batch.returns, batch.slow_returns], -1))
-        value, slow_value = (cross_entropy * batch.weights[..., None]).mean((0, 1)).unbind()
-        batch.metrics |= {"policy_loss": policy, "value_loss": value, "slow_value_loss": slow_value}
-        batch.metrics["entropy"] = entropy / weights.mean()
-        return {"policy": policy, "entropy": -self.config.ent_coef * entropy, "value": value, "slow_value": slow_value}
+        return actor_critic_loss(batch, self.config.ent_coef)
 
     def imagined_batch(self, rollouts: Rollouts) -> ImaginedBatch:
         """Values `imagination.Rollouts`, and moves the running percentiles of their returns."""
-        config, policy = self.config, self.policy
-        latents, summaries, going_on = rollouts.latents, rollouts.summaries, rollouts.going_on
-        value_logits = policy.critic(latents[:-1], summaries[:-1])
-        with torch.no_grad():
-            values = torch.cat(
-                [two_hot.decode(value_logits), two_hot.decode(policy.critic(latents[-1:], summaries[-1:]))]
-            )
-            slow = torch.cat(
-                [values[:1], two_hot.decode(self.slow_critic(latents[1:], summaries[1:]))]
-            )  # V[0] is never read
-            discounts = config.gamma * going_on[..., None]
-            both = lambda_returns(
-                rollouts.rewards[..., None], discounts, torch.stack([values, slow], -1), config.gae_lambda
-            )
-            returns, slow_returns = both.unbind(-1)
-            scale = self._return_scale(returns)
-            ratio = scale.clamp(min=1)
-        return ImaginedBatch(
-            latent=latents[:-1],
-            summary=summaries[:-1],
-            action=rollouts.actions,
-            reward=rollouts.rewards,
-            weights=torch.cat([torch.ones_like(going_on[:1]), going_on[:-1].cumprod(0)]),
-            returns=returns,
-            slow_returns=slow_returns,
-            advantage=(returns - values[:-1]) / ratio,
-            distribution=policy.actor(latents[:-1].flatten(0, 1), summaries[:-1].flatten(0, 1)),
-            value_logits=value_logits,
-            metrics={"imagined_return": returns[0].mean(), "return_scale": scale, "normalising_ratio": ratio},
+        return value_rollouts(
+            rollouts,
+            self.config,
+            actor=self.policy.actor,
+            critic=self.policy.critic,
+            slow_critic=self.slow_critic,
+            percentiles=self.percentiles,
+            average=self.setup.ranks.average,
         )
-
-    def _return_scale(self, returns: Tensor) -> Tensor:
-        """Moves the running 5th and 95th percentiles towards this batch's, and returns their distance."""
-        ordered = returns.flatten().sort().values
-        tail = round(0.05 * (len(ordered) - 1))
-        percentiles = torch.stack([ordered[tail], ordered[-1 - tail]])
-        self.setup.ranks.average(percentiles)
-        self.percentiles.lerp_(percentiles, 1 - PERCENTILE_DECAY)
-        return self.percentiles[1] - self.percentiles[0]
 
     def update_agent(self, contexts: Tensors, rate_factor: Tensor) -> Tensors:
         """Imagines a rollout after each context, and takes one step of the actor and the critic."""

@@ -1,7 +1,7 @@
 """STORM's settings."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from reverie.core.config import Config, setting
 from reverie.core.errors import InputError
@@ -11,6 +11,12 @@ from reverie.maths.schedules import Schedule
 @dataclass(frozen=True, kw_only=True)
 class STORMConfig(Config):
     """STORM: learns a transformer model of the world, and trains an actor and a critic in its imagination."""
+
+    network_fields: ClassVar[tuple[str, ...]] = (
+        *("normalize_observations", "latent_variables", "latent_classes", "uniform_mix", "action_gain"),
+        *("width", "layers", "heads", "sequence_length", "recall_weight", "acting_context", "act_on"),
+        *("hidden_sizes", "codec_sizes", "image_size", "cnn_channels", "n_bins"),
+    )
 
     buffer_size: int = setting(100_000, "Frames in the replay memory.", low=1)
     learning_starts: int = setting(1000, "Random steps before the first update.", low=0)

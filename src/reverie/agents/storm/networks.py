@@ -27,9 +27,9 @@ class Actor(nn.Module):
 
     limits: Tensor
 
-    def __init__(self, config: STORMConfig, layout: ActionLayout) -> None:
+    def __init__(self, config: STORMConfig, layout: ActionLayout, body: nn.Module | None = None) -> None:
         super().__init__()
-        self.body = StateMLP(config)
+        self.body = body or StateMLP(config)
         self.head = ActionHead(config.hidden_sizes[-1], layout, squash=True, state_dependent_std=True, log_std_init=0.0)
         initialise_orthogonally(self.head, 0.01)
         limits = [*layout.choices, *(1 if is_bounded else math.inf for is_bounded in layout.bounded)]
@@ -53,9 +53,10 @@ class Actor(nn.Module):
 class Critic(nn.Module):
     """From a state to the logits of its value's bins."""
 
-    def __init__(self, config: STORMConfig) -> None:
+    def __init__(self, config: STORMConfig, body: nn.Module | None = None) -> None:
         super().__init__()
-        self.body, self.head = StateMLP(config), zeroed_linear(config.hidden_sizes[-1], config.n_bins)
+        self.body = body or StateMLP(config)
+        self.head = zeroed_linear(config.hidden_sizes[-1], config.n_bins)
 
     def forward(self, latent: Tensor, summary: Tensor) -> Tensor:
         """[..., bins]."""
@@ -65,6 +66,7 @@ class Critic(nn.Module):
 class STORMPolicy(PolicyModule):
     """Its inputs are contexts, as `memory.sequences.draw_contexts` gives them. They are encoded afresh each time."""
 
+    critic_parts = ("critic",)
     config: STORMConfig
 
     def __init__(self, config: STORMConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
