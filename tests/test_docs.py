@@ -30,7 +30,7 @@ def test_the_python_examples_run(page):
 def test_the_sweep_files_are_valid():
     pytest.importorskip("optuna")
     counts = []
-    for text in [*blocks("toml", "docs/experiments.md"), (ROOT / "benchmarks/ablations.toml").read_text()]:
+    for text in [*blocks("toml", "docs/experiments.md"), (ROOT / "benchmarks/learning/ablations.toml").read_text()]:
         Path("sweep.toml").write_text(text)
         sweep = Sweep.read(Path("sweep.toml"))
         counts.append(len(sweep.plans()) * (Search(sweep).trials if sweep.search else 1))

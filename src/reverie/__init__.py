@@ -19,11 +19,13 @@ if TYPE_CHECKING:
         offline,
         online,
         record,
+        reproduce,
         resume,
         sweep,
         train,
     )
     from reverie.tools.reports.report import report
+    from reverie.tools.reports.results import results
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,6 +45,8 @@ __all__ = [
     "online",
     "record",
     "report",
+    "reproduce",
+    "results",
     "resume",
     "sweep",
     "train",
@@ -52,9 +56,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help`, reports and environment workers start without torch.
     if name in __all__:
-        return getattr(
-            importlib.import_module("reverie.tools.reports.report" if name == "report" else "reverie.api"), name
-        )
+        module = f"reverie.tools.reports.{name}" if name in ("report", "results") else "reverie.api"
+        return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'reverie' has no attribute {name!r}")
 
 

@@ -1,11 +1,9 @@
 """The functions that `import reverie` offers."""
 
-import contextlib
 import dataclasses
-import math
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,33 +12,34 @@ from reverie.agents.registry import AgentLike
 from reverie.core.config import Field, Rule, coerce, fields_of
 from reverie.core.console import Console
 from reverie.core.errors import InputError
-from reverie.core.seeds import derive_seed
 from reverie.core.signals import closing_on_signals
 from reverie.core.user_code import find_function
-from reverie.envs.opening import open_envs
 from reverie.envs.source import OFFLINE, EnvLike, Wrapper, find_env
-from reverie.runners.cautions import about_greedy_returns, about_other_observations, about_statistics
 from reverie.runners.curriculum import Curriculum
-from reverie.runners.evaluation import Evaluation, can_sample, play_episodes, require_fit
+from reverie.runners.evaluation import Evaluation
 from reverie.runners.hooks import Callback, Callbacks
-from reverie.runners.launch import Run, resume_run, start_run
+from reverie.runners.launch import resume_run, start_run
 from reverie.runners.offline import resume_offline, start_offline
 from reverie.runners.policy import Policy
 from reverie.runners.process import fixed_arithmetic, pick_threads
 from reverie.runners.recording import EXPERT, record_episodes
 from reverie.runners.stepwise import Learner
 from reverie.runs.config import RunConfig
+from reverie.runs.config_file import read_config_file
 from reverie.runs.folder import RunFolder
 from reverie.runs.offline_plan import plan_offline
 from reverie.runs.plan import load_policy_of_run
 from reverie.runs.policy_file import load_policy, origin_of_policy
 from reverie.runs.sources import with_code_named, wrapped
 from reverie.runs.stored_source import source_of_run
+from reverie.tools.evaluating import evaluate_policy
 from reverie.tools.export.onnx_file import export_policy
-from reverie.tools.reports.table_file import read_table
+from reverie.tools.notebook import Run
+from reverie.tools.papers.protocols import Paper
+from reverie.tools.papers.reproduce import reproduce_paper
 from reverie.tools.sweeps.driver import SweepResult, run_sweep
 from reverie.tools.sweeps.file import Sweep
-from reverie.tools.video.episodes import MAX_DREAM_STEPS, write_dream_video, write_episodes_video
+from reverie.tools.video.episodes import MAX_DREAM_STEPS, write_dream_video
 
 __all__ = [
     "Curriculum",
@@ -55,12 +54,14 @@ __all__ = [
     "offline",
     "online",
     "record",
+    "reproduce",
     "resume",
     "sweep",
     "train",
 ]
 
 PathLike = str | os.PathLike[str]
+_JOBS = Field("jobs", int, None, Rule("", low=1, high=10_000))
 
 
 @closing_on_signals()
@@ -87,7 +88,7 @@ def train(
     One that has a second parameter is also given the run's `Curriculum`.
     """
     named = {name: value for name, value in {"out": out, "preset": preset}.items() if value is not None}
-    return start_run(
+    run = start_run(
         agent,
         env,
         None if config is None else Path(config),
@@ -95,6 +96,7 @@ def train(
         Console(quiet=quiet),
         Callbacks(on_metrics, on_evaluation),
     )
+    return Run.of(run)
 
 
 @closing_on_signals()
@@ -118,8 +120,8 @@ def resume(
     if folder.read_outline().env_name == OFFLINE:
         given = {"env": env, "on_metrics": on_metrics, "on_evaluation": on_evaluation}
         changes |= {name: value for name, value in given.items() if value is not None}
-        return resume_offline(folder, changes, Console(quiet=quiet))
-    return resume_run(folder, env, changes, Console(quiet=quiet), Callbacks(on_metrics, on_evaluation))
+        return Run.of(resume_offline(folder, changes, Console(quiet=quiet)))
+    return Run.of(resume_run(folder, env, changes, Console(quiet=quiet), Callbacks(on_metrics, on_evaluation)))
 
 
 @closing_on_signals()
@@ -150,7 +152,7 @@ def offline(
         image_size=coerce(Field("image_size", int, None, Rule("", low=8, high=1024)), image_size),
     )
     spaces = (info.observation_space, info.action_space)
-    return start_offline(plan, spaces, held_out, None if out is None else os.fspath(out), Console(quiet=quiet))
+    return Run.of(start_offline(plan, spaces, held_out, None if out is None else os.fspath(out), Console(quiet=quiet)))
 
 
 def online(
@@ -167,7 +169,7 @@ def online(
 
 def load(run: PathLike, *, best: bool = False, seed: int | None = None) -> Policy:
     """Loads a run folder's latest or best policy, or a policy file. `seed` is for sampled actions."""
-    return Policy(_load_module(run, best), seed)
+    return Policy(_load_module(run, best), seed, (RunFolder(run).path.absolute(), best))
 
 
 def make_env(run: PathLike, **env_args: Any) -> Any:
@@ -185,7 +187,7 @@ def make_env(run: PathLike, **env_args: Any) -> Any:
 
 @closing_on_signals()
 def evaluate(
-    run: PathLike,
+    run: PathLike | Callable[..., Any],
     *,
     episodes: int = 10,
     seed: int = 0,
@@ -200,45 +202,43 @@ def evaluate(
 ) -> Evaluation:
     """Plays episodes, and writes a video of them if `video` names an .mp4 or .gif file.
 
+    `run` is a run folder, a policy file, a loaded policy, or any function from an observation to an action. A function
+    with a parameter called `action_mask` is given the mask. `env` is needed unless the policy is of a run.
     By default they are played on the run's `eval_env`, if it has one. `wrappers` stand in for the run's.
     Actions are greedy unless `sample` is true; by default that is as in the run's own evaluations.
     With `hardware`, or on a run's own hardware, there is only one connection.
     The result has `mean_return`, `returns`, `lengths`, `success_rate` and `final_success_rate`.
     """
     episodes, seed, cap = _episode_options(episodes, seed, max_episode_steps)
-    folder = RunFolder(run)
-    settings = folder.read_outline().run
-    policy = _load_module(run, best)
-    source = source_of_run(folder, env, env_args or {}, wrappers, to_evaluate=True)
-    source = dataclasses.replace(source, is_hardware=source.is_hardware or hardware)
-    sample = settings.sample if sample is None else coerce(fields_of(RunConfig)["sample"], sample)
-    if best or settings.stop_at_return is not None:
-        seed = derive_seed(seed, "held out")  # the run's own episodes picked this policy, and would flatter it
-    options: dict[str, Any] = {
-        "episodes": episodes,
-        "seed": seed,
-        "max_steps": cap or settings.eval_max_steps,
-        "sample": sample,
-    }
-    console = Console()
-    with fixed_arithmetic(min(settings.threads or 1, pick_threads(policy.observation_layout))):
-        if video is not None:
-            result = write_episodes_video(policy, source, Path(video).expanduser(), console, **options)
-        else:
-            count = min(episodes, settings.num_envs)
-            with open_envs(
-                source, count, workers=settings.workers, seed=seed, step_timeout=settings.step_timeout
-            ) as pool:
-                require_fit(policy, pool)
-                differences = about_other_observations(policy.observation_layout, pool.observation_layout)
-                for warning in about_statistics(pool.info) + differences:
-                    console.warn(warning)
-                result = play_episodes(policy, pool, **options)
-    is_elsewhere = env is not None or env_args or wrappers is not None or settings.evaluates_elsewhere
-    hint = about_greedy_returns(result.mean_return, _training_return(folder))
-    if hint and not (is_elsewhere or cap or sample) and can_sample(policy):
-        console.warn(hint)
-    return result
+    policy: Any
+    if isinstance(run, str | os.PathLike):
+        policy = _load_module(run, best)
+        folder: RunFolder | None = None if RunFolder(run).path.is_file() else RunFolder(run)
+    elif not callable(run):
+        raise InputError(f"evaluate takes a run folder, a loaded policy or a function, not a {type(run).__name__}.")
+    elif best or (sample and not isinstance(run, Policy)):
+        raise InputError("best is for a run folder, and sample for that or a loaded policy. Leave it out.")
+    elif isinstance(run, Policy):
+        policy = run._module
+        path, best = run._origin or (None, False)
+        folder = RunFolder(path) if path and RunFolder(path).config.is_file() else None
+    else:
+        policy = run
+        folder = None
+    return evaluate_policy(
+        policy,
+        folder,
+        episodes=episodes,
+        seed=seed,
+        is_best=best,
+        max_steps=cap,
+        env=env,
+        env_args=env_args or {},
+        video=None if video is None else Path(video).expanduser(),
+        sample=None if sample is None else coerce(fields_of(RunConfig)["sample"], sample),
+        wrappers=wrappers,
+        hardware=hardware,
+    )
 
 
 @closing_on_signals()
@@ -279,15 +279,55 @@ def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = Fa
 
 
 def sweep(
-    file: PathLike, *, engine: str = "local", jobs: int | None = None, out: PathLike | None = None, quiet: bool = False
+    file: PathLike | Mapping[str, Any],
+    *,
+    engine: str = "local",
+    jobs: int | None = None,
+    out: PathLike | None = None,
+    quiet: bool = False,
 ) -> SweepResult:
-    """Runs what is left of a sweep file's runs, `jobs` at a time. `out` stands in for the file's.
+    """Runs what is left of a sweep's runs, `jobs` at a time. `file` is a sweep file, or a dict of what one holds.
 
-    The result has `path`, `finished`, `failed` (why, by folder) and a search's `best` settings.
+    `out` stands in for the file's. The result has `path`, `finished`, `failed` (why, by folder), and for a search its
+    `best` settings and its Optuna `study`.
     """
-    slots = coerce(Field("jobs", int, None, Rule("", low=1, high=10_000)), jobs)
-    described = Sweep.read(Path(file).expanduser(), None if out is None else Path(out))
-    return run_sweep(described, engine.lower(), slots, Console(quiet=quiet))
+    folder = None if out is None else Path(out)
+    if isinstance(file, Mapping):
+        described = Sweep.of(file, "the sweep", folder)
+    elif isinstance(file, str | os.PathLike):
+        described = Sweep.read(Path(file).expanduser(), folder)
+    else:
+        raise InputError(f"sweep takes the path of a sweep file or a dict, not a {type(file).__name__}.")
+    return run_sweep(described, engine.lower(), coerce(_JOBS, jobs), Console(quiet=quiet))
+
+
+def reproduce(
+    paper: str,
+    *,
+    envs: str | Sequence[str] = (),
+    seeds: int | None = None,
+    config: PathLike | None = None,
+    engine: str = "local",
+    jobs: int | None = None,
+    out: PathLike | None = None,
+    quiet: bool = False,
+    **settings: Any,
+) -> SweepResult:
+    """Runs a paper's protocol as a sweep, and writes a report beside the published scores into its folder.
+
+    `reverie reproduce --help` lists the papers. `envs` picks some of the tasks, and `seeds` says how many runs each
+    gets. `settings`, and those in the `config` file, change the sweep, as in `slurm={"partition": "gpu"}`.
+    """
+    return reproduce_paper(
+        Paper.named(paper),
+        envs=[envs] if isinstance(envs, str) else envs,
+        seeds=coerce(Field("seeds", int, None, Rule("", low=1, high=1000)), seeds),
+        changes=(read_config_file(Path(config).expanduser()) if config else {}) | settings,
+        out=None if out is None else Path(out),
+        engine=engine.lower(),
+        jobs=coerce(_JOBS, jobs),
+        console=Console(quiet=quiet),
+    )
 
 
 @closing_on_signals()
@@ -359,14 +399,6 @@ def _episode_options(episodes: Any, seed: Any, max_episode_steps: Any) -> tuple[
         coerce(fields_of(RunConfig)["seed"], seed),
         coerce(Field("max_episode_steps", int, None, Rule("", low=1)), max_episode_steps),
     )
-
-
-def _training_return(folder: RunFolder) -> float | None:
-    """The latest return in the run's table of metrics, if that can be read."""
-    with contextlib.suppress(InputError, LookupError):
-        latest = float(read_table(folder.metrics)["episode_return"][-1])
-        return latest if math.isfinite(latest) else None
-    return None
 
 
 def _origin(run: PathLike, best: bool) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """PPO's loss by hand, the tape against eager PyTorch, and what must hold on both."""
 
+import json
 import types
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import assert_same_next_update, collect, flat_weights, make_agent, needs_gpu, shake
-from toy_envs import Match, Sampled
+from helpers import assert_same_next_update, collect, flat_weights, make_agent, needs_gpu, shake, table, train
+from toy_envs import Constant, Match, Sampled
 
+import reverie
 from reverie.agents.ppo.config import PPOConfig
 from reverie.extend import PPO, PPOBatch
 
@@ -23,6 +25,8 @@ CASES = {
     "linear": (MIXED, {"hidden_sizes": (), "normalize_advantage": False, "normalize_observations": False}),
     "deep": (BOX, {"hidden_sizes": (7, 33, 5), "advantage_scope": "rollout", "frame_stack": 3}),
     "slow actor": (MIXED, {"actor_update_every": 2, "critic_learning_rate": 1e-2, "shared_network": True}),
+    "normed gelu": (MIXED, {"activation": "gelu", "layer_norm": True, "weight_decay": 0.1}),
+    "clipped apart": (BOX, {"max_grad_norm": 0.01, "critic_max_grad_norm": 0.02}),
     "last row alone": (spaces.MultiBinary(3), {"batch_size": 29, "lr_schedule": "linear", "clip_schedule": "linear"}),
 }
 
@@ -161,3 +165,53 @@ def test_frame_stacks_never_cross_an_episodes_start(compiled):
     assert carried.peek({"vector": np.float32([[3], [13]])})["vector"].tolist() == [[1, 2, 3], [11, 12, 13]]
     carried.restart(1)
     assert step(3, 20) == [[1, 2, 3], [20, 20, 20]]
+
+
+@pytest.mark.parametrize(("critics_limit", "expected"), [(None, None), (0.002, (0.001, 0.002))])
+def test_the_actor_and_the_critic_can_be_clipped_apart(critics_limit, expected):
+    settings = {"batch_size": 30, "n_epochs": 1, "max_grad_norm": 0.001, "critic_max_grad_norm": critics_limit}
+    agent, pool = agent_for(BOX, False, **settings)
+    collect(agent, pool, 10, learn=True)
+    # After one step, Adam's first moment is a tenth of the clipped gradient.
+    norms = [
+        10 * float(torch.cat([agent.optimiser.moments[name].first.flatten() for name in group]).norm())
+        for group in map(agent.optimiser.groups().get, ("actor", "critic"))
+    ]
+    assert (
+        norms == pytest.approx(expected, rel=1e-3) if expected else np.hypot(*norms) == pytest.approx(0.001, rel=1e-3)
+    )
+
+
+def test_weight_decay_is_decoupled():
+    plain, decayed = (agent_for(BOX, False, batch_size=30, n_epochs=1, weight_decay=decay) for decay in (0, 10))
+    before = flat_weights(plain[0].policy)
+    for agent, pool in (plain, decayed):
+        collect(agent, pool, 10, learn=True)
+    torch.testing.assert_close(flat_weights(decayed[0].policy), flat_weights(plain[0].policy) - 3e-3 * 10 * before)
+
+
+def test_the_log_has_the_predicted_and_the_target_value_and_the_record_the_parameter_counts(capsys):
+    run = train(Constant, "run", gamma=0.0, quiet=False, steps=1024, learning_rate=0.01)
+    first, *_, last = table(run)
+    assert [float(first[name]) for name in ("predicted_value", "target_value")] == [0, 1]
+    assert float(last["predicted_value"]) == pytest.approx(1, abs=0.01)
+    counts = {"torso": 2 * 16 + 16, "critic_torso": 48, "actor_head": 16 * 2 + 2, "critic_head": 17}
+    assert json.loads((run.path / "run.json").read_text())["parameters"] == counts
+    assert "147 parameters" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("encoder", "side", "features"), [("conv32", 32, 1024), ("conv64", 64, 2048)])
+def test_the_stepwise_encoders_have_their_references_shapes(encoder, side, features):
+    camera = spaces.Box(0, 255, (side, side, 3), np.uint8)
+    learner = reverie.online("ppo", camera, spaces.Discrete(2), preset="stepwise", image_encoder=encoder, n_steps=2)
+    linear, *others = learner._agent.policy.torso.encoder.images["image0"].projection
+    assert (linear.weight.shape, list(map(type, others))) == ((128, features), [torch.nn.LayerNorm, torch.nn.GELU])
+    assert [bool(learner.feed(camera.sample(), 0, 1.0, camera.sample(), True)) for _ in range(2)] == [False, True]
+
+
+def test_a_feature_that_is_constant_in_the_demonstrations_is_not_blown_up():
+    demos = [{"observations": np.array([[0.5, step] for step in range(9)], np.float32), "actions": np.zeros(8, int)}]
+    box = spaces.Box(-10, 10, (2,))
+    agent = reverie.online("ppo", box, spaces.Discrete(2), preset="robot", demos=demos, gail=True, bc_epochs=1)._agent
+    normalisers = (agent.policy.normalizer, agent.parts.reward_models["gail"].discriminator.normalizer)
+    assert [float(each.scale[0]) for each in normalisers] == pytest.approx([10, 10])

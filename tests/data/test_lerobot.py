@@ -1,4 +1,4 @@
-"""LeRobot folders, in both layouts. `benchmarks/lerobot_data.py` reads ones that LeRobot itself wrote."""
+"""LeRobot folders, in both layouts. The benchmark `lerobot_data` reads ones that LeRobot itself wrote."""
 
 import io
 import json

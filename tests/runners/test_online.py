@@ -192,3 +192,33 @@ def test_the_maze_example_draws_its_picture(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["maze.py", "--steps", "600"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples/maze.py"), run_name="__main__")
     assert Path("maze.png").stat().st_size > 10_000
+
+
+@every_agent
+def test_fed_steps_teach_what_the_same_steps_teach_after_act(agent):
+    env = gym.make(suited(agent)[0])
+    fed, acting = (new_learner(agent, env) for _ in range(2))
+    env.action_space.seed(0)
+    observation, _ = env.reset(seed=0)
+    updates = 0
+    for _ in range(80):
+        action = env.action_space.sample()
+        reached, reward, terminated, truncated, _ = env.step(action)
+        acting.act(observation)
+        expected = acting.observe(reward, reached, terminated, truncated, action=action)
+        assert fed.feed(observation, action, reward, reached, terminated, truncated) == expected
+        updates += bool(expected)
+        observation = env.reset()[0] if terminated or truncated else reached
+    assert updates
+
+
+def test_fed_steps_need_not_follow_each_other_and_a_bad_one_changes_nothing():
+    learner = reverie.online("rainbow", spaces.Box(0, 9, (1,)), spaces.Discrete(2), n_steps=3, gamma=0.5)
+    with pytest.raises(reverie.InputError, match="reward"):
+        learner.feed([0], 0, float("nan"), [1])
+    for start in (1, 2, 7):
+        learner.feed([start], 1, 1.0, [start + 1])
+    learner.reset()
+    rows = learner._agent.replay.sample(np.full(3, 0.5), 0)
+    steps = zip(rows.observations["vector"][:, 0], rows.next_observations["vector"][:, 0], rows.returns, strict=True)
+    assert list(steps) == [(1, 3, 1.5), (2, 3, 1), (7, 8, 1)]

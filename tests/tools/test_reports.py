@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.stats
-import tomli_w
+from fake_runs import HOSTILE, fake_run
 from helpers import cli, train
 from toy_envs import Constant
 
@@ -15,23 +15,13 @@ from reverie.tools.reports.comparison import compare
 from reverie.tools.reports.runs import read_runs
 from reverie.tools.reports.table_file import read_table
 
-HOSTILE = "=1+1 <script>document.title='x'</script> $\\frac$ \"é\" \x1b[2J"
-
-
-def fake_run(name, level, seed=0, done=1.0, **config):
-    """Its return rises in a line to `level`, over 100 rows."""
-    folder = Path("runs", f"{name}-{seed}")
-    folder.mkdir(parents=True)
-    (folder / "config.toml").write_text(
-        tomli_w.dumps({"agent": "ppo", "env": "Toy", "steps": 1000, "seed": seed} | config), "utf-8"
-    )
-    rows = [f"{10 * row},{level * row / 100},,{row / 10}\n" for row in range(1, round(100 * done) + 1)]
-    (folder / "metrics.csv").write_text("step,episode_return,loss,wall_time\n" + "".join(rows))
-    return folder
-
 
 def compared(score="final"):
     return compare(read_runs([Path("runs")], pytest.fail), score, pytest.fail)
+
+
+def verdict(ours, theirs):
+    return statistics.verdicts([(ours, theirs)])[0]
 
 
 def test_the_estimates_match_hand_computed_values():
@@ -46,25 +36,25 @@ def test_the_estimates_match_hand_computed_values():
 
 def test_a_verdict_on_one_environment_is_welchs_test():
     ours, theirs = np.array([3.0, 4, 5, 7]), np.array([1.0, 1.5, 2, 2.2, 3])
-    verdict = statistics.verdict([ours], [theirs])
-    assert verdict.p_value == pytest.approx(scipy.stats.ttest_ind(ours, theirs, equal_var=False).pvalue)
-    assert (verdict.word, statistics.verdict([theirs], [ours]).word) == ("better", "worse")
+    found = verdict([ours], [theirs])
+    assert found.p_value == pytest.approx(scipy.stats.ttest_ind(ours, theirs, equal_var=False).pvalue)
+    assert (found.word, verdict([theirs], [ours]).word) == ("better", "worse")
 
 
 @pytest.mark.parametrize("envs", [1, 3])
 def test_about_five_percent_of_equal_settings_are_called_unequal(envs, monkeypatch):
     monkeypatch.setattr(statistics, "MOST_SEEDS", 1)
     scores = np.random.default_rng(0).normal(size=(3000, 2, envs, 5)) * np.arange(1, envs + 1)[:, None]
-    assert 0.035 < np.mean([statistics.verdict(*pair).word != "undecided" for pair in scores]) < 0.06
+    assert 0.035 < np.mean([verdict(*pair).word != "undecided" for pair in scores]) < 0.06
 
 
 def test_the_seeds_needed_follow_the_textbook():
     spread = np.array([-2, -1, 0, 1, 2]) / np.sqrt(2.5)  # a standard deviation of 1
-    assert statistics.verdict([spread + 1], [spread]).more_seeds == pytest.approx(17 - 5, abs=2)
-    assert statistics.verdict([spread], [spread]).more_seeds is None
-    words = [statistics.verdict([np.ones(n)], [np.zeros(n)]).word for n in (1, 3, 4)]
+    assert verdict([spread + 1], [spread]).more_seeds == pytest.approx(17 - 5, abs=2)
+    assert verdict([spread], [spread]).more_seeds is None
+    words = [verdict([np.ones(n)], [np.zeros(n)]).word for n in (1, 3, 4)]
     assert words == ["undecided", "undecided", "better"]  # constant scores: 2 / C(8, 4) is the first below 5%
-    assert statistics.verdict([np.full(5, 0.1)], [np.full(7, 0.1)]).word == "undecided"
+    assert verdict([np.full(5, 0.1)], [np.full(7, 0.1)]).word == "undecided"
 
 
 def test_runs_are_grouped_by_what_differs_and_ablations_named_by_their_change():
@@ -116,7 +106,7 @@ def test_damaged_and_repeated_runs_are_left_out_with_a_warning(capsys):
     resaved.write_bytes(resaved.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     status, printed, errors = cli(capsys, "report", "runs", "runs/good")
     assert (status, errors.count("Skipped a run"), errors.count("it repeats")) == (0, 3, 1)
-    assert "5 (5 to 5)" in printed
+    assert printed.splitlines()[1].split() == ["ppo", "1", "1", "5", "5"]  # one seed has no interval
     assert [
         cli(capsys, "report", *words)[0]
         for words in (["runs/a"], ["nowhere"], ["runs", "--out", "runs/good/metrics.csv"])

@@ -1,15 +1,20 @@
 import signal
 import subprocess
 import time
+import types
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from helpers import COMMAND, SMALL, assert_same_run, cli, toy, train, wait_for_rows
+from toy_envs import Toy
 
 import reverie
-from reverie.tools.sweeps import driver
+from reverie.extend import PPO
+from reverie.tools.sweeps import driver, engines
 from reverie.tools.sweeps.file import Sweep
+from reverie.tools.sweeps.job import Job
 
 TINY = SMALL["ppo"] | {"steps": 256, "num_envs": 2, "eval_every": 0}
 GRID = 'agent = "ppo"\nenv = "CartPole-v1"\nsteps = 1000\n[grid]\nseed = [1, 2]\nn_steps = [100, 200]\n'
@@ -70,7 +75,7 @@ def test_any_value_gives_a_safe_folder_name_of_its_own():
         (GRID + "out = ['a', 'b']", "cannot vary"),
         (GRID + "".join(f"{key} = {list(range(1, 999))}\n" for key in "abcd"), "the limit is 5,000"),
         (GRID.replace('agent = "ppo"', ""), "names no agent"),
-        (GRID.partition("[grid]")[0], "nothing to sweep"),
+        (GRID.partition("[grid]")[0], "nothing to vary"),
         (GRID + "[search]\ngamma = { low = 0.5, high = 2 }", "gamma must be in"),
         (GRID + "[search]\ngamma = { from = 0.5 }", "a range such as"),
     ],
@@ -158,3 +163,49 @@ def test_a_search_finds_the_better_setting_and_repeats_its_own_choices(monkeypat
     assert first.best["env_args.reward"] == max(rewards) > min(rewards)
     assert reverie.sweep("sweep.toml", quiet=True).best == first.best
     assert len(started) == len(first.finished) == 24
+    best = first.study.best_trial
+    assert best.params["env_args.reward"] == pytest.approx(max(rewards), rel=1e-3)
+    assert best.params["hidden_sizes"] == str(first.best["hidden_sizes"])
+    assert list(Path("out").glob(best.user_attrs["name"] + ",*"))
+    assert "<svg" in first._repr_html_()
+
+
+def test_a_dict_with_pythons_own_values_is_the_same_sweep_as_its_file():
+    grid = {"seed": range(1, 3), "n_steps": np.array([100, 200])}
+    settings = {"agent": PPO, "env": "CartPole-v1", "steps": np.int64(1000), "out": Path("out"), "grid": grid}
+    assert Sweep.of(settings, "it").plans() == plans_of(GRID)
+    result = reverie.sweep(settings | TINY | {"env": Toy, "grid": {"seed": (1,)}}, quiet=True)
+    assert_same_run(*result.finished, train(Toy, "alone", seed=1))
+    for sweep, message in [(settings | {"env": lambda: Toy()}, "could not import this env"), (3, "not a int")]:
+        with pytest.raises(reverie.InputError, match=message):
+            reverie.sweep(sweep)
+
+
+def test_each_local_job_gets_the_gpu_that_has_the_fewest(monkeypatch):
+    given = {}
+
+    def start(words, env, **_):
+        name = Path(words[3]).name
+        given[name] = env["CUDA_VISIBLE_DEVICES"]
+        return types.SimpleNamespace(poll=lambda: 0 if name == "b" or "d" in given else None, communicate=lambda: None)
+
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5")
+    monkeypatch.setattr(subprocess, "Popen", start)
+    jobs = [Job(Path(name)) for name in "abcd"]
+    Path(".sweep").mkdir()
+    for job in jobs:
+        job.note("toml").touch()
+    list(engines.LocalEngine(3, driver.visible_gpus()).run(jobs))
+    assert given == {"a": "3", "b": "5", "c": "3", "d": "5"}
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"), [({}, 150), ({"timeout_min": 2}, 60), ({"slurm_signal_delay_s": 40}, 40)]
+)
+def test_slurm_warns_early_enough_for_the_checkpoint(options, warning, monkeypatch):
+    pytest.importorskip("submitit")
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    engine = engines.SlurmEngine(options, Path("notes").absolute(), None)
+    assert f"--signal=USR2@{warning}\n" in engine._executor()._executor._make_submission_file_text("true", "id")
+    assert engine.grace < warning

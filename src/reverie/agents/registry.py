@@ -1,5 +1,6 @@
 """Finds agents by name or by class. The stock agents' configs import without torch, and the rest on demand."""
 
+import fnmatch
 import importlib
 import inspect
 import sys
@@ -32,6 +33,20 @@ class Preset:
     values: dict[str, Any]
     chosen_for: list[dict[str, str]]  # it is the default where all traits of one entry hold
     extends_default: bool  # it goes on top of the environment's default preset
+
+    def values_for(self, env_name: str) -> dict[str, Any]:
+        """With the entries of its `by_env` table whose patterns match that id, in their order."""
+        values = dict(self.values)
+        for patterns, changes in values.pop("by_env", {}).items():
+            if any(fnmatch.fnmatchcase(env_name.rpartition(":")[2], pattern) for pattern in patterns.split()):
+                values = _overlaid(values, changes)
+        return values
+
+
+def _overlaid(lower: Any, upper: Any) -> Any:
+    if not (isinstance(lower, dict) and isinstance(upper, dict)):
+        return upper
+    return lower | {key: _overlaid(lower.get(key), value) for key, value in upper.items()}
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ def resume(words: Sequence[str]) -> None:
 def evaluate(words: Sequence[str]) -> None:
     """Play episodes with a run's policy."""
     parser = Parser("reverie evaluate", evaluate.__doc__)
-    parser.add_argument("run", metavar="DIR", help="The run folder.")
+    parser.add_argument("run", metavar="DIR", help="The run folder, or a policy file.")
     _add_episode_flags(parser, "hardware")
     parser.add_argument(
         "--sample",
@@ -179,8 +179,7 @@ def sweep(words: Sequence[str]) -> None:
     """Train every run of a grid or a search."""
     parser = Parser("reverie sweep", f"{sweep.__doc__} Run again, it skips finished runs and resumes the others.")
     parser.add_argument("file", metavar="FILE.toml", help="A config file with a [grid], [variants] or [search].")
-    parser.add_argument("--engine", metavar="local|slurm", help="Where the runs go. [local]")
-    parser.add_argument("--jobs", metavar="N", help="Runs at once. By default one for each core, or Slurm's choice.")
+    _add_engine_flags(parser)
     parser.add_argument("--out", metavar="DIR", help="Stands in for the file's out.")
     parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     options = parser.read(words)
@@ -189,18 +188,74 @@ def sweep(words: Sequence[str]) -> None:
     require_success(reverie.sweep(**options))
 
 
+def reproduce(words: Sequence[str]) -> None:
+    """Run a paper's protocol, and report it beside the published scores."""
+    from reverie.tools.papers.protocols import Paper, paper_names
+
+    papers = "".join(f"\n  {name:<20}{Paper.named(name).description}" for name in paper_names())
+    parser = Parser(
+        "reverie reproduce",
+        f"{reproduce.__doc__} Run again, it goes on where it stopped.\n{papers}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("paper", metavar="PAPER", help="One of the above.")
+    parser.add_argument(
+        "--env", dest="envs", action="append", metavar="TASK", help="Only this task, as in Pong; may be repeated."
+    )
+    parser.add_argument("--seeds", metavar="N", help="Runs of each task. By default, the protocol's number.")
+    parser.add_argument("--config", metavar="FILE.toml", help="Changes to the sweep, such as a [slurm] table.")
+    _add_engine_flags(parser)
+    parser.add_argument("--out", metavar="DIR", help="The sweep's folder. By default, runs/PAPER.")
+    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
+    changes = [_RUN_FIELDS[name] for name in ("steps", "device", "threads", "time_limit")]
+    parser.add_fields("changes to each run", changes, defaults=False)
+    options = parser.read(words)
+    from reverie.tools.sweeps.driver import require_success
+
+    require_success(reverie.reproduce(**options))
+
+
+def _add_engine_flags(parser: Parser) -> None:
+    parser.add_argument("--engine", metavar="local|slurm", help="Where the runs go. [local]")
+    parser.add_argument("--jobs", metavar="N", help="Runs at once. By default one for each core, or Slurm's choice.")
+
+
 def report(words: Sequence[str]) -> None:
     """Compare runs: tables, verdicts, a page and figures."""
     parser = Parser("reverie report", f"{report.__doc__} Runs may still be going.")
     parser.add_argument("runs", nargs="+", metavar="DIR", help="Run folders, or folders that hold them.")
     parser.add_argument(
-        "--out", action="append", metavar="FILE", help="An .html, .csv, .svg, .pdf or .png file; may be repeated."
+        "--out", action="append", metavar="FILE", help="An .html, .csv, .tex, .svg, .pdf or .png file; may be repeated."
     )
     parser.add_argument(
         "--score",
         metavar="final|mean|evaluation",
         help="The last tenth's or the whole run's training return, or the latest evaluation. [final]",
     )
+    parser.add_argument("--metric", metavar="COLUMN", help="Score and plot this logged column. [episode_return]")
+    parser.add_argument(
+        "--label",
+        dest="labels",
+        action="append",
+        metavar="OLD=NEW",
+        help="Rename a setting or a folder's runs; may be repeated.",
+    )
+    parser.add_argument("--baseline", metavar="NAME", help="The setting or folder that the others are tested against.")
+    parser.add_argument(
+        "--panel",
+        dest="panels",
+        action="append",
+        metavar="NAME",
+        help="steps, time, iqm, profile or a logged column; may be repeated. By default the first four.",
+    )
+    parser.add_argument("--separate", action="store_true", help="Write each panel of a figure to a file of its own.")
+    parser.add_argument(
+        "--reference",
+        action="append",
+        metavar="FILE.csv",
+        help="Published scores, with the columns env, label and score.",
+    )
+    parser.add_argument("--tidy", metavar="FILE.csv", help="Also write a row for each run and logged step.")
     parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     options = parser.read(words)
     reverie.report(*options.pop("runs"), **options)
@@ -272,5 +327,5 @@ def presets(words: Sequence[str]) -> None:
 
 COMMANDS = {
     command.__name__: command
-    for command in (train, offline, resume, evaluate, dream, export, record, sweep, report, check, presets)
+    for command in (train, offline, resume, evaluate, dream, export, record, sweep, reproduce, report, check, presets)
 }

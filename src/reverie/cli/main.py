@@ -55,7 +55,7 @@ def _dispatch(words: list[str]) -> None:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<10}{command.__doc__}" for name, command in COMMANDS.items())
+    commands = "\n".join(f"  {name:<11}{command.__doc__}" for name, command in COMMANDS.items())
     return (
         f"usage: reverie COMMAND [flags]\n\n{reverie.__doc__}\n\n{commands}\n\n"
         "Start with: reverie train ppo CartPole-v1\nFor a command's flags: reverie COMMAND --help"

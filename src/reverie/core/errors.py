@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
+from reverie.core.extras import add_extra
+
 
 class ReverieError(Exception):
     """Base of every error that reverie raises on purpose."""
@@ -43,7 +45,11 @@ def diverged(what: str) -> RunError:
 
 
 def import_extra(module: str, extra: str, needed_by: str = "This") -> Any:
-    """Imports an optional module, or raises an `InputError` that names the extra to install."""
+    """Imports an optional module, or raises an `InputError` that names the extra to install.
+
+    In the virtual environment that `run.py` made, and nowhere else, a missing extra is installed first.
+    """
+    add_extra(extra)
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,14 +1,15 @@
 """Episodes on environments of their own. Nothing here touches training's state."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from reverie.agents.carried import CarriedState
 from reverie.agents.policy import PolicyModule
-from reverie.core.conversion import Conversion
 from reverie.core.errors import InputError
 from reverie.core.masks import MASK
 from reverie.core.seeds import derive_generator, derive_seed
@@ -16,6 +17,7 @@ from reverie.envs.episode import Episode
 from reverie.envs.spaces import EnvInfo
 from reverie.envs.vector import VectorEnv
 from reverie.nn.encoders import to_tensors
+from reverie.runners.players import FunctionPlayer, Player, PolicyPlayer
 from reverie.runs.config import DEFAULT_STEP_CAP
 
 
@@ -69,8 +71,25 @@ def require_sampling(policy: PolicyModule) -> None:
         raise InputError("This agent's policy has no distribution to sample from. Leave out --sample.")
 
 
+@contextlib.contextmanager
+def _player_for(
+    policy: PolicyModule | Callable[..., Any], pool: VectorEnv, seed: int, sample: bool
+) -> Iterator[Player]:
+    if not isinstance(policy, PolicyModule):
+        yield FunctionPlayer(policy, pool)
+        return
+    require_fit(policy, pool)
+    if sample:
+        require_sampling(policy)
+    was_training = policy.training
+    try:
+        yield PolicyPlayer(policy.eval(), pool, derive_generator(seed, "evaluation") if sample else None)
+    finally:
+        policy.train(was_training)
+
+
 def play_episodes(
-    policy: PolicyModule,
+    policy: PolicyModule | Callable[..., Any],
     pool: VectorEnv,
     *,
     episodes: int,
@@ -84,20 +103,14 @@ def play_episodes(
 
     Episode k always has the same seed. They are played in rounds, each to its end, so short ones are not favoured.
     """
-    require_fit(policy, pool)
-    if sample:
-        require_sampling(policy)
-    generator = derive_generator(seed, "evaluation")
     cap = step_cap(max_steps, pool.info)
-    memory = CarriedState(policy, pool.count)
-    conversion = Conversion.between(policy.action_layout, pool.action_layout)
     played: list[Episode] = []
 
-    def play_round(count: int) -> list[Episode]:
+    def play_round(player: Player, count: int) -> list[Episode]:
         if should_stop():
             raise EvaluationStopped
         pool.reset_all([derive_seed(seed, "evaluation", len(played) + index) for index in range(count)])
-        memory.restart(slice(None))
+        player.restart()
         on_frame()
         ended: dict[int, Episode] = {}
         for length in range(1, cap + 1):
@@ -105,24 +118,16 @@ def play_episodes(
                 break
             if should_stop():
                 raise EvaluationStopped
-            with torch.inference_mode():
-                inputs = to_tensors(memory.push(pool.observations), policy.device)
-                actions = (policy.sample(inputs, generator) if sample else policy(inputs)).cpu().numpy()
-            executed = pool.step(conversion.apply(actions), running).action
-            memory.record(conversion.undo(executed))
+            player.record(pool.step(player.act(), running).action)
             on_frame()
             ended |= {index: pool.episode(index) for index in running if length == cap or index in pool.finished}
             if pool.info.count:  # a batch steps its other rows too, and they need actions that fit
                 pool.reset_finished()
         return [ended[index] for index in range(count)]
 
-    was_training = policy.training
-    policy.eval()
-    try:
+    with _player_for(policy, pool, seed, sample) as player:
         while len(played) < episodes:
-            played += play_round(min(pool.count, episodes - len(played)))
-    finally:
-        policy.train(was_training)
+            played += play_round(player, min(pool.count, episodes - len(played)))
     reports_success = any(episode.success is not None for episode in played)
     has_operator = any(episode.corrections for episode in played)
 

@@ -1,6 +1,7 @@
 """A trained policy, for use on raw observations."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,8 @@ class Inspection:
 class Policy:
     """A loaded policy, made by `reverie.load`. Call it with one observation to get one action."""
 
-    def __init__(self, module: PolicyModule, seed: int | None = None) -> None:
+    def __init__(self, module: PolicyModule, seed: int | None = None, origin: tuple[Path, bool] | None = None) -> None:
+        self._origin = origin  # where it was loaded from, and whether as the best one
         self._module = module
         self._generator = np.random.default_rng(seed)
         self._reader = Reader(module.observation_layout, "The policy", optional=module.critic_paths)

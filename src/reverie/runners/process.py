@@ -37,6 +37,13 @@ def share_a_gpu(device: torch.device, env_device: str) -> bool:
     return device.type == "cuda" and env_device.startswith("cuda")
 
 
+def visible_gpus() -> list[str]:
+    """The GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` would name each to a child."""
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [name.strip() for name in named.split(",")][:count] if named else list(map(str, range(count)))
+
+
 def usable_cores() -> int:
     """How many cores this process is allowed to run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,7 +1,6 @@
 """Records episodes of a trained or scripted policy as demonstrations."""
 
 import contextlib
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,6 +22,7 @@ from reverie.envs.info import counts_as_success
 from reverie.envs.source import EnvSource
 from reverie.envs.watchdog import Supervision, Watchdog
 from reverie.runners.evaluation import step_cap
+from reverie.runners.players import takes_mask
 from reverie.runs.files import writing
 
 EXPERT = "expert"
@@ -122,11 +122,11 @@ def _play(policy: Any, env: CheckedEnv, watchdog: Watchdog, seed: int, cap: int)
     getattr(policy, "reset", lambda: None)()
     mask_layout = env.observation_layout.mask
     episode = Recording(copy_parts(seen, env.observation), scratch.get(MASK), seed)
-    takes_mask = mask_layout is not None and MASK in inspect.signature(policy).parameters
+    is_masked = mask_layout is not None and takes_mask(policy)
     reported = None
     for step in range(cap):
         try:
-            parts = copy_parts(taken, policy(env.observation, **({MASK: scratch[MASK].copy()} if takes_mask else {})))
+            parts = copy_parts(taken, policy(env.observation, **({MASK: scratch[MASK].copy()} if is_masked else {})))
         except BadObservation as error:
             raise BadAction(f"at step {step}, {str(error).replace('observation', 'the action', 1)}") from None
         except ReverieError:

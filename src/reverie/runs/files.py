@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_atomically(path: Path, data: bytes, *, make_folders: bool = True) -> None:
+def write_atomically(path: Path, data: bytes | Iterable[bytes], *, make_folders: bool = True) -> None:
     """Writes a file so that, after a kill or a power cut, it holds its old contents or all of `data`.
 
     A run's own files are written without `make_folders`, which would bring back a folder that has been renamed.
@@ -34,7 +34,7 @@ def write_atomically(path: Path, data: bytes, *, make_folders: bool = True) -> N
             if make_folders:
                 path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
-                file.write(data)
+                file.writelines([data] if isinstance(data, bytes) else data)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

@@ -102,7 +102,7 @@ def plan_new_run(
     if not source.family or _built(RunConfig, user).controls_one_machine or user.get("max_faults"):
         user |= settings_of_one_machine(user, user, info())
         count = count or int(_built(RunConfig, user).controls_one_machine)
-    preset, from_preset = _beneath_the_user(kind, user, info, count)
+    preset, from_preset = _beneath_the_user(kind, source.name, user, info, count)
     family_args = from_preset.pop("family_env_args", {})
     for name, each in {
         "env_args": source,
@@ -150,7 +150,7 @@ def settings_without_env(
 
 def plan_without_env(kind: AgentKind, env_name: str, info: EnvInfo, user: dict[str, Any], episodes: InMemory) -> Plan:
     """From what `settings_without_env` gave, and the preset that fits the spaces."""
-    preset, from_preset = _beneath_the_user(kind, user, lambda: info, 0)
+    preset, from_preset = _beneath_the_user(kind, env_name, user, lambda: info, 0)
     return dataclasses.replace(_assemble(kind, env_name, preset, from_preset | user), episodes=episodes)
 
 
@@ -170,15 +170,15 @@ def _located_demos(user: dict[str, Any], episodes: InMemory) -> dict[str, Any]:
 
 
 def _beneath_the_user(
-    kind: AgentKind, user: dict[str, Any], info: Callable[[], EnvInfo], count: int
+    kind: AgentKind, env_name: str, user: dict[str, Any], info: Callable[[], EnvInfo], count: int
 ) -> tuple[str, dict[str, Any]]:
     """The preset's name, and its values with the network of any run to start from. Makes its path absolute."""
     preset = kind.preset(str(user["preset"])) if "preset" in user else None
-    values = dict(preset.values) if preset else {}
+    values = preset.values_for(env_name) if preset else {}
     if preset is None or preset.extends_default:
         default = kind.default_preset(_traits(info(), user))
         preset = preset or default
-        values = default.values | values
+        values = default.values_for(env_name) | values
         count = count or user.get("num_envs", 0)  # a preset that was named keeps its numbers
     network = {}
     if user.get("init_from"):

@@ -22,18 +22,18 @@ class TableText:
     counter: str  # the column that numbers the rows
 
     @classmethod
-    def read(cls, path: Path, counter: str = "step") -> "TableText":
+    def read(cls, path: Path, counter: str = "step", *synonyms: str) -> "TableText":
         """Finds the header and the separator. Raises `ValueError` or `csv.Error` if the file is no such table."""
         text = decode_text(path.read_bytes(), "replace")
         # The header is the first line with a cell of that name. Any lines above it are a title.
-        step_cell = re.search(rf'(?im)(?:^|[,;\t]) *"?{counter}"? *(?:[,;\t]|$)', text)
+        step_cell = re.search(rf'(?im)(?:^|[,;\t]) *"?({"|".join((counter, *synonyms))})"? *(?:[,;\t]|$)', text)
         if step_cell is None:
             raise ValueError(f"no line names the {counter} column")
         # Only this cell is sniffed: other names may hold separators, and numbers decimal commas.
         separator = csv.Sniffer().sniff(step_cell[0], ",;\t").delimiter
         file = io.StringIO(text[text.rfind("\n", 0, step_cell.start()) + 1 :])
         names = next(csv.reader(file, delimiter=separator, skipinitialspace=separator != "\t"))
-        return cls([name.strip() for name in names], separator, file.read(), counter)
+        return cls([name.strip() for name in names], separator, file.read(), step_cell[1].lower())
 
     @property
     def step_column(self) -> int:

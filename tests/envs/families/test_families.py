@@ -91,6 +91,26 @@ def test_deepmind_control_repeats_actions_and_shows_its_camera(opengl):
         find_env("dm_control/cartpole-balance-v0", {"cameras": "fixd"}).make()
 
 
+def test_with_shadows_a_camera_shows_what_deepmind_control_renders(opengl):
+    pytest.importorskip("dm_control")
+    pictures = []
+    for arguments in ({"cameras": 2, "shadows": True}, {"cameras": 2}, {}):
+        with find_env("dm_control/quadruped-walk-v0", arguments).make() as env:
+            seen = env.reset(seed=0)[0]
+            pictures.append(next(iter(seen.values())) if arguments else env.unwrapped.physics.render(84, 84, 2))
+    shadowed, plain, theirs = pictures
+    np.testing.assert_array_equal(shadowed, theirs)
+    assert not np.array_equal(plain, theirs)
+
+
+def test_a_camera_follows_a_task_that_builds_a_new_model_for_each_episode(opengl):
+    pytest.importorskip("dm_control")
+    with find_env("dm_control/reach_site_features-v0", {"cameras": 0, "image_size": 32}).make() as env:
+        first, other, again = (next(iter(env.reset(seed=seed)[0].values())) for seed in (0, 1, 0))
+        env.step(env.action_space.sample())
+    assert (np.array_equal(first, again), np.array_equal(first, other)) == (True, False)
+
+
 def test_without_opengl_the_message_says_what_to_install():
     pytest.importorskip("metaworld")
     result = forked("check", "metaworld/reach-v3", "--env-arg", "cameras=corner", env=os.environ | {"MUJOCO_GL": "off"})

@@ -17,7 +17,7 @@ from reverie.core.spaces import Leaf
 from reverie.envs.families import atari
 from reverie.envs.families.plain import make_plain
 from reverie.envs.families.rendering import choose_backend
-from reverie.envs.families.robots import adapt_dm_control, register_meta_world
+from reverie.envs.families.robots import adapt_dm_control, mend_quadruped, register_meta_world
 
 _MARK = "_reverie_family"
 
@@ -104,8 +104,13 @@ def _adapt_stored_minigrid(leaf: Leaf, column: Any) -> Any:
     return column[()][..., source] == code if holds_codes else column
 
 
+def _register_dm_control() -> None:
+    _route_mujoco_warnings()
+    mend_quadruped()
+
+
 def _make_dm_control(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
-    ours = {name: args[name] for name in ("action_repeat", "cameras", "image_size") if name in args}
+    ours = {name: args[name] for name in ("action_repeat", "cameras", "image_size", "shadows") if name in args}
     return adapt_dm_control(make_plain(spec, {name: args[name] for name in args.keys() - ours.keys()}), **ours)
 
 
@@ -150,7 +155,7 @@ FAMILIES = (
         ("dm_control.suite", "shimmy"),
         ids="dm_control/",
         prepare=choose_backend,
-        register=_route_mujoco_warnings,
+        register=_register_dm_control,
         make=_make_dm_control,
     ),
     Family(

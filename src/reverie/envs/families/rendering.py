@@ -1,4 +1,4 @@
-"""MuJoCo's cameras as observations, with no display. Shadows, reflections and multisampling are off, for speed."""
+"""MuJoCo's cameras as observations, with no display."""
 
 import atexit
 import ctypes.util
@@ -50,13 +50,18 @@ def _context() -> Any:
 
 
 class Cameras:
-    """Renders some of a MuJoCo model's cameras, off screen, as square images."""
+    """Renders some of a MuJoCo model's cameras, off screen, as square images.
 
-    def __init__(self, model: Any, cameras: str | int | Sequence[str | int], size: int) -> None:
+    Without `shadows`, reflections and multisampling are off too, for speed.
+    """
+
+    def __init__(self, model: Any, cameras: str | int | Sequence[str | int], size: int, shadows: bool = False) -> None:
         import mujoco
 
         if not (isinstance(size, int) and 8 <= size <= MAX_IMAGE_SIZE):
             raise InputError(f"image_size must be a whole number in [8, {MAX_IMAGE_SIZE}], got {size!r}.")
+        if not isinstance(shadows, bool):
+            raise InputError(f"shadows must be true or false, got {shadows!r}.")
         known = [model.camera(index).name or f"camera{index}" for index in range(model.ncam)]
         self.indices: dict[str, int] = {}
         for name in str(cameras).split(",") if isinstance(cameras, str | int) else map(str, cameras):
@@ -68,8 +73,9 @@ class Cameras:
             name: gym.spaces.Box(0, 255, (size, size, 3), np.uint8) for name in self.indices
         }
         self._size = size
-        model.vis.quality.offsamples = 0
-        model.vis.quality.shadowsize = 0
+        if not shadows:
+            model.vis.quality.offsamples = 0
+            model.vis.quality.shadowsize = 0
         model.vis.global_.offwidth = size
         model.vis.global_.offheight = size
         try:
@@ -82,7 +88,9 @@ class Cameras:
         self._view = mujoco.MjvCamera()
         self._view.type = mujoco.mjtCamera.mjCAMERA_FIXED
         for effect in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
-            self._scene.flags[effect] = 0
+            self._scene.flags[effect] = shadows
+        if shadows:  # as DeepMind Control renders
+            self._options.flags[mujoco.mjtVisFlag.mjVIS_RANGEFINDER] = False
 
     def look(self, model: Any, data: Any) -> dict[str, np.ndarray]:
         """Each camera's current image, as [size, size, 3] bytes."""

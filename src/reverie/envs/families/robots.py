@@ -1,6 +1,8 @@
 """Adapters for DeepMind Control (Tassa et al., 2018) and Meta-World (Yu et al., 2019)."""
 
+import functools
 import importlib
+import types
 import warnings
 from typing import Any
 
@@ -35,24 +37,42 @@ class ActionRepeat(gym.Wrapper):
 
 
 class _CamerasOnly(gym.ObservationWrapper):
-    def __init__(self, env: gym.Env, cameras: Any, size: int) -> None:
+    def __init__(self, env: gym.Env, cameras: Any, size: int, shadows: bool) -> None:
         super().__init__(env)
-        self.physics = env.unwrapped.physics  # type: ignore[attr-defined]
-        self.cameras = Cameras(self.physics.model.ptr, cameras, size)
+        self.make_cameras = functools.partial(Cameras, cameras=cameras, size=size, shadows=shadows)
+        self.model = env.unwrapped.physics.model.ptr  # type: ignore[attr-defined]
+        self.cameras = self.make_cameras(self.model)
         self.observation_space = gym.spaces.Dict(self.cameras.spaces)
 
     def observation(self, observation: Any) -> Any:
-        return self.cameras.look(self.physics.model.ptr, self.physics.data.ptr)
+        physics = self.env.unwrapped.physics  # type: ignore[attr-defined]
+        if physics.model.ptr is not self.model:  # a composer task compiles a new model for each episode
+            self.cameras.close()
+            self.model = physics.model.ptr
+            self.cameras = self.make_cameras(self.model)
+        return self.cameras.look(self.model, physics.data.ptr)
 
     def close(self) -> None:
         self.cameras.close()
         super().close()
 
 
-def adapt_dm_control(env: gym.Env, action_repeat: int = 1, cameras: Any = (), image_size: int = 84) -> gym.Env:
+def adapt_dm_control(
+    env: gym.Env, action_repeat: int = 1, cameras: Any = (), image_size: int = 84, shadows: bool = False
+) -> gym.Env:
     """Adds action repeat to a DeepMind Control task, and with `cameras` observes their images instead."""
     env = ActionRepeat(env, action_repeat)
-    return env if cameras in ((), [], "") else _CamerasOnly(env, cameras, image_size)
+    return env if cameras in ((), [], "") else _CamerasOnly(env, cameras, image_size, shadows)
+
+
+def mend_quadruped() -> None:
+    """The dm_control that goes with Meta-World's MuJoCo calls `np.in1d`, which NumPy 2.4 has dropped.
+
+    Only that one module is given it back.
+    """
+    numpy = types.ModuleType("numpy")
+    vars(numpy).update(in1d=np.isin, __getattr__=functools.partial(getattr, np))
+    vars(importlib.import_module("dm_control.suite.quadruped"))["np"] = numpy
 
 
 class MetaWorldTask(gym.Env):

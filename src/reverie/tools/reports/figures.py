@@ -1,21 +1,29 @@
 """A comparison's plots, for the page and for papers."""
 
+import functools
 import io
+import itertools
 import textwrap
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from reverie.core.errors import import_extra
 from reverie.tools.reports import statistics
 from reverie.tools.reports.comparison import Comparison
+from reverie.tools.reports.fonts import fonts_for
+from reverie.tools.reports.runs import RETURN
 from reverie.tools.reports.tables import printable
 
 MOST_PLOTTED = 16  # settings; the tables hold all
+PANELS = ("steps", "time", "iqm", "profile")
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a8a8a")
+_REFERENCE_DASHES = (":", "-.", (0, (6, 4)), (0, (1, 4)))
+_AXIS_TITLES = {"step": "environment steps", "wall_time": "wall time, s"}
+_COLUMN_TITLES = {RETURN: "mean training return", "mean_return": "mean evaluation return"}
 _STYLE = {
     "font.size": 9,
     "text.parse_math": False,
@@ -29,18 +37,22 @@ _STYLE = {
     "grid.alpha": 0.25,
 }
 
-Row = Callable[[Any, Any], None]  # draws on two axes
 
+class Panel(NamedTuple):
+    """One plot."""
 
-def _short(label: str) -> str:
-    return "\n".join(textwrap.wrap(printable(label), 36, max_lines=3, placeholder="…"))
+    name: str  # one of `PANELS`, or a logged column
+    env: str  # empty if it sums up all environments
+    draw: Callable[[Any], None]  # on Matplotlib's axes
 
 
 class Figures:
     """Draws a comparison's plots, with one colour and line style for each group."""
 
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: Comparison, names: Sequence[str], warn: Callable[[str], None]) -> None:
+        """`names` are those of the panels. A curve has one panel for each environment."""
         self.comparison = comparison
+        self.warn = warn
         self.matplotlib = import_extra("matplotlib", "report", "Plotting a report")
         best = sorted(comparison.iqm, key=lambda name: -float(comparison.iqm[name].value))
         self.ranked = best[:MOST_PLOTTED]
@@ -49,75 +61,110 @@ class Figures:
             name: {"color": _COLOURS[index % len(_COLOURS)], "linestyle": "-" if index < len(_COLOURS) else "--"}
             for index, name in enumerate(shown)
         }
+        looks = itertools.product(("#555555", "#b07aa1"), _REFERENCE_DASHES)
+        self.reference_styles = {
+            label: {"color": colour, "linestyle": dashes}
+            for label, (colour, dashes) in zip(comparison.references, looks, strict=False)
+        }
+        summaries = {"iqm": self._means, "profile": self._profiles}
+        self.panels = [
+            Panel(name, env, functools.partial(self._curves, name, env))
+            for env in comparison.envs
+            for name in names
+            if name not in summaries
+        ]
+        self.panels += [Panel(name, "", summaries[name]) for name in names if name in summaries]
+        texts = (*shown, *comparison.references, *comparison.envs, *names, comparison.metric)
+        self.fonts, self.missing_letters = fonts_for("".join(texts))
+        self._escapes: dict[int, str] = {}
 
-    def render(self, rows: list[Row], file_format: str) -> bytes:
-        """Draws rows of two plots above one legend, and returns the file's bytes."""
+    def render(self, panels: Sequence[Panel], file_format: str) -> bytes:
+        """Draws the panels in rows of two above one legend, and returns the file's bytes."""
         from matplotlib.figure import Figure
         from matplotlib.lines import Line2D
 
-        file = io.BytesIO()
-        with self.matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # a browser has fonts of its own
-            figure = Figure(figsize=(10, 0.3 + 0.2 * -(-len(self.styles) // 4) + 3 * len(rows)), layout="constrained")
-            for draw, axes in zip(rows, figure.subplots(len(rows), 2, squeeze=False), strict=True):
-                draw(*axes)
-            lines = [Line2D([], [], **style) for style in self.styles.values()]  # type: ignore[arg-type]
-            figure.legend(lines, list(map(_short, self.styles)), loc="outside lower center", ncols=4, frameon=False)
-            figure.savefig(
-                file,
-                format=file_format,
-                dpi=150,
-                metadata={"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(file_format),
+        # An SVG holds text, and its viewer has fonts of its own.
+        missing = "" if file_format == "svg" else self.missing_letters
+        self._escapes = {ord(letter): ascii(letter)[1:-1] for letter in missing}
+        if missing:
+            self.warn(
+                f"No installed font has {missing[:20]}, so a figure shows their codes. Install a font for them, "
+                "such as Noto Sans, or write .svg."
             )
+        columns = min(len(panels), 2)
+        rows = -(-len(panels) // columns)
+        legend = [*self.styles.items(), *self.reference_styles.items()]
+        height = 0.3 + 0.2 * -(-len(legend) // (2 * columns)) + 3 * rows
+        file = io.BytesIO()
+        style: Any = _STYLE | {"font.family": [*self.fonts, "sans-serif"]}
+        with self.matplotlib.rc_context(style), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")
+            figure = Figure(figsize=(5 * columns, height), layout="constrained")
+            for place, panel in enumerate(panels, 1):
+                panel.draw(figure.add_subplot(rows, columns, place))
+            lines = [Line2D([], [], **style) for _, style in legend]  # type: ignore[arg-type]
+            labels = [self._short(name) for name, _ in legend]
+            figure.legend(lines, labels, loc="outside lower center", ncols=2 * columns, frameon=False)
+            metadata: Any = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(file_format)
+            figure.savefig(file, format=file_format, dpi=150, metadata=metadata)
         return file.getvalue()
 
+    def _text(self, text: str) -> str:
+        return printable(text).translate(self._escapes)
+
+    def _short(self, label: str) -> str:
+        return "\n".join(textwrap.wrap(self._text(label), 36, max_lines=3, placeholder="…"))
+
     def _band(self, axes: Any, name: str, x: np.ndarray, estimate: statistics.Estimate) -> None:
-        axes.plot(
-            x,
-            estimate.value,
-            linewidth=1.5,
-            marker="." * bool(np.isfinite(estimate.value).sum() < 2),
-            **self.styles[name],
-        )
+        marker = "." * bool(np.isfinite(estimate.value).sum() < 2)
+        axes.plot(x, estimate.value, linewidth=1.5, marker=marker, **self.styles[name])
         axes.fill_between(x, estimate.low, estimate.high, color=self.styles[name]["color"], alpha=0.12, linewidth=0)
 
-    def curves(self, env: str) -> Row:
-        """The row of one environment's learning curves, against steps and against wall time."""
+    def _curves(self, panel: str, env: str, axes: Any) -> None:
+        from matplotlib.ticker import EngFormatter
 
-        def draw(*both: Any) -> None:
-            from matplotlib.ticker import EngFormatter
-
-            for axes, axis, title in zip(
-                both, ("step", "wall_time"), ("environment steps", "wall time, s"), strict=True
-            ):
-                for name in self.styles:
-                    if curve := self.comparison.curve(name, env, axis):
-                        self._band(axes, name, *curve)
-                axes.set(title=printable(env)[-60:], xlabel=title, ylabel="mean training return")
-            both[0].xaxis.set_major_formatter(EngFormatter(sep=""))
-
-        return draw
-
-    def summary(self, means: Any, profiles: Any) -> None:
-        """Draws the row of interquartile means and performance profiles."""
         comparison = self.comparison
-        scores = np.concatenate([scores for own in comparison.strata.values() for scores in own.values()])
+        axis = "wall_time" if panel == "time" else "step"
+        column = comparison.metric if panel in PANELS else panel
+        for name in self.styles:
+            if curve := comparison.curve(name, env, axis, column):
+                self._band(axes, name, *curve)
+        if column == comparison.metric or {column, comparison.metric} <= _COLUMN_TITLES.keys():
+            for label, scores in comparison.references.items():
+                if env in scores:
+                    axes.axhline(scores[env], linewidth=1.2, **self.reference_styles[label])
+        title = _COLUMN_TITLES.get(column, column)
+        axes.set(title=self._text(env[-60:]), xlabel=_AXIS_TITLES[axis], ylabel=self._text(title))
+        if axis == "step":
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+    def _thresholds(self) -> np.ndarray:
+        scores = np.concatenate([scores for own in self.comparison.strata.values() for scores in own.values()])
         margin = 0.03 * (np.ptp(scores) or 1)
-        thresholds = np.linspace(scores.min() - margin, scores.max() + margin, 100)
+        return np.linspace(scores.min() - margin, scores.max() + margin, 100)
+
+    def _means(self, axes: Any) -> None:
+        comparison = self.comparison
         for place, name in enumerate(self.ranked):
-            strata = list(comparison.strata[name].values())
             value, low, high = comparison.iqm[name]
             colour = self.styles[name]["color"]
-            means.barh(place, high - low, 0.6, low, color=colour, alpha=0.35)
-            means.vlines(value, place - 0.35, place + 0.35, colour, linewidth=2)
-            means.plot(pooled := np.concatenate(strata), np.full(len(pooled), place), ".", color=colour, markersize=3)
-            self._band(
-                profiles,
-                name,
-                thresholds,
-                statistics.bootstrap(lambda each: statistics.performance_profile(each, thresholds), strata),
-            )
-        means.set_yticks(range(len(self.ranked)), list(map(_short, self.ranked)))
-        means.set(title="Interquartile mean, and each run", xlabel=comparison.unit, xlim=thresholds[[0, -1]])
-        means.invert_yaxis()
-        profiles.set(title="Performance profile", xlabel=f"{comparison.unit} τ", ylabel="share of runs above τ")
+            if np.isfinite(low):
+                axes.barh(place, high - low, 0.6, low, color=colour, alpha=0.35)
+            axes.vlines(value, place - 0.35, place + 0.35, colour, linewidth=2)
+            pooled = np.concatenate(list(comparison.strata[name].values()))
+            axes.plot(pooled, np.full(len(pooled), place), ".", color=colour, markersize=3)
+        for label, published in comparison.reference_iqm.items():
+            axes.axvline(published, linewidth=1.2, **self.reference_styles[label])
+        axes.use_sticky_edges = False
+        axes.set_yticks(range(len(self.ranked)), list(map(self._short, self.ranked)))
+        axes.set(title="Interquartile mean, and each run", xlabel=self._text(comparison.unit))
+        axes.invert_yaxis()
+
+    def _profiles(self, axes: Any) -> None:
+        thresholds = self._thresholds()
+        profile = functools.partial(statistics.performance_profile, thresholds=thresholds)
+        for name in self.ranked:
+            strata = list(self.comparison.strata[name].values())
+            self._band(axes, name, thresholds, statistics.bootstrap(profile, strata))
+        unit = self._text(self.comparison.unit)
+        axes.set(title="Performance profile", xlabel=f"{unit} τ", ylabel="share of runs above τ")

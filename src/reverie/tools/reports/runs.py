@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,17 @@ import numpy as np
 from reverie.core.errors import InputError
 from reverie.runs.config_file import decode_text, read_config_file
 from reverie.runs.files import check_version
-from reverie.tools.reports.table_file import Table, read_table
+from reverie.tools.reports.digest import Digest
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]
 
 MAX_RUNS = 10_000
+RETURN = "episode_return"
 SCORES = {
-    "final": "mean training return over the last tenth of the run",
-    "mean": "mean training return over the whole run",
-    "evaluation": "mean return of the latest evaluation",
+    "final": "mean {} over the last tenth of the run",
+    "mean": "mean {} over the whole run",
+    "evaluation": "mean {} of the latest evaluation",
 }
 
 
@@ -28,43 +32,67 @@ class RunLog:
 
     path: Path
     config: dict[str, Any]
-    metrics: Table  # NaN where a cell is empty
-    evaluations: Table
+    metrics: Digest
+    evaluations: Digest
 
     @property
     def steps(self) -> float:
         """The last step that was logged."""
-        return float(self.metrics["step"][-1])
+        return self.metrics.last["step"]
 
     @property
     def progress(self) -> float:
         """The share of its steps that the run has logged, or 1 if it has reached its `stop_at_return`."""
         target = self.config.get("stop_at_return")
-        evaluated = self.evaluations.get("mean_return", np.zeros(0))
-        judged = evaluated if self.config.get("eval_every") else self.metrics["episode_return"][-1:]
-        if isinstance(target, int | float) and (judged >= target).any():
+        table, column = (self.evaluations, "mean_return") if self.config.get("eval_every") else (self.metrics, RETURN)
+        if isinstance(target, int | float) and table.last.get(column, np.nan) >= target:
             return 1.0
         return min(self.steps / max(self.config.get("steps", self.steps), 1), 1.0)
 
-    def score(self, kind: str, progress: float) -> float:
+    def table_with(self, column: str) -> Digest:
+        """The training metrics, or for a column that only they have, the evaluations."""
+        return self.evaluations if self.evaluations.has(column) and not self.metrics.has(column) else self.metrics
+
+    def score(self, kind: str, progress: float, metric: str = RETURN) -> float:
         """The run's score, of a kind in `SCORES`, as it stood at that `progress`."""
         until = self.steps * progress / self.progress + 1e-6
-        table, column = (self.evaluations, "mean_return") if kind == "evaluation" else (self.metrics, "episode_return")
-        steps = table.get("step", np.zeros(0))
-        returns = table.get(column, np.zeros(0))
-        known = np.isfinite(returns) & (steps <= until)
-        if not known.any():
-            what = "evaluation" if kind == "evaluation" else "whole episode"
+        table = self.evaluations if kind == "evaluation" else self.table_with(metric)
+        column = "mean_return" if (kind, metric) == ("evaluation", RETURN) else metric
+        since = {"final": 0.9 * until, "mean": -np.inf, "evaluation": np.inf}[kind]
+        total = 0.0
+        count = 0
+        latest = None
+        for chunk in table.chunks() if column in table.means else ():
+            known = np.isfinite(chunk[column]) & (chunk["step"] <= until)
+            counted = chunk[column][known & (chunk["step"] > since)]
+            total += counted.sum()
+            count += len(counted)
+            latest = chunk[column][known][-1] if known.any() else latest
+        if latest is None:
+            what = {RETURN: "whole episode", "mean_return": "evaluation"}.get(column, column)
             raise InputError(f"{self.path} has logged no {what} by step {until:,.0f}")
-        steps = steps[known]
-        returns = returns[known]
-        if kind == "final":
-            returns = returns[steps > min(0.9 * until, steps[-1] - 1)]
-        return float(returns[-1] if kind == "evaluation" else returns.mean())
+        return float(total / count if count else latest)
 
 
-def read_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[RunLog]:
-    """Reads every run at or below these folders. One that cannot be read is skipped with a warning."""
+def as_paths(given: Any, what: str) -> list[Path]:
+    """A path, or any nesting of lists of them, as one list."""
+    if isinstance(given, str | os.PathLike):
+        return [Path(given).expanduser()]
+    if not isinstance(given, Iterable) or isinstance(given, bytes | dict):
+        raise InputError(f"{what} must be a path or a list of paths, not a {type(given).__name__}.")
+    return [path for each in given for path in as_paths(each, what)]
+
+
+def logged_columns(runs: Sequence[RunLog]) -> list[str]:
+    """Those in which any of the runs has a number."""
+    tables = [table for run in runs for table in (run.metrics, run.evaluations)]
+    return list(dict.fromkeys(name for table in tables for name in table.means if table.has(name)))
+
+
+def find_runs(folders: Sequence[Path]) -> list[Path]:
+    """Every run folder at or below these, once each."""
+    if not folders:
+        raise InputError("Name a run folder, or a folder that holds some.")
     found: dict[Path, Path] = {}
     for folder in folders:
         if not folder.is_dir():
@@ -73,8 +101,13 @@ def read_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[RunL
             found.setdefault(path.resolve(), path)
             if len(found) > MAX_RUNS:
                 raise InputError(f"These folders hold more than {MAX_RUNS:,} runs, the limit of a report. Name fewer.")
+    return list(found.values())
+
+
+def read_runs(folders: Sequence[Path], warn: Callable[[str], None]) -> list[RunLog]:
+    """Reads every run at or below these folders. One that cannot be read is skipped with a warning."""
     runs = []
-    for path in found.values():
+    for path in find_runs(folders):
         try:
             runs.append(read_run(path))
         except InputError as error:
@@ -101,8 +134,8 @@ def _run_folders(root: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
-def read_run(path: Path) -> RunLog:
-    """Reads one run folder. Raises `InputError` if it is damaged or has logged no episode yet."""
+def read_settings(path: Path) -> dict[str, Any]:
+    """A run folder's config, with its `world_size`. Raises `InputError` if that is damaged."""
     config = read_config_file(path / "config.toml")
     if not all(isinstance(config.get(name), str) for name in ("agent", "env")):
         raise InputError(f"{path / 'config.toml'} does not name an agent and an env")
@@ -116,12 +149,13 @@ def read_run(path: Path) -> RunLog:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         config["world_size"] = 1  # the tables can be read without it
-    metrics = read_table(path / "metrics.csv")
-    evaluations = path / "evaluations.csv"
-    if (
-        "episode_return" not in metrics
-        or not metrics["step"][-1] > 0
-        or not np.isfinite(metrics["episode_return"]).any()
-    ):
+    return config
+
+
+def read_run(path: Path) -> RunLog:
+    """Reads one run folder. Raises `InputError` if it is damaged or has logged no episode yet."""
+    config = read_settings(path)
+    metrics = Digest.read(path / "metrics.csv")
+    if not (metrics.has(RETURN) and metrics.last["step"] > 0):
         raise InputError(f"{path} has logged no whole episode yet")
-    return RunLog(path, config, metrics, read_table(evaluations) if evaluations.exists() else {})
+    return RunLog(path, config, metrics, Digest.read(path / "evaluations.csv"))

@@ -1,14 +1,12 @@
-"""A comparison as rows, for the terminal, the page and CSV."""
+"""A comparison as rows, for the terminal, the page and LaTeX."""
 
-import csv
-import io
 import unicodedata
 from typing import Any
 
 import numpy as np
 
-from reverie.tools.reports.comparison import Comparison, Difference, human_range
-from reverie.tools.reports.runs import SCORES
+from reverie.tools.reports.comparison import MOST_GROUPS_IN_PAIRS, Comparison, Difference
+from reverie.tools.reports.runs import RETURN, SCORES
 from reverie.tools.reports.statistics import MOST_SEEDS, Estimate
 
 Rows = list[list[str]]  # the first is the header
@@ -25,14 +23,16 @@ def number(value: Any) -> str:
 
 
 def _interval(estimate: Estimate) -> str:
+    if np.isnan(estimate.low):
+        return number(estimate.value)
     return f"{number(estimate.value)} ({number(estimate.low)} to {number(estimate.high)})"
 
 
-def verdict_text(difference: Difference) -> str:
+def verdict_text(difference: Difference, comparison: Comparison) -> str:
     """A verdict in words, with the number of seeds that an undecided one needs."""
     word, _, _, more = difference.verdict
     if word != "undecided":
-        return word
+        return word if comparison.is_of_returns else {"better": "higher", "worse": "lower"}[word]
     return (
         f"undecided: about {more} more seed{'s' * (more > 1)}" if more else f"undecided: over {MOST_SEEDS:,} more seeds"
     )
@@ -40,9 +40,17 @@ def verdict_text(difference: Difference) -> str:
 
 def notes(comparison: Comparison) -> list[str]:
     """The sentences that explain how the runs were scored."""
-    lines = [f"A run's score is its {SCORES[comparison.score_kind]}. Intervals are 95% stratified bootstrap intervals."]
-    if comparison.unit == "normalised score":
-        lines.append("Within each environment, 0 is the worst run and 1 the best; for Atari, random play and a human.")
+    usual = "return" if comparison.score_kind == "evaluation" else "training return"
+    score = SCORES[comparison.score_kind].format(usual if comparison.metric == RETURN else comparison.metric)
+    lines = [
+        f"A run's score is its {score}.",
+        "Intervals are 95% stratified bootstrap intervals, and ± is the standard deviation. One seed has neither.",
+    ]
+    if comparison.unit.startswith("normalised"):
+        atari = "; for Atari, random play and a human" if any(map(comparison.human_range, comparison.envs)) else ""
+        lines.append(f"Within each environment, 0 is the lowest run and 1 the highest{atari}.")
+    if len(comparison.differences) > 1:
+        lines.append("Verdicts and p are corrected for the number of comparisons, by Holm's method.")
     for env, progress in comparison.progress.items():
         if progress < 1:
             lines.append(
@@ -60,78 +68,52 @@ def group_rows(comparison: Comparison) -> Rows:
         strata = comparison.strata[name].values()
         mean = np.mean([scores.mean() for scores in strata])
         rows.append([name, str(sum(map(len, strata))), str(len(strata)), _interval(iqm), number(mean)])
+    envs = str(len(comparison.envs))
+    return rows + [[label, "published", envs, number(iqm), ""] for label, iqm in comparison.reference_iqm.items()]
+
+
+def score_rows(comparison: Comparison) -> Rows:
+    """The table of each environment's mean scores, as they were logged, beside any published ones."""
+
+    def mean(scores: list[float]) -> str:
+        spread = f" ± {number(np.std(scores, ddof=1))}" if len(scores) > 1 else ""
+        return number(np.mean(scores)) + spread if scores else ""
+
+    rows = [["Environment", *comparison.groups, *comparison.references]]
+    for env in comparison.envs:
+        published = [number(scores[env]) if env in scores else "" for scores in comparison.references.values()]
+        rows.append([env, *(mean(comparison.scores_of(name, env)) for name in comparison.groups), *published])
     return rows
 
 
 def difference_rows(comparison: Comparison) -> Rows:
     """The table of comparisons between groups."""
-    return [["Setting", "Against", "Difference", "Probability of improvement", "p", "Verdict"]] + [
+    chance = "Probability of improvement" if comparison.is_of_returns else "Probability of being higher"
+    return [["Setting", "Against", "Difference", chance, "p", "Verdict"]] + [
         [
             each.group,
             each.other,
             number(each.verdict.difference),
             _interval(each.improvement),
             f"{each.verdict.p_value:.2g}",
-            verdict_text(each),
+            verdict_text(each, comparison),
         ]
         for each in comparison.differences
     ]
 
 
+def shown_tables(comparison: Comparison) -> list[Rows]:
+    """The tables that have something to say, for a terminal or a notebook."""
+    is_narrow = len(comparison.groups) <= MOST_GROUPS_IN_PAIRS
+    by_env = [score_rows(comparison)] if comparison.references or (len(comparison.envs) > 1 and is_narrow) else []
+    return [rows for rows in (*by_env, group_rows(comparison), difference_rows(comparison)) if len(rows) > 1]
+
+
 def as_text(comparison: Comparison) -> str:
     """The tables and notes, aligned for a terminal."""
     blocks = []
-    for rows in (group_rows(comparison), difference_rows(comparison)):
+    for rows in shown_tables(comparison):
         cells = [[printable(cell) for cell in row] for row in rows]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        blocks += ["\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)] * (len(rows) > 1)
+        blocks += ["\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)]
     return "\n\n".join([*blocks, "\n".join(map(printable, notes(comparison)))])
-
-
-def as_csv(comparison: Comparison) -> str:
-    """A CSV row for each run, with its group's figures. Text is escaped so that no spreadsheet runs it."""
-    file = io.StringIO()
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(
-        [
-            "setting",
-            "env",
-            "run",
-            "seed",
-            "steps",
-            "progress",
-            "score",
-            "human_normalised",
-            "iqm",
-            "iqm_low",
-            "iqm_high",
-            "verdicts",
-        ]
-    )
-    for name, runs in comparison.groups.items():
-        iqm = list(map(float, comparison.iqm[name])) if name in comparison.iqm else [None] * 3
-        verdicts = "; ".join(
-            f"against {each.other}: {verdict_text(each)}" for each in comparison.differences if each.group == name
-        )
-        for run in runs:
-            score = comparison.scores.get(run)
-            span = human_range(run.config["env"])
-            human = (score - span[0]) / (span[1] - span[0]) if span and score is not None else None
-            cells = [
-                name,
-                run.config["env"],
-                str(run.path),
-                run.config.get("seed"),
-                int(run.steps),
-                run.progress,
-                score,
-                human,
-                *iqm,
-                verdicts,
-            ]
-            writer.writerow([cell if isinstance(cell, int | float | None) else _inert(str(cell)) for cell in cells])
-    return file.getvalue()
-
-
-def _inert(text: str) -> str:
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)

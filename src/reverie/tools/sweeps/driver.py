@@ -13,11 +13,12 @@ from reverie.core.console import Console
 from reverie.core.errors import InputError, RunError, suggest
 from reverie.core.signals import StopRequest
 from reverie.runners.plugins import LOADED
-from reverie.runners.process import usable_cores
+from reverie.runners.process import usable_cores, visible_gpus
 from reverie.runs.config import RESUME_FIELDS
 from reverie.runs.files import write_atomically
 from reverie.runs.folder import RunFolder
 from reverie.runs.plan import Plan
+from reverie.tools.reports.page import folder_as_cell
 from reverie.tools.reports.runs import read_run
 from reverie.tools.sweeps.engines import LocalEngine, SlurmEngine
 from reverie.tools.sweeps.file import Sweep
@@ -35,9 +36,14 @@ class SweepResult:
     finished: list[Path] = field(default_factory=list)
     failed: dict[Path, str] = field(default_factory=dict)  # why each did not finish
     best: dict[str, Any] | None = None  # a search's best settings
+    study: Any = None  # and its Optuna study
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
+
+    def _repr_html_(self) -> str:
+        facts = {"path": self.path, "finished": len(self.finished), "failed": len(self.failed)}
+        return folder_as_cell(self.path, facts | (self.best or {}))
 
 
 def run_sweep(sweep: Sweep, engine: str, slots: int | None, console: Console) -> SweepResult:
@@ -59,6 +65,7 @@ def run_sweep(sweep: Sweep, engine: str, slots: int | None, console: Console) ->
                 + ", ".join(f"{key} = {value}" for key, value in best[1].items())
             )
     result = driver.result
+    result.study = search and search.study
     console.say(
         f"{len(result.finished)} of {len(result.finished) + len(result.failed)} runs are finished. "
         f"To compare them: reverie report {shlex.quote(str(sweep.out))} --out report.html"
@@ -74,7 +81,7 @@ class _Driver:
         self.stop = StopRequest()
         self.result = SweepResult(sweep.out)
         self.engine = (
-            LocalEngine(slots or usable_cores())
+            LocalEngine(slots or usable_cores(), visible_gpus())
             if engine == "local"
             else SlurmEngine(sweep.slurm, sweep.out.resolve() / NOTES, slots)
         )
@@ -133,7 +140,7 @@ class _Driver:
             if name not in RESUME_FIELDS and saved.get(name) != value:
                 raise InputError(
                     f"{folder.path} was run with {name} = {saved.get(name)}, "
-                    f"but {self.sweep.path} now asks for {value}. "
+                    f"but {self.sweep.name} now asks for {value}. "
                     "Undo that change, or give the sweep another out."
                 )
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from reverie.core.config import Field, Rule, coerce
 from reverie.core.errors import InputError, describe, import_extra
 from reverie.tools.sweeps.job import Job
 
@@ -18,24 +19,29 @@ Endings = Generator[list[Job], None, None]
 
 _POLL_SECONDS = 0.2
 _LARGEST_ARRAY = 1000  # Slurm's usual MaxArraySize
-_GRACE_SECONDS = 120
+_WARNING_SECONDS = 150  # how long before a job's time limit Slurm warns it
+_GRACE_SHARE = 0.8  # of that time is for the checkpoint, and the rest for the requeue
 
 
 class LocalEngine:
-    """Runs jobs as child processes, `slots` at a time."""
+    """Runs jobs as child processes, `slots` at a time, each on the one of `gpus` that has the fewest."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, gpus: Sequence[str] = ()) -> None:
         self.slots = slots
+        self.gpus = gpus
 
     def run(self, jobs: Sequence[Job]) -> Endings:
         """Runs the jobs, and yields at each poll those that have ended. Closing it stops the rest."""
         waiting = list(reversed(jobs))
         running: dict[Job, subprocess.Popen[bytes]] = {}
+        placed: dict[Job, str | None] = {}
         try:
             while waiting or running:
                 while waiting and len(running) < self.slots:
                     job = waiting.pop()
-                    running[job] = job.start()
+                    in_use = [placed[other] for other in running]
+                    placed[job] = min(self.gpus, key=in_use.count, default=None)
+                    running[job] = job.start(placed[job])
                 time.sleep(_POLL_SECONDS)
                 ended = [job for job, child in running.items() if child.poll() is not None]
                 for job in ended:
@@ -51,7 +57,8 @@ class LocalEngine:
 class _Requeueable:
     """What submitit calls on the node. On a warning of pre-emption or time-out it calls `checkpoint`, then requeues."""
 
-    def __init__(self) -> None:
+    def __init__(self, grace: float) -> None:
+        self.grace = grace
         self.pid = 0
 
     def __call__(self, job: Job) -> None:
@@ -60,7 +67,7 @@ class _Requeueable:
             child.wait()
         if child.returncode in (-signal.SIGTERM, 128 + signal.SIGTERM):
             # Slurm's own signal reached the run first. Ending now would count as done, and forgo the requeue.
-            time.sleep(_GRACE_SECONDS)
+            time.sleep(self.grace)
 
     def checkpoint(self, job: Job) -> Any:
         from submitit.helpers import DelayedSubmission
@@ -69,8 +76,8 @@ class _Requeueable:
             if self.pid:
                 child = psutil.Process(self.pid)
                 child.terminate()
-                child.wait(_GRACE_SECONDS)
-        return DelayedSubmission(_Requeueable(), job)
+                child.wait(self.grace)
+        return DelayedSubmission(_Requeueable(self.grace), job)
 
 
 class SlurmEngine:
@@ -83,6 +90,15 @@ class SlurmEngine:
         self.cluster = str(self.options.pop("cluster", "slurm"))
         if self.cluster == "slurm" and not shutil.which("sbatch"):
             raise InputError("--engine slurm needs Slurm's sbatch, which is not on the PATH. Run this on a login node.")
+        timeout, warning = (
+            coerce(
+                Field(name, float, None, Rule("", above=0)), self.options.get(name, self.options.get(f"slurm_{name}"))
+            )
+            for name in ("timeout_min", "signal_delay_s")
+        )
+        if warning is None:  # a short job would otherwise be warned as it starts, and requeue for ever
+            warning = self.options["signal_delay_s"] = int(min(_WARNING_SECONDS, 60 * timeout / 2))
+        self.grace = _GRACE_SHARE * warning
         if slots:
             self.options["array_parallelism"] = slots
 
@@ -105,7 +121,7 @@ class SlurmEngine:
             for start in range(0, len(jobs), _LARGEST_ARRAY):
                 some = jobs[start : start + _LARGEST_ARRAY]
                 try:
-                    submitted |= zip(some, self._executor().map_array(_Requeueable(), some), strict=True)
+                    submitted |= zip(some, self._executor().map_array(_Requeueable(self.grace), some), strict=True)
                 except Exception as error:
                     raise InputError(
                         f"Slurm did not take the jobs. Check the [slurm] table: {describe(error)}"

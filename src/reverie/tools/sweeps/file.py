@@ -5,15 +5,20 @@ import hashlib
 import itertools
 import json
 import math
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from reverie.agents.registry import find_agent
 from reverie.core.config import Field, fields_of
 from reverie.core.errors import InputError
-from reverie.envs.source import EnvSource
+from reverie.core.user_code import UNNAMED
+from reverie.envs.source import EnvSource, name_of
 from reverie.envs.spaces import EnvInfo
 from reverie.runs.config import RunConfig
 from reverie.runs.config_file import read_config_file, with_plain_keys
@@ -28,7 +33,7 @@ _TABLES = ("grid", "variants", "search", "slurm")
 class Sweep:
     """The contents of a sweep file: the shared settings, and the tables that vary them."""
 
-    path: Path
+    name: str  # for messages: the file's path, if there is one
     out: Path
     shared: dict[str, Any]
     grid: dict[str, list[Any]]
@@ -40,16 +45,23 @@ class Sweep:
     @classmethod
     def read(cls, path: Path, out: Path | None = None) -> "Sweep":
         """Reads a sweep file and checks its tables. `out` stands in for the file's."""
-        shared = read_config_file(path)
+        return cls.of({"out": f"runs/{path.stem}"} | read_config_file(path), str(path), out)
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], origin: str, out: Path | None = None) -> "Sweep":
+        """From what a sweep file holds. `origin` names it in messages."""
+        shared = with_plain_keys(_as_in_a_file(settings), f" in {origin}")
         grid, variants, search, slurm = (
-            _table(shared.pop(name, {}), name, path, plain=name != "variants") for name in _TABLES
+            _table(shared.pop(name, {}), name, origin, plain=name != "variants") for name in _TABLES
         )
         if not (grid or variants or search):
-            raise InputError(f"{path} has nothing to sweep. Add a [grid] table with a line such as seed = [1, 2, 3].")
+            raise InputError(
+                f"There is nothing to vary in {origin}. Add a [grid] table with a line such as seed = [1, 2, 3]."
+            )
         for key, values in grid.items():
             if not (isinstance(values, list) and values):
-                raise InputError(f"{key} in the [grid] of {path} must be a list of values, such as {key} = [1, 2].")
-        variants = {name: _table(table, f"variants.{name}", path) for name, table in variants.items()}
+                raise InputError(f"{key} in the [grid] of {origin} must be a list of values, such as {key} = [1, 2].")
+        variants = {name: _table(table, f"variants.{name}", origin) for name, table in variants.items()}
         for key in {*grid, *search, *itertools.chain(*variants.values())}:
             uses = (key in grid) + (key in search) + any(key in table for table in variants.values())
             if key == "out" or uses > 1:
@@ -58,11 +70,11 @@ class Sweep:
                     if key == "out"
                     else "is varied in two tables. Remove one"
                 )
-                raise InputError(f"{key} in {path} {why}.")
-        named = shared.pop("out", f"runs/{path.stem}")
+                raise InputError(f"{key} in {origin} {why}.")
+        named = shared.pop("out", "runs/sweep")
         if not isinstance(named, str):
-            raise InputError(f"out in {path} must be the path of a folder, got {named!r}.")
-        sweep = cls(path, (out or Path(named)).expanduser(), shared, grid, variants, search, slurm)
+            raise InputError(f"out in {origin} must be the path of a folder, got {named!r}.")
+        sweep = cls(origin, (out or Path(named)).expanduser(), shared, grid, variants, search, slurm)
         sweep.require_at_most(1)
         return sweep
 
@@ -81,7 +93,9 @@ class Sweep:
         """Refuses a sweep that would have more than `MAX_RUNS` runs with this many trials."""
         count = trials * max(len(self.variants), 1) * math.prod(map(len, self.grid.values()))
         if count > MAX_RUNS:
-            raise InputError(f"{self.path} asks for {count:,} runs; the limit is {MAX_RUNS:,}. Split it, or search.")
+            raise InputError(
+                f"There are {count:,} runs in {self.name}; the limit is {MAX_RUNS:,}. Split it, or search."
+            )
 
     def plans(self, prefix: str = "", chosen: dict[str, Any] | None = None) -> dict[str, Plan]:
         """Each run's plan, by folder name. A setting that only some agents have is left out for the others."""
@@ -113,7 +127,7 @@ class Sweep:
                     raise InputError('It names no env. Add a line such as env = "CartPole-v1".')
                 plans[_folder_name(label)] = plan_new_run(str(agent), env, None, given, self._cached_info)[0]  # type: ignore[arg-type]
         except InputError as error:
-            raise InputError(f"{self.path}{f', run {label}' if label else ''}: {error}") from None
+            raise InputError(f"In {self.name}{f', run {label}' if label else ''}: {error}") from None
         return _without_repeats(plans)
 
     def _cached_info(self, source: EnvSource) -> EnvInfo:
@@ -123,12 +137,35 @@ class Sweep:
         return self._infos[key]
 
 
-def _table(value: Any, name: str, path: Path, *, plain: bool = True) -> dict[str, Any]:
+def _as_in_a_file(value: Any, key: str = "") -> Any:
+    """Python's values as TOML would hold them. Code becomes the name by which each run's process finds it."""
+    if isinstance(value, Mapping):
+        return {str(name): _as_in_a_file(item, str(name)) for name, item in value.items()}
+    if isinstance(value, range) and len(value) > MAX_RUNS:
+        raise InputError(f"{key} has {len(value):,} values; the limit is {MAX_RUNS:,} runs. Split it, or search.")
+    if isinstance(value, list | tuple | range):
+        return [_as_in_a_file(item, key) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not (callable(value) or hasattr(value, "step")):
+        return value
+    name = find_agent(value).name if key == "agent" else name_of(value)
+    if name.startswith(UNNAMED):
+        raise InputError(
+            f"Each run of a sweep has a process of its own, which could not import this {key}. Define it at the top "
+            "level of a .py file, and give its class or function, or its name as file.py:Name."
+        )
+    return name
+
+
+def _table(value: Any, name: str, origin: str, *, plain: bool = True) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise InputError(f"{name} in {path} must be a table: write [{name}] on a line of its own, then its keys.")
+        raise InputError(f"{name} in {origin} must be a table: write [{name}] on a line of its own, then its keys.")
     if not plain:
         return value
-    table = with_plain_keys(value, f" in [{name}] of {path}")
+    table = with_plain_keys(value, f" in [{name}] of {origin}")
     if name in ("grid", "search") and isinstance(table.get("env_args"), dict):  # env_args.size = [4, 8]
         table |= {f"env_args.{key}": values for key, values in table.pop("env_args").items()}
     return table

@@ -38,9 +38,11 @@ class Job:
             return dict(json.loads(self.note("json").read_bytes()))
         return {}
 
-    def start(self) -> "subprocess.Popen[bytes]":
-        """Starts the job's process, which stops when this one ends."""
+    def start(self, gpu: str | None = None) -> "subprocess.Popen[bytes]":
+        """Starts the job's process, which stops when this one ends. Given a `gpu`, it sees only that one."""
         names = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        if gpu is not None:
+            names["CUDA_VISIBLE_DEVICES"] = gpu
         if read_config_file(self.note("toml")).get("threads") == 1:
             names |= _ONE_THREAD
         with self.note("log").open("ab") as log:

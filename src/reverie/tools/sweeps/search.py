@@ -1,5 +1,6 @@
 """An Optuna search. Trials are asked for in fixed rounds, so a second sweep repeats the first one's choices."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ class Search:
 
     def __init__(self, sweep: Sweep) -> None:
         self.optuna = import_extra("optuna", "search", "A [search] table")
+        self.study: Any = None  # once it has run
         self.space = dict(sweep.search)
         try:
             self._fields = sweep.fields()
@@ -25,9 +27,9 @@ class Search:
             )
             self.distributions = {name: self._distribution(name, given) for name, given in self.space.items()}
         except InputError as error:
-            raise InputError(f"[search] in {sweep.path}: {error}") from None
+            raise InputError(f"[search] in {sweep.name}: {error}") from None
         if not self.space:
-            raise InputError(f"[search] in {sweep.path} names no setting. Add one, as in gamma = [0.9, 0.99].")
+            raise InputError(f"[search] in {sweep.name} names no setting. Add one, as in gamma = [0.9, 0.99].")
         sweep.require_at_most(self.trials)
         # Every choice, and both ends of every range.
         extremes = {
@@ -40,7 +42,7 @@ class Search:
     def _distribution(self, name: str, given: Any) -> Any:
         kinds = self.optuna.distributions
         if isinstance(given, list) and given:
-            return kinds.CategoricalDistribution(range(len(given)))  # by position, as a choice may be a list itself
+            return kinds.CategoricalDistribution(_choices(given))
         try:
             given = {"log": False} | with_plain_keys(given)
             low = given.pop("low")
@@ -69,7 +71,7 @@ class Search:
         results = []
         try:
             sampler = optuna.samplers.TPESampler(seed=self.seed % 2**32, constant_liar=True)
-            study = optuna.create_study(direction="maximize", sampler=sampler)
+            self.study = study = optuna.create_study(direction="maximize", sampler=sampler)
             for first in range(0, self.trials, self.round_size):
                 trials = {
                     f"trial-{n}": study.ask(self.distributions)
@@ -80,6 +82,7 @@ class Search:
                     for name, trial in trials.items()
                 }
                 for name, value in score(chosen).items():
+                    trials[name].set_user_attr("name", name)  # its runs' folders start with it
                     study.tell(trials[name], value, optuna.trial.TrialState.FAIL if value is None else None)
                     results += [] if value is None else [(name, chosen[name], value)]
         finally:
@@ -88,8 +91,13 @@ class Search:
 
     def _value(self, name: str, drawn: Any) -> Any:
         if isinstance(self.space[name], list):
-            return self.space[name][drawn]
+            return self.space[name][_choices(self.space[name]).index(drawn)]
         return float(f"{drawn:.4g}") if isinstance(drawn, float) else drawn
+
+
+def _choices(given: list[Any]) -> list[Any]:
+    """Optuna takes only plain values, so a list or a table goes by its text."""
+    return [each if isinstance(each, int | float | str | None) else json.dumps(each, default=str) for each in given]
 
 
 def _is_count(field: Field | None, low: Any, high: Any) -> bool:

@@ -1,6 +1,7 @@
 """Videos of a policy's episodes, and of what a world model predicts of one."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ DEFAULT_FPS = 30
 
 
 def write_episodes_video(
-    policy: PolicyModule, source: EnvSource, out: Path, console: Console, **options: Any
+    policy: Callable[..., Any], source: EnvSource, out: Path, console: Console, **options: Any
 ) -> Evaluation:
     """Evaluates a policy, and writes a video of what the environment renders, or else of its observations."""
     draw_without_a_display()

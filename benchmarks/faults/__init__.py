@@ -1,0 +1,1 @@
+"""Does it ever lose a run?"""

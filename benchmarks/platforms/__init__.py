@@ -1,0 +1,1 @@
+"""Does it work wherever it claims to?"""

@@ -1,0 +1,94 @@
+"""What chooses the actions in an evaluation: a trained policy, or a function of the user's own."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from reverie.agents.carried import CarriedState
+from reverie.agents.policy import PolicyModule
+from reverie.core.actions import BadAction
+from reverie.core.conversion import Conversion
+from reverie.core.errors import InputError
+from reverie.core.masks import MASK
+from reverie.envs.checked import CheckedEnv
+from reverie.envs.vector import VectorEnv
+from reverie.nn.encoders import to_tensors
+
+
+class Player(Protocol):
+    """Acts in every environment of one pool."""
+
+    def restart(self) -> None:
+        """Every environment has begun an episode."""
+
+    def act(self) -> np.ndarray:
+        """The action rows for the pool's present observations."""
+
+    def record(self, executed: np.ndarray) -> None:
+        """These rows were executed."""
+
+
+class PolicyPlayer:
+    """Samples with `generator`, and without one is greedy."""
+
+    def __init__(self, policy: PolicyModule, pool: VectorEnv, generator: np.random.Generator | None) -> None:
+        self.policy = policy
+        self.pool = pool
+        self.generator = generator
+        self.memory = CarriedState(policy, pool.count)
+        self.conversion = Conversion.between(policy.action_layout, pool.action_layout)
+
+    def restart(self) -> None:
+        """See `Player`."""
+        self.memory.restart(slice(None))
+
+    def act(self) -> np.ndarray:
+        """See `Player`."""
+        policy = self.policy
+        with torch.inference_mode():
+            inputs = to_tensors(self.memory.push(self.pool.observations), policy.device)
+            rows = policy(inputs) if self.generator is None else policy.sample(inputs, self.generator)
+        return self.conversion.apply(rows.cpu().numpy())
+
+    def record(self, executed: np.ndarray) -> None:
+        """See `Player`."""
+        self.memory.record(self.conversion.undo(executed))
+
+
+def takes_mask(function: Callable[..., Any]) -> bool:
+    """Whether a user's function has a parameter called `action_mask`."""
+    try:
+        return MASK in inspect.signature(function).parameters
+    except ValueError:  # a built-in one may have no signature
+        return False
+
+
+class FunctionPlayer:
+    """Gives a function the raw observations of one environment, and calls its `reset` method if it has one."""
+
+    def __init__(self, function: Callable[..., Any], pool: VectorEnv) -> None:
+        env = getattr(pool, "envs", [None])[0]
+        if not isinstance(env, CheckedEnv):
+            raise InputError(f"A function is given one observation at a time, but {pool.source.name} is a batch.")
+        self.function = function
+        self.env = env
+        self.pool = pool
+
+    def restart(self) -> None:
+        """See `Player`."""
+        getattr(self.function, "reset", lambda: None)()
+
+    def act(self) -> np.ndarray:
+        """See `Player`."""
+        seen = self.pool.observations
+        action = self.function(self.env.observation, **({MASK: seen[MASK][0].copy()} if MASK in seen else {}))
+        try:
+            return self.pool.action_layout.encode_one(action)
+        except BadAction as error:
+            raise InputError(f"The function's action {error}.") from error
+
+    def record(self, executed: np.ndarray) -> None:
+        """See `Player`."""

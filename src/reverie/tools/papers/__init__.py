@@ -1,0 +1,1 @@
+"""Published protocols, each a sweep file beside a table of its published scores."""
