@@ -1,4 +1,5 @@
 import re
+import runpy
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from reverie.tools.sweeps.file import Sweep
 from reverie.tools.sweeps.search import Search
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language, page="docs/guide.md"):
@@ -25,6 +26,30 @@ def test_the_python_examples_run(page):
     for example in blocks("python", page):
         exec(example, {})
     assert list(Path("runs").glob("*/policy.safetensors"))
+
+
+def test_the_actor_critic_example_runs():
+    names = {}
+    exec(*blocks("py", "docs/storm.md"), names)
+    assert names["metrics"]["imagined_return"] < 0
+
+
+def test_the_tutorial_ends_with_a_model_that_docks(capsys):
+    pytest.importorskip("onnxscript")
+    shutil.copytree(ROOT / "examples", "examples")
+    Path("docking.toml").write_text(*blocks("toml", "docs/tutorial.md"))
+    assert len(Sweep.read(Path("docking.toml")).plans()) == 6
+    commands = "".join(blocks("sh", "docs/tutorial.md")).splitlines()
+    assert {main(command.split()[1:]) for command in commands if "sweep" not in command} == {0}
+    assert float(re.search(r"success rate (\d+)%", capsys.readouterr().out)[1]) > 80
+    names = {}
+    exec(*blocks("py", "docs/tutorial.md"), names)
+    assert -10 <= names["force"].item() < 0
+
+
+def test_the_reference_is_what_the_source_says():
+    for path, page in runpy.run_path(ROOT / "docs/_build/reference.py")["PAGES"].items():
+        assert path.read_text("utf-8") == page(), "Run: python docs/_build/reference.py"
 
 
 def test_the_sweep_files_are_valid():
@@ -59,5 +84,10 @@ def test_every_flag_and_link_in_the_docs_exists(page, capsys):
         with pytest.raises(SystemExit):
             main([*words, "--help"])
     flag, text = r"(?<![\w-])--[a-z][a-z0-9-]+", page.read_text()
-    assert set(re.findall(flag, text)) <= {*re.findall(flag, capsys.readouterr().out), "--logdir", "--nproc-per-node"}
+    assert set(re.findall(flag, text)) <= {
+        *re.findall(flag, capsys.readouterr().out),
+        "--logdir",
+        "--no-",
+        "--nproc-per-node",
+    }
     assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#:]+)[#)]", text))

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import rank_checks
 from forks import Fork
 from helpers import COMMAND, SMALL, assert_same_run, cli, flags, table, train, wait_for_rows
@@ -73,6 +74,7 @@ def test_ranks_hold_the_same_weights_and_update_like_one_process_on_the_joined_b
 
 def test_a_dead_rank_ends_the_job_and_the_run_resumes_exactly(capsys):
     settings = SMALL["ppo"] | {"steps": 3200, "num_envs": 2, "checkpoint_every": 250, "eval_every": 1000, "n_epochs": 1}
+    settings["hidden_sizes"] = (64, 64)  # enough for torchrun's ranks, below, to average in shared memory
     words = ["train", "ppo", "CartPole-v1", "--quiet", *flags(settings), "--out"]
     assert [status for _, status in outcomes([Fork(*words, "whole", env=env) for env in places()])] == [0, 0]
 
@@ -98,3 +100,28 @@ def test_a_dead_rank_ends_the_job_and_the_run_resumes_exactly(capsys):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Resuming from step") == 1
     assert_same_run("whole", "killed")
+
+
+def test_ranks_on_one_machine_average_in_shared_memory_and_leave_no_file():
+    program = """
+import torch
+from reverie.backends.ranks import _shared_rows
+from reverie.runners.ranks import join_ranks
+
+ranks = join_ranks(60)
+for turn in range(50):
+    parts = [torch.full((5000,), 2.0 * ranks.rank + turn), torch.arange(6.0).view(2, 3).T * ranks.rank]
+    ranks.average(*parts)
+    assert (parts[0] == 1 + turn).all() and torch.equal(parts[1], torch.arange(6.0).view(2, 3).T / 2)
+assert len(_shared_rows(ranks).turns[5006]) == 2
+"""
+    if sys.platform != "linux":
+        pytest.skip("needs /dev/shm")
+    before = set(Path("/dev/shm").glob("reverie-*"))
+    children = [
+        subprocess.Popen([sys.executable, "-c", program], env=env | {"LOCAL_WORLD_SIZE": "2"}, stderr=subprocess.PIPE)
+        for env in places()
+    ]
+    for error, status in outcomes(children):
+        assert status == 0, error
+    assert set(Path("/dev/shm").glob("reverie-*")) <= before

@@ -1,6 +1,7 @@
 """The processes that train one agent together. Every rank must make the same calls, in the same order."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import torch.distributed
 from torch import Tensor
 
+from reverie.backends.shared_rows import SharedRows
 from reverie.core.errors import RunError
 from reverie.core.operations import operation
 
@@ -57,14 +59,22 @@ def _talking(ranks: Ranks) -> Iterator[None]:
         ) from error
 
 
+@functools.cache
+def _shared_rows(ranks: Ranks) -> SharedRows:
+    return SharedRows(ranks.rank, ranks.size, ranks.gather)
+
+
 @operation(writes=(0,), is_collective=True)
 def _average(tensors: Sequence[Tensor], ranks: Ranks) -> None:
-    joined = torch.cat([tensor.reshape(-1) for tensor in tensors])  # one message is much quicker than many
+    flat = [tensor.detach().reshape(-1) for tensor in tensors]
+    rows = _shared_rows(ranks).next_for(flat)
+    joined = torch.cat(flat, out=None if rows is None else rows[ranks.rank])  # one message is much quicker than many
     with _talking(ranks):
-        torch.distributed.all_reduce(joined)
-    joined /= ranks.size
-    for tensor, part in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
-        tensor.copy_(part.view(tensor.shape))
+        # With shared rows, the message only says that they are written, and notices a rank that has died.
+        torch.distributed.all_reduce(joined if rows is None else torch.zeros(1))
+    total = joined if rows is None else functools.reduce(torch.add, rows)
+    for tensor, part in zip(tensors, total.split(list(map(len, flat))), strict=True):
+        torch.div(part.view(tensor.shape), ranks.size, out=tensor)
 
 
 @operation(writes=(0,), is_collective=True)

@@ -82,3 +82,9 @@ def test_only_a_native_environment_gives_up_exact_resume(native, capsys):
 def test_what_the_native_environment_lacks_is_refused(args):
     with pytest.raises(reverie.InputError, match="native environment"):
         train("ALE/Breakout-v5", "run", env_args={"native": True, **args})
+
+
+def test_a_game_without_a_no_op_starts_without_any():
+    pytest.importorskip("ale_py")
+    with find_env("ALE/Backgammon-v5").make() as env:
+        assert env.reset(seed=0)[1]["episode_frame_number"] == 0

@@ -83,7 +83,7 @@ class PPOConfig(RNDConfig, ImitationConfig):
 
     normalize_observations: bool = setting(True, "Standardise non-image observations, and clip them to ±10.")
     least_spread: float = setting(0.0, "Standardising divides by at least this, so jitter is not blown up.", low=0)
-    normalize_values: bool = setting(True, "Standardise the critic's targets, so the rewards' scale is moot.")
+    normalize_values: bool = setting(True, "Standardise the critic's targets, so any scale of reward works.")
     normalize_rewards: bool = setting(False, "Divide rewards by the discounted return's std; clip to ±10.")
     clip_rewards: bool = setting(False, "Learn from rewards clipped to ±1.")
     normalize_advantage: bool = setting(True, "Standardise advantages.")

@@ -124,6 +124,7 @@ def make_atari(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
         if is_native:
             raise InputError("ale-py's native environment has no obs_type ram. Leave out one of the two.")
         return _ReportLifeLoss(make_plain(spec, args))
+    has_noop_max = "noop_max" in args
     preprocessing = {
         "frame_skip": args.pop("frameskip", 4),
         "noop_max": args.pop("noop_max", 30),
@@ -138,5 +139,7 @@ def make_atari(spec: EnvSpec, args: dict[str, Any]) -> gym.Env:
         }
         return _ReportLifeLoss(NativeAtari(kept, **preprocessing))
     env = make_plain(spec, {**args, "frameskip": 1})
+    if not has_noop_max and cast(Any, env.unwrapped).get_action_meanings()[0] != "NOOP":
+        preprocessing["noop_max"] = 0  # a few board games have no such action
     is_usual = isinstance(env.action_space, gym.spaces.Discrete) and not (env.spec and env.spec.max_episode_steps)
     return _ReportLifeLoss(gym.wrappers.AtariPreprocessing(_BareEmulator(env) if is_usual else env, **preprocessing))

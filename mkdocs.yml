@@ -1,0 +1,43 @@
+site_name: reverie
+strict: true
+use_directory_urls: false # so that the pages can be opened as files
+theme: readthedocs
+hooks:
+  - docs/_build/hooks.py
+exclude_docs: _build/
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - Start:
+      - tutorial.md
+      - guide.md
+      - from-sb3.md
+  - Agents:
+      - ppo.md
+      - rainbow.md
+      - sac.md
+      - cqn.md
+      - storm.md
+      - extending.md
+      - online.md
+  - Environments and robots:
+      - environments.md
+      - demonstrations.md
+      - offline.md
+      - hardware.md
+      - export.md
+  - Results:
+      - experiments.md
+      - papers.md
+      - benchmarks.md
+  - Reference:
+      - reference.md
+      - settings.md
+      - formats.md
+      - backends.md
+      - architecture.md
+      - CONTRIBUTING.md
