@@ -142,7 +142,7 @@ def test_each_panel_gets_a_file_with_the_published_line(runs):
     [
         "env,label,score\nALE/MsPacman-v5,DER,1204.1\n",
         "# From the paper, table 1\r\nMethod;Game;Score\r\nDER;Ms Pacman;1204,1\r\n;;\r\n",
-        "game\tDER\tother\nms_pacman\t1204.1\t\n",
+        "game\tDER\tother\nMs.\xa0Pac-Man\t1204.1\tN/A\n",
         "env,score\nMsPacman,1204.1",
     ],
 )

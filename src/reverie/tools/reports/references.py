@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,6 +17,7 @@ MOST_LABELS = 8
 _ENV_NAMES = ("env", "environment", "game", "task")
 _LABEL_NAMES = ("label", "name", "method", "agent", "algorithm", "setting", "source", "paper")
 _SCORE_NAMES = ("score", "return", "mean_return", "value", "mean")
+_NO_SCORE = ("", "-", "n/a", "na", "nan")
 _LAYOUT = "Give it the columns env, label and score, with a row for each score."
 
 
@@ -42,7 +44,7 @@ def is_named(env: str, name: str) -> bool:
 
 
 def _letters(name: str) -> str:
-    return re.sub(r"[\s_-]", "", name.casefold())
+    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def _read_scores(path: Path) -> list[tuple[str, str, float]]:
@@ -51,7 +53,9 @@ def _read_scores(path: Path) -> list[tuple[str, str, float]]:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is too large for a file of published scores: the limit is {MAX_BYTES:,} bytes.")
         text = TableText.read(path, *_ENV_NAMES)
-        rows = [row for row in text.rows() if not row[0].startswith("#")]
+        rows = [
+            [unicodedata.normalize("NFKC", cell) for cell in row] for row in text.rows() if not row[0].startswith("#")
+        ]
     except InputError:
         raise
     except OSError as error:
@@ -71,7 +75,11 @@ def _read_scores(path: Path) -> list[tuple[str, str, float]]:
             own = {name: cells[at] for at, name in enumerate(text.names) if name and at != text.step_column}
         else:
             own = {(label_at is not None and cells[label_at]) or path.stem: cells[score_at]}
-        scores += [(label, cells[text.step_column], _number(cell, path)) for label, cell in own.items() if cell]
+        scores += [
+            (label, cells[text.step_column], _number(cell, path))
+            for label, cell in own.items()
+            if cell.lower() not in _NO_SCORE
+        ]
     return scores
 
 

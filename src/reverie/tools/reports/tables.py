@@ -4,6 +4,7 @@ import unicodedata
 from typing import Any
 
 import numpy as np
+from rich.cells import cell_len, set_cell_size
 
 from reverie.tools.reports.comparison import MOST_GROUPS_IN_PAIRS, Comparison, Difference
 from reverie.tools.reports.runs import RETURN, SCORES
@@ -114,6 +115,6 @@ def as_text(comparison: Comparison) -> str:
     blocks = []
     for rows in shown_tables(comparison):
         cells = [[printable(cell) for cell in row] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        blocks += ["\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)]
+        widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+        blocks += ["\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells)]
     return "\n\n".join([*blocks, "\n".join(map(printable, notes(comparison)))])
