@@ -195,7 +195,7 @@ def test_a_run_starts_from_anothers_actor_with_its_network_and_a_fresh_critic():
     for env, settings, message in [(Bandit, {"hidden_sizes": 9}, "has \\(16,\\)"), (Toy, {}, "same spaces")]:
         with pytest.raises(reverie.InputError, match=message):
             reverie.train("ppo", env, init_from=source, out="refused", **settings)
-    with pytest.raises(reverie.InputError, match="Only ppo"):
+    with pytest.raises(reverie.InputError, match="its own kind"):
         reverie.train("cqn", Bandit, init_from=source, out="refused")
     assert weights(source) == before
     assert not Path("refused").exists()

@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 from toy_envs import Aim, Corridor, Sampled, Toy
 
 import reverie
+from reverie.agents.storm.actor_critic import _return_scale
 from reverie.agents.storm.algorithm import STORM, balanced_kl, recall_loss
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Noise, Rollouts, imagine
 from reverie.agents.storm.layers import Latents
 from reverie.agents.storm.transformer import CachedPass, Transformer, context_positions
+from reverie.backends.ranks import ALONE
 from reverie.maths import two_hot
 from reverie.maths.returns import lambda_returns
 from reverie.memory.sequences import draw_contexts, draw_windows
@@ -201,9 +203,9 @@ def test_steps_after_an_imagined_end_have_no_weight():
 
 
 def test_the_return_scale_tracks_the_5th_and_95th_percentiles():
-    agent = trained(Toy, steps=1)
-    assert agent._return_scale(torch.arange(101.0)).item() == pytest.approx(0.01 * 90)
-    assert agent._return_scale(torch.tensor([7.0])).item() == pytest.approx(0.99 * 0.9)
+    running = (torch.zeros(2), ALONE.average)
+    assert _return_scale(torch.arange(101.0), *running).item() == pytest.approx(0.01 * 90)
+    assert _return_scale(torch.tensor([7.0]), *running).item() == pytest.approx(0.99 * 0.9)
 
 
 def test_an_agent_update_leaves_the_world_model_alone_and_moves_the_slow_critic():

@@ -169,7 +169,8 @@ def test_presets_are_listed_and_set_only_real_fields(agent, capsys):
     kind, listing = AGENTS[agent], cli(capsys, "presets")[1]
     for name, preset in kind.presets().items():
         assert f"  {name} " in listing
-        assert preset.values.keys() <= {*fields_of(RunConfig), *fields_of(kind.config_class), "family_env_args"}
+        known = {*fields_of(RunConfig), *fields_of(kind.config_class), "family_env_args", "by_env"}
+        assert all(values.keys() <= known for values in (preset.values, *preset.values.get("by_env", {}).values()))
 
 
 def test_an_id_that_a_file_registers_reaches_the_workers():

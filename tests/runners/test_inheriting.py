@@ -69,9 +69,9 @@ def test_by_default_the_optimiser_is_new_and_only_ppo_leaves_its_critic(agent, s
 
 @pytest.mark.parametrize("agent", ["rainbow", "storm"])
 def test_an_inherited_run_learns_on_its_old_support_and_resumes_exactly(agent, sources):
-    settings = {"init_from": sources[agent], "init_optimiser": True, "checkpoint_every": 20, "compiled": False}
+    settings = {"init_from": sources[agent], "init_optimiser": True, "checkpoint_every": 50, "compiled": False}
     run = train("CartPole-v1", "whole", agent, steps=100, **settings)
-    drop_checkpoints_after(shutil.copytree(run, "broken"), 20)
+    drop_checkpoints_after(shutil.copytree(run, "broken"), 50)
     assert_same_run(run, reverie.resume("broken", quiet=True))
     old, new = (reverie.load(each).inspect(np.zeros(4)) for each in (sources[agent], run))
     assert new.value != old.value

@@ -13,7 +13,7 @@ from reverie.runners.evaluation import spaces_of
 from reverie.runs.checkpoints import CheckpointStore
 from reverie.runs.folder import RunFolder
 from reverie.runs.inheritance import keeps_critic
-from reverie.runs.migrations import migrated
+from reverie.runs.migrations import optimisers_from_1
 from reverie.runs.plan import Plan
 from reverie.runs.policy_file import load_policy
 
@@ -69,10 +69,11 @@ def _take_moments(plan: Plan, agent: Agent, path: Path, names: set[str], console
             "Give init_from a run folder that has its checkpoints, or leave out --init-optimiser."
         )
     try:
-        # Only format 1 stored moments in another way.
-        state = migrated(state, 1, plan.kind.base.name, agent) if store.loaded_version == 1 else state
+        saved = state["agent"]
+        if store.loaded_version == 1:  # the only format that stored them in another way
+            saved = optimisers_from_1(saved, plan.kind.base.name, agent)
         for key, optimiser in agent.optimisers().items():
-            optimiser.take_over({name: each for name, each in state["agent"][key].items() if name in names})
+            optimiser.take_over({name: each for name, each in saved[key].items() if name in names})
     except StateMismatch as error:
         raise InputError(
             f"The optimiser in {folder.checkpoints} does not fit this run: {error}. Leave out --init-optimiser."

@@ -13,6 +13,7 @@ from reverie.agents.sac.networks import SACPolicy
 from reverie.core.state import State, StateMismatch, capture_module
 from reverie.runs.files import FORMAT_VERSION
 
+_AGENTS_1 = ("ppo", "rainbow", "cqn", "storm")
 # Format 1 kept the sums of diagnostics as one array, in these orders.
 _METRICS_1 = {
     "ppo": "policy_loss value_loss entropy approx_kl clip_fraction gradient_norm entropy_loss value_error "
@@ -72,7 +73,11 @@ def _from_1(state: State, agent_name: str, agent: Any) -> State:
     actor["carried"] = old["memory"] if "memory" in old else _carried(old["frames"], actor["carried"]["tensors"])
     if "learning_since" in old:
         actor |= {"steps": old["steps"], "is_warming_up": old["learning_since"] is None}
-    _AGENTS_1[agent_name](old, new, agent)
+    new |= optimisers_from_1(old, agent_name, agent)
+    if agent_name == "ppo":
+        _ppo_from_1(old, new)
+    if agent_name == "rainbow":
+        _rainbow_from_1(old, new)
     for name in filter(old.get, ("rnd", "gail")):
         part = new["parts"]["reward_models"][name] | old[name]
         part["metrics"] = _metrics(old[name]["metrics"], name)
@@ -117,31 +122,32 @@ def _from_3(state: State, agent_name: str, agent: Any) -> State:
     return state
 
 
-def _ppo_from_1(old: State, new: State, agent: Any) -> None:
+def _ppo_from_1(old: State, new: State) -> None:
     new["rollout"] = {key: value for key, value in old["rollout"].items() if key != "noise"}
-    new["optimiser"] = _moments(old["optimiser"], list(agent.optimiser.groups().values()))
     new["parts"]["demos"] = old.get("demos")
     if old.get("cloning"):
         new["parts"]["phase"] |= old["cloning"]
 
 
-def _rainbow_from_1(old: State, new: State, agent: Any) -> None:
-    new["optimiser"] = _moments(old["optimiser"], [_named(agent.optimiser)])
+def _rainbow_from_1(old: State, new: State) -> None:
     new["actor"]["exploration"] = old["exploration"]
     new["behaviour"] = old["behaviour"] | {"returns": _metrics(old["behaviour"]["returns"], "returns")}
 
 
-def _cqn_from_1(old: State, new: State, agent: Any) -> None:
-    matrices, vectors = agent.optimiser.groups().values()
-    trained = {name: each for name, each in _within(matrices, "encoder.").items() if each.requires_grad}
-    groups = [trained, _within(matrices, "critic."), _within(vectors, "critic."), _within(vectors, "encoder.")]
-    new["optimiser"] = agent.optimiser.get_state() | _moments(old["optimiser"], groups)
-
-
-def _storm_from_1(old: State, new: State, agent: Any) -> None:
+def optimisers_from_1(old: State, agent_name: str, agent: Any) -> State:
+    """The states of a stock agent's optimisers, by their keys, from that agent's state in format 1."""
     named = _named(agent.optimiser)
-    new["optimiser"] = _moments(old["optimiser"], [_within(named, "critic.") | _within(named, "actor.")])
-    new["world_optimiser"] = _moments(old["world_optimiser"], [_named(agent.world_optimiser)])
+    if agent_name == "storm":
+        return {
+            "optimiser": _moments(old["optimiser"], [_within(named, "critic.") | _within(named, "actor.")]),
+            "world_optimiser": _moments(old["world_optimiser"], [_named(agent.world_optimiser)]),
+        }
+    groups = list(agent.optimiser.groups().values())
+    if agent_name == "cqn":
+        matrices, vectors = groups
+        trained = {name: each for name, each in _within(matrices, "encoder.").items() if each.requires_grad}
+        groups = [trained, _within(matrices, "critic."), _within(vectors, "critic."), _within(vectors, "encoder.")]
+    return {"optimiser": agent.optimiser.get_state() | _moments(old["optimiser"], groups)}
 
 
 def _named(optimiser: Any) -> dict[str, Any]:
@@ -182,6 +188,5 @@ def _carried(old: State, blank: dict[str, np.ndarray]) -> State:
     return {"tensors": frames | {"length": (~old["starting"]).astype(np.int64)}}
 
 
-_AGENTS_1 = {"ppo": _ppo_from_1, "rainbow": _rainbow_from_1, "cqn": _cqn_from_1, "storm": _storm_from_1}
 # Each gives the next format.
 _MIGRATIONS: dict[int, Callable[[State, str, Any], State]] = {1: _from_1, 2: _from_2, 3: _from_3}
