@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import resource
 import tempfile
 import time
 from pathlib import Path
@@ -37,32 +38,40 @@ def measure(agent: str, changes: dict[str, Any]) -> str:
     return f"{1e6 * (ended - started) / (last - first):,.0f} µs; {middle:.0f}, {end:.0f} MB"
 
 
-def report_seconds(rows: int) -> float:
-    generator, names = (
-        np.random.default_rng(0),
-        ["step", "episode_return", "wall_time", *(f"loss_{n}" for n in range(14))],
-    )
-    with tempfile.TemporaryDirectory() as root:
-        for run in range(200):
-            (folder := Path(root, str(run))).mkdir()
-            (folder / "config.toml").write_text(f'agent = "ppo"\nenv = "Toy"\nseed = {run}\ngamma = 0.{run % 10}')
-            table = generator.random((rows, len(names)), np.float32).cumsum(0)
-            np.savetxt(folder / "metrics.csv", table, "%.8g", ",", header=",".join(names), comments="")
-        started = time.process_time()
-        reverie.report(root, out=Path(root, "report.html"), quiet=True)
-        return time.process_time() - started
+def write_runs(root: Path, runs: int, rows: int) -> None:
+    generator = np.random.default_rng(0)
+    names = ["step", "episode_return", "wall_time", *(f"loss_{n}" for n in range(14))]
+    for run in range(runs):
+        (folder := root / str(run)).mkdir()
+        (folder / "config.toml").write_text(f'agent = "ppo"\nenv = "Toy"\nseed = {run}\ngamma = 0.{run % 10}')
+        table = generator.random((rows, len(names)), np.float32).cumsum(0)
+        table[:, 0] = 1 + np.arange(rows)
+        np.savetxt(folder / "metrics.csv", table, "%.8g", ",", header=",".join(names), comments="")
+
+
+def measure_report(root: Path) -> str:
+    started = time.process_time()
+    reverie.report(root, out=root / "report.html", quiet=True)
+    return f"{time.process_time() - started:.1f} | {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000:.0f}"
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    print("| Agent | Base | 10x environments | 10x capacity | 10x steps |\n|---|---|---|---|---|")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only-reports", action="store_true")
+    options = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
+        print("| Runs | Rows in each | Seconds | Peak, MB |\n|---|---|---|---|")
+        for runs, rows in ((1, 1000), (1, 1_000_000), (200, 5000)):
+            with tempfile.TemporaryDirectory() as root:
+                fresh.apply(write_runs, (Path(root), runs, rows))
+                print(f"| {runs} | {rows:,} | {fresh.apply(measure_report, (Path(root),))} |", flush=True)
+        if options.only_reports:
+            return
+        print("\n| Agent | Base | 10x environments | 10x capacity | 10x steps |\n|---|---|---|---|---|")
         for agent, steps in STEPS.items():
             cases = [{}, {"num_envs": 40}, None if agent == "ppo" else {"buffer_size": 100_000}, {"steps": 10 * steps}]
             cells = ["" if changes is None else fresh.apply(measure, (agent, changes)) for changes in cases]
             print(f"| {agent} | {' | '.join(cells)} |", flush=True)
-        for rows in (300, 3000):
-            print(f"A report of 200 runs of {rows:,} rows: {fresh.apply(report_seconds, (rows,)):.1f} s")
 
 
 if __name__ == "__main__":
