@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import gymnasium as gym
 import psutil
 import pytest
 import torch
@@ -26,6 +27,7 @@ from reverie.runs.logs import TIMING_COLUMNS
 
 TOYS = Path(__file__).with_name("toy_envs.py")
 COMMAND = [sys.executable, "-m", "reverie"]
+TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"  # in the oldest Gymnasium that is supported
 needs_gpu = pytest.mark.gpu
 CONTINUOUS = ("cqn", "sac")  # the agents that take no other actions
 SMALL = {

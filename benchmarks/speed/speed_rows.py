@@ -50,7 +50,15 @@ def _preset(name: str, **defaults: Any) -> dict[str, Any]:
     return {key: value for key, value in values.items() if key not in _NOT_SETTINGS}
 
 
-_NOT_SETTINGS = ("description", "chosen_for", "family_env_args", "steps", "life_loss_keeps_memory", "sample")
+_NOT_SETTINGS = (
+    "description",
+    "chosen_for",
+    "family_env_args",
+    "steps",
+    "life_loss_keeps_memory",
+    "sample",
+    "sample_eps",
+)
 _SHARED = {"buffer_size": 100_000, "learning_starts": 1000, "n_steps": 3, "noisy_sigma": 0.5, "stream_sizes": []}
 _MINATAR, _ATARI = _preset("minatar", image_encoder="grid", **_SHARED), _preset("atari-100k", **_SHARED)
 _WALKER = "dm_control/walker-walk-v0"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import SMALL, assert_same_run, cli, drop_checkpoints_after, plain, table
+from helpers import SMALL, TAXI, assert_same_run, cli, drop_checkpoints_after, plain, table
 from real_habits import Scheduler
 from toy_envs import Toy
 
@@ -238,9 +238,7 @@ def test_demonstrations_carry_their_masks_and_may_not_break_them(convention, cap
     assert float(table(clone, "cloning.csv")[-1]["error_0"]) == 0  # the observations alone say nothing
     reverie.record(clone, out="again", episodes=2, quiet=True)
     with pytest.raises(reverie.InputError, match="trained without masks"):
-        reverie.record(
-            reverie.train("ppo", "Taxi-v4", steps=8, eval_every=0, quiet=True), action_mask=True, out="never"
-        )
+        reverie.record(reverie.train("ppo", TAXI, steps=8, eval_every=0, quiet=True), action_mask=True, out="never")
     assert train("rainbow", **env, out="replayed", demos="again", steps=60).finished
     assert "no action masks" not in capsys.readouterr().err
     with h5py.File("again/data/main_data.hdf5", "r+") as file:

@@ -304,3 +304,12 @@ def test_ppo_learns_from_rnds_bonus_but_logs_the_environments_return():
 def test_what_rainbow_cannot_do_is_refused(actions, settings, message):
     with pytest.raises(reverie.InputError, match=message):
         train(lambda: Sampled(Toy.observation_space, actions), "run", "rainbow", **settings)
+
+
+@pytest.mark.parametrize(("sample_eps", "share"), [(None, 0), (0.4, 0.2)])
+def test_a_sampled_noisy_policy_takes_random_actions_at_sample_eps(sample_eps, share):
+    run = train("CartPole-v1", "run", "rainbow", steps=2, noisy_sigma=0, sample_eps=sample_eps)
+    policy, observations = reverie.load(run, seed=0), np.zeros((2000, 4))
+    assert (policy.batch(observations, greedy=False) != policy.batch(observations)).mean() == pytest.approx(
+        share, abs=0.03
+    )

@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import train
+from helpers import TAXI, train
 
 import reverie
 
@@ -37,7 +37,7 @@ def test_a_function_sees_raw_observations_and_acts_in_the_environments_units():
 
 
 def test_a_function_that_asks_for_the_mask_gets_it():
-    result = reverie.evaluate(lambda seen, action_mask: np.flatnonzero(action_mask)[0], env="Taxi-v4", episodes=1)
+    result = reverie.evaluate(lambda seen, action_mask: np.flatnonzero(action_mask)[0], env=TAXI, episodes=1)
     assert result.returns == [-200]  # a forbidden pick-up would cost 10
 
 

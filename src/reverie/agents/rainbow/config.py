@@ -49,6 +49,12 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
     exploration_initial_eps: float = setting(1.0, "Starting chance of a random action.", low=0, high=1, can_change=True)
     exploration_final_eps: float = setting(0.01, "Final chance of a random action.", low=0, high=1, can_change=True)
     exploration_fraction: float = setting(0.1, "Share of the run over which that chance falls.", low=0, high=1)
+    sample_eps: float | None = setting(
+        None,
+        "Chance of a random action in a sampled policy. By default 0 if noisy, else exploration_final_eps.",
+        low=0,
+        high=1,
+    )
     warm_up_rewards: int = setting(
         0, "The random warm-up goes on until so many steps were paid, for at most a quarter of the run.", low=0
     )

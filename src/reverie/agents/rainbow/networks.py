@@ -144,13 +144,14 @@ class QPolicy(SupportedPolicy):
         return self._best_rows(observations)
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
-        """With noise on its noisy layers, or without any, ε-greedy at `exploration_final_eps`."""
-        if size := self.network.noise_size:
-            noise = torch.from_numpy(draw_factors(generator, size)).to(self.device)
-            return self._best_rows(observations, noise)
-        rows = self(observations)
+        """With noise on any noisy layers, and ε-greedy at `sample_eps`."""
+        size = self.network.noise_size
+        noise = torch.from_numpy(draw_factors(generator, size)).to(self.device) if size else None
+        rows = self._best_rows(observations, noise) if size else self(observations)
+        usual_epsilon = 0.0 if size else self.config.exploration_final_eps
+        epsilon = usual_epsilon if self.config.sample_eps is None else self.config.sample_eps
         allowed = self.allowed(observations)
-        for row in np.flatnonzero(generator.random(len(rows)) < self.config.exploration_final_eps):
+        for row in np.flatnonzero(generator.random(len(rows)) < epsilon) if epsilon else ():
             options = self.option_rows if allowed is None else self.option_rows[allowed[row]]
             rows[row] = options[generator.integers(len(options))]
         return rows
