@@ -8,8 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import filelock
-
 RECORD = Path(sys.prefix, "reverie-setup.json")  # written by run.py: where it is, and which extras it has installed
 
 
@@ -19,6 +17,8 @@ def add_extra(extra: str) -> None:
     with contextlib.suppress(OSError, ValueError, KeyError):
         record = json.loads(RECORD.read_bytes())
         if {extra, "all"}.isdisjoint(record["extras"]):
+            import filelock  # here, as every command and worker would otherwise wait for it
+
             with filelock.FileLock(RECORD.with_suffix(".lock")):  # ranks and workers may all ask at once
                 subprocess.run([sys.executable, record["script"], "setup", extra], check=False)
             importlib.invalidate_caches()
