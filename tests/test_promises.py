@@ -27,6 +27,7 @@ from reverie.core.config import fields_of
 from reverie.runners.synchronous import Trainer
 from reverie.runs.config import RunConfig
 from reverie.runs.files import FORMAT_VERSION
+from reverie.runs.plan import plan_new_run, read_plan
 
 HERE = Path(__file__).parent
 STORED = HERE / "fixtures/format-1"
@@ -84,6 +85,14 @@ def test_a_run_of_each_version_loads_reports_and_resumes(agent, version, capsys)
     assert reverie.load(run).inspect(expected["observations"][0]).value != pytest.approx(
         expected["values"][0], rel=1e-6
     )
+
+
+@pytest.mark.parametrize("name", ["ppo", "rainbow", "cqn", "storm"])
+def test_a_stored_config_trains_with_the_settings_that_it_resumes_with(name, monkeypatch):
+    """Whatever its preset has gained since."""
+    monkeypatch.chdir(STORED)
+    config = STORED / name / "config.toml"
+    assert plan_new_run(None, None, config, {})[0].agent == read_plan(config).agent
 
 
 def test_version_1_moments_and_extras_come_back_under_their_names(monkeypatch):

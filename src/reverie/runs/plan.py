@@ -31,6 +31,8 @@ from reverie.runs.sources import training_source, with_code_named
 CONFIG_NAME = "config.toml"
 _NAMES = ("agent", "env", "preset", "out")
 _ARGUMENTS = ("env_args", "eval_env_args")
+# A file with all of these is one that a run has stored, in any release.
+_IN_EVERY_STORED = {"agent", "env", "preset", "restore_env", "rank_timeout", "life_loss_ends_episode", "wandb"}
 _LARGE_BATCH = 256
 _LEARNER_FIELDS = {
     *("steps", "seed", "action_mask", *HEAD_START_FIELDS),
@@ -102,7 +104,8 @@ def plan_new_run(
     if not source.family or _built(RunConfig, user).controls_one_machine or user.get("max_faults"):
         user |= settings_of_one_machine(user, user, info())
         count = count or int(_built(RunConfig, user).controls_one_machine)
-    preset, from_preset = _beneath_the_user(kind, source.name, user, info, count)
+    is_repeat = from_file.keys() >= _IN_EVERY_STORED and from_file["env"] == source.name and "preset" not in given
+    preset, from_preset = _beneath_the_user(kind, source.name, user, info, count, is_repeat=is_repeat)
     family_args = from_preset.pop("family_env_args", {})
     for name, each in {
         "env_args": source,
@@ -170,9 +173,18 @@ def _located_demos(user: dict[str, Any], episodes: InMemory) -> dict[str, Any]:
 
 
 def _beneath_the_user(
-    kind: AgentKind, env_name: str, user: dict[str, Any], info: Callable[[], EnvInfo], count: int
+    kind: AgentKind,
+    env_name: str,
+    user: dict[str, Any],
+    info: Callable[[], EnvInfo],
+    count: int,
+    *,
+    is_repeat: bool = False,
 ) -> tuple[str, dict[str, Any]]:
-    """The preset's name, and its values with the network of any run to start from. Makes its path absolute."""
+    """The preset's name, and its values with the network of any run to start from. Makes its path absolute.
+
+    The repeat of a stored run takes nothing from its preset, which may have gained settings since.
+    """
     preset = kind.preset(str(user["preset"])) if "preset" in user else None
     values = preset.values_for(env_name) if preset else {}
     if preset is None or preset.extends_default:
@@ -187,7 +199,8 @@ def _beneath_the_user(
         network = _network_of(path, kind, user)
     elif user.get("init_critic") is not None or user.get("init_optimiser"):
         raise InputError("init_critic and init_optimiser need a run to start from. Give it with --init-from RUN.")
-    return preset.name, kind.config_class.fitted(values | network, user, count) | network
+    fitted = {} if is_repeat else kind.config_class.fitted(values | network, user, count)
+    return preset.name, fitted | network
 
 
 def _network_of(source: Path, kind: AgentKind, user: dict[str, Any]) -> dict[str, Any]:
