@@ -173,11 +173,18 @@ def make_agent(agent_class, config, env, *, num_envs=3, compiled=True, total_ste
 
 
 def collect(agent, pool, steps, *, learn=False):
-    for _ in range(steps):
-        agent.observe(pool.step(agent.act(pool.observations)))
-        pool.reset_finished()
-        if learn:
-            agent.update()
+    with agent.setup.surroundings.entered():
+        for _ in range(steps):
+            agent.observe(pool.step(agent.act(pool.observations)))
+            pool.reset_finished()
+            if learn:
+                agent.update()
+
+
+def moments_of(descent, key="exp_avg"):
+    """Adam's, by the names of the parameters that have any."""
+    state = descent.optimisers[0].state
+    return {name: state[each][key] for name, each in descent.known.items() if each in state}
 
 
 def flat_weights(module):
@@ -197,12 +204,13 @@ def assert_same_next_update(first, second, update=lambda agent: agent.learn()):
     results, state = [], copy.deepcopy(first.get_state())
     for agent in (second, first):
         agent.set_state(copy.deepcopy(state))
-        optimisers = [getattr(agent, name) for name in ("optimiser", "world_optimiser") if hasattr(agent, name)]
-        for optimiser in optimisers:
-            optimiser.reset()
+        for descent in agent.descents().values():
+            descent.reset()
         agent.take_metrics()
+        torch.manual_seed(0)
         update(agent)
-        gradients = torch.cat([each.first.cpu().flatten() for o in optimisers for each in o.moments.values()])
+        moments = [each for descent in agent.descents().values() for each in moments_of(descent).values()]
+        gradients = torch.cat([each.cpu().flatten() for each in moments])
         results.append((agent.take_metrics(), gradients))
     (expected_metrics, expected), (metrics, found) = results
     assert expected.any()

@@ -2,7 +2,7 @@
 
     python3 run.py benchmark speed --cleanrl PATH --cqn PATH --storm PATH    # every row; each PATH is a peer's checkout
     python3 run.py benchmark speed 1 3 --peer-python OTHER_VENV/bin/python
-    python3 run.py benchmark speed --release 98eca58 --no-peers             # beside an earlier commit
+    python3 run.py benchmark speed --release 7a2a75e --no-peers             # beside an earlier commit
 
 Each library has a process of its own, on one pinned core. The libraries take turns, and each figure
 is the median of the rounds. The peers are installed apart, into .venv-peers, on first use.
@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.shared import ONE_THREAD, ROOT, has_gpu, install_peers
-from benchmarks.speed.speed_rows import LEAD_OVER_RELEASE, NEWER_THAN_RELEASE, ROWS, Row
+from benchmarks.speed.speed_rows import LEAD_OVER_RELEASE, ROWS, Row
 
 HERE = Path(__file__).resolve().parent
 OURS = ("reverie", "plain", "eager", "limit", "stock", "release")
@@ -44,7 +44,7 @@ def targets_of(name: str, options: argparse.Namespace) -> dict[str, float]:
     """The libraries to compare this row with, and the lead wanted over each."""
     wanted = {peer: lead for peer, lead in ROWS[name].targets.items() if vars(options).get(peer, True)}
     targets = {peer: lead for peer, lead in wanted.items() if peer in OURS or not options.no_peers}
-    return targets | ({"release": LEAD_OVER_RELEASE} if options.release and name not in NEWER_THAN_RELEASE else {})
+    return targets | ({"release": LEAD_OVER_RELEASE} if options.release else {})
 
 
 def start(library: str, name: str, options: argparse.Namespace, folder: str) -> subprocess.Popen:

@@ -87,6 +87,6 @@ ROWS: dict[str, Row | UpdateRow] = {
         "ppo", f"{TASKS_FILE}:cartpoles", "batched", _BATCHED, 2 * 24_576, 30 * 24_576, {"rsl_rl": 1.5, "sb3": 1.5}
     ),
 }
-NEWER_THAN_RELEASE = ("10", "11", "12", "13")
-# Beside an earlier commit, no row may be more than 15% slower.
-LEAD_OVER_RELEASE = 0.85
+
+# Beside an earlier commit, no row may be more than 10% slower.
+LEAD_OVER_RELEASE = 0.9

@@ -73,7 +73,7 @@ def run_stable_baselines(row: Row, module: str, package: str) -> dict[str, Any]:
 
 
 def run(library: str, row: Row, cleanrl: str) -> dict[str, Any]:
-    if library == "reverie" and "stock" in row.targets:
+    if library in ("reverie", "release") and "stock" in row.targets:
         from benchmarks.speed.speed_changed import Decayed
 
         return run_reverie(row, Decayed, encoder="mine", hidden_sizes=[64])

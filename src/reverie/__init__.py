@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         sweep,
         train,
     )
+    from reverie.compiler.decorator import compile
     from reverie.tools.reports.report import report
     from reverie.tools.reports.results import results
 
@@ -36,6 +37,7 @@ __all__ = [
     "ReverieError",
     "Run",
     "RunError",
+    "compile",
     "dream",
     "evaluate",
     "export",
@@ -51,13 +53,17 @@ __all__ = [
     "sweep",
     "train",
 ]
+_HOMES = {
+    "compile": "reverie.compiler.decorator",
+    "report": "reverie.tools.reports.report",
+    "results": "reverie.tools.reports.results",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `--help`, reports and environment workers start without torch.
     if name in __all__:
-        module = f"reverie.tools.reports.{name}" if name in ("report", "results") else "reverie.api"
-        return getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(_HOMES.get(name, "reverie.api")), name)
     raise AttributeError(f"module 'reverie' has no attribute {name!r}")
 
 

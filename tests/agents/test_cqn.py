@@ -16,7 +16,7 @@ from toy_envs import Bandit, Constant, Corridor, Handover, Match, Sampled, Toy
 import reverie
 from reverie.agents.cqn.algorithm import CQN, imitation_losses
 from reverie.agents.cqn.config import CQNConfig
-from reverie.backends.inputs import as_tensors, prefixed
+from reverie.compiler.inputs import as_tensors, prefixed
 from reverie.core.demonstration import Demonstration
 from reverie.maths import zoom
 from reverie.nn.augmentation import random_shift

@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import assert_same_next_update, collect, flat_weights, make_agent, needs_gpu, shake, table, train
+from helpers import (
+    assert_same_next_update,
+    collect,
+    flat_weights,
+    make_agent,
+    moments_of,
+    needs_gpu,
+    shake,
+    table,
+    train,
+)
 from toy_envs import Constant, Match, Sampled
 
 import reverie
@@ -111,7 +121,7 @@ def test_the_actor_steps_on_every_kth_minibatch_and_at_its_own_rate(compiled):
     agent, pool = agent_for(BOX, compiled, actor_update_every=4, learning_rate=1e-6, critic_learning_rate=1e-2)
     before = [flat_weights(torso) for torso in (agent.policy.torso, agent.policy.critic_torso)]
     collect(agent, pool, 20, learn=True)
-    steps = [agent.optimiser.moments[f"{head}.bias"].step for head in ("actor_head.linear", "critic_head")]
+    steps = [moments_of(agent.descend, "step")[f"{head}.bias"] for head in ("actor_head.linear", "critic_head")]
     assert steps == [4, 18]  # 2 updates x 3 epochs x 3 minibatches (12 + 12 + 6 rows)
     assert 0 < (flat_weights(agent.policy.torso) - before[0]).abs().max() < 1e-5
     assert (flat_weights(agent.policy.critic_torso) - before[1]).abs().max() > 1e-2
@@ -127,7 +137,7 @@ def test_each_row_is_used_once_in_an_epoch():
 def test_target_kl_skips_the_remaining_epochs():
     agent, pool = agent_for(BOX, True, target_kl=1e-9, n_epochs=10)
     collect(agent, pool, 10, learn=True)
-    assert agent.optimiser.moments["critic_head.bias"].step == 3
+    assert moments_of(agent.descend, "step")["critic_head.bias"] == 3
 
 
 def test_an_abandoned_episode_counts_as_truncated():
@@ -174,8 +184,8 @@ def test_the_actor_and_the_critic_can_be_clipped_apart(critics_limit, expected):
     collect(agent, pool, 10, learn=True)
     # After one step, Adam's first moment is a tenth of the clipped gradient.
     norms = [
-        10 * float(torch.cat([agent.optimiser.moments[name].first.flatten() for name in group]).norm())
-        for group in map(agent.optimiser.groups().get, ("actor", "critic"))
+        10 * float(torch.cat([moments_of(agent.descend)[name].flatten() for name in group]).norm())
+        for group in map(agent.policy.parameter_groups().get, ("actor", "critic"))
     ]
     assert (
         norms == pytest.approx(expected, rel=1e-3) if expected else np.hypot(*norms) == pytest.approx(0.001, rel=1e-3)

@@ -12,8 +12,8 @@ from toy_envs import Aim, Toy
 import reverie
 from reverie.agents.ppo.adaptive_rate import adapted_rate
 from reverie.core.actions import ActionLayout
+from reverie.core.generators import seeded_globals
 from reverie.nn.distributions import ActionHead
-from reverie.nn.layers import seeded_torch
 
 
 @pytest.mark.parametrize("settings", [{"frame_stack": 2}, {"recurrent": "gru", "recurrent_size": 8}])
@@ -57,7 +57,7 @@ def test_a_key_that_is_named_for_a_critic_gets_a_hint(capsys):
 
 
 def test_the_exact_kl_is_pytorchs():
-    with seeded_torch(0):
+    with seeded_globals(0):
         head = ActionHead(
             3, ActionLayout(plain(Aim.action_space)), squash=False, state_dependent_std=True, log_std_init=0.0
         )

@@ -10,8 +10,8 @@ from toy_envs import Match, Toy
 import reverie
 from reverie.agents.ppo.config import PPOConfig
 from reverie.agents.ppo.minibatches import Minibatches
+from reverie.core.generators import seeded_globals
 from reverie.extend import PPO
-from reverie.nn.layers import seeded_torch
 from reverie.nn.recurrent import CELLS
 
 both_cells = pytest.mark.parametrize("cell", CELLS)
@@ -19,7 +19,7 @@ both_cells = pytest.mark.parametrize("cell", CELLS)
 
 @both_cells
 def test_a_sequence_equals_pytorchs_own_cell_a_step_at_a_time_and_forgets_at_episode_starts(cell):
-    with seeded_torch(0):
+    with seeded_globals(0):
         ours, theirs = CELLS[cell](3, 4, 8), {"gru": torch.nn.GRUCell, "lstm": torch.nn.LSTMCell}[cell](3, 4)
         features, state = torch.randn(5, 2, 3, requires_grad=True), torch.randn(2, ours.state_size)
     weights = {

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import SMALL, assert_same_next_update, collect, make_agent, shake
+from helpers import SMALL, assert_same_next_update, collect, make_agent, moments_of, shake
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Aim, Corridor, Sampled, Toy
@@ -17,12 +17,12 @@ from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Noise, Rollouts, imagine
 from reverie.agents.storm.layers import Latents
 from reverie.agents.storm.transformer import CachedPass, Transformer, context_positions
-from reverie.backends.ranks import ALONE
+from reverie.core.generators import seeded_globals
+from reverie.distributed.ranks import ALONE
 from reverie.maths import two_hot
 from reverie.maths.returns import lambda_returns
 from reverie.memory.sequences import draw_contexts, draw_windows
 from reverie.nn.encoders import to_tensors
-from reverie.nn.layers import seeded_torch
 
 CONFIG = STORMConfig(**SMALL["storm"] | {"layers": 2})
 EVERY_KIND = spaces.Dict(
@@ -35,7 +35,7 @@ EVERY_KIND = spaces.Dict(
 
 @pytest.fixture(autouse=True)
 def seeded():
-    with seeded_torch(0):
+    with seeded_globals(0):
         yield
 
 
@@ -114,7 +114,7 @@ def test_a_summary_must_recall_the_mean_posterior_of_its_own_episode_so_far():
 @pytest.mark.parametrize(("free_bits", "is_trained"), [(0.0, True), (100.0, False)])
 def test_free_bits_stop_the_priors_gradient(free_bits, is_trained):
     agent = trained(Toy, free_bits=free_bits)
-    assert bool(agent.world_optimiser.moments["world.prior.weight"].first.any()) == is_trained
+    assert bool(moments_of(agent.descend_world)["world.prior.weight"].any()) == is_trained
 
 
 def test_a_token_changes_only_later_outputs_of_its_own_episode():

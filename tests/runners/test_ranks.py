@@ -105,7 +105,7 @@ def test_a_dead_rank_ends_the_job_and_the_run_resumes_exactly(capsys):
 def test_ranks_on_one_machine_average_in_shared_memory_and_leave_no_file():
     program = """
 import torch
-from reverie.backends.ranks import _shared_rows
+from reverie.distributed.ranks import _shared_rows
 from reverie.runners.ranks import join_ranks
 
 ranks = join_ranks(60)

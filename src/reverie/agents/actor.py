@@ -9,7 +9,7 @@ from torch import Tensor
 from reverie.agents.carried import CarriedState
 from reverie.agents.policy import PolicyModule
 from reverie.agents.setup import Setup
-from reverie.backends.function import Function
+from reverie.compiler.array_function import ArrayFunction
 from reverie.core.observations import Observations
 from reverie.core.state import Stateful, keys
 from reverie.core.transition import Transition
@@ -32,7 +32,7 @@ class Actor(Stateful, ABC):
     One that acts on another thread needs a copy of the policy, so that no update changes it in mid-step.
     """
 
-    stored_keys = keys("carried", "generator", "steps", "is_warming_up", "choose")
+    stored_keys = keys("carried", "generator", "steps", "is_warming_up")
 
     def __init__(self, policy: PolicyModule, setup: Setup) -> None:
         self.policy = policy
@@ -49,7 +49,7 @@ class Actor(Stateful, ABC):
         """The share of the run that it has acted."""
         return self.steps / max(self.setup.total_steps, 1)
 
-    def functions(self) -> list[Function]:
+    def functions(self) -> list[ArrayFunction]:
         """All that it runs on the back end."""
         return [self.choose, *self.carried.functions]
 

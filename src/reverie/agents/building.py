@@ -1,7 +1,6 @@
 """Constructs an agent, and hands it the parts that its config asks for."""
 
 import copy
-import inspect
 from typing import Any
 
 from reverie.agents.parts.cloning import Cloning
@@ -12,11 +11,10 @@ from reverie.agents.parts.rnd import RND
 from reverie.agents.protocol import Agent
 from reverie.agents.setup import Setup
 from reverie.agents.stock import StockAgent
-from reverie.backends.watcher import is_users
 from reverie.core.errors import InputError
+from reverie.core.generators import seeded_globals
 from reverie.core.seeds import derive_seed
 from reverie.memory.demonstrations import DemonstratedSteps
-from reverie.nn.layers import seeded_torch
 
 
 def make_agent(agent_class: Any, config: Any, setup: Setup) -> Agent:
@@ -26,21 +24,12 @@ def make_agent(agent_class: Any, config: Any, setup: Setup) -> Agent:
             f"{agent_class.__name__} would ignore action masks. Leave out action_mask, or use ppo, rainbow or storm."
         )
     config = copy.copy(config)  # a curriculum changes the agent's, and never the plan's
-    with seeded_torch(derive_seed(setup.seed, "agent")):
+    with seeded_globals(derive_seed(setup.seed, "agent")):
         agent: Agent = agent_class(config, setup)
         if isinstance(agent, StockAgent):
             agent.finish_building(_parts_for(agent, config, setup))
-    if not _has_users_code(agent):
-        for function in setup.backend.functions:
-            function.is_sealed = True
+    setup.backend.count_updates = lambda: agent.updates
     return agent
-
-
-def _has_users_code(agent: Agent) -> bool:
-    """Only through a class or method of their own can users get at an agent while it trains."""
-    classes = {base for owner in (agent, *agent.policy.modules()) for base in type(owner).__mro__}
-    methods = [member for base in type(agent).__mro__ for member in vars(base).values() if inspect.isfunction(member)]
-    return any(is_users(each.__module__) for each in (*classes, *methods))
 
 
 def _parts_for(agent: Any, config: Any, setup: Setup) -> Parts:
@@ -49,7 +38,7 @@ def _parts_for(agent: Any, config: Any, setup: Setup) -> Parts:
         epochs = config.cloning_epochs(setup.has_demos)
         if setup.has_demos:
             parts.demos = DemonstratedSteps(agent.policy.frame_stack)
-            parts.phase = Cloning(agent.policy, agent.optimiser, parts.demos, epochs, setup) if epochs else None
+            parts.phase = Cloning(agent.policy, agent.descend, parts.demos, epochs, setup) if epochs else None
             parts.add({"gail": GAIL(agent.config, setup, parts.demos)} if config.gail else {}, agent)
     if getattr(config, "rnd", False) and hasattr(agent.config_class, "rnd_coef"):
         parts.add({"rnd": RND(config, setup)}, agent)

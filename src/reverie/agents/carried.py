@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from reverie.agents.policy import PolicyModule
-from reverie.backends.backend import Backend
-from reverie.backends.function import Function
-from reverie.backends.inputs import Inputs, Outputs, as_tensors, prefixed, under
+from reverie.compiler.array_function import ArrayFunction
+from reverie.compiler.backend import Backend
+from reverie.compiler.inputs import Inputs, Outputs, as_tensors, prefixed, under
 from reverie.core.arrays import copy_of, to_host
 from reverie.core.observations import Observations
 from reverie.core.state import Stateful, keys
@@ -29,7 +29,7 @@ class CarriedState(Stateful):
         self.arrays = self._delivered(policy.blank_memory(count))
         self.inputs: Observations = {}
         backend = backend if self.arrays and policy.device.type == "cpu" and not keeps_tensors else None
-        self.functions: list[Function] = []  # those that are on the back end
+        self.functions: list[ArrayFunction] = []  # those that are on the back end
         self._recall = self._runner(self._recalled, backend, "Recalling earlier steps")
         self._remember = self._runner(self._remembered, backend, "Remembering a step")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from reverie.agents.setup import Setup
 from reverie.agents.stock import StockAgent
-from reverie.backends.inputs import Outputs
+from reverie.compiler.inputs import Outputs
 from reverie.core.errors import diverged
 from reverie.core.observations import Observations
 from reverie.core.state import keys

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
+from reverie.core.generators import seeded_globals
 from reverie.core.masks import MASK
 from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import Path
 from reverie.nn.encoders import Tensors, to_tensors
-from reverie.nn.layers import seeded_torch
+from reverie.nn.modes import set_to_act
 
 
 class PolicyModule(nn.Module, ABC):
@@ -99,8 +100,9 @@ Policy = TypeVar("Policy", bound=PolicyModule)
 def make_policy(
     policy_class: type[Policy], config: Any, observations: ObservationLayout, actions: ActionLayout, seed: int
 ) -> Policy:
-    """On the CPU, with weights that follow `seed`."""
-    with seeded_torch(seed):
+    """On the CPU, in `eval()` mode, with weights that follow `seed`."""
+    with seeded_globals(seed):
         policy = policy_class(config, observations, actions)
         policy.finish_building()
+    set_to_act(policy)
     return policy

@@ -52,7 +52,6 @@ class Agent(Stateful, ABC):
 
     def change_setting(self, name: str, value: Any) -> None:
         """Sets a field of its config that `can_change`. The config is this agent's own copy."""
-        self.setup.backend.expect_changes()
         object.__setattr__(self.policy.config, name, value)
 
     def warm_up(self) -> None:

@@ -14,7 +14,7 @@ from reverie.agents.off_policy_config import OffPolicyConfig
 from reverie.agents.setup import Setup
 from reverie.agents.support import AtomMap, EdgeWatch, RewardSurvey, widened
 from reverie.agents.transitions import NormalisingPolicy, TransitionAgent
-from reverie.backends.inputs import Outputs
+from reverie.compiler.inputs import Outputs
 from reverie.core.actions import ActionLayout
 from reverie.core.demonstration import Demonstration
 from reverie.core.observations import ObservationLayout
@@ -125,7 +125,7 @@ class QLearningAgent(TransitionAgent):
         layers = itertools.chain.from_iterable(self.logit_layers())
         for name, parameter in (each for layer in layers for each in layer.named_parameters()):
             atom_map.apply(parameter, is_bias=name == "bias")
-            for history in self.optimiser.histories_of(parameter):
+            for history in self.descend.histories_of(parameter):
                 atom_map.apply(history)
 
     def support_ends(self) -> tuple[float, float]:

@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.backends.backend import Backend
-from reverie.backends.compile import Compiled
-from reverie.backends.function import Function
-from reverie.backends.ranks import ALONE, Ranks
+from reverie.agents.surroundings import Surroundings
+from reverie.compiler.array_function import ArrayFunction
+from reverie.compiler.backend import Backend
+from reverie.compiler.inductor import Inductor
 from reverie.core.actions import ActionLayout
 from reverie.core.goals import Goals
 from reverie.core.observations import ObservationLayout
 from reverie.core.seeds import derive_generator, derive_seed
+from reverie.distributed.ranks import ALONE, Ranks
 from reverie.nn.encoders import convolve_in_bfloat16
 from reverie.nn.precision import has_bfloat16
 
@@ -51,19 +52,23 @@ class Setup:
     @functools.cached_property
     def backend(self) -> Backend:
         """The one that runs this run's functions."""
-        seed = derive_seed(self.seed, "torch", self.ranks.rank)
         # The tape computes in float32.
         is_mixed = self.device.type == "cpu" and self.precision == "bfloat16" and bool(self.observations.images)
-        return Backend(self.device, compiled=self.allow_compiled and not is_mixed, seed=seed, warn=self.warn)
+        return Backend(self.device, compiled=self.allow_compiled and not is_mixed, warn=self.warn)
 
-    def function(self, function: Callable[..., dict[str, Tensor]], label: str, *, eager: bool = False) -> Function:
-        """An update, on the run's back end. A CUDA graph cannot hold the ranks' talk, so they do without one."""
-        is_talking = self.device.type == "cuda" and self.ranks.size > 1
-        return self.backend.function(function, label, eager=eager or is_talking)
+    @functools.cached_property
+    def surroundings(self) -> Surroundings:
+        """A runner enters them for each call of the agent."""
+        return Surroundings(derive_seed(self.seed, "globals", self.ranks.rank), self.backend)
+
+    def function(self, function: Callable[..., dict[str, Tensor]], label: str, *, eager: bool = False) -> ArrayFunction:
+        """An update, on the run's back end. A CUDA graph holds neither an all-reduce nor `torch.compile`."""
+        needs_python = self.device.type == "cuda" and (self.ranks.size > 1 or self.torch_compile)
+        return self.backend.function(function, label, eager=eager or needs_python)
 
     def compiled(self, function: Plain) -> Plain:
         """With `torch_compile`, that is used wherever the tape does not run the function."""
-        return cast(Plain, Compiled(function, self.warn)) if self.torch_compile and self.allow_compiled else function
+        return cast(Plain, Inductor(function, self.warn)) if self.torch_compile and self.allow_compiled else function
 
     def uses_bfloat16(self, *, pays: bool) -> bool:
         """As `precision` says, or for auto, where the hardware has it and it `pays`."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from reverie.agents.actor import Actor, Decision
+from reverie.agents.descent import Descent, Named, parameters_in
 from reverie.agents.metrics import MetricMeans
 from reverie.agents.parts.protocol import Parts, RewardModel
 from reverie.agents.policy import PolicyModule, make_policy
@@ -23,7 +24,6 @@ from reverie.core.observations import Observations
 from reverie.core.seeds import derive_seed
 from reverie.core.state import keys
 from reverie.core.transition import Transition
-from reverie.nn.adam import Adam
 from reverie.nn.layers import structure_of
 from reverie.nn.pixels import PixelRanges
 
@@ -39,15 +39,16 @@ class StockAgent(Agent):
     """`act` and `observe` join two halves that a runner may drive apart: the `actor`, and `store` with `update`."""
 
     stored_keys = keys(
-        "policy", "optimiser", "actor", "parts", "generator", "metrics", "updates", "minimise", "pixel_ranges"
+        "policy", "actor", "parts", "generator", "metrics", "updates", "pixel_ranges", optimiser="descend"
     )
-    transient: ClassVar[tuple[str, ...]] = ("decision", "own_networks", "built_policy")
+    transient: ClassVar[tuple[str, ...]] = ("optimiser", "decision", "own_networks", "built_policy")
     takes_idle_rows = True
     config_class: ClassVar[type[Config]]
     policy_class: ClassVar[type[PolicyModule]]
     config: Any
     actor: Actor
-    optimiser: Adam
+    optimiser: torch.optim.Optimizer | list[torch.optim.Optimizer]  # a subclass may replace it
+    descend: Descent  # takes its steps
     decision: Decision  # the latest
 
     def __init__(self, config: Any, setup: Setup, stream: str) -> None:
@@ -81,15 +82,27 @@ class StockAgent(Agent):
         parts.add(self.reward_models(), self)
         self.metric_names = (*self.metric_names, *parts.metric_names)
         self.own_networks = self._find_own_networks()
-        for optimiser in vars(self).values():
-            if isinstance(optimiser, Adam):
-                optimiser.make_room()
+        for descent in self.descents().values():
+            descent.users_optimisers = self._users_optimisers()
+            descent.adopt(self.group_for)
+
+    def _users_optimisers(self) -> list[torch.optim.Optimizer]:
+        """Those that a subclass keeps beside the agent's, and steps itself."""
+        ours = {optimiser for descent in self.descents().values() for optimiser in descent.optimisers}
+        return [each for each in vars(self).values() if isinstance(each, torch.optim.Optimizer) and each not in ours]
+
+    def group_for(self, parameter: Tensor) -> str:
+        """The name of the optimiser's group that takes a parameter which a subclass adds."""
+        return ""
+
+    def trained_parameters(self) -> Named:
+        """The policy's, and those of the networks that a subclass keeps."""
+        return dict(self.policy.named_parameters()) | self.own_parameters()
 
     def _find_own_networks(self) -> tuple[str, ...]:
         """Those that the subclass keeps for an optimiser of its own are left to that one."""
         declared = {name for base in type(self).__mro__ for name in vars(base).get("stored_keys", {}).values()}
-        optimisers = [value for value in vars(self).values() if isinstance(value, torch.optim.Optimizer)]
-        taken = {each for optimiser in optimisers for group in optimiser.param_groups for each in group["params"]}
+        taken = set(parameters_in(self._users_optimisers()))
         names = []
         for name, value in vars(self).items():
             held = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
@@ -105,9 +118,9 @@ class StockAgent(Agent):
                     names.append(name)
         return tuple(names)
 
-    def optimisers(self) -> dict[str, Adam]:
+    def descents(self) -> dict[str, Descent]:
         """Those that train the policy, by the keys that a checkpoint has for them."""
-        return {"optimiser": self.optimiser}
+        return {"optimiser": self.descend}
 
     def own_parameters(self) -> dict[str, nn.Parameter]:
         """Of the networks that a subclass keeps as attributes. Any loss that depends on them trains them."""

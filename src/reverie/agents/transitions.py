@@ -13,7 +13,7 @@ from reverie.agents.off_policy_config import TransitionConfig
 from reverie.agents.parts.protocol import Parts
 from reverie.agents.policy import PolicyModule
 from reverie.agents.setup import Setup
-from reverie.backends.inputs import prefixed
+from reverie.compiler.inputs import prefixed
 from reverie.core.actions import ActionLayout
 from reverie.core.arrays import stand_ins
 from reverie.core.demonstration import Demonstration

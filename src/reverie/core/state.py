@@ -29,6 +29,13 @@ class StateMismatch(ValueError):
     """A saved state does not fit the object that it is restored into."""
 
 
+class Cache(dict[Any, Any]):
+    """A dict of what can be made again. It is neither checkpointed nor copied."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, ()
+
+
 @dataclass(frozen=True)
 class Page:
     """A slice of a large memory. A checkpoint writes it again only if `revision` has changed."""
@@ -91,7 +98,12 @@ def _users_attributes(owner: Stateful) -> list[str]:
     if _is_ours(owner):
         return []
     skipped = {*_inherited(owner, "transient"), *_declared(owner).values()}
-    return [name for name, value in vars(owner).items() if name not in skipped and not isinstance(value, _NEVER_CHANGE)]
+    return [name for name, value in vars(owner).items() if name not in skipped and not _needs_no_saving(value)]
+
+
+def _needs_no_saving(value: Any) -> bool:
+    is_compiled = hasattr(value, "__wrapped__") and hasattr(value, "history")  # the back end saves that
+    return is_compiled or isinstance(value, (*_NEVER_CHANGE, Cache))
 
 
 # By its methods: environment workers must not import torch.
@@ -159,6 +171,8 @@ def _accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | N
         return None
     if isinstance(value, random.Random):
         return value.getstate, value.setstate
+    if hasattr(value, "param_groups"):
+        return _optimiser_accessors(value)
     for get, put in (("state_dict", "load_state_dict"), ("get_state", "set_state")):
         if hasattr(value, get) and hasattr(value, put):
             return getattr(value, get), getattr(value, put)
@@ -239,6 +253,41 @@ def _rebuild_sequence(current: Any, saved: Any, tag: str, name: str) -> Any:
     result = current if isinstance(current, list) else []
     result[:] = items
     return result
+
+
+def described(value: Any, name: str) -> Any:
+    """Any value that can be saved, with its type."""
+    return _describe(value, name)
+
+
+def rebuilt(saved: Any) -> Any:
+    """The reverse of `described`."""
+    return _rebuild(None, saved, "")
+
+
+def load_optimiser(optimiser: Any, state: State) -> None:
+    """`load_state_dict`, after which each moment lies in memory as its parameter does, as a new one would."""
+    optimiser.load_state_dict(state)
+    for parameter, own in optimiser.state.items():
+        for key, value in own.items():
+            if is_tensor(value) and value.shape == parameter.shape and value.stride() != parameter.stride():
+                own[key] = _laid_out_like(parameter, value)
+
+
+def _laid_out_like(parameter: Any, values: Any) -> Any:
+    return parameter.new_empty_strided(parameter.shape, parameter.stride(), dtype=values.dtype).copy_(values)
+
+
+def _optimiser_accessors(optimiser: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    """With the gradients that have added up since its last `zero_grad`."""
+    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+
+    def put(state: State) -> None:
+        for parameter, gradient in zip(parameters, state.pop("gradients", ()), strict=False):
+            parameter.grad = None if gradient is None else _laid_out_like(parameter, gradient)
+        load_optimiser(optimiser, state)
+
+    return lambda: optimiser.state_dict() | {"gradients": [parameter.grad for parameter in parameters]}, put
 
 
 def restore_module(module: Any, arrays: dict[str, np.ndarray]) -> None:

@@ -9,12 +9,12 @@ import numpy as np
 
 from reverie.core.actions import BadAction
 from reverie.core.errors import InputError, describe
+from reverie.core.generators import OwnGenerators
 from reverie.core.masks import MASK, BadMask
 from reverie.core.observations import BadObservation, Observations, part_at
 from reverie.envs import masks
 from reverie.envs.calls import MethodCall, find_method, no_such_method
 from reverie.envs.families.atari import NativeAtari
-from reverie.envs.generators import OwnGenerators
 from reverie.envs.info import Report, report_of, scalar
 from reverie.envs.snapshot import Snapshot, Snapshotter
 from reverie.envs.source import EnvSource

@@ -10,6 +10,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from reverie.core.errors import InputError, ReverieError, describe, suggest
+from reverie.core.generators import CONSTRUCTION_SEED, seeded_globals
 from reverie.core.user_code import (
     UNNAMED,
     absolute_name,
@@ -21,7 +22,6 @@ from reverie.core.user_code import (
 )
 from reverie.envs.families.known import Family, family_of, mark_as_adapted, register_family_of
 from reverie.envs.families.plain import make_plain
-from reverie.envs.generators import CONSTRUCTION_SEED, seeded_globals
 
 EnvLike = str | Callable[..., Any] | gym.Env | gym.vector.VectorEnv
 Wrapper = str | Callable[[Any], Any]

@@ -9,6 +9,7 @@ import numpy as np
 
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import RunError
+from reverie.core.generators import seeded_globals
 from reverie.core.observations import ObservationLayout, Observations
 from reverie.core.seeds import derive_seed
 from reverie.core.state import State, StateMismatch
@@ -16,7 +17,6 @@ from reverie.core.transition import Transition
 from reverie.envs.calls import MethodCall
 from reverie.envs.checked import Misbehaviour
 from reverie.envs.episode import Episode
-from reverie.envs.generators import seeded_globals
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import EnvInfo
 from reverie.envs.watchdog import Stall, Watchdog

@@ -15,12 +15,12 @@ from typing import IO, Any
 import numpy as np
 
 from reverie.core.errors import InputError, describe
+from reverie.core.generators import seeded_globals
 from reverie.core.observations import Observations
 from reverie.core.signals import ENDING_SIGNALS, Terminated, disregard, report_crashes
 from reverie.envs.calls import MethodCall
 from reverie.envs.checked import CheckedEnv, Misbehaviour
 from reverie.envs.episode import Replay
-from reverie.envs.generators import seeded_globals
 from reverie.envs.shared_state import shared_values
 from reverie.envs.source import EnvSource
 from reverie.envs.watchdog import INTERRUPT

@@ -69,7 +69,9 @@ class ActionHead(nn.Module):
         self.linear = nn.Linear(inputs, sum(self.widths))
         # Added before the squashing of a state-dependent log-std, so that it too starts at `log_std_init`.
         self.log_std_offset = _unsquashed(log_std_init)
-        self.log_std = nn.Parameter(torch.full((self.continuous_size * (not state_dependent_std),), log_std_init))
+        self.log_std: nn.Parameter | None = None
+        if self.continuous_size and not state_dependent_std:
+            self.log_std = nn.Parameter(torch.full((self.continuous_size,), log_std_init))
         # Choices of different sizes are padded into one [choices, widest] table.
         counts = torch.tensor(self.choices, dtype=torch.long)[:, None]
         places = torch.arange(max(self.choices, default=1))
@@ -83,7 +85,8 @@ class ActionHead(nn.Module):
     @torch.no_grad()
     def set_log_std(self, log_std: float) -> None:
         """For every state."""
-        self.log_std.fill_(log_std)
+        if self.log_std is not None:
+            self.log_std.fill_(log_std)
         self.linear.weight[sum(self.widths[:2]) :] = 0
         self.linear.bias[sum(self.widths[:2]) :] = _unsquashed(log_std) - self.log_std_offset
 
@@ -91,17 +94,17 @@ class ActionHead(nn.Module):
     def convert(self, conversion: Conversion) -> None:
         """Keeps the means, and a log-std that is a parameter, the same in the units of a space with other bounds."""
         means = slice(self.widths[0], sum(self.widths[:2]))
-        gain = self.log_std.new_tensor(conversion.gain[len(self.choices) :])
-        offset = self.log_std.new_tensor(conversion.offset[len(self.choices) :])
+        gain = self.bounded.new_tensor(conversion.gain[len(self.choices) :])
+        offset = self.bounded.new_tensor(conversion.offset[len(self.choices) :])
         self.linear.weight[means] *= gain[:, None]
         self.linear.bias[means] = self.linear.bias[means] * gain + offset
-        if not self.state_dependent_std:
+        if self.log_std is not None:
             self.log_std.add_(gain.log())
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> "ActionDistribution":
         """The distribution for each row of features, over the options that its `mask` allows."""
         logits, mean, raw_log_std = _columns(self.linear(features), self.widths)
-        log_std: Tensor = self.log_std
+        log_std = raw_log_std if self.log_std is None else self.log_std
         if self.state_dependent_std:
             low, high = LOG_STD_RANGE
             log_std = low + (high - low) / 2 * (torch.tanh(raw_log_std + self.log_std_offset) + 1)

@@ -1,7 +1,6 @@
 """Multilayer perceptrons, actions as inputs, and how weights start."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -81,14 +80,3 @@ def structure_of(network: nn.Module) -> frozenset[tuple[Any, ...]]:
         facts |= {(name, key, tensor.shape) for key, tensor in layer.named_parameters(recurse=False)}
         facts |= {(name, key, tensor.shape) for key, tensor in layer.named_buffers(recurse=False)}
     return frozenset(facts)
-
-
-@contextlib.contextmanager
-def seeded_torch(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Inside, new weights, dropout and other draws follow `seed`; the user's global generators are left alone."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        torch.default_generator.manual_seed(seed)
-        if gpus:
-            torch.cuda.manual_seed(seed)
-        yield

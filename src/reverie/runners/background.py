@@ -39,12 +39,13 @@ class BackgroundLearning:
     def _learn(self) -> None:
         agent = self._agent
         try:
-            while not self._is_closing:
-                updates = agent.updates
-                self.split.work()
-                if agent.updates > updates:
-                    self._metrics[:] = [agent.take_metrics() | self._periods.take()]
-            self.split.store_backlog()
+            with agent.setup.backend.running():
+                while not self._is_closing:
+                    updates = agent.updates
+                    self.split.work()
+                    if agent.updates > updates:
+                        self._metrics[:] = [agent.take_metrics() | self._periods.take()]
+                self.split.store_backlog()
         except Exception as error:
             self._error = error
 

@@ -9,16 +9,17 @@ from reverie.agents.building import make_agent
 from reverie.agents.protocol import Agent
 from reverie.agents.registry import note_trained
 from reverie.agents.setup import Setup
-from reverie.backends.ranks import ALONE, Ranks
+from reverie.compiler.function import StaleTrace
 from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError, diverged
 from reverie.core.goals import Goals
 from reverie.core.observations import ObservationLayout
-from reverie.core.state import StateMismatch
+from reverie.core.state import State, StateMismatch
 from reverie.data.fit import Fitter, Wishes
 from reverie.data.read import read_demonstrations
+from reverie.distributed.ranks import ALONE, Ranks
 from reverie.envs.batched.adapter import BatchedEnv
 from reverie.envs.families.known import adapter_of_stored
 from reverie.envs.source import OFFLINE
@@ -104,17 +105,43 @@ def backend_of(agent: Agent) -> str:
     return agent.setup.backend.name
 
 
-def require_finite_weights(agent: Agent) -> None:
-    """For before a checkpoint, so that a diverged one never takes a sound one's place."""
+def require_sound(agent: Agent) -> None:
+    """For before a checkpoint or a policy is written, so that a wrong one never takes a sound one's place."""
     if not all(weight.isfinite().all() for weight in agent.policy.parameters()):
         raise diverged("a weight")
+    with agent.setup.surroundings.entered():
+        agent.setup.backend.verify()
+
+
+@contextlib.contextmanager
+def noting_stale_traces(*folders: RunFolder) -> Iterator[None]:
+    """So that a resume from these folders runs such a function eagerly."""
+    try:
+        yield
+    except StaleTrace as error:
+        for folder in folders:
+            folder.note(eager=folder.eager_functions() | error.obstacles)
+        raise
+
+
+def agent_state(agent: Agent) -> State:
+    """A checkpoint's entries for the agent."""
+    return {"agent": agent.get_state(), "surroundings": agent.setup.surroundings.get_state()}
+
+
+def restore_agent(agent: Agent, state: State, folder: RunFolder) -> None:
+    """The reverse of `agent_state`."""
+    agent.set_state(state["agent"])
+    agent.setup.surroundings.set_state(state["surroundings"])
+    agent.setup.backend.stay_eager(folder.eager_functions())
 
 
 def give_head_start(plan: Plan, agent: Agent, console: Console, family: str = "") -> None:
     """Hands a new agent the policy and the demonstrations that the plan names. Both become part of its state."""
-    inherit(plan, agent, console)
-    if plan.run.demos:
-        agent.learn_from(read_demos(plan, agent, console, family))
+    with agent.setup.surroundings.entered():
+        inherit(plan, agent, console)
+        if plan.run.demos:
+            agent.learn_from(read_demos(plan, agent, console, family))
 
 
 def read_demos(plan: Plan, agent: Agent, console: Console, family: str = "") -> list[Demonstration]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from reverie.core.console import Console
 from reverie.core.state import State
-from reverie.runners.building import backend_of, refusing_misfits, require_finite_weights
+from reverie.runners.building import agent_state, backend_of, refusing_misfits, require_sound, restore_agent
 from reverie.runners.collectors.fast import Collector
 from reverie.runners.curriculum import Changes
 from reverie.runners.in_flight import capture_decision, restore_decision
@@ -53,16 +53,16 @@ class Checkpointer:
         return time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS
 
     def save(self, logs: Logs | None, *, failed: int | None = None) -> None:
-        """Writes a checkpoint, unless a weight is not finite. Every rank must call it at the same step.
+        """Writes a checkpoint, unless a weight or a trace is unsound. Every rank must call it at the same step.
 
         `failed` is the environment whose call did not end well. The checkpoint is then of the last whole step.
         """
         tally = self._tally
-        require_finite_weights(self._agent)
+        require_sound(self._agent)
         envs = self._finished_envs or self._collector.env_state(failed)
         state = {
             "tally": tally.get_state(),
-            "agent": self._agent.get_state(),
+            **agent_state(self._agent),
             "envs": envs,
             "changes": self._changes.history,
             "logs": logs.sync() if logs else {},
@@ -116,7 +116,7 @@ class Checkpointer:
             self._tally.set_state(state["tally"])
             self._tally.follow_first_rank(self._ranks)
             self._changes.restore(state["changes"])
-            self._agent.set_state(state["agent"])
+            restore_agent(self._agent, state, self._folder)
             can_go_on = state.get("decision") != {} and not schedule.is_finished()
             lost = pool.restore(state["envs"], replay=replays and can_go_on, on_progress=self._show_replay)
         self.saved_step = self._tally.step

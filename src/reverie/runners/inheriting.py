@@ -13,7 +13,7 @@ from reverie.runners.evaluation import spaces_of
 from reverie.runs.checkpoints import CheckpointStore
 from reverie.runs.folder import RunFolder
 from reverie.runs.inheritance import keeps_critic
-from reverie.runs.migrations import optimisers_from_1
+from reverie.runs.migrations import optimisers_of
 from reverie.runs.plan import Plan
 from reverie.runs.policy_file import load_policy
 
@@ -59,7 +59,7 @@ def _lend_critic(new: PolicyModule, source: PolicyModule, label: str) -> tuple[s
 
 
 def _take_moments(plan: Plan, agent: Agent, path: Path, names: set[str], console: Console) -> None:
-    """Adam's moments for the parameters of these names, from the checkpoint beside a run's latest policy."""
+    """The optimiser's state for the parameters of these names, from the checkpoint beside a run's latest policy."""
     folder = RunFolder(path.parent)
     store = CheckpointStore(folder.checkpoints)
     state = store.load_latest(console.warn) if path == folder.policy else None
@@ -69,11 +69,9 @@ def _take_moments(plan: Plan, agent: Agent, path: Path, names: set[str], console
             "Give init_from a run folder that has its checkpoints, or leave out --init-optimiser."
         )
     try:
-        saved = state["agent"]
-        if store.loaded_version == 1:  # the only format that stored them in another way
-            saved = optimisers_from_1(saved, plan.kind.base.name, agent)
-        for key, optimiser in agent.optimisers().items():
-            optimiser.take_over({name: each for name, each in saved[key].items() if name in names})
+        saved = optimisers_of(state["agent"], store.loaded_version, plan.kind.base.name, agent)
+        for key, descent in agent.descents().items():
+            descent.take_over(saved[key], names)
     except StateMismatch as error:
         raise InputError(
             f"The optimiser in {folder.checkpoints} does not fit this run: {error}. Leave out --init-optimiser."

@@ -7,23 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reverie.agents.descent import Descent
 from reverie.agents.storm.actor_critic import actor_critic_loss, value_rollouts
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Rollouts
 from reverie.agents.storm.layers import blocks
 from reverie.agents.storm.networks import Actor, Critic
-from reverie.backends.ranks import ALONE
 from reverie.core.actions import ActionLayout
 from reverie.core.config import Field, Rule, coerce
 from reverie.core.errors import InputError, diverged, suggest
+from reverie.distributed.ranks import ALONE
 from reverie.envs.spaces import describe_env
 from reverie.maths import two_hot
-from reverie.nn.adam import ALL, Adam, follow
+from reverie.nn.optimisers import AdamW, polyak_update
 
 _SETTINGS = (
     *("hidden_sizes", "n_bins", "gamma", "gae_lambda", "ent_coef"),
     *("actor_learning_rate", "actor_max_grad_norm", "tau"),
 )
+_MOMENTS = ("exp_avg", "exp_avg_sq", "step")
 
 
 class _Body(nn.Module):
@@ -60,7 +62,8 @@ class LatentActorCritic(nn.Module):
         self.register_buffer("percentiles", torch.zeros(2))
         self.to(device)
         trained = {name: each for name, each in self.named_parameters() if each.requires_grad}
-        self.optimiser = Adam(lambda: {ALL: trained}, eps=1e-5, average=ALONE.average)
+        self.optimiser = AdamW(trained.values(), self.config.actor_learning_rate, eps=1e-5)
+        self.descend = Descent(self, "optimiser", trained.copy, self.config.actor_learning_rate, ALONE)
 
     @torch.no_grad()
     def act(self, latents: Tensor, *, greedy: bool = False) -> Tensor:
@@ -116,22 +119,25 @@ class LatentActorCritic(nn.Module):
             average=ALONE.average,
         )
         loss = torch.stack(list(actor_critic_loss(valued, config.ent_coef).values())).sum()
-        norm = self.optimiser.descend(loss, loss.new_tensor(config.actor_learning_rate), config.actor_max_grad_norm)
+        norm = self.descend(loss, loss.new_tensor(config.actor_learning_rate), config.actor_max_grad_norm)
         if not norm.isfinite():
             raise diverged("the loss or its gradient")
-        follow(self.slow_critic, self.critic, config.tau)
+        polyak_update(self.slow_critic, self.critic, config.tau)
         results = valued.metrics | {"agent_loss": loss, "agent_gradient_norm": norm}
         return {name: value.item() for name, value in results.items()}
 
     def get_extra_state(self) -> dict[str, list[Tensor]]:
         """The optimiser's moments, for `state_dict`."""
-        return {name: list(moments) for name, moments in self.optimiser.moments.items()}
+        moments = {name: self.optimiser.state.get(each) for name, each in self.descend.known.items()}
+        return {name: [own[key] for key in _MOMENTS] for name, own in moments.items() if own}
 
     def set_extra_state(self, state: dict[str, list[Tensor]]) -> None:
         """The reverse of `get_extra_state`."""
-        for name, moments in self.optimiser.moments.items():
-            for history, saved in zip(moments, state[name], strict=True):
-                history.copy_(saved)
+        self.descend.reset()
+        for name, moments in state.items():
+            parameter = self.descend.known[name]
+            copies = [each.to(parameter.device, copy=True) for each in moments]
+            self.optimiser.state[parameter] = dict(zip(_MOMENTS, copies, strict=True))
 
 
 def _require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:

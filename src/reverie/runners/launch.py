@@ -13,9 +13,9 @@ from typing import Any
 from reverie.agents.off_policy_config import TransitionConfig
 from reverie.agents.protocol import Agent
 from reverie.agents.registry import AgentLike
-from reverie.backends.ranks import Ranks
 from reverie.core.console import Console
 from reverie.core.errors import InputError, suggest
+from reverie.distributed.ranks import Ranks
 from reverie.envs.first import FirstEnv
 from reverie.envs.goals import goals_of
 from reverie.envs.opening import open_envs

@@ -17,11 +17,14 @@ from reverie.core.spaces import Space, leaves, path_name, space_from_json, space
 from reverie.core.state import State
 from reverie.memory.demonstrations import DemonstratedSteps
 from reverie.runners.building import (
+    agent_state,
     backend_of,
     build_agent,
+    noting_stale_traces,
     read_demos,
     refusing_misfits,
-    require_finite_weights,
+    require_sound,
+    restore_agent,
 )
 from reverie.runners.held_out import action_error, hold_out
 from reverie.runners.inheriting import inherit
@@ -43,7 +46,8 @@ def start_offline(plan: Plan, spaces: tuple[Space, Space], held_out: float, out:
         RunFolder(out).require_empty()
     trainer = OfflineTrainer(plan, *spaces, console)
     with fixed_arithmetic(trainer.plan.run.threads or 1):
-        trainer.take_in_data(held_out)
+        with trainer.agent.setup.surroundings.entered():
+            trainer.take_in_data(held_out)
         folder = RunFolder.unused(plan) if out is None else RunFolder(out)
         with folder.locked(), folder.pinned():
             folder.require_empty()
@@ -69,7 +73,7 @@ def resume_offline(folder: RunFolder, changes: Mapping[str, Any], console: Conso
         observation_space, action_space = map(space_from_json, state["spaces"])
         trainer = OfflineTrainer(plan.with_run(**changes), observation_space, action_space, console)
         with refusing_misfits(folder):
-            trainer.restore(migrated(state, store.loaded_version, plan.kind.name, trainer.agent))
+            trainer.restore(migrated(state, store.loaded_version, plan.kind.name, trainer.agent), folder)
         del state
         store.drop_after(store.loaded)
         trainer.write_plan(folder)
@@ -106,11 +110,11 @@ class OfflineTrainer:
         """Writes the run's settings."""
         folder.write_plan(self.plan, self.agent.setup.device, 1, backend_of(self.agent))
 
-    def restore(self, state: State) -> None:
+    def restore(self, state: State, folder: RunFolder) -> None:
         """From a checkpoint."""
         self.epochs = state["epochs"]
         self._log_marks = state["logs"]
-        self.agent.set_state(state["agent"])
+        restore_agent(self.agent, state, folder)
         if state["held_out"]:
             self._held_out = DemonstratedSteps(self.agent.policy.frame_stack)
             self._held_out.set_state(state["held_out"])
@@ -130,6 +134,8 @@ class OfflineTrainer:
         with (
             contextlib.closing(Logs(folder, (), self._log_marks)) as logs,
             stopper.request.listening(),
+            noting_stale_traces(folder),
+            agent.setup.surroundings.entered(),
             self.console.progress(self.epochs, self._total_epochs, unit="epoch"),
         ):
             self._save(folder, store, logs)
@@ -177,12 +183,12 @@ class OfflineTrainer:
 
     def _save(self, folder: RunFolder, store: CheckpointStore, logs: Logs) -> None:
         agent = self.agent
-        require_finite_weights(agent)
+        require_sound(agent)
         state = {
             "spaces": [space_to_json(layout.space) for layout in (agent.setup.observations, agent.setup.actions)],
             "epochs": self.epochs,
             "held_out": self._held_out.get_state() if self._held_out else None,
-            "agent": agent.get_state(),
+            **agent_state(agent),
             "logs": logs.sync(),
         }
 

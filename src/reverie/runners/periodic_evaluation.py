@@ -12,6 +12,7 @@ from reverie.core.seeds import derive_seed
 from reverie.envs.opening import open_envs
 from reverie.envs.source import EnvSource
 from reverie.envs.vector import EnvFault, EnvHang
+from reverie.runners.building import require_sound
 from reverie.runners.cautions import about_greedy_returns
 from reverie.runners.evaluation import Evaluation, EvaluationStopped, can_sample, play_episodes
 from reverie.runners.tally import Tally
@@ -54,6 +55,7 @@ class PeriodicEvaluator:
             raise RunError(f"Cannot evaluate, which --eval-every 0 turns off: {error}") from error
         is_best = tally.best_return is None or result.mean_return >= tally.best_return
         if is_best:
+            require_sound(self.agent)
             tally.best_return = result.mean_return
             self.folder.write_wherever_it_is(
                 lambda: save_policy(self.folder.best_policy, self.plan.kind, self.agent.policy, tally.step)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 
@@ -28,8 +29,22 @@ def pick_device(name: str, layout: ObservationLayout, env_device: str = "") -> t
     if name == "cuda" and not torch.cuda.is_available():
         raise InputError("device is cuda, but PyTorch finds no GPU. Use device cpu, or install a CUDA build of torch.")
     pays = _is_heavy(layout) or env_device.startswith("cuda")
-    use_gpu = name == "cuda" or (name == "auto" and pays and torch.cuda.is_available())
-    return torch.device("cuda" if use_gpu else "cpu")
+    if not (name == "cuda" or (name == "auto" and pays and torch.cuda.is_available())):
+        return torch.device("cpu")
+    if name == "cuda" and not _has_kernels_for_the_gpu():
+        raise InputError(
+            f"device is cuda, but this build of PyTorch has no kernels for the {torch.cuda.get_device_name()}. "
+            "Install a build for an older CUDA, or use device cpu."
+        )
+    return torch.device("cuda" if _has_kernels_for_the_gpu() else "cpu")
+
+
+def _has_kernels_for_the_gpu() -> bool:
+    """A binary serves later GPUs of its generation, and PTX all later ones. PyTorch's wheels leave old ones out."""
+    major, minor = torch.cuda.get_device_capability()
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    fits = [(int(a), int(b)) <= (major, minor) and (kind == "compute" or int(a) == major) for kind, a, b in built]
+    return any(fits) or not built  # ROCm names its targets otherwise
 
 
 def share_a_gpu(device: torch.device, env_device: str) -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 import torch.distributed
 
-from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.errors import InputError, ReverieError, RunError, describe
+from reverie.distributed.ranks import ALONE, Ranks
 
 
 def join_ranks(timeout: float) -> Ranks:

@@ -10,6 +10,7 @@ import numpy as np
 
 from reverie.core.actions import BadAction
 from reverie.core.errors import InputError, ReverieError, RunError, describe
+from reverie.core.generators import seeded_globals
 from reverie.core.masks import MASK
 from reverie.core.observations import BadObservation
 from reverie.core.seeds import derive_seed
@@ -17,7 +18,6 @@ from reverie.core.signals import StopRequest, Terminated
 from reverie.core.spaces import leaves, map_leaves
 from reverie.data.write import DatasetWriter, Recording, copy_parts, require_writable
 from reverie.envs.checked import CheckedEnv, Misbehaviour
-from reverie.envs.generators import seeded_globals
 from reverie.envs.info import counts_as_success
 from reverie.envs.source import EnvSource
 from reverie.envs.watchdog import Supervision, Watchdog

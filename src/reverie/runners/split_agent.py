@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from reverie.agents.actor import Decision
 from reverie.agents.policy import PolicyModule
@@ -21,6 +20,7 @@ from reverie.core.masks import MASK
 from reverie.core.observations import Observations
 from reverie.core.state import State
 from reverie.core.transition import Transition
+from reverie.runners.mirror import PolicyMirror
 
 _IDLE_SECONDS = 0.02
 
@@ -46,36 +46,41 @@ class SplitAgent:
         """`blank` is a batch like those that it will act on."""
         self._agent = require_splittable(agent)
         setup = agent.setup
-        shared = {id(layout): layout for layout in (setup.observations, setup.actions)}
-        self._actor = type(self._agent.actor)(copy.deepcopy(agent.policy, shared), setup)
-        self._ours = _tensors_of(self._actor.policy)
+        self._mirror = PolicyMirror(agent.policy)
+        self._actor = type(self._agent.actor)(self._mirror.policy, setup)
+        # On the stream that updates use, an action would wait for all that they have queued.
+        self._stream = torch.cuda.Stream(setup.device, priority=-1) if setup.device.type == "cuda" else None
         self._weights_lock = threading.Lock()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._rehearse(blank)
         self._actor.set_state(copy.deepcopy(self._agent.actor.get_state()))
 
     def _rehearse(self, blank: Observations) -> None:
-        """Tracing takes far longer than a period, so every way of acting is traced now, and never checked again."""
+        """Tracing takes far longer than a period, so every way of acting is traced now. Later changes run eagerly."""
         actor = self._actor
-        for function in actor.functions():
-            function.is_sealed = self._agent.actor.choose.is_sealed
-            function.is_checked_again = False
         observations = {key: np.full_like(array, key == MASK) for key, array in blank.items()}
         for is_warming_up in (True, False):
             actor.is_warming_up = is_warming_up
             actor.carried.record(actor.act(observations).action)
+        for function in actor.functions():
+            function.may_trace = False
+        self._wait_for_the_device()
 
     # The acting half
 
+    def _on_its_stream(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
+
     def act(self, observations: Observations) -> np.ndarray:
         """As `Agent.act`."""
-        with self._weights_lock:
+        with self._weights_lock, self._on_its_stream():
             self._decision = self._actor.act(observations)
         return self._decision.action
 
     def observe(self, transition: Transition, when_stored: Callable[[], None], *, is_overridden: bool = False) -> None:
         """Hands the step to the learning half, which keeps the transition's arrays."""
-        self._actor.observe(transition, self._decision)
+        with self._on_its_stream():
+            self._actor.observe(transition, self._decision)
         decision, actor_state = copy.deepcopy((self._decision, self._actor.get_state()))
         is_overridden = is_overridden or bool(transition.corrected)
         self._inbox.put(functools.partial(self._store, transition, decision, actor_state, is_overridden, when_stored))
@@ -109,8 +114,7 @@ class SplitAgent:
                 self._inbox.get(timeout=_IDLE_SECONDS)()
         if agent.owed_updates:
             self._update(most=1)
-        if agent.updates != updates or agent.actor.is_warming_up != self._actor.is_warming_up:
-            self._publish()
+        self._publish(has_learned=agent.updates != updates or agent.actor.is_warming_up != self._actor.is_warming_up)
 
     def store_backlog(self, most_steps: float = math.inf) -> None:
         """With only the updates that cannot wait, such as PPO's of a full rollout."""
@@ -139,16 +143,19 @@ class SplitAgent:
         self._agent.most_updates = most
         self._agent.update()
 
-    @torch.no_grad()
-    def _publish(self) -> None:
-        agent = self._agent
-        theirs = _tensors_of(agent.policy)
-        config = self._actor.policy.config
+    def _publish(self, *, has_learned: bool) -> None:
+        """Hands the acting copy the weights, and any attribute of the policy that has changed."""
+        changes = self._mirror.find_changes()
+        if not (changes or has_learned):
+            return
+        for function in self._actor.functions() if changes else ():
+            function.verify()
+        self._wait_for_the_device()
         with self._weights_lock:
-            torch._foreach_copy_(self._ours, theirs)
-            vars(config).update(vars(agent.policy.config))  # a curriculum may have changed it
-            self._actor.is_warming_up = agent.actor.is_warming_up
+            self._mirror.apply(changes)
+            self._actor.is_warming_up = self._agent.actor.is_warming_up
+            self._wait_for_the_device()
 
-
-def _tensors_of(policy: PolicyModule) -> list[Tensor]:
-    return [*policy.parameters(), *policy.buffers()]
+    def _wait_for_the_device(self) -> None:
+        if self._stream:
+            torch.cuda.current_stream().synchronize()

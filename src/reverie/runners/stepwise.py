@@ -4,7 +4,7 @@ import contextlib
 import os
 import types
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,7 +29,16 @@ from reverie.envs.source import NO_ENV
 from reverie.envs.spaces import describe_env
 from reverie.nn.encoders import to_tensors
 from reverie.runners.background import BackgroundLearning
-from reverie.runners.building import backend_of, build_agent, give_head_start, refusing_misfits
+from reverie.runners.building import (
+    agent_state,
+    backend_of,
+    build_agent,
+    give_head_start,
+    noting_stale_traces,
+    refusing_misfits,
+    require_sound,
+    restore_agent,
+)
 from reverie.runners.policy import Inspection, inspect
 from reverie.runners.process import fixed_arithmetic
 from reverie.runners.reading import Reader
@@ -86,12 +95,19 @@ class Learner:
     def _start(cls, agent: AgentLike, observation_space: Any, action_space: Any, given: Mapping[str, Any]) -> "Learner":
         info = describe_env(types.SimpleNamespace(observation_space=observation_space, action_space=action_space))
         learner = cls(plan_learner(agent, info, given), info.observation_space, info.action_space)
-        with learner._arithmetic:
+        with learner._calling():
             give_head_start(learner._plan, learner._agent, Console(quiet=True))
             while learner._agent.needs_pretraining:
                 learner._agent.pretrain()
         learner._start_background()
         return learner
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        """For a call of the agent. While its thread learns in real time, the global generators stay the caller's."""
+        surroundings = contextlib.nullcontext() if self._background else self._agent.setup.surroundings.entered()
+        with self._arithmetic, surroundings, noting_stale_traces(*map(RunFolder, self._stores)):
+            yield
 
     def _start_background(self) -> None:
         if self._plan.run.real_time and not self._background:
@@ -142,7 +158,7 @@ class Learner:
         policy = self._agent.policy
         if progress.is_frozen or progress.memory.arrays:
             progress.memory.push(self._current)
-        with self._arithmetic:
+        with self._arithmetic if progress.is_frozen else self._calling():
             if progress.is_frozen:
                 with torch.no_grad():
                     inputs = to_tensors(progress.memory.inputs, policy.device)
@@ -249,11 +265,12 @@ class Learner:
         progress = self._progress
         agent = self._agent
         if self._background:
-            metrics = self._background.take_metrics()
+            with self._calling():
+                metrics = self._background.take_metrics()
             self._background.observe(transition, is_overridden=is_overridden)
         else:
             updates = agent.updates
-            with self._arithmetic:
+            with self._calling():
                 if is_overridden:
                     agent.override(transition.action)
                 agent.observe(transition)
@@ -276,7 +293,7 @@ class Learner:
         if self._progress.in_episode and self._background:
             self._background.split.abandon(self._progress.latest)
         elif self._progress.in_episode and not self.frozen:
-            with self._arithmetic:
+            with self._calling():
                 self._agent.abandon(0, self._progress.latest)
         self._pending = None
 
@@ -330,11 +347,13 @@ class Learner:
         folder = RunFolder(out)
         if (key := folder.path.resolve()) not in self._stores:
             folder.require_empty()
+        with self._steady(), self._calling():
+            require_sound(self._agent)
         with folder.locked(), self._steady():
             store = self._stores.setdefault(key, CheckpointStore(key / folder.checkpoints.name))
             folder.write_plan(self._plan, self._agent.setup.device, 1, backend_of(self._agent), self.steps)
             spaces = [space_to_json(layout.space) for layout in (self._layout, self._actions)]
-            state = {"spaces": spaces, "progress": self._progress.get_state(), "agent": self._agent.get_state()}
+            state = {"spaces": spaces, "progress": self._progress.get_state(), **agent_state(self._agent)}
             store.save(self.steps, state, number=max(self.steps, store.newest() + 1))
             save_policy(folder.policy, self._plan.kind, self._agent.policy, self.steps)
             folder.note(backend=backend_of(self._agent))
@@ -357,7 +376,7 @@ class Learner:
         with refusing_misfits(folder):
             state = migrated(state, store.loaded_version, plan.kind.name, learner._agent)
             learner._progress.set_state(state["progress"])
-            learner._agent.set_state(state["agent"])
+            restore_agent(learner._agent, state, folder)
         learner._stores[key] = store
         if not learner.frozen:
             learner._start_background()

@@ -4,8 +4,8 @@ import math
 import time
 from typing import NamedTuple
 
-from reverie.backends.ranks import Ranks
 from reverie.core.signals import StopRequest
+from reverie.distributed.ranks import Ranks
 from reverie.runners.curriculum import Curriculum
 from reverie.runners.hooks import Callback, asks_to_stop
 from reverie.runs.logs import Row

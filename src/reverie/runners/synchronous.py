@@ -9,6 +9,7 @@ from reverie.core.errors import RunError
 from reverie.envs.vector import EnvFault, EnvHang, VectorEnv
 from reverie.envs.watchdog import Stall
 from reverie.runners.advisor import Advisor
+from reverie.runners.building import noting_stale_traces
 from reverie.runners.checkpointing import Checkpointer
 from reverie.runners.collectors.fast import Collector
 from reverie.runners.collectors.hardware import HardwareCollector
@@ -76,7 +77,7 @@ class Trainer:
         self.pool.watchdog.before_exit = self._save_before_exit
         self.pool.survive = self._faults.survive
         try:
-            with contextlib.ExitStack() as stack:
+            with noting_stale_traces(self.folder), contextlib.ExitStack() as stack:
                 if not self.ranks.rank:
                     self._open_logs(stack)
                 stack.enter_context(stopper.request.listening())
@@ -170,10 +171,11 @@ class Trainer:
             self.console.advance(tally.step, tally.wall_time, f"return {recent}")
             if ending:
                 return
-            if self.agent.needs_pretraining:
-                self._pretrain()
-            else:
-                collector.collect(schedule.next_due_step(checkpointer.saved_step or 0), vote.tick_steps)
+            with self.agent.setup.surroundings.entered():
+                if self.agent.needs_pretraining:
+                    self._pretrain()
+                else:
+                    collector.collect(schedule.next_due_step(checkpointer.saved_step or 0), vote.tick_steps)
             unsaved = True
             self._stopper.has_worked = True
             now = time.monotonic()

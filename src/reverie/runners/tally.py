@@ -2,8 +2,8 @@
 
 import statistics
 
-from reverie.backends.ranks import Ranks
 from reverie.core.state import Stateful, keys
+from reverie.distributed.ranks import Ranks
 from reverie.envs.episode import Episode
 
 # Over the episodes since the last row.

@@ -8,7 +8,7 @@ from typing import Any
 
 from reverie.core.errors import InputError, RunError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 PARTIAL_SUFFIX = ".partial"
 
 

@@ -244,6 +244,11 @@ class RunFolder:
         if record and record | facts != record:
             self._write_record(record | facts)
 
+    def eager_functions(self) -> dict[str, str]:
+        """Those whose traces were found stale, by label, each with the reason."""
+        noted = self._read_record().get("eager")
+        return {label: str(reason) for label, reason in noted.items()} if isinstance(noted, dict) else {}
+
     def _write_record(self, record: dict[str, Any]) -> None:
         write_atomically(self.record, json.dumps(record, indent=2).encode() + b"\n", make_folders=False)
 

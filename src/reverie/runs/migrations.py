@@ -1,16 +1,17 @@
 """Brings a checkpoint of an earlier format up to today's. `tests/fixtures` holds a run of each format."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from reverie.agents.continuous import ContinuousAgent
 from reverie.agents.ppo.algorithm import PPO
 from reverie.agents.protocol import Agent
 from reverie.agents.sac.networks import SACPolicy
-from reverie.core.state import State, StateMismatch, capture_module
+from reverie.agents.stock import StockAgent
+from reverie.core.state import State, StateMismatch, capture_module, described
 from reverie.runs.files import FORMAT_VERSION
 
 _AGENTS_1 = ("ppo", "rainbow", "cqn", "storm")
@@ -53,6 +54,11 @@ def with_action_range(weights: dict[str, np.ndarray], policy: Any) -> dict[str, 
     return {name: array for name, array in capture_module(policy).items() if name in ends} | weights
 
 
+def without_empty_spread(weights: dict[str, Any]) -> dict[str, Any]:
+    """Before format 5, an action head that needs no `log_std` had an empty one."""
+    return {name: each for name, each in weights.items() if not (name.endswith(".log_std") and not np.size(each))}
+
+
 def _from_1(state: State, agent_name: str, agent: Any) -> State:
     """Format 2 has moments by parameter name, an actor apart from the learner, and the extras among `parts`.
 
@@ -73,7 +79,7 @@ def _from_1(state: State, agent_name: str, agent: Any) -> State:
     actor["carried"] = old["memory"] if "memory" in old else _carried(old["frames"], actor["carried"]["tensors"])
     if "learning_since" in old:
         actor |= {"steps": old["steps"], "is_warming_up": old["learning_since"] is None}
-    new |= optimisers_from_1(old, agent_name, agent)
+    new |= _optimisers_from_1(old, agent_name, agent)
     if agent_name == "ppo":
         _ppo_from_1(old, new)
     if agent_name == "rainbow":
@@ -81,7 +87,7 @@ def _from_1(state: State, agent_name: str, agent: Any) -> State:
     for name in filter(old.get, ("rnd", "gail")):
         part = new["parts"]["reward_models"][name] | old[name]
         part["metrics"] = _metrics(old[name]["metrics"], name)
-        part["optimiser"] = _moments(old[name]["optimiser"], [_named(agent.parts.reward_models[name].optimiser)])
+        part["optimiser"] = _moments(old[name]["optimiser"], [agent.parts.reward_models[name].descend.known])
         new["parts"]["reward_models"][name] = part
     return state | {"agent": new}
 
@@ -116,10 +122,52 @@ def _from_3(state: State, agent_name: str, agent: Any) -> State:
             state["envs"] = state["envs"] | {"envs": envs}
     if isinstance(agent, ContinuousAgent):
         new = agent.get_state()
-        added = {"corrected_steps", "is_inherited", "iql_value", "minimise_offline"} & new.keys()
+        added = {"corrected_steps", "is_inherited", "iql_value"} & new.keys()
         policy = with_action_range(state["agent"]["policy"], agent.policy)
         state["agent"] = {key: new[key] for key in added} | state["agent"] | {"policy": policy}
     return state
+
+
+def _from_4(state: State, agent_name: str, agent: Any) -> State:
+    """Format 5 has `torch.optim` optimisers, and the global generators. Every function gets a fresh try at tracing."""
+    state = state | {"surroundings": agent.setup.surroundings.get_state()}
+    if not isinstance(agent, StockAgent):
+        return state
+    old = _without(state["agent"], "minimise", "minimise_offline", "value_of")
+    old |= _optimisers_from_4(old, agent)
+    old |= {"policy": without_empty_spread(old["policy"]), "actor": _without(old["actor"], "choose")}
+    parts = old["parts"]
+    models = dict(parts["reward_models"])
+    for name in {"rnd", "gail"} & models.keys() & agent.parts.reward_models.keys():
+        if descent := getattr(agent.parts.reward_models[name], "descend", None):
+            optimiser = _adam_from_4(models[name]["optimiser"], descent)
+            models[name] = _without(models[name], "minimise", "score") | {"optimiser": optimiser}
+    old["parts"] = parts | {"reward_models": models, "phase": parts["phase"] and _without(parts["phase"], "minimise")}
+    return state | {"agent": old}
+
+
+def _without(state: State, *names: str) -> State:
+    return {key: value for key, value in state.items() if key not in names}
+
+
+def _adam_from_4(moments: State, descent: Any) -> State:
+    """The settings were always the config's. A parameter that has had no step has no state."""
+    state = {}
+    for name, own in moments.items():
+        if own["step"] and own["first"].size:
+            arrays = {"step": np.float32(own["step"]), "exp_avg": own["first"], "exp_avg_sq": own["second"]}
+            state[name] = described({key: torch.tensor(array) for key, array in arrays.items()}, name)
+    return {"optimisers": [{"kind": "AdamW", "groups": descent.get_state()["optimisers"][0]["groups"], "state": state}]}
+
+
+def _optimisers_from_4(old: State, agent: StockAgent) -> State:
+    return {key: _adam_from_4(old[key], descent) for key, descent in agent.descents().items()}
+
+
+def optimisers_of(saved: State, version: int, agent_name: str, agent: StockAgent) -> State:
+    """The states of a stock agent's optimisers, by their keys, from that agent's state in any format."""
+    saved = _optimisers_from_1(saved, agent_name, agent) if version == 1 else saved
+    return _optimisers_from_4(saved, agent) if version < 5 else saved
 
 
 def _ppo_from_1(old: State, new: State) -> None:
@@ -134,24 +182,23 @@ def _rainbow_from_1(old: State, new: State) -> None:
     new["behaviour"] = old["behaviour"] | {"returns": _metrics(old["behaviour"]["returns"], "returns")}
 
 
-def optimisers_from_1(old: State, agent_name: str, agent: Any) -> State:
-    """The states of a stock agent's optimisers, by their keys, from that agent's state in format 1."""
-    named = _named(agent.optimiser)
+def _optimisers_from_1(old: State, agent_name: str, agent: Any) -> State:
+    """As formats 2 to 4 have them. The order in which format 1 laid out the parameters is written out here."""
+    named = agent.trained_parameters()
+    groups = [named]
     if agent_name == "storm":
         return {
             "optimiser": _moments(old["optimiser"], [_within(named, "critic.") | _within(named, "actor.")]),
-            "world_optimiser": _moments(old["world_optimiser"], [_named(agent.world_optimiser)]),
+            "world_optimiser": _moments(old["world_optimiser"], [_within(named, "world.")]),
         }
-    groups = list(agent.optimiser.groups().values())
+    if agent_name == "ppo":
+        groups = list(agent.policy.parameter_groups().values())
     if agent_name == "cqn":
-        matrices, vectors = groups
+        matrices = {name: each for name, each in named.items() if each.ndim > 1}
+        vectors = {name: each for name, each in named.items() if each.ndim <= 1}
         trained = {name: each for name, each in _within(matrices, "encoder.").items() if each.requires_grad}
         groups = [trained, _within(matrices, "critic."), _within(vectors, "critic."), _within(vectors, "encoder.")]
-    return {"optimiser": agent.optimiser.get_state() | _moments(old["optimiser"], groups)}
-
-
-def _named(optimiser: Any) -> dict[str, Any]:
-    return functools.reduce(dict.__or__, optimiser.groups().values())
+    return {"optimiser": _moments(old["optimiser"], groups)}
 
 
 def _within(parameters: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -189,4 +236,4 @@ def _carried(old: State, blank: dict[str, np.ndarray]) -> State:
 
 
 # Each gives the next format.
-_MIGRATIONS: dict[int, Callable[[State, str, Any], State]] = {1: _from_1, 2: _from_2, 3: _from_3}
+_MIGRATIONS: dict[int, Callable[[State, str, Any], State]] = {1: _from_1, 2: _from_2, 3: _from_3, 4: _from_4}

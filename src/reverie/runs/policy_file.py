@@ -22,7 +22,7 @@ from reverie.core.state import StateMismatch, capture_module, restore_module
 from reverie.core.user_code import short_name
 from reverie.runs.checkpoints import contiguous
 from reverie.runs.files import FORMAT_VERSION, check_version, write_atomically
-from reverie.runs.migrations import with_action_range, with_pixel_scales
+from reverie.runs.migrations import with_action_range, with_pixel_scales, without_empty_spread
 
 POLICY_NAME = "policy.safetensors"
 # All in one entry: safetensors writes several in no fixed order, and equal policies should be equal files.
@@ -130,6 +130,7 @@ def _build(kind: AgentKind, header: dict[str, Any], arrays: dict[str, np.ndarray
     )
     arrays = with_pixel_scales(arrays, policy) if header["format_version"] < 2 else arrays
     arrays = with_action_range(arrays, policy) if header["format_version"] < 4 else arrays
+    arrays = without_empty_spread(arrays) if header["format_version"] < 5 else arrays
     try:
         restore_module(policy, arrays)
     except StateMismatch as error:

@@ -13,11 +13,12 @@ from reverie.agents.actor import Decision
 from reverie.agents.continuous import RANGE_WIDENING, ContinuousActor, ContinuousAgent
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.networks import CQNPolicy, Features, pick
+from reverie.agents.descent import Descent, Named
 from reverie.agents.q_learning import QLearningAgent
 from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch
 from reverie.agents.transitions import transition_inputs
-from reverie.backends.inputs import prefixed, scalars, under
+from reverie.compiler.inputs import prefixed, scalars, under
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.observations import Observations
@@ -26,9 +27,10 @@ from reverie.core.transition import Transition
 from reverie.maths import zoom
 from reverie.maths.categorical import beyond_support, project
 from reverie.maths.schedules import ramp
-from reverie.nn.adam import Adam, Groups, follow
 from reverie.nn.augmentation import shifted_images
 from reverie.nn.encoders import Tensors
+from reverie.nn.modes import training
+from reverie.nn.optimisers import AdamW, polyak_update
 
 LOSS_METRICS = ("loss", "td_loss", "dominance_loss", "margin_loss", "edge_share", "demo_share", "gradient_norm")
 NARROWEST_RANGE = 0.1  # for a dimension that the demonstrations hardly move
@@ -130,8 +132,13 @@ class CQN(QLearningAgent, ContinuousAgent):
         self.require_batch_memory(rows, logits + 6 * config.levels * sum(config.hidden_sizes), name)
         self.make_memories(setup.actions.size + 1)
         self.actor = CQNActor(self.policy, setup)
-        decay = {"matrices": config.weight_decay}
-        self.optimiser = Adam(self._parameter_groups, eps=1e-8, average=setup.ranks.average, decay=decay)
+        trained = self.trained_parameters().values()
+        groups = [
+            {"name": name, "params": [each for each in trained if self.group_for(each) == name], "weight_decay": decay}
+            for name, decay in {"matrices": config.weight_decay, "vectors": 0.0}.items()
+        ]
+        self.optimiser = AdamW(groups, config.learning_rate)
+        self.descend = Descent(self, "optimiser", self.trained_parameters, config.learning_rate, setup.ranks)
         self.episode_lengths = np.zeros(setup.num_envs, np.int64)
         self.successes_added = 0
         self.compiled_features = setup.compiled(self._features)
@@ -139,12 +146,13 @@ class CQN(QLearningAgent, ContinuousAgent):
         self.minimise = setup.function(self._step, "The update")
         self.metric_names = (*LOSS_METRICS, *(f"q_level_{level}" for level in range(config.levels)), *self._schedules())
 
-    def _parameter_groups(self) -> Groups:
-        groups: dict[str, dict[str, Any]] = {"matrices": {}, "vectors": {}}
-        for name, parameter in (dict(self.policy.named_parameters()) | self.own_parameters()).items():
-            if not name.startswith("target."):
-                groups["matrices" if parameter.ndim > 1 else "vectors"][name] = parameter
-        return groups
+    def trained_parameters(self) -> Named:
+        """Without the target's, which the policy holds too."""
+        return {name: each for name, each in super().trained_parameters().items() if not name.startswith("target.")}
+
+    def group_for(self, parameter: Tensor) -> str:
+        """Only matrices decay."""
+        return "matrices" if parameter.ndim > 1 else "vectors"
 
     # Storing
 
@@ -255,10 +263,12 @@ class CQN(QLearningAgent, ContinuousAgent):
         )
 
     def _step(self, inputs: Tensors) -> Tensors:
-        batch = self._batch(inputs)
-        loss = self.total(self.compiled_loss(batch), batch, ("td", "dominance", "margin"))
-        norm = self.optimiser.descend(loss, inputs["rate"])
-        follow(self.policy.target, self.policy.critic, self.config.tau)
+        with training(self.policy):
+            self.policy.target.eval()
+            batch = self._batch(inputs)
+            loss = self.total(self.compiled_loss(batch), batch, ("td", "dominance", "margin"))
+        norm = self.descend(loss, inputs["rate"])
+        polyak_update(self.policy.target, self.policy.critic, self.config.tau)
         demo_share = loss.new_zeros(()) if batch.demonstrated is None else batch.demonstrated.mean()
         results = {"loss": loss, "demo_share": demo_share, "gradient_norm": norm}
         return batch.metrics | results | self.overshoot_of(batch.mean_targets)
@@ -284,7 +294,8 @@ class CQN(QLearningAgent, ContinuousAgent):
 
     def _schedules(self) -> dict[str, float]:
         v_min, v_max = self.support_ends()
-        now = {"learning_rate": self.config.learning_rate * self.rate_factor, "noise_std": self.actor.noise_std}
+        rate = self.descend.rate_of(self.config.learning_rate * self.rate_factor)
+        now = {"learning_rate": rate, "noise_std": self.actor.noise_std}
         return now | {"v_min": v_min, "v_max": v_max, "successes_added": self.successes_added}
 
     def take_metrics(self) -> dict[str, float]:

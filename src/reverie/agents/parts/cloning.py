@@ -6,18 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reverie.agents.descent import Descent
 from reverie.agents.parts.protocol import Phase
 from reverie.agents.ppo.networks import ACTOR_STATE, HAS_BEGUN, ActorCritic
 from reverie.agents.setup import Setup
-from reverie.backends.inputs import prefixed, scalars, under
+from reverie.compiler.inputs import prefixed, scalars, under
 from reverie.core.errors import diverged
 from reverie.core.observations import VECTOR, Observations
 from reverie.core.state import keys
 from reverie.maths.schedules import schedule_factor
 from reverie.memory.demonstrations import DemonstratedSteps
-from reverie.nn.adam import Adam
 from reverie.nn.distributions import ActionDistribution
 from reverie.nn.encoders import Tensors
+from reverie.nn.modes import training
 
 MAX_LOGGED_DIMENSIONS = 32
 
@@ -41,14 +42,14 @@ def cloning_loss(
 class Cloning(Phase):
     """It borrows PPO's optimiser, and hands it back fresh."""
 
-    stored_keys = keys("generator", "epoch", "minimise")
+    stored_keys = keys("generator", "epoch")
 
     def __init__(
-        self, policy: ActorCritic, optimiser: Adam, demos: DemonstratedSteps, epochs: int, setup: Setup
+        self, policy: ActorCritic, descend: Descent, demos: DemonstratedSteps, epochs: int, setup: Setup
     ) -> None:
         self.policy = policy
         self.config = policy.config
-        self.optimiser = optimiser
+        self.descend = descend
         self.demos = demos
         self.epochs = epochs
         self.generator = setup.generator("cloning")
@@ -75,9 +76,9 @@ class Cloning(Phase):
     def train_epoch(self) -> dict[str, float]:
         """See `Phase`."""
         config = self.config
-        training, held_out = self.split()
+        learned, held_out = self.split()
         rate = config.bc_learning_rate * schedule_factor("step", self.epoch / self.epochs)
-        loss, errors = self._pass_over(training, rate)
+        loss, errors = self._pass_over(learned, rate)
         row = {"loss": loss}
         if len(held_out):
             row["held_out_loss"], errors = self._pass_over(held_out, None)
@@ -85,7 +86,7 @@ class Cloning(Phase):
             raise diverged("the cloning loss")
         self.epoch += 1
         if self.epoch == self.epochs:
-            self.optimiser.reset()
+            self.descend.reset()
             self.policy.actor_head.set_log_std(config.bc_log_std)
         return row | {f"error_{index}": error for index, error in enumerate(errors[:MAX_LOGGED_DIMENSIONS])}
 
@@ -93,7 +94,7 @@ class Cloning(Phase):
         """With a `rate` among the inputs, it also learns."""
         policy = self.policy
         carried = {}
-        with torch.set_grad_enabled("rate" in inputs):
+        with torch.set_grad_enabled("rate" in inputs), training(*[policy] * ("rate" in inputs)):
             prepared = policy.prepare(under("now", inputs), inputs.get("crop_noise"))
             if ACTOR_STATE in prepared:
                 hidden, carried["state"] = policy.torso.unroll(policy.actor_inputs(prepared))
@@ -102,7 +103,7 @@ class Cloning(Phase):
                 distribution = policy.distribution(prepared)
             loss, errors = cloning_loss(distribution, inputs["actions"], inputs.get("weights"))
         if "rate" in inputs:
-            self.optimiser.descend(loss, inputs["rate"])
+            self.descend(loss, inputs["rate"])
         return {"results": torch.cat([loss[None], errors])} | carried
 
     def _pass_over(self, rows: np.ndarray, rate: float | None) -> tuple[float, list[float]]:

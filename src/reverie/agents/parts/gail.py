@@ -9,22 +9,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from reverie.agents.descent import Descent
 from reverie.agents.metrics import MetricMeans
 from reverie.agents.parts.protocol import RewardModel, RolloutSteps
 from reverie.agents.ppo.config import PPOConfig
 from reverie.agents.setup import Setup
-from reverie.backends.inputs import prefixed, scalars, under
+from reverie.compiler.inputs import prefixed, scalars, under
 from reverie.core.errors import diverged
+from reverie.core.generators import seeded_globals
 from reverie.core.observations import VECTOR
 from reverie.core.seeds import derive_seed
 from reverie.core.state import keys
 from reverie.core.transition import Transition
 from reverie.maths.schedules import schedule_factor
 from reverie.memory.demonstrations import DemonstratedSteps
-from reverie.nn.adam import Adam, one_group
 from reverie.nn.encoders import Encoder, Tensors
-from reverie.nn.layers import MLP, ActionFeatures, initialise_orthogonally, seeded_torch
+from reverie.nn.layers import MLP, ActionFeatures, initialise_orthogonally
 from reverie.nn.normalizers import ObservationNormalizer
+from reverie.nn.optimisers import AdamW
 from reverie.nn.pixels import scale_image
 
 _ROWS_AT_ONCE = 1024
@@ -105,15 +107,17 @@ class Discriminator(nn.Module):
 class GAIL(RewardModel):
     """Mixes the environment's reward with a discriminator's, for looking like the demonstrations."""
 
-    stored_keys = keys("discriminator", "optimiser", "generator", "metrics", "score", "minimise")
+    stored_keys = keys("discriminator", "generator", "metrics", optimiser="descend")
     metric_names = (*DiscriminatorLosses._fields, "gail_reward")
 
     def __init__(self, config: PPOConfig, setup: Setup, demos: DemonstratedSteps) -> None:
         self.config = config
         self.demos = demos
-        with seeded_torch(derive_seed(setup.seed, "gail")):
+        with seeded_globals(derive_seed(setup.seed, "gail")):
             self.discriminator = Discriminator(config, setup).to(setup.device)
-        self.optimiser = Adam(one_group(self.discriminator), eps=1e-8, average=setup.ranks.average)
+        named = dict(self.discriminator.named_parameters())
+        self.optimiser = AdamW(named.values(), config.gail_learning_rate)
+        self.descend = Descent(self, "optimiser", named.copy, config.gail_learning_rate, setup.ranks)
         self.generator = setup.generator("gail")
         self.metrics = MetricMeans()
         self.score = setup.function(self._score, "GAIL's reward")
@@ -134,7 +138,7 @@ class GAIL(RewardModel):
         own, expert = (network.prepare(under(side, inputs)) for side in ("own", "expert"))
         losses = discriminator_losses(network, own, expert, inputs["mix"])
         loss = losses.gail_policy_loss + losses.gail_expert_loss - config.gail_entropy * losses.gail_entropy
-        self.optimiser.descend(loss + config.gail_penalty * losses.gail_penalty, inputs["rate"])
+        self.descend(loss + config.gail_penalty * losses.gail_penalty, inputs["rate"])
         return losses._asdict()
 
     def rewards(self, transition: Transition, rewards: np.ndarray) -> np.ndarray:

@@ -6,19 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reverie.agents.descent import Descent
 from reverie.agents.metrics import MetricMeans
 from reverie.agents.parts.protocol import RewardModel
 from reverie.agents.parts.rnd_config import RNDConfig
 from reverie.agents.setup import Setup
-from reverie.backends.inputs import prefixed, scalars, under
+from reverie.compiler.inputs import prefixed, scalars, under
 from reverie.core.errors import diverged
+from reverie.core.generators import seeded_globals
 from reverie.core.seeds import derive_seed
 from reverie.core.state import keys
 from reverie.core.transition import Transition
-from reverie.nn.adam import Adam, one_group
 from reverie.nn.encoders import Encoder, Tensors
-from reverie.nn.layers import initialise_orthogonally, seeded_torch
+from reverie.nn.layers import initialise_orthogonally
 from reverie.nn.normalizers import RunningMoments
+from reverie.nn.optimisers import AdamW
 
 INPUT_CLIP = 5.0
 
@@ -26,16 +28,18 @@ INPUT_CLIP = 5.0
 class RND(RewardModel):
     """A predictor chases a frozen random network. Its error is large where it has not been trained."""
 
-    stored_keys = keys("target", "predictor", "optimiser", "input_moments", "error_moments", "metrics", "minimise")
+    stored_keys = keys("target", "predictor", "input_moments", "error_moments", "metrics", optimiser="descend")
     metric_names = ("rnd_error", "rnd_bonus")
 
     def __init__(self, config: RNDConfig, setup: Setup) -> None:
         self.config = config
         self.ranks = setup.ranks
-        with seeded_torch(derive_seed(setup.seed, "rnd")):
+        with seeded_globals(derive_seed(setup.seed, "rnd")):
             self.target = self._network(setup).requires_grad_(False)
             self.predictor = self._network(setup)
-        self.optimiser = Adam(one_group(self.predictor), eps=1e-8, average=setup.ranks.average)
+        named = dict(self.predictor.named_parameters())
+        self.optimiser = AdamW(named.values(), config.rnd_learning_rate)
+        self.descend = Descent(self, "optimiser", named.copy, config.rnd_learning_rate, setup.ranks)
         self.input_moments = {
             key: RunningMoments(*shape).to(setup.device) for key, (shape, _) in setup.observations.seen.items()
         }
@@ -63,7 +67,7 @@ class RND(RewardModel):
         for key, moments in self.input_moments.items():
             moments.update(observations[key], self.ranks.stack)
         errors = self.errors(observations)
-        self.optimiser.descend(errors.mean(), inputs["rate"])
+        self.descend(errors.mean(), inputs["rate"])
         return {"errors": errors}
 
     def rewards(self, transition: Transition, rewards: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from reverie.agents.actor import Decision
+from reverie.agents.descent import Descent
 from reverie.agents.parts.protocol import RolloutSteps
 from reverie.agents.policy import PolicyModule
 from reverie.agents.ppo.acting import PPOActor
@@ -22,7 +23,7 @@ from reverie.agents.ppo.networks import ACTOR_STATE, CRITIC_STATE, HAS_BEGUN, Ac
 from reverie.agents.ppo.targets import TargetMaker, Targets
 from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch, StockAgent
-from reverie.backends.inputs import Outputs, prefixed, under
+from reverie.compiler.inputs import Outputs, prefixed, under
 from reverie.core.arrays import stand_ins, to_host
 from reverie.core.conversion import Conversion
 from reverie.core.demonstration import Demonstration
@@ -34,11 +35,13 @@ from reverie.core.transition import Transition
 from reverie.maths.returns import linear_scan
 from reverie.maths.schedules import schedule_factor
 from reverie.memory.rollout import Rollout, merge_steps
-from reverie.nn.adam import Adam, Groups
 from reverie.nn.distributions import ActionDistribution, parameter_count
 from reverie.nn.encoders import Tensors, to_tensors
+from reverie.nn.modes import depends_on_mode, training
+from reverie.nn.optimisers import AdamW
 
 _SHORT_SEQUENCE = 8
+_TOTAL = "the whole loss"
 _ACTOR_TERMS = ("policy", "entropy", "bounds")
 _STATES = (f"now.{ACTOR_STATE}", f"now.{CRITIC_STATE}")
 
@@ -63,7 +66,7 @@ class PPOBatch(Batch):
 class PPO(StockAgent):
     """On-policy: fills a rollout, then makes several passes over it."""
 
-    stored_keys = keys("rollout", "target_maker", "minibatches", "value_of", "adaptive_rate", "uncounted")
+    stored_keys = keys("rollout", "target_maker", "minibatches", "adaptive_rate", "uncounted")
     transient = ("rows", "old_policy", "batching")
     takes_masks = True
     takes_tensors = True
@@ -92,8 +95,10 @@ class PPO(StockAgent):
         if config.gail:
             self.require_batch_memory(3 * config.gail_batch_size, 3 * sum(config.gail_hidden_sizes), "gail_batch_size")
         self.actor = PPOActor(self.policy, setup)
-        decay = dict.fromkeys(("shared", "actor", "critic"), config.weight_decay)
-        self.optimiser = Adam(self._parameter_groups, eps=config.adam_eps, average=setup.ranks.average, decay=decay)
+        self.optimiser = AdamW(
+            self.policy.parameters(), config.learning_rate, eps=config.adam_eps, weight_decay=config.weight_decay
+        )
+        self.descend = Descent(self, "optimiser", self.trained_parameters, config.learning_rate, setup.ranks)
         self.target_maker = TargetMaker(config, setup.num_envs, setup.ranks)
         self.minibatches = 0
         self.uncounted = 0  # the rows of earlier rollouts that the run's step count leaves out
@@ -113,10 +118,6 @@ class PPO(StockAgent):
                 f"The recurrent cell learns to remember only {self.batching.length} steps, the most that divide "
                 "n_steps and batch_size. Make both multiples of 32."
             )
-
-    def _parameter_groups(self) -> Groups:
-        groups = self.policy.parameter_groups()
-        return groups | {"shared": groups["shared"] | self.own_parameters()}
 
     def warm_up(self) -> None:
         """See `Agent`."""
@@ -245,7 +246,7 @@ class PPO(StockAgent):
             terms["bounds"] = config.bounds_coef * batch.distribution.overshoot().mean()
         return terms
 
-    def _batch(self, inputs: Tensors) -> PPOBatch:
+    def _batch(self, inputs: Tensors, acts_otherwise: bool = False) -> PPOBatch:
         config = self.config
         firsts = inputs["rows"][: len(inputs["rows"]) // self.batching.length]  # a state enters each sequence
         rows = {name: tensor[firsts if name in _STATES else inputs["rows"]] for name, tensor in self.rows.items()}
@@ -256,7 +257,14 @@ class PPO(StockAgent):
         # A single row has no spread to divide by.
         if config.normalize_advantage and config.advantage_scope == "minibatch" and len(advantage) > 1:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        distribution, value = self.policy.evaluate(observation)
+        if acts_otherwise:
+            with torch.no_grad():
+                as_it_acts = self.policy.distribution(observation).log_prob(rows["actions"])
+        with training(self.policy):
+            distribution, value = self.policy.evaluate(observation)
+        log_prob = distribution.log_prob(rows["actions"])
+        if acts_otherwise:  # dropout then shapes the gradient, but the ratio stays that of the policy which acts
+            old_log_prob = old_log_prob + (log_prob.detach() - as_it_acts)
         return PPOBatch(
             observation=observation,
             action=rows["actions"],
@@ -266,26 +274,22 @@ class PPO(StockAgent):
             old_value=rows["values"],
             clip_range=inputs["clip_range"],
             distribution=distribution,
-            log_prob=distribution.log_prob(rows["actions"]),
+            log_prob=log_prob,
             value=value,
         )
 
-    def _step(self, inputs: Tensors, with_actor: bool) -> Tensors:
+    def _step(self, inputs: Tensors, with_actor: bool, acts_otherwise: bool) -> Tensors:
         """One minibatch's step."""
-        batch = self._batch(inputs)
-        terms = self.loss(batch)
-        factor = self._adapt(batch, inputs) if self.config.lr_schedule == "adaptive" else 1
-        actor_rate = inputs["actor_rate"] * factor
-        rates = {"shared": actor_rate, "actor": actor_rate, "critic": inputs["critic_rate"] * factor}
+        batch = self._batch(inputs, acts_otherwise)
+        with training(self.policy):
+            terms = self.loss(batch)
+        factor = self._adapt(batch, inputs, acts_otherwise) if self.config.lr_schedule == "adaptive" else 1
         if isinstance(terms, dict) and "policy" in terms:
             batch.metrics["policy_loss"] = terms["policy"]
         if not with_actor:
             terms = {name: term.detach() if name in _ACTOR_TERMS else term for name, term in terms.items()}
-            del rates["actor"]
         loss = self.total(terms, batch, ("policy", "value", "entropy"))
-        critics_limit = self.config.critic_max_grad_norm
-        apart = None if critics_limit is None else {"critic": critics_limit}
-        norm = self.optimiser.descend(loss, rates, self.config.max_grad_norm, apart)
+        norm = self._descend(loss, inputs["actor_rate"] * factor, inputs["critic_rate"] * factor, with_actor)
         log_ratio = (batch.log_prob - batch.old_log_prob).detach()
         change = log_ratio.exp() - 1
         clip_fraction = (change.abs() > batch.clip_range).float().mean()
@@ -293,16 +297,37 @@ class PPO(StockAgent):
             "approx_kl": (change - log_ratio).mean(),
             "clip_fraction": clip_fraction,
             "gradient_norm": norm,
+            _TOTAL: loss,
         }
 
+    def _descend(self, loss: Tensor, actor_rate: Tensor, critic_rate: Tensor, with_actor: bool) -> Tensor:
+        """The critic may have a rate and a limit of its own. Shared layers have the actor's."""
+        config, descend, groups = self.config, self.descend, self.policy.parameter_groups()
+        trained = descend.backward(loss, () if with_actor else groups["actor"].values())
+        of_the_critic = set(groups["critic"].values())
+        critics = [parameter for parameter in trained if parameter in of_the_critic]
+        others = [parameter for parameter in trained if parameter not in of_the_critic]
+        if config.critic_max_grad_norm is None:
+            norm = descend.clip(trained, config.max_grad_norm)
+        else:
+            norms = descend.clip(others, config.max_grad_norm), descend.clip(critics, config.critic_max_grad_norm)
+            norm = torch.stack(norms).norm()
+        if config.critic_learning_rate or self.parts.phase:
+            descend.step(others, actor_rate)
+            descend.step(critics, critic_rate)
+        else:
+            descend.step(trained, actor_rate)
+        return norm
+
     @torch.no_grad()
-    def _adapt(self, batch: PPOBatch, inputs: Tensors) -> Tensor:
+    def _adapt(self, batch: PPOBatch, inputs: Tensors, acts_otherwise: bool) -> Tensor:
         """Moves the adaptive rate by the exact KL from the policy that acted, and returns it."""
         if self.old_policy is None:
             earlier = self.rows["distributions"][inputs["rows"]]
         else:
             earlier = self.old_policy.distribution(batch.observation).parameters()
-        kl = batch.distribution.kl_from(earlier).mean()
+        now = self.policy.distribution(batch.observation) if acts_otherwise else batch.distribution
+        kl = now.kl_from(earlier).mean()
         self.setup.ranks.average(kl)
         batch.metrics["kl"] = kl
         # An update's first KL is 0 but for rounding, which would raise the rate by chance.
@@ -327,12 +352,12 @@ class PPO(StockAgent):
                 break
         means = _means(results)
         is_finite = all(weight.isfinite().all() for weight in self.policy.parameters())
-        if not (is_finite and math.isfinite(means["gradient_norm"] + means["approx_kl"] + means.get("value_loss", 0))):
+        if not (is_finite and math.isfinite(means["gradient_norm"] + means["approx_kl"] + means.pop(_TOTAL))):
             raise diverged("the loss or its gradient")
         self.metrics.add(means | ({"entropy_loss": -means["entropy"]} if "entropy" in means else {}))
         self.metrics.add(targets.diagnostics)
         factor = float(self.adaptive_rate) if config.lr_schedule == "adaptive" else 1
-        self.metrics.add({"learning_rate": self._schedules()["actor_rate"] * factor})
+        self.metrics.add({"learning_rate": self.descend.rate_of(self._schedules()["actor_rate"] * factor)})
         # Only now, so that the whole update saw the inputs that the policy acted on.
         # A pretrained actor keeps its statistics: new ones would change what it does.
         if not self.parts.phase:
@@ -417,6 +442,7 @@ class PPO(StockAgent):
         self.minibatches += len(sizes)
         results: list[Outputs] = []
         start = 0
+        acts_otherwise = depends_on_mode(self.policy)
         for (size, with_actor), alike in itertools.groupby(kinds):
             repeats = len(list(alike))
             span = slice(start, start := start + repeats * size)
@@ -424,7 +450,7 @@ class PPO(StockAgent):
             inputs |= {name: np.full(repeats, value, np.float32) for name, value in self._schedules().items()}
             if config.lr_schedule == "adaptive":
                 inputs["has_moved"] = (np.arange(repeats) + len(results) + (not is_first) > 0).astype(np.float32)
-            results.append(self.minimise.repeat(inputs, with_actor))
+            results += self.minimise.repeat(inputs, with_actor, acts_otherwise)
         return results
 
 

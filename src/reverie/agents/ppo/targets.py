@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from reverie.agents.ppo.config import PPOConfig
-from reverie.backends.ranks import ALONE, Ranks
 from reverie.core.arrays import to_host
 from reverie.core.state import Stateful, keys
+from reverie.distributed.ranks import ALONE, Ranks
 from reverie.maths.returns import explained_variance, gae, linear_scan
 from reverie.memory.rollout import Rollout
 from reverie.nn.normalizers import RunningMoments, ValueScale

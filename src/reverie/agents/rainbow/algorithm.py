@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from reverie.agents.actor import Actor, Decision
+from reverie.agents.descent import Descent
 from reverie.agents.policy import PolicyModule
 from reverie.agents.q_learning import QLearningAgent
 from reverie.agents.rainbow.behaviour import BehaviourLog
@@ -21,7 +22,7 @@ from reverie.agents.rainbow.networks import QPolicy, among, expected_values
 from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch
 from reverie.agents.support import logits_of_no_return
-from reverie.backends.inputs import prefixed, under
+from reverie.compiler.inputs import prefixed, under
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError, diverged
 from reverie.core.masks import MASK, draw_allowed
@@ -30,9 +31,10 @@ from reverie.core.state import keys
 from reverie.core.transition import Transition
 from reverie.maths.categorical import beyond_support, project
 from reverie.maths.schedules import ramp
-from reverie.nn.adam import ALL, Adam, Groups, follow
 from reverie.nn.encoders import Tensors
+from reverie.nn.modes import training
 from reverie.nn.noisy import draw_factors
+from reverie.nn.optimisers import AdamW, polyak_update
 
 LONGEST_WARM_UP = 0.25  # of the run
 UPDATE_METRICS = (
@@ -153,14 +155,13 @@ class Rainbow(QLearningAgent):
         self.replay = self.new_replay(1, config.buffer_size, setup.num_envs, alpha)
         self.actor = RainbowActor(self.policy, setup)
         self.target = copy.deepcopy(self.policy.network).requires_grad_(False)
-        decay = {ALL: config.weight_decay}
-        self.optimiser = Adam(self._parameter_groups, eps=config.adam_eps, average=setup.ranks.average, decay=decay)
+        self.optimiser = AdamW(
+            self.policy.parameters(), config.learning_rate, eps=config.adam_eps, weight_decay=config.weight_decay
+        )
+        self.descend = Descent(self, "optimiser", self.trained_parameters, config.learning_rate, setup.ranks)
         self.minimise = setup.function(self._step, "The update")
         self.behaviour = BehaviourLog(self.policy.network.options, setup.num_envs)
         self.metric_names = (*UPDATE_METRICS, *self._schedules(), *self.behaviour.names)
-
-    def _parameter_groups(self) -> Groups:
-        return {ALL: dict(self.policy.named_parameters()) | self.own_parameters()}
 
     def start_from(self, policy: PolicyModule) -> None:
         """Its network acts from the first step, also while `learning_starts` holds the updates back."""
@@ -256,9 +257,8 @@ class Rainbow(QLearningAgent):
             target_outputs = self.target(next_observation, noise[2])
             choosing = network(next_observation, noise[1]) if self.config.double else target_outputs
             followed, cost = next_policy(self.q_values(choosing), inputs.get("prior"), inputs.get("beta"), allowed)
-        network.encoder.train()  # spectral norms are re-estimated only in the pass that is trained
-        outputs = network(observation, noise[0])
-        network.encoder.eval()
+        with training(policy):  # dropout and spectral norms act only in the pass that is trained
+            outputs = network(observation, noise[0])
         return RainbowBatch(
             observation=observation,
             action=inputs["actions"][:, 0].long(),
@@ -273,14 +273,15 @@ class Rainbow(QLearningAgent):
 
     def _step(self, inputs: Tensors) -> Tensors:
         batch = self._batch(inputs)
-        loss = self.total(self.loss(batch), batch, ("td",))
+        with training(self.policy):
+            loss = self.total(self.loss(batch), batch, ("td",))
         if batch.priorities is None and self.config.prioritized:
             raise InputError(
                 "Prioritized replay needs the loss to set batch.priorities. Do so, or turn prioritized off."
             )
-        norm = self.optimiser.descend(loss, inputs["rate"], self.config.max_grad_norm)
+        norm = self.descend(loss, inputs["rate"], self.config.max_grad_norm)
         if self.config.tau:
-            follow(self.target, self.policy.network, self.config.tau)
+            polyak_update(self.target, self.policy.network, self.config.tau)
         results = {
             "loss": loss,
             "gradient_norm": norm,
@@ -326,7 +327,7 @@ class Rainbow(QLearningAgent):
         return ramp(self.config.priority_beta, 1.0, self.progress, 1.0) if self.config.prioritized else 0.0
 
     def _schedules(self) -> dict[str, float]:
-        schedules = {"learning_rate": self.config.learning_rate * self.rate_factor}
+        schedules = {"learning_rate": self.descend.rate_of(self.config.learning_rate * self.rate_factor)}
         schedules |= self.actor.exploration.schedule(self.progress)
         if self.config.prioritized:
             schedules["priority_beta"] = self._priority_beta()

@@ -123,7 +123,6 @@ class QPolicy(SupportedPolicy):
     def finish_building(self) -> None:
         """Gives every noisy layer its share of the noise, a subclass's too."""
         self.network.noise_size = share_out_noise(self.network)
-        self.eval()
 
     def q_values(self, observations: Tensors, noise: Tensor | None = None) -> Tensor:
         """[batch, options], from raw observations."""

@@ -6,7 +6,7 @@ import torch
 from reverie.agents.actor import Decision
 from reverie.agents.continuous import ContinuousActor
 from reverie.agents.sac.networks import SACPolicy, squashed_sample
-from reverie.backends.inputs import prefixed, under
+from reverie.compiler.inputs import prefixed, under
 from reverie.core.errors import diverged
 from reverie.core.observations import Observations
 from reverie.nn.encoders import Tensors

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from reverie.agents.actor import Decision
 from reverie.agents.continuous import ContinuousAgent
+from reverie.agents.descent import Descent, Named
 from reverie.agents.policy import PolicyModule
 from reverie.agents.sac.acting import SACActor
 from reverie.agents.sac.config import SACConfig
@@ -22,24 +23,20 @@ from reverie.agents.setup import Setup
 from reverie.agents.stock import Batch
 from reverie.agents.support import LONGEST_HORIZON
 from reverie.agents.transitions import transition_inputs
-from reverie.backends.function import Function
-from reverie.backends.inputs import scalars, under
+from reverie.compiler.array_function import ArrayFunction
+from reverie.compiler.inputs import scalars, under
 from reverie.core.demonstration import Demonstration
 from reverie.core.state import keys
 from reverie.core.transition import Transition
 from reverie.maths.categorical import beyond_support, project
-from reverie.nn.adam import Adam, Groups, follow
 from reverie.nn.augmentation import shifted_images
 from reverie.nn.batch_norm import Statistics, running_statistics
 from reverie.nn.encoders import Tensors
+from reverie.nn.modes import training
+from reverie.nn.optimisers import AdamW, polyak_update
 
-_GROUPS = {
-    "actor": "actor",
-    "log_temperature": "actor",
-    "critics": "critic",
-    "encoder": "critic",
-    "projection": "critic",
-}
+_ACTORS = ("actor.", "log_temperature")
+_CRITICS = ("critics.", "encoder.", "projection.")
 
 
 @dataclass(kw_only=True)
@@ -79,7 +76,7 @@ def _cloning_error(greedy: Tensor, stored: Tensor, demonstrated: Tensor) -> Tens
 class SAC(ContinuousAgent):
     """An actor that maximises two critics' lower value plus its own entropy, whose weight is learned."""
 
-    stored_keys = keys("target", "reward_scale", "iql_value", "minimise_offline")
+    stored_keys = keys("target", "reward_scale", "iql_value")
     config_class = SACConfig
     policy_class = SACPolicy
     config: SACConfig
@@ -96,10 +93,11 @@ class SAC(ContinuousAgent):
         self.actor = SACActor(self.policy, setup)
         self.target = copy.deepcopy(self.policy.critics).requires_grad_(False)
         self.iql_value: Network | None = None
-        self.minimise_offline: Function | None = None
+        self.minimise_offline: ArrayFunction | None = None
         if config.pretrain_updates:
             self._prepare_for_iql()
-        self.optimiser = Adam(self._parameter_groups, eps=1e-8, average=setup.ranks.average)
+        self.optimiser = AdamW(self.trained_parameters().values(), config.learning_rate)
+        self.descend = Descent(self, "optimiser", self.trained_parameters, config.learning_rate, setup.ranks)
         self.reward_scale = RewardScale(config, setup.num_envs)
         self.minimise = setup.function(self._step, "The update")
         if not setup.actions.bounded.all():
@@ -116,12 +114,15 @@ class SAC(ContinuousAgent):
                 f"{changed[0]}. Override offline_loss too."
             )
 
-    def _parameter_groups(self) -> Groups:
-        """Whatever a subclass adds is trained by either loss that depends on it."""
-        groups: dict[str, dict[str, Any]] = {"actor": {}, "critic": {}, "shared": self.own_parameters()}
-        for name, parameter in self.policy.named_parameters():
-            groups[_GROUPS.get(name.partition(".")[0], "shared")][name] = parameter
-        return groups | ({"iql": dict(self.iql_value.named_parameters("iql_value"))} if self.iql_value else {})
+    def trained_parameters(self) -> Named:
+        """With those of the value network that offline learning has."""
+        return super().trained_parameters() | dict(
+            self.iql_value.named_parameters("iql_value") if self.iql_value else ()
+        )
+
+    def _parameters_under(self, prefixes: tuple[str, ...]) -> list[Tensor]:
+        """Whatever a subclass adds is under neither side's, and so is trained by either loss that depends on it."""
+        return [parameter for name, parameter in self.policy.named_parameters() if name.startswith(prefixes)]
 
     # Storing
 
@@ -231,7 +232,11 @@ class SAC(ContinuousAgent):
         return shifted_images(under(when, inputs), self.setup.observations, self.config.shift_pixels, shifts)
 
     def _step(self, inputs: Tensors, with_actor: bool) -> Tensors:
-        """The critics' step, and then perhaps the actor's."""
+        """The critics' step, and then perhaps the actor's. Dropout works in the target critics too, as in DroQ."""
+        with training(self.policy, self.target):
+            return self._both_steps(inputs, with_actor)
+
+    def _both_steps(self, inputs: Tensors, with_actor: bool) -> Tensors:
         policy, rate = self.policy, inputs["rate"]
         policy.reward_scale.copy_(inputs["reward_scale"])
         self.setup.ranks.average(policy.reward_scale)
@@ -243,9 +248,9 @@ class SAC(ContinuousAgent):
             # Trained by the critics alone, the encoder would drop what the actor needs in order to imitate.
             greedy = policy.actor(features)[:, : batch.action.shape[1]].tanh()
             loss = loss + self.config.bc_weight * _cloning_error(greedy, batch.action, inputs["demonstrated"])
-        norm = self.optimiser.descend(loss, {"critic": rate, "shared": rate})
+        norm = self.descend(loss, rate, without=self._parameters_under(_ACTORS))
         self._after_step(policy.critics)
-        follow(self.target, policy.critics, self.config.tau)
+        polyak_update(self.target, policy.critics, self.config.tau)
         results = batch.metrics | {"critic_loss": loss, "gradient_norm": norm}
         return results | self._actor_step(batch, features.detach(), inputs) if with_actor else results
 
@@ -265,7 +270,7 @@ class SAC(ContinuousAgent):
             q_value=policy.lower_q_value(features, action),
         )
         loss = self.total(self.actor_loss(batch), batch, ("policy", "temperature"))
-        self.optimiser.descend(loss, {"actor": rate, "shared": rate})
+        self.descend(loss, rate, without=self._parameters_under(_CRITICS))
         self._after_step(policy.actor)
         return batch.metrics | {"actor_loss": loss}
 
@@ -274,12 +279,13 @@ class SAC(ContinuousAgent):
         policy = self.policy
         policy.reward_scale.copy_(inputs["reward_scale"])
         now, ahead = (self._shifted(inputs, when) for when in ("now", "next"))
-        batch = iql_batch(policy, self.target, self.iql_value, now, ahead, inputs)
-        loss = self.total(self.offline_loss(batch), batch, ())
-        norm = self.optimiser.descend(loss, inputs["rate"])
+        with training(policy, self.target):
+            batch = iql_batch(policy, self.target, self.iql_value, now, ahead, inputs)
+            loss = self.total(self.offline_loss(batch), batch, ())
+        norm = self.descend(loss, inputs["rate"])
         self._after_step(policy.critics)
         self._after_step(policy.actor)
-        follow(self.target, policy.critics, self.config.tau)
+        polyak_update(self.target, policy.critics, self.config.tau)
         return batch.metrics | {"loss": loss, "gradient_norm": norm}
 
     def _after_step(self, network: torch.nn.Module) -> None:
@@ -326,4 +332,5 @@ class SAC(ContinuousAgent):
         """See `Agent`."""
         if self.learning_since is None:
             return super().take_metrics()
-        return super().take_metrics() | {"reward_scale": self.reward_scale.divisor, "learning_rate": self.learning_rate}
+        rate = self.descend.rate_of(self.learning_rate)
+        return super().take_metrics() | {"reward_scale": self.reward_scale.divisor, "learning_rate": rate}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from reverie.agents.actor import Actor, Decision
+from reverie.agents.descent import Descent, Named
 from reverie.agents.off_policy import ReplayAgent
 from reverie.agents.policy import PolicyModule
 from reverie.agents.setup import Setup
@@ -19,7 +20,7 @@ from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Noise, Rollouts, imagine
 from reverie.agents.storm.networks import STORMPolicy
 from reverie.agents.storm.transformer import visible
-from reverie.backends.inputs import prefixed, scalars, under
+from reverie.compiler.inputs import prefixed, scalars, under
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import diverged
 from reverie.core.limits import require_memory
@@ -30,8 +31,9 @@ from reverie.core.transition import Transition
 from reverie.maths import two_hot
 from reverie.memory.replay import Replay
 from reverie.memory.sequences import draw_contexts, draw_windows
-from reverie.nn.adam import ALL, Adam, Groups, follow
 from reverie.nn.encoders import Tensors, join_batches
+from reverie.nn.modes import training
+from reverie.nn.optimisers import AdamW, polyak_update
 from reverie.nn.precision import autocast
 
 NARROWEST_FOR_BFLOAT16 = 256
@@ -119,8 +121,8 @@ class STORMActor(Actor):
 class STORM(ReplayAgent):
     """Model-based: `world_loss` trains the world model, and `loss` the actor and the critic."""
 
-    stored_keys = keys("demos", "slow_critic", "world_optimiser", "percentiles")
-    transient = ("uses_bfloat16", "compiled_world", "compiled_agent")
+    stored_keys = keys("demos", "slow_critic", "percentiles", world_optimiser="descend_world")
+    transient = ("world_optimiser", "uses_bfloat16", "compiled_world", "compiled_agent")
     takes_masks = True
     takes_lost_lives = True
     config_class = STORMConfig
@@ -144,8 +146,8 @@ class STORM(ReplayAgent):
         self.demos = self._new_replay(config.demo_buffer_size, 1) if setup.has_demos else None
         self.actor = STORMActor(self.policy, setup)
         self.slow_critic = copy.deepcopy(self.policy.critic).requires_grad_(False)
-        self.world_optimiser = Adam(lambda: self._parameters(of_world=True), eps=1e-8, average=setup.ranks.average)
-        self.optimiser = Adam(lambda: self._parameters(of_world=False), eps=1e-5, average=setup.ranks.average)
+        self.descend_world = self._descent("world_optimiser", config.learning_rate, 1e-8, of_world=True)
+        self.descend = self._descent("optimiser", config.actor_learning_rate, 1e-5, of_world=False)
         self.percentiles = torch.zeros(2, device=setup.device)
         self.uses_bfloat16 = setup.uses_bfloat16(pays=config.width >= NARROWEST_FOR_BFLOAT16)
         self.compiled_world = setup.compiled(self._world_terms)
@@ -154,15 +156,18 @@ class STORM(ReplayAgent):
             self._step, "The update", eager=self.uses_bfloat16 and setup.device.type == "cpu"
         )
 
-    def _parameters(self, *, of_world: bool) -> Groups:
+    def _parameters(self, *, of_world: bool) -> Named:
         """Those that a subclass adds are trained by whichever loss depends on them."""
         others = ("actor.", "critic.") if of_world else ("world.",)
-        ours = {name: each for name, each in self.policy.named_parameters() if not name.startswith(others)}
-        return {ALL: ours | self.own_parameters()}
+        return {name: each for name, each in self.trained_parameters().items() if not name.startswith(others)}
 
-    def optimisers(self) -> dict[str, Adam]:
-        """See `StockAgent`."""
-        return super().optimisers() | {"world_optimiser": self.world_optimiser}
+    def _descent(self, attribute: str, rate: float, eps: float, *, of_world: bool) -> Descent:
+        setattr(self, attribute, AdamW(self._parameters(of_world=of_world).values(), rate, eps=eps))
+        return Descent(self, attribute, self.trained_parameters, rate, self.setup.ranks)
+
+    def descents(self) -> dict[str, Descent]:
+        """The agent's, and the world model's."""
+        return super().descents() | {"world_optimiser": self.descend_world}
 
     def start_from(self, policy: PolicyModule) -> None:
         """Its networks act from the first step, also while `learning_starts` holds the updates back."""
@@ -251,12 +256,11 @@ class STORM(ReplayAgent):
         if VECTOR in windows:
             world.codec.normalizer.update(windows[VECTOR].flatten(0, 1), setup.ranks.stack)
         uniform = torch.rand(*windows["positions"].shape, config.latent_variables, device=setup.device)
-        world.train()
-        with autocast(setup.device, self.uses_bfloat16):
+        with training(self.policy), autocast(setup.device, self.uses_bfloat16):
             batch, terms = self.compiled_world(windows, uniform)
-        world.eval()
         loss = self.total(terms, batch, _WORLD_TERMS)
-        norm = self.world_optimiser.descend(loss, config.learning_rate * rate_factor, config.max_grad_norm)
+        others = [*self.policy.actor.parameters(), *self.policy.critic.parameters()]
+        norm = self.descend_world(loss, config.learning_rate * rate_factor, config.max_grad_norm, others)
         for picture in world.codec.pictures.values():
             setup.ranks.average(
                 *filter(Tensor.is_floating_point, [*picture.norms.buffers(), *picture.decoder.buffers()])
@@ -286,11 +290,14 @@ class STORM(ReplayAgent):
         config, policy = self.config, self.policy
         noise = Noise.draw(policy, len(contexts["length"]))
         with autocast(self.setup.device, self.uses_bfloat16):
-            batch = self.imagined_batch(imagine(policy, contexts, noise))
-            terms = self.compiled_agent(batch)
+            rollouts = imagine(policy, contexts, noise)
+            with training(policy.actor, policy.critic):
+                batch = self.imagined_batch(rollouts)
+                terms = self.compiled_agent(batch)
         loss = self.total(terms, batch, ("policy", "entropy", "value", "slow_value"))
-        norm = self.optimiser.descend(loss, config.actor_learning_rate * rate_factor, config.actor_max_grad_norm)
-        follow(self.slow_critic, policy.critic, config.tau)
+        rate = config.actor_learning_rate * rate_factor
+        norm = self.descend(loss, rate, config.actor_max_grad_norm, list(policy.world.parameters()))
+        polyak_update(self.slow_critic, policy.critic, config.tau)
         return batch.metrics | {"agent_loss": loss, "agent_gradient_norm": norm}
 
     # An update

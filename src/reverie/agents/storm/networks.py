@@ -74,7 +74,6 @@ class STORMPolicy(PolicyModule):
         self.world = WorldModel(config, observations, actions)
         self.actor, self.critic = Actor(config, actions), Critic(config)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.eval()  # only the world model's own update leaves this mode
 
     def blank_memory(self, count: int) -> Tensors:
         """The carried state is the episode's latest observations and actions."""

@@ -54,7 +54,7 @@ class RealTimeCollector(HardwareCollector):
         """See `Collector`."""
         self._learner = threading.Thread(target=self._learn, args=(run_ticks,), name="learner", daemon=True)
         first_step = self.tally.step
-        with quick_turns():
+        with quick_turns(), self.agent.setup.surroundings.entered():  # once, for both threads
             self._learner.start()
             try:
                 self._control(first_step)

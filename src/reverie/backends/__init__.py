@@ -1,1 +1,0 @@
-"""Ways to run a function of tensors. They know no agent."""

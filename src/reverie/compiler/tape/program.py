@@ -1,0 +1,153 @@
+"""A traced function as stretches of tape, with calls to PyTorch between them for what the tape leaves to it."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from reverie.compiler.program import Player
+from reverie.compiler.tape import rules
+from reverie.compiler.tape.agreement import agrees
+from reverie.compiler.tape.arena import lay_out
+from reverie.compiler.tape.kernels.player import FEED_WORDS, play
+from reverie.compiler.tape.simplify import simplified
+from reverie.compiler.tape.table import Instruction, LeftToPyTorch, NoKernel, Table
+from reverie.compiler.tracing.trace import Node, Trace, Untraceable, View, mapped, views_in
+from reverie.core.errors import RunError
+
+
+@dataclass(slots=True)
+class _Step:
+    """One node of the trace, as instructions or, without any, as a call to PyTorch."""
+
+    node: Node
+    instructions: list[Instruction] | None
+    start: int = 0  # addresses in the table
+    stop: int = 0
+
+
+def _address(view: View) -> int:
+    assert view.buffer.storage is not None
+    return view.buffer.storage.data_ptr() + view.buffer.start + view.offset * view.dtype.itemsize
+
+
+def _pytorch_call(node: Node) -> Callable[[], None]:
+    arguments, keywords = mapped(View.tensor, (node.arguments, node.keywords))
+    function, options = node.function, dict(keywords)
+    is_single = type(node.results) is not tuple
+    places = node.new_results(0 if is_single else range(len(node.results)))
+    targets = [(view.tensor(), index) for view, index in places]
+
+    def run() -> None:
+        results = function(*arguments, **options)
+        for target, index in targets:
+            target.copy_(results if is_single else results[index])
+
+    return run
+
+
+class Tape(Player):
+    """The trace must have kept PyTorch's results, against which each step is checked."""
+
+    def __init__(self, trace: Trace) -> None:
+        nodes, outputs = simplified(trace)
+        written = (view.buffer.storage for node in nodes.values() for view in node.writes)
+        changed = {storage for storage in written if storage is not None}  # weights, moments and the like
+        table, self.lacking = Table(), set()
+        self._steps = [self._lower(table, node, self.lacking) for node in nodes.values()]
+        uses = [
+            [view.buffer for view in views_in((step.node.arguments, step.node.keywords, step.node.results))]
+            + [view.buffer for each in step.instructions or () for view in each.views]
+            for step in self._steps
+        ]
+        lay_out(uses, table.constants, [view.buffer for view in outputs])
+        self.outputs = [view.tensor() for view in outputs]
+        self._encode()
+        self._compare(changed)
+        for node in (*nodes.values(), *trace.nodes):
+            node.expected = []
+
+    @staticmethod
+    def _lower(table: Table, node: Node, lacking: set[str]) -> _Step:
+        table.instructions = []
+        step = _Step(node, table.instructions)
+        try:
+            rules.lower(table, node)
+        except NoKernel as reason:
+            step.instructions = None
+            table.forget()
+            if not isinstance(reason, LeftToPyTorch):
+                lacking.add(node.name.partition(".")[0])
+        table.versions.update(view.buffer for view in node.writes)
+        return step
+
+    def _encode(self) -> None:
+        words: list[int] = []
+        for step in self._steps:
+            step.start = 8 * len(words)
+            for instruction in step.instructions or ():
+                words += instruction.words(_address)
+            step.stop = 8 * len(words)
+        self._table = np.array(words, np.int64)
+        self._start = start = self._table.ctypes.data
+        self._stop = start + self._table.nbytes
+        self._stretches: list[tuple[int, int, Callable[[], None]]] = []  # each ends with a call to PyTorch
+        for step in self._steps:
+            step.start += self._start
+            step.stop += self._start
+            if step.instructions is None:
+                self._stretches.append((start, step.start, _pytorch_call(step.node)))
+                start = step.stop
+        self._last_start = start
+
+    def _compare(self, changed: set[torch.UntypedStorage]) -> None:
+        """Step by step, each from PyTorch's own inputs, so that rounding cannot build up into another choice."""
+        before = {storage: storage.clone() for storage in changed}
+        try:
+            for step in self._steps:
+                failed = play(step.start, step.stop, 1, 0, 0, 0)
+                for view, expected in zip(step.node.writes, step.node.expected, strict=True):
+                    if step.instructions is None:
+                        view.tensor().copy_(torch.from_numpy(expected))
+                        continue
+                    found = view.tensor().numpy()
+                    if failed or not agrees(found, expected, step.node):
+                        raise Untraceable(f"gets another result from the tape's {step.node.name} than from PyTorch's")
+                    found[...] = expected
+        finally:
+            for storage, saved in before.items():
+                storage.copy_(saved)
+
+    def play(self) -> None:
+        """Each stretch, and the call to PyTorch that ends it."""
+        for start, stop, call in self._stretches:
+            if failed := play(start, stop, 1, 0, 0, 0):
+                raise self._failure(failed)
+            call()
+        if failed := play(self._last_start, self._stop, 1, 0, 0, 0):
+            raise self._failure(failed)
+
+    def play_rows(self, rows: list[tuple[np.ndarray, np.ndarray]], count: int) -> list[np.ndarray] | None:
+        """All within one kernel, unless PyTorch is called on the way."""
+        if self._stretches:
+            return None
+        outputs = [tensor.numpy() for tensor in self.outputs]
+        results = [np.empty((count, *array.shape), array.dtype) for array in outputs]
+        feeds = np.zeros((len(rows) + len(results), FEED_WORDS), np.int64)
+        for feed, (slot, source) in zip(feeds, rows, strict=False):
+            feed[:] = slot.ctypes.data, source.ctypes.data, slot.nbytes, 0, slot.nbytes
+        for feed, target, output in zip(feeds[len(rows) :], results, outputs, strict=True):
+            feed[:] = target.ctypes.data, output.ctypes.data, output.nbytes, output.nbytes, 0
+        if failed := play(self._start, self._stop, count, feeds.ctypes.data, len(rows), len(results)):
+            raise self._failure(failed)
+        return results
+
+    def _failure(self, address: int) -> RunError:
+        name = self._steps[bisect.bisect_right(self._steps, address, key=lambda step: step.stop)].node.name
+        if name.startswith("_is_all_true"):
+            cause = "A torch.distributions distribution was given a value outside its range, such as NaN"
+        else:
+            cause = f"{name.partition('.')[0]} was given an index out of range or a divisor of 0, perhaps from a NaN"
+        return RunError(f"{cause}. To see where, run with --no-compiled --debug, or without reverie.compile.")

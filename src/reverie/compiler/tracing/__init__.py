@@ -1,0 +1,1 @@
+"""Learns what one call of a function does and what it reads, and leaves no mark."""

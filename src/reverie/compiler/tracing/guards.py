@@ -1,0 +1,126 @@
+"""The test, before each replay, that all the Python values which a trace depends on are as they were.
+
+A trace reads thousands of places, and acting takes microseconds. So one word of memory is read for each dict, its
+version number, and only a dict whose version has changed is looked into.
+"""
+
+import collections
+import contextlib
+import operator
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from reverie.compiler.tracing.places import MISSING, Elements, Items, Probe, Scope, is_same
+
+_FORGIVEN_CHANGES = 8  # of a dict's other items, after which its places are tested one by one
+
+
+def _word_reader(addresses: Sequence[int]) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
+    """A function, and the argument for which it gives the words at these addresses."""
+    if not addresses:
+        return np.zeros(1, np.int64).take, np.zeros(0, np.intp)
+    lowest = min(addresses)
+    span = {"shape": ((max(addresses) - lowest) // 8 + 1,), "typestr": "=i8", "data": (lowest, True), "version": 3}
+    memory = np.asarray(types.SimpleNamespace(__array_interface__=span))  # most of it is not mapped
+    return memory.take, (np.array(addresses, np.intp) - lowest) // 8
+
+
+class Guards:
+    """`holds()` says whether the scopes and the probes are all as the trace found them."""
+
+    holds: Callable[[], bool]
+    borrowings = 0  # counts each time that a rehearsal takes or gives back classes and modules
+
+    def __init__(self, scopes: Sequence[Scope], probes: Sequence[Probe]) -> None:
+        self.scopes = [scope for scope in scopes if scope.found or getattr(scope, "keys", None) is not None]
+        self.probes = list(probes)
+        self._changes: collections.Counter[Scope] = collections.Counter()
+        self._requirements: list[Probe] = []
+        self._borrowings = -1
+        self.holds = self._hold_at_first
+
+    def require(self, test: Callable[[], bool], label: str) -> None:
+        """Before the first `holds()`: one more test, of something that plays no part in what the function does."""
+        self._requirements.append(Probe(test, True, label))
+
+    def _hold_at_first(self) -> bool:
+        """A trace that is only compared with another never needs the quick test."""
+        self._write_test()
+        return self.holds()
+
+    def _write_test(self) -> None:
+        """As one expression, which is three times as quick as a loop."""
+        words = {scope: scope.words() for scope in self.scopes if self._changes[scope] < _FORGIVEN_CHANGES}
+        self._owners = [scope for scope, addresses in words.items() for _ in addresses]
+        read, indices = _word_reader([address for addresses in words.values() for address in addresses])
+        self._names: dict[str, Any] = {"read": read, "indices": indices, "words": b"", "look": self._look_into}
+        self._names |= {"same": is_same, "is_": operator.is_, "get": dict.get, "MISSING": MISSING}
+        terms = ["((now := read(indices).tobytes()) == words or look(now))"]
+        for scope in self.scopes:
+            terms += [] if words.get(scope) else self._terms_for(scope)
+        for probe in (*self.probes, *self._requirements):
+            terms.append(f"{self._named(probe.measure)}() == {self._named(probe.value)}")
+        exec(f"def holds():\n try: return {' and '.join(terms)}\n except Exception: return False", self._names)
+        self.holds = self._names["holds"]
+
+    def _named(self, value: Any) -> str:
+        self._names[name := f"v{len(self._names)}"] = value
+        return name
+
+    def _terms_for(self, scope: Scope) -> list[str]:
+        owner = self._named(scope.owner)
+        if isinstance(scope, Elements):
+            values = self._named(list(scope.found.values()))
+            is_identical = f"len({owner}) == {len(scope.found)} and all(map(is_, {owner}, {values}))"
+            return [f"({is_identical} or not {self._named(scope.changed)}())"]
+        if not isinstance(scope, Items):
+            return [f"not {self._named(scope.changed)}()"]
+        terms = [] if scope.keys is None else [f"same(tuple({owner}), {self._named(tuple(scope.keys))})"]
+        for key, value in scope.found.items():
+            name = self._named(key)
+            if key in scope.free:
+                continue
+            if value is MISSING:
+                terms.append(f"{name} not in {owner}")
+            else:
+                found, wanted = f"get({owner}, {name}, MISSING)", self._named(value)
+                terms.append(f"({found} is {wanted} or same({found}, {wanted}))")
+        return terms
+
+    def _look_into(self, now: bytes) -> bool:
+        """Whether the scopes whose words have changed still hold what was found."""
+        before = self._names["words"]
+        moved = np.frombuffer(now, np.int64) != np.frombuffer(before, np.int64) if before else [True] * (len(now) // 8)
+        scopes = {self._owners[index] for index in np.flatnonzero(moved)}
+        if any(scope.changed() for scope in scopes):
+            return False
+        self._names["words"] = now
+        # What a rehearsal changes says nothing of the calls in between.
+        if before and self._borrowings == Guards.borrowings:
+            self._changes.update(scopes)
+        self._borrowings = Guards.borrowings
+        if before and any(self._changes[each] >= _FORGIVEN_CHANGES or not isinstance(each, Items) for each in scopes):
+            self._write_test()
+        return True
+
+    def changed(self, *, with_requirements: bool = True) -> list[str]:
+        """The labels of all that is no longer as the trace found it."""
+        places = [scope.label(key) for scope in self.scopes for key in scope.changed()]
+        probes = [*self.probes, *self._requirements * with_requirements]
+        return places + [probe.label for probe in probes if probe.has_changed]
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Within the block, all that can be put back is as the trace found it."""
+        with contextlib.ExitStack() as stack:
+            for scope in self.scopes:
+                if scope.free or scope.changed():
+                    stack.callback(scope.rewind())
+            for probe in self.probes:
+                if probe.put and probe.has_changed:
+                    stack.callback(probe.put, probe.measure())
+                    probe.put(probe.value)
+            yield
