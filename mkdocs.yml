@@ -23,6 +23,7 @@ nav:
       - cqn.md
       - storm.md
       - extending.md
+      - compile.md
       - online.md
   - Environments and robots:
       - environments.md
@@ -38,6 +39,6 @@ nav:
       - reference.md
       - settings.md
       - formats.md
-      - backends.md
       - architecture.md
       - CONTRIBUTING.md
+      - CHANGELOG.md

@@ -10,8 +10,8 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def on_files(files: Files, config: Any) -> Files:
-    """Adds the examples and the page for contributors."""
-    for path in (*ROOT.glob("examples/*.py"), ROOT / "CONTRIBUTING.md"):
+    """Adds the examples, the changelog and the page for contributors."""
+    for path in (*ROOT.glob("examples/*.py"), ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"):
         files.append(File.generated(config, path.relative_to(ROOT).as_posix(), abs_src_path=str(path)))
     return files
 

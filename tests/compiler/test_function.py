@@ -151,7 +151,7 @@ def test_a_branch_that_goes_back_and_forth_is_traced_once_each_way(fast):
     function, warnings = fast(lambda x: x * owner.number if owner.number % 2 else -x)
     for owner.number in range(40):
         assert function(X)["y"] == pytest.approx(X["x"] * (owner.number if owner.number % 2 else -1))
-    assert (warnings, sum(map(len, function._programs.values()))) == ([], 3)
+    assert (warnings, sum(map(len, function._programs.values()))) == ([], 2)
 
 
 OBSTACLES = {

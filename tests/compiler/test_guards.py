@@ -113,6 +113,7 @@ def of_context(value):
 def of_weak_reference(value):
     owner = type("Owner", (), {})()
     reference, (_, change) = weakref.ref(owner), of_attribute(value, owner)
+    HANDLES.append(types.SimpleNamespace(owner=owner, remove=int))
     return lambda: reference().held, change
 
 
@@ -257,8 +258,8 @@ def trained(decorate, names, use, changed_level):
         read, change = (HOLDERS | NUMBERS)[names[0]](value)
         changes = [change]
         for depth, name in enumerate(names[1:], 1):
-            get, put = HOLDERS[name](read)
-            changes.append(lambda new, put=put, depth=depth: put(chain(new, names[:depth])[0]))
+            get, put = HOLDERS[name](functools.partial(read))  # which no class binds
+            changes.append(lambda new, put=put, depth=depth: put(functools.partial(chain(new, names[:depth])[0])))
             read = lambda get=get: get()()  # noqa: E731
         return read, changes
 

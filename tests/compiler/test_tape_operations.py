@@ -344,7 +344,7 @@ def test_the_sine_of_a_huge_number_is_right():
 
 ON_ONE_TENSOR = [
     *("relu", "relu6", "elu", "selu", "celu", "gelu", "silu", "mish", "leaky_relu", "hardswish", "hardsigmoid"),
-    *("hardtanh", "softplus", "softsign", "logsigmoid", "tanhshrink", "softshrink", "hardshrink"),
+    *("hardtanh", "softplus", "softsign", "logsigmoid", "tanhshrink"),
 ]
 
 

@@ -9,6 +9,7 @@ import torch
 from helpers import SMALL, assert_same_run, drop_checkpoints_after, suited, table, train
 
 import reverie
+from reverie.core.state import rebuilt
 from reverie.runs.checkpoints import CheckpointStore
 
 every_agent = pytest.mark.parametrize("agent", SMALL)
@@ -31,6 +32,11 @@ def state_of(run):
     return CheckpointStore(Path(run) / "checkpoints").load_latest(pytest.fail)["agent"]
 
 
+def steps_of(state, key="optimiser"):
+    (saved,) = state[key]["optimisers"]
+    return {name: int(rebuilt(own)["step"]) for name, own in saved["state"].items()}
+
+
 def differing(first, second):
     return {name for name in first if not np.array_equal(first[name], second.get(name))}
 
@@ -41,8 +47,8 @@ def test_everything_can_be_taken_over_with_other_settings(agent, sources):
     new = started(agent, sources, init_critic=True, init_optimiser=True, gamma=0.5, batch_size=4)
     assert not differing(old["policy"], new["policy"])
     for key in {"optimiser", "world_optimiser"} & old.keys():
-        assert any(moments["step"] for moments in new[key].values())
-        np.testing.assert_equal(new[key], old[key])
+        assert any(steps_of(new, key).values())
+        np.testing.assert_equal(*(each[key]["optimisers"][0]["state"] for each in (new, old)))
     assert not new["actor"]["is_warming_up"]
 
 
@@ -54,17 +60,15 @@ def test_the_critic_can_be_left_behind_with_its_moments(agent, sources):
     changed = differing(old["policy"], new["policy"])
     assert changed
     assert all(name.startswith(CRITICS[agent]) for name in changed)
-    trained = {name for name, moments in new["optimiser"].items() if moments["step"]}
-    assert trained == {
-        name for name in new["optimiser"] if not name.startswith(CRITICS[agent]) and old["optimiser"][name]["step"]
-    }
+    trained = {name for name, steps in steps_of(new).items() if steps}
+    assert trained == {name for name, steps in steps_of(old).items() if steps and not name.startswith(CRITICS[agent])}
 
 
 @every_agent
 def test_by_default_the_optimiser_is_new_and_only_ppo_leaves_its_critic(agent, sources):
     new = started(agent, sources)
     assert bool(differing(state_of(sources[agent])["policy"], new["policy"])) == (agent == "ppo")
-    assert not any(moments["step"] for moments in new["optimiser"].values())
+    assert not any(steps_of(new).values())
 
 
 @pytest.mark.parametrize("agent", ["rainbow", "storm"])
@@ -91,7 +95,8 @@ def test_the_first_formats_optimiser_can_be_taken_over(agent):
     settings = {"init_from": source, "init_critic": True, "init_optimiser": True, "steps": 2, "quiet": True}
     settings |= {"demos": (), "gail": False, "bc_epochs": 0} if agent == "ppo" else {}
     run = reverie.train(config="old/config.toml", **settings)
-    assert all(moments["step"] for moments in state_of(run)["optimiser"].values() if moments["first"].size)
+    steps = steps_of(state_of(run))
+    assert (len(steps), all(steps.values())) == (len(list(reverie.load(run)._module.parameters())), True)
 
 
 def test_what_cannot_be_taken_over_is_refused(sources):

@@ -258,7 +258,8 @@ class Function(ABC):
             for program in list(programs) if only in (None, key) else ():
                 if program.uses > program.verified_uses and not self.history.obstacle:
                     # A control loop may be acting on it, and must not meet an old value.
-                    with TRACING, program.guards.rewound() if self.may_trace else contextlib.nullcontext():
+                    rewound = program.guards.rewound(with_free=program.recording.has_branches)
+                    with TRACING, rewound if self.may_trace else contextlib.nullcontext():
                         self._compare(key, program)
 
     def _compare(self, key: Hashable, program: Program) -> None:

@@ -82,7 +82,7 @@ class Calls(TorchFunctionMode):
             raise Untraceable(f"reads a tensor's values in Python, with {name.strip('_')}", "return the tensor")
         if function is Tensor.item:
             return self._item(arguments[0])
-        if function in _READS_ONE_VALUE:
+        if function in _READS_ONE_VALUE and arguments[0] is not self.recorder.requirement:
             number = self._item(arguments[0])
             return _READS_ONE_VALUE[function](number)
         if function is Tensor.numpy:

@@ -48,10 +48,33 @@ def _norm(values: Tensor, order: float = 2, dim: Any = None, keepdim: bool = Fal
     return (values * values).sum(dim, keepdim).sqrt()
 
 
-# PyTorch's own versions of these import SymPy, which takes two seconds.
+def _smooth_l1(values: Tensor, targets: Tensor, reduction: int = _MEAN, beta: float = 1.0) -> Tensor:
+    return _huber(values, targets, reduction, beta) / beta if beta else _reduced((values - targets).abs(), reduction)
+
+
+def _smooth_l1_backward(gradient: Tensor, values: Tensor, targets: Tensor, reduction: int, beta: float) -> Tensor:
+    error = values - targets
+    return _spread(gradient, (error / beta).clamp(-1, 1) if beta else error.sign(), reduction)
+
+
+def _elu_backward(g: Tensor, alpha: float, scale: float, input_scale: float, is_result: bool, x: Tensor) -> Tensor:
+    slope = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
+    return torch.where(x > 0, g * scale, g * input_scale * slope)
+
+
+def _hardswish_backward(gradient: Tensor, values: Tensor) -> Tensor:
+    return torch.where(values <= -3, 0, torch.where(values >= 3, gradient, gradient * (values / 3 + 0.5)))
+
+
+# PyTorch's own versions of these import SymPy, which takes two seconds, or treat NaN otherwise than its kernels do.
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.huber_loss.default: _huber,
     aten.huber_loss_backward.default: lambda g, a, b, reduction, d: _spread(g, (a - b).clamp(-d, d), reduction),
+    aten.smooth_l1_loss.default: _smooth_l1,
+    aten.smooth_l1_loss_backward.default: _smooth_l1_backward,
+    aten.elu_backward.default: _elu_backward,
+    aten.hardswish_backward.default: _hardswish_backward,
+    aten.hardtanh_backward.default: lambda g, x, low, high: torch.where((x > low) & (x < high), g, 0),
     aten.mse_loss.default: lambda a, b, reduction=_MEAN: _reduced((a - b).square(), reduction),
     aten.mse_loss_backward.default: lambda g, a, b, reduction: _spread(2 * g, a - b, reduction),
     aten.softplus.default: _softplus,

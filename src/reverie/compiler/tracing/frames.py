@@ -112,7 +112,9 @@ class Frames:
                 self._enter(frame, origin)
         return self._on_line if origin is Origin.OTHER else None
 
-    def _until_it_returns(self, frame: types.FrameType, event: str, _: Any) -> Any:
+    def _until_it_returns(self, frame: types.FrameType, event: str, result: Any) -> Any:
+        if event == "return" and isinstance(result, types.ModuleType):
+            self.watcher.follow(result, result.__name__)
         self.watcher.is_busy = event != "return"
         return self._until_it_returns
 

@@ -113,12 +113,12 @@ class Guards:
         return places + [probe.label for probe in probes if probe.has_changed]
 
     @contextlib.contextmanager
-    def rewound(self) -> Iterator[None]:
-        """Within the block, all that can be put back is as the trace found it."""
+    def rewound(self, *, with_free: bool) -> Iterator[None]:
+        """Within the block, all that can be put back is as the trace found it, and `with_free` its inputs too."""
         with contextlib.ExitStack() as stack:
             for scope in self.scopes:
                 if scope.free or scope.changed():
-                    stack.callback(scope.rewind())
+                    stack.callback(scope.rewind(with_free=with_free))
             for probe in self.probes:
                 if probe.put and probe.has_changed:
                     stack.callback(probe.put, probe.measure())

@@ -63,9 +63,9 @@ class Scope(ABC):
         """Addresses, of which one must change its contents before any of these places can. Empty if none is known."""
         return []
 
-    def rewind(self) -> Callable[[], None]:
+    def rewind(self, *, with_free: bool) -> Callable[[], None]:
         """Puts back what was found. Returns a function that takes that back in turn."""
-        now = {key: self.get(key) for key in (*self.changed(), *self.free)}
+        now = {key: self.get(key) for key in (*self.changed(), *(self.free if with_free else ()))}
         for key in now:
             self.set(key, self.found[key])
 
@@ -110,10 +110,10 @@ class Items(Scope):
         """Its version number."""
         return [id(self.owner) + _VERSION_OFFSET] if _DICTS_HAVE_VERSIONS else []
 
-    def rewind(self) -> Callable[[], None]:
+    def rewind(self, *, with_free: bool) -> Callable[[], None]:
         """Where all keys were seen, also their order."""
         if self.keys is None or SIZE not in self.changed():
-            return super().rewind()
+            return super().rewind(with_free=with_free)
         now = list(self.owner.items())
         self._refill([(key, self.found[key]) for key in self.keys])
         return lambda: self._refill(now)
@@ -160,8 +160,10 @@ class Elements(Scope):
         """Only `SIZE`, if it has another length."""
         return super().changed() if len(self.owner) == len(self.found) else [SIZE]
 
-    def rewind(self) -> Callable[[], None]:
+    def rewind(self, *, with_free: bool) -> Callable[[], None]:
         """Also its length."""
+        if len(self.owner) == len(self.found):
+            return super().rewind(with_free=with_free)
         now = self.owner[:]
         self.owner[:] = self.found.values()
         return lambda: self.owner.__setitem__(slice(None), now)

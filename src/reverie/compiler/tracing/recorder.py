@@ -119,7 +119,7 @@ class Recorder(TorchDispatchMode):
         self._constants: dict[Buffer, bytes] = {}
         self._made = 0
         self._decomposing: list[Any] = []
-        self._requirement: Tensor | None = None
+        self.requirement: Tensor | None = None  # the latest check of a distribution's arguments, which replays make too
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -223,7 +223,7 @@ class Recorder(TorchDispatchMode):
             return operation(*arguments, **keywords)
         if operation is aten.lift_fresh.default:
             return self._literal(arguments[0])
-        if operation is aten._local_scalar_dense.default and arguments[0] is self._requirement:
+        if operation is aten._local_scalar_dense.default and arguments[0] is self.requirement:
             return operation(*arguments)
         facts = _facts_of(operation)
         if facts.is_composite:  # autograd would have broken it up, but it is off inside a decomposition
@@ -246,7 +246,7 @@ class Recorder(TorchDispatchMode):
             self._noted(_default_generator(torch.device(device)))
         results = self._run(operation, operation, arguments, keywords, _tensors_in(given))
         if operation is aten._is_all_true.default:  # how torch.distributions checks its arguments
-            self._requirement = results
+            self.requirement = results
         for node in self._nodes[count:]:
             node.must_run = draws or operation is aten._is_all_true.default
         return results

@@ -151,7 +151,7 @@ class _Rehearsal:
             else:
                 self.refusals.append(f"changes the length of {place.label}")
         for scope in {place.scope for place in places}:
-            scope.rewind()
+            scope.rewind(with_free=True)
         for probe in self.watcher.probes:
             if probe.put and probe.has_changed:
                 self.refusals.append(f"changes {probe.label}")

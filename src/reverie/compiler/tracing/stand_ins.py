@@ -121,6 +121,8 @@ class StandIns:
         """What to put there, or `MISSING`; and whether the place may then hold any value."""
         if callable(value) or value is MISSING:
             return self._for_function(place, value), False
+        if isinstance(place.scope.owner, types.FunctionType):  # its defaults have been read by now
+            return MISSING, False
         label = place.label
         if is_number(value) or (type(value) is tuple and value and all(map(is_number, value))):
             self.facts.setdefault(label, []).append(repr(value))

@@ -17,6 +17,7 @@ import types
 import weakref
 from collections.abc import Callable, Collection
 from sys import gettrace, settrace
+from types import FunctionType
 from typing import Any, Protocol
 
 import numpy as np
@@ -231,7 +232,9 @@ class Watcher:
                 raise Untraceable(f"calls {purity.name_of(kind)}", OUTSIDE)
             return
         self._classes[kind] = own = frozenset().union(*map(vars, kind.__mro__))
-        for name in own & self._names:
+        is_torchs = purity.origin_of(str(kind.__module__)) is not Origin.OTHER
+        operators = {name for name in own if name.startswith("__") and type(getattr(kind, name, None)) is FunctionType}
+        for name in own & self._names | (set() if is_torchs else operators):
             self._note_on_classes(kind, name)
 
     def _follow_wrapper(self, value: Any, label: str) -> None:
