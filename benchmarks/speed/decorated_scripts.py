@@ -36,7 +36,9 @@ _LOSSES = "qf1_a_values, qf2_a_values, qf1_loss, qf2_loss, qf_loss"
 _PENDULUM = "--env-id Pendulum-v1 --total-timesteps 15000 --learning-starts 1000"
 SCRIPTS = {
     "dqn": Script("--total-timesteps 200000", "with torch.no_grad", "# update target", {}, "loss, old_val"),
-    "td3_continuous_action": Script(_PENDULUM, "with torch.no_grad", "if global_step % 100", _ACTOR, _LOSSES, "actor_loss"),
+    "td3_continuous_action": Script(
+        _PENDULUM, "with torch.no_grad", "if global_step % 100", _ACTOR, _LOSSES, "actor_loss"
+    ),
     "sac_continuous_action": Script(
         _PENDULUM,
         "with torch.no_grad",
@@ -78,7 +80,9 @@ def decorated(source: str, script: Script) -> str:
 def lines_written(before: str, after: str) -> int:
     """New or changed lines, without those that only moved."""
     old = {line.strip() for line in before.splitlines()}
-    return sum(line[2:].strip() not in old for line in difflib.ndiff(before.splitlines(), after.splitlines()) if line[0] == "+")
+    return sum(
+        line[2:].strip() not in old for line in difflib.ndiff(before.splitlines(), after.splitlines()) if line[0] == "+"
+    )
 
 
 def run(source: str, flags: str, seed: int, checkout: Path) -> tuple[float, float]:
@@ -108,7 +112,10 @@ def main() -> None:
         runs = [[run(source, script.flags, seed, options.checkout) for source in sources] for seed in options.seeds]
         slow, fast = (statistics.median(pair[way][0] for pair in runs) for way in (0, 1))
         returns = " | ".join(", ".join(f"{pair[way][1]:.0f}" for pair in runs) for way in (0, 1))
-        print(f"| {name} | {lines_written(*sources)} | {slow:.0f} | {fast:.0f} | {slow / fast:.1f}x | {returns} |", flush=True)
+        print(
+            f"| {name} | {lines_written(*sources)} | {slow:.0f} | {fast:.0f} | {slow / fast:.1f}x | {returns} |",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

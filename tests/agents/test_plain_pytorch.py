@@ -320,5 +320,6 @@ def test_in_real_time_a_changed_attribute_of_the_policy_reaches_the_acting_copy(
         (lambda: policy.limits["shift"].fill_(0.25), 0.25),
     ]:
         change()
+        split._next_survey = 0
         split._publish(has_learned=True)
         assert split.act(pool.observations) == expected

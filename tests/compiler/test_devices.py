@@ -68,7 +68,9 @@ def test_acting_and_updates_read_nothing_on_the_host_and_send_nothing_from_it(na
     for function in (agent.minimise, agent.actor.choose):
         (inputs, *options), roots = calls[function.label], {"it": function.__wrapped__}
         call = functools.partial(function._invoke, inputs, *options)
-        trace = rehearse(call, roots, list(inputs.values()), (), lambda: Recorder(None)).trace
+        trace = rehearse(
+            call, roots, {id(each): (each, None) for each in inputs.values()}, (), lambda: Recorder(None)
+        ).trace
         assert trace.nodes
         assert not trace.constants
 
@@ -151,7 +153,7 @@ def test_cudnns_batch_norm_is_known_to_write_its_statistics_and_attention_draws_
     for dropout in (0.0, 0.5):
         x = torch.ones(1, 2, 4, 8)
         call = functools.partial(torch.nn.functional.scaled_dot_product_attention, x, x, x, dropout_p=dropout)
-        assert bool(rehearse(call, {"x": x}, [], (), lambda: Recorder(None)).trace.generators) == bool(dropout)
+        assert bool(rehearse(call, {"x": x}, {}, (), lambda: Recorder(None)).trace.generators) == bool(dropout)
 
 
 def test_cublas_workspaces_are_cleared_around_a_capture(monkeypatch):

@@ -118,7 +118,7 @@ def test_a_python_value_that_changes_takes_effect_at_once(name, fast):
     (read, change, is_input), owner = READS[name], Owner()
     function, warnings = fast(lambda x: read(owner, x))
     for value in np.linspace(2, 4, 14).tolist():
-        for _ in range(2):
+        for _ in range(3):
             np.testing.assert_allclose(
                 function(X)["y"], read(owner, torch.tensor(X["x"])).detach(), rtol=1e-5, atol=1e-6
             )

@@ -78,7 +78,7 @@ class ArrayFunction(Function):
             program = self._find(row, options)
             if program and program.recording.is_steady:
                 rest = count - index
-                self.calls += rest - 1
+                self.history.calls += rest - 1
                 self.history.age += rest - 1
                 program.uses += rest - 1
                 rows = {name: array[index:] for name, array in inputs.items()}  # type: ignore[index]

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ class Backend(Stateful):
         self.warn = warn
         self.wanted = BACKENDS.get(device.type, EAGER) if compiled else EAGER
         self.functions: list[Function] = []
+        self.twins: dict[Function, Any] = {}  # of the functions under `reverie.compile` that the agent has called
         self.count_updates: Callable[[], int] = int
         self._histories: dict[str, History] = {}  # restored ones, of functions that have not been called yet
 

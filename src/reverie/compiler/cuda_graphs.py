@@ -79,13 +79,17 @@ class CudaGraphs(Player):
         written = [view for node in trace.nodes for view in node.writes if view.buffer.storage is not None]
         self._changed = [view.tensor() for view in dict.fromkeys(written)]  # weights, moments and the like
         self._generators = trace.generators
+        gpus = {view.buffer.device for node in trace.nodes for view in _views_of(node)} - {torch.device("cpu")}
+        if len(gpus) > 1:
+            raise Untraceable("uses several GPUs", "keep it to one")
         stretches = [(is_graph, list(nodes)) for is_graph, nodes in itertools.groupby(trace.nodes, is_for_a_graph)]
         self._give_memory(stretches, trace.outputs)
         self.outputs = [view.tensor() for view in trace.outputs]
         plain = [functools.partial(_run, nodes) for _, nodes in stretches]
         graphed = [call for call, (is_graph, _) in zip(plain, stretches, strict=True) if is_graph]
         try:
-            replays = iter(capture(graphed, functools.partial(self._results_of, plain)))
+            with torch.cuda.device(gpus.pop()) if gpus else contextlib.nullcontext():
+                replays = iter(capture(graphed, functools.partial(self._results_of, plain)))
         except RuntimeError as error:
             raise Untraceable(f"cannot be recorded as a CUDA graph ({describe(error).splitlines()[0]})") from error
         self._steps = [
@@ -138,7 +142,8 @@ def _run(nodes: list[Node]) -> None:
     living: dict[Buffer, torch.UntypedStorage] = {}
 
     def tensor_of(view: View) -> Tensor:
-        if view.buffer.storage is None and view.buffer not in living:  # it has no elements
+        if view.buffer.storage is None and view.buffer not in living:
+            assert not view.size
             return torch.empty(view.shape, dtype=view.dtype, device=view.buffer.device)
         return view.tensor(living.get(view.buffer))
 

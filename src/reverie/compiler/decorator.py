@@ -2,8 +2,10 @@
 
 import functools
 import inspect
+import itertools
 import threading
 import types
+import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -13,11 +15,12 @@ from torch import Tensor
 
 from reverie.compiler.backend import RUNNING, Backend
 from reverie.compiler.function import EAGER, TAPE, TOO_LARGE, Function
-from reverie.compiler.history import History
 from reverie.compiler.inputs import Inputs, Slots
 from reverie.compiler.program import Program
 from reverie.compiler.tracing.arrays import Array, TakenForATensor
 from reverie.compiler.tracing.numbers import is_number
+from reverie.compiler.tracing.places import Probe
+from reverie.compiler.tracing.rehearsal import Recording
 from reverie.compiler.tracing.trace import Untraceable
 from reverie.compiler.trees import Shape, flatten, map_leaves, unflatten
 from reverie.core.console import Console
@@ -26,7 +29,7 @@ from reverie.core.state import Cache
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-_BY_VALUE = (bool, np.bool_, str, bytes, type(None))
+_BY_VALUE = (bool, np.bool_, str, bytes, type(None), torch.device, torch.dtype, range)
 _NUMBER, _ARRAY, _TENSOR, _OTHER = range(4)
 
 
@@ -37,22 +40,22 @@ class _Identity:
         self.value = value
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return hash(repr(self))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, _Identity) and repr(other) == repr(self)
 
     def __repr__(self) -> str:
-        return f"{type(self.value).__name__}@{id(self.value)}"
+        return repr(self.value) if type(self.value) is slice else f"{type(self.value).__name__}@{id(self.value)}"
 
 
 def _kind_of(leaf: Any) -> Hashable:
     """What must be the same of an argument for the same trace to serve."""
     kind = type(leaf)
     if kind is Tensor and not leaf.requires_grad:
-        return _TENSOR, leaf.shape, leaf.dtype, leaf.device
+        return _TENSOR, leaf.shape, leaf.dtype, leaf.device, leaf.stride()
     if kind is np.ndarray and leaf.dtype.kind in "biuf" and leaf.dtype.isnative:
-        return _ARRAY, leaf.shape, leaf.dtype
+        return _ARRAY, leaf.shape, leaf.dtype, leaf.strides
     if is_number(leaf):
         return _NUMBER, kind
     return _OTHER, leaf if kind in _BY_VALUE else _Identity(leaf)
@@ -89,6 +92,14 @@ def _names_of(function: Callable[..., Any], shape: Any) -> list[str]:
     return names
 
 
+def _types_in(shape: Any) -> tuple[Any, ...]:
+    return () if shape is None else (shape[0], *map(_types_in, shape[2]))
+
+
+def _nothing() -> None:
+    return None
+
+
 def _count_leaves(shape: Any) -> int:
     return 1 if shape is None else sum(map(_count_leaves, shape[2]))
 
@@ -105,7 +116,8 @@ class Compiled(Function, Generic[Parameters, Result]):
         functools.update_wrapper(self, function, updated=())
         self._signatures: dict[tuple[Shape, tuple[Any, ...]], _Signature] = {}
         self._takes_tensors = False  # it treats its arrays as tensors, so they are converted
-        self._run: Backend | None = None
+        self._is_in_a_run = False
+        self._latest: Callable[[], Compiled[..., Result] | None] = _nothing  # its twin in the run that called last
         self._lock = threading.Lock()
 
     def __get__(self, instance: Any, owner: type | None = None) -> "Compiled[..., Result]":
@@ -124,25 +136,36 @@ class Compiled(Function, Generic[Parameters, Result]):
 
     def __call__(self, *arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
         """Does what the plain function would."""
+        if RUNNING.backend and not self._is_in_a_run:
+            return self._twin_in(RUNNING.backend)(*arguments, **keywords)
+        self._latest = _nothing
         # Inside another trace it is part of that one. A second thread does not wait for the first.
         is_nested = torch._C._len_torch_dispatch_stack() or torch.compiler.is_compiling()
         if is_nested or not self._lock.acquire(blocking=False):
             return self._eagerly(arguments, keywords)
         try:
-            if RUNNING.backend not in (None, self._run):
-                self._join(RUNNING.backend)
             if self.backend == EAGER:
                 return self._eagerly(arguments, keywords)
             return self._call(arguments, keywords)
         finally:
             self._lock.release()
 
-    def _join(self, run: Any) -> None:
-        """Within a run, it is checked before each checkpoint, and follows the run's settings."""
-        self._run = run
-        self.wanted = EAGER if run.wanted == EAGER else TAPE
-        self.start_from(History())
-        run.add(self)
+    @property
+    def backend(self) -> str:
+        """The back end that runs it: "tape", "cuda-graphs" or "eager"."""
+        twin = self._latest()
+        return twin.backend if twin else super().backend
+
+    def _twin_in(self, run: Backend) -> "Compiled[..., Result]":
+        """Each run has its own, which follows its settings, and is verified and checkpointed with it."""
+        twin = run.twins.get(self)
+        if twin is None:
+            twin = run.twins[self] = Compiled(self.__wrapped__)
+            twin._is_in_a_run = True
+            twin.wanted = EAGER if run.wanted == EAGER else TAPE
+            run.add(twin)
+        self._latest = weakref.ref(twin)
+        return twin
 
     def _call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         leaves: list[Any] = []
@@ -153,11 +176,19 @@ class Compiled(Function, Generic[Parameters, Result]):
             numbers[name] = leaves[index]
         inputs = {name: leaves[index] for name, index in signature.inputs}
         program = self._program_for(signature, inputs, (signature,))
-        if program is None or (program.changed_inputs and _share_memory(inputs)):
+        if program is None or _is_written_by_another_name(program, inputs):
             results = self._eagerly(arguments, keywords)
             self._ran_eagerly()
             return results
-        results = program.play(inputs)
+        program.slots.latest = inputs
+        try:
+            results = program.play(inputs)
+        except RuntimeError:
+            if program.player.has_begun_to_write:
+                raise
+            return self._eagerly(arguments, keywords)  # which raises PyTorch's own error, or handles it
+        finally:
+            program.slots.latest = None
         self._write_back(program, inputs)
         return results
 
@@ -172,10 +203,26 @@ class Compiled(Function, Generic[Parameters, Result]):
             torch.as_tensor(inputs[name]).copy_(program.slots.tensors[name])
 
     def _make_slots(self, inputs: Inputs) -> Slots:
-        return Slots(inputs)
+        return Slots(inputs, keeps_strides=True)
+
+    def _own_input(self, slots: Slots, name: str) -> Callable[[], Any]:
+        return lambda: _as_tensor(slots.latest[name]) if self._takes_tensors else slots.latest[name]
+
+    def _inspect(self, recording: Recording, inputs: Inputs) -> None:
+        if recording.asks_for_types and not all(isinstance(each, Tensor) for each in inputs.values()):
+            raise Untraceable("asks for the type() of something, and is given an array", "use isinstance")
+        # Another view may begin where a tensor did. An agent's hot loop leaves that to the backstop.
+        tensors = [tensor for tensor, label in recording.lasting.items() if ".state[" not in label]
+        layouts = Probe.of(lambda: [(tensor.shape, tensor.stride()) for tensor in tensors], "a tensor's .data")
+        recording.guards.require(layouts)
 
     def _roots(self, options: tuple[Any, ...]) -> Mapping[str, Any]:
-        return {"the function": self.__wrapped__, "": options[0].numbers, **options[0].others}
+        return {
+            "the function": self.__wrapped__,
+            "": options[0].numbers,
+            "its arguments": _types_in(options[0].shape),
+            **options[0].others,
+        }
 
     def _invoke(self, tensors: dict[str, Tensor], *options: Any) -> Any:
         signature: _Signature = options[0]
@@ -214,9 +261,16 @@ def _as_tensor(leaf: Any) -> Any:
     return torch.from_numpy(np.array(leaf)) if _kind_of(leaf)[0] == _ARRAY else leaf  # type: ignore[index]
 
 
-def _share_memory(inputs: Inputs) -> bool:
-    tensors = [each for each in inputs.values() if isinstance(each, Tensor)]
-    return len({tensor.untyped_storage().data_ptr() for tensor in tensors}) < len(tensors)
+def _is_written_by_another_name(program: Program, inputs: Inputs) -> bool:
+    """An input is copied, so it would not show that."""
+    if not program.recording.written:
+        return False
+    storages = [each.untyped_storage() for each in inputs.values() if isinstance(each, Tensor)]
+    if program.changed_inputs:
+        arrays = itertools.combinations([each for each in inputs.values() if isinstance(each, np.ndarray)], 2)
+        if len(set(storages)) < len(storages) or any(np.may_share_memory(*pair) for pair in arrays):
+            return True
+    return not program.recording.written.isdisjoint(storages)
 
 
 def compile(function: Callable[Parameters, Result]) -> Compiled[Parameters, Result]:

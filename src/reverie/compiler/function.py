@@ -7,9 +7,11 @@ replay that program for as long as the Python values that it read stay the same.
 import contextlib
 import functools
 import time
+import traceback
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from reverie.compiler.inputs import Inputs, Slots
 from reverie.compiler.program import Player, Program
 from reverie.compiler.tape import rules
 from reverie.compiler.tape.program import Tape
+from reverie.compiler.tracing.purity import Origin, origin_of_frame
 from reverie.compiler.tracing.recorder import Recorder
 from reverie.compiler.tracing.rehearsal import TRACING, Recording, rehearse
 from reverie.compiler.tracing.trace import OnAnotherDevice, PerhapsOnce, TooLarge, Trace, Untraceable
@@ -52,13 +55,13 @@ class Function(ABC):
         self.warn = warn
         self.history = History()
         self.may_trace = True  # a control loop has no time for that, and would rather make an eager call
-        self.calls = 0
-        self.clock: Callable[[], int] = lambda: self.calls  # what a message counts in
+        self.clock: Callable[[], int] = lambda: self.history.calls  # what a message counts in
         self.unit = "Calls"
         self._programs: dict[Hashable, list[Program]] = {}
         self._options: dict[Hashable, tuple[Any, ...]] = {}
         self._suspects: set[str] = set()  # the tensors and containers that the last change replaced
         self._lacking: set[str] = set()
+        self._cause = "an object"  # of the latest trace
         self._next_check = 0.0
         self._trace_error = ""
 
@@ -79,6 +82,14 @@ class Function(ABC):
     def _roots(self, options: tuple[Any, ...]) -> Mapping[str, Any]:
         """The objects through which that call reaches all others, by label."""
 
+    def _own_input(self, slots: Slots, name: str) -> Callable[[], Any] | None:
+        """What gives the caller's own object, for a function that returns or keeps that input."""
+        return None
+
+    def _inspect(self, recording: Recording, inputs: Inputs) -> None:
+        """May refuse a new recording, or add to its guards."""
+        return
+
     def start_from(self, history: History) -> None:
         """Forgets its programs. One that had fallen back says so again."""
         self.history = history
@@ -90,15 +101,17 @@ class Function(ABC):
 
     def _program_for(self, key: Hashable, inputs: Inputs, options: tuple[Any, ...]) -> Program | None:
         """None if this call is to be made eagerly. Call `_ran_eagerly` once it has been."""
-        self.calls += 1
-        self.history.age += 1
+        history = self.history
+        history.age += 1
+        history.calls += 1
+        if history.repeats and history.is_churning():
+            self._give_up(Untraceable(f"depends on {self._cause}, which keeps being replaced", REMEDY))
         for program in self._programs.get(key, ()):
             if program.guards.holds():
                 break
         else:
             return self._attempt(key, inputs, options) if self.backend != EAGER and self.may_trace else None
-        # The second call shows at once whether something like a clock has escaped the guards.
-        if (program.uses == 1 or time.monotonic() > self._next_check) and self.may_trace:
+        if time.monotonic() > self._next_check and self.may_trace:
             self._check(key, program)
             if self.history.obstacle:
                 return None
@@ -108,8 +121,16 @@ class Function(ABC):
     def _ran_eagerly(self) -> None:
         """The function itself is sound, so an error in its rehearsal was the tracer's."""
         if self._trace_error:
-            self._give_up(Untraceable(f"could not be traced ({self._trace_error})", "write that part another way"))
+            problem = PerhapsOnce(f"could not be traced ({self._trace_error})", "write that part another way")
+            if "not a storage" in self._trace_error:
+                problem = PerhapsOnce("gives an array to torch.Tensor() or the like", "use torch.as_tensor")
             self._trace_error = ""
+            self._note_failure(problem)
+
+    def _note_failure(self, problem: Untraceable) -> None:
+        self.history.failures += 1
+        if self.history.failures > 1 or not isinstance(problem, PerhapsOnce):
+            self._give_up(problem)
 
     # Tracing
 
@@ -122,9 +143,7 @@ class Function(ABC):
         except OnAnotherDevice as device:
             return self._attempt(key, inputs, options) if self._move_to(torch.device(device.cause)) else None
         except Untraceable as problem:
-            self.history.failures += 1
-            if self.history.failures > 1 or not isinstance(problem, PerhapsOnce):
-                self._give_up(problem)
+            self._note_failure(problem)
         except Exception as error:
             # If the function itself is at fault, the eager call that follows raises this again.
             self._trace_error = describe(error).splitlines()[0]
@@ -143,16 +162,19 @@ class Function(ABC):
         self._programs.clear()
         return True
 
-    def _rehearse(self, slots: Slots, options: tuple[Any, ...], varying: list[str], *, checks: bool) -> Recording:
-        """With `checks`, it keeps what PyTorch computed, to hold a player against."""
-        tensors = dict(slots.tensors)
+    def _rehearse(
+        self, slots: Slots, options: tuple[Any, ...], varying: list[str], like: Recording | None = None
+    ) -> Recording:
+        """Unless it is only to be compared with `like`, it keeps what PyTorch computed, to hold a player against."""
+        tensors = {name: slot.detach() for name, slot in slots.tensors.items()}
         call = lambda: self._invoke(dict(tensors), *options)  # noqa: E731
         recorder = functools.partial(Recorder, None)
         with contextlib.ExitStack() as stack:
             if self.wanted == TAPE:
-                recorder = functools.partial(Recorder, rules.can_run, LARGEST_TRACE, keeps_results=checks)
+                recorder = functools.partial(Recorder, rules.can_run, LARGEST_TRACE, keeps_results=not like)
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # attention then comes as products and a softmax
-            return rehearse(call, self._roots(options), list(tensors.values()), set(varying), recorder)
+            given = {id(tensor): (tensor, self._own_input(slots, name)) for name, tensor in tensors.items()}
+            return rehearse(call, self._roots(options), given, set(varying), recorder, like)
 
     def _add_program(self, key: Hashable, inputs: Inputs, options: tuple[Any, ...]) -> Program:
         history, name, started = self.history, repr(key), time.monotonic()
@@ -169,12 +191,13 @@ class Function(ABC):
         programs = self._programs.setdefault(key, [])
         cause = next((each for each in (*numbers, *changes) if each in history.constant), None)
         cause = cause or next(iter((*changes, *numbers)), "a Python value")
+        self._cause = cause
         is_repeat = any(each.recording.work == recording.work for each in programs)
         history.add(name, recording, is_repeat=is_repeat, cause=cause)
         if history.changes == _CHANGES_WORTH_A_WORD:
             self._say(f"is traced again whenever {cause} changes, which is slow. To stay fast, {REMEDY}.")
             history.changes += 1
-        self._require_own_inputs(recording, inputs)
+        self._inspect(recording, inputs)
         program = Program(recording, slots, PLAYERS[self.wanted])
         if lacking := program.player.lacking - self._lacking:
             self._lacking |= lacking
@@ -185,22 +208,17 @@ class Function(ABC):
         self._next_check = max(self._next_check, self._time_after(started))
         return program
 
-    def _require_own_inputs(self, recording: Recording, inputs: Inputs) -> None:
-        """An input is copied, so it would not show what the function writes to it by another name."""
-        if any(isinstance(each, Tensor) and each.untyped_storage() in recording.written for each in inputs.values()):
-            raise Untraceable("is given a tensor that it also changes by another name", "pass a clone of it")
-
     def _rehearse_as_far_as_possible(self, slots: Slots, options: tuple[Any, ...]) -> Recording:
         """Something may insist on a real number or array. Each change then needs a new trace."""
         history = self.history
         try:
-            return self._rehearse(slots, options, history.varying, checks=True)
+            return self._rehearse(slots, options, history.varying)
         except (TooLarge, OnAnotherDevice):
             raise
         except (Exception, Untraceable):
             if not history.varying:
                 raise
-        recording = self._rehearse(slots, options, [], checks=True)
+        recording = self._rehearse(slots, options, [])
         self._forget_programs()
         history.constant += history.varying
         history.varying = []
@@ -210,7 +228,7 @@ class Function(ABC):
         """Makes these places inputs, if they can be."""
         history = self.history
         try:
-            recording = self._rehearse(slots, options, history.varying + labels, checks=True)
+            recording = self._rehearse(slots, options, history.varying + labels)
         except (Exception, Untraceable):
             history.constant += labels
             return None
@@ -228,6 +246,9 @@ class Function(ABC):
 
     def _give_up(self, problem: Untraceable) -> None:
         self.verify()
+        frames = [each for each in traceback.walk_tb(problem.__traceback__) if origin_of_frame(each[0]) is Origin.OTHER]
+        if frames:
+            problem.cause += f" ({Path(frames[-1][0].f_code.co_filename).name}, line {frames[-1][1]})"
         advice = f" To stay fast, {problem.remedy}." if problem.remedy else ""
         is_large = isinstance(problem, TooLarge)
         self._fall_back(
@@ -249,29 +270,35 @@ class Function(ABC):
     def _check(self, key: Hashable, program: Program) -> None:
         started = time.monotonic()
         self._compare(key, program)
-        program.verified_uses += 1  # the call that follows
+        program.verified_uses += program.verified_uses == program.uses  # the call that follows
         self._next_check = self._time_after(started)
 
     def verify(self, only: Hashable = None) -> None:
         """Traces it again, as it was at its last calls, and compares. Raises `StaleTrace` if those were wrong."""
         for key, programs in list(self._programs.items()):
             for program in list(programs) if only in (None, key) else ():
-                if program.uses > program.verified_uses and not self.history.obstacle:
+                is_safe = self.may_trace or not (program.recording.effects or program.recording.written)
+                if program.uses > program.verified_uses and is_safe and not self.history.obstacle:
                     # A control loop may be acting on it, and must not meet an old value.
                     rewound = program.guards.rewound(with_free=program.recording.has_branches)
                     with TRACING, rewound if self.may_trace else contextlib.nullcontext():
                         self._compare(key, program)
 
     def _compare(self, key: Hashable, program: Program) -> None:
-        if program.guards.changed(with_requirements=False):  # in a way that cannot be taken back
+        if program.has_failed or program.guards.changed(with_requirements=False):  # neither can be taken back
+            self._next_check = 0.0
             return
         try:
-            again = self._rehearse(program.slots.copy(), self._options[key], self.history.varying, checks=False)
+            again = self._rehearse(program.slots.copy(), self._options[key], self.history.varying, program.recording)
             difference = program.first_difference(again)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
         except (Exception, Untraceable) as error:
             difference = getattr(error, "cause", None) or describe(error).splitlines()[0]
         if not difference:
             program.verified_uses, program.verified_at = program.uses, self.clock()
+            return
+        if program.guards.changed():  # which explains it: a tensor has another layout, or another thread was at work
             return
         cause = f"depends on something that changes unseen (it shows first in: {difference})"
         if program.uses <= program.verified_uses:

@@ -52,9 +52,11 @@ def stacked(calls: list[Outputs]) -> Outputs:
 class Slots:
     """Fixed places for a call's inputs, each on the device that it came on. `arrays` share some of their memory."""
 
-    def __init__(self, inputs: Inputs, *, gives_arrays: bool = False) -> None:
+    def __init__(self, inputs: Inputs, *, gives_arrays: bool = False, keeps_strides: bool = False) -> None:
+        self.keeps_strides = keeps_strides
+        self.latest: Any = None  # the inputs of the call in progress, where the caller sets them
         self.gives_arrays = gives_arrays  # the results are wanted as arrays that share the program's memory
-        self.tensors = {name: _copied(values) for name, values in inputs.items()}
+        self.tensors = {name: _copied(values, keeps_strides) for name, values in inputs.items()}
         self.arrays = {
             name: self.tensors[name].numpy() for name, each in inputs.items() if not isinstance(each, Tensor)
         }
@@ -69,13 +71,12 @@ class Slots:
 
     def copy(self) -> "Slots":
         """Others, which hold the same values."""
-        return Slots(self.tensors)
+        return Slots(self.tensors, keeps_strides=self.keeps_strides)
 
 
-def _copied(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().clone(memory_format=torch.contiguous_format)
-    return torch.tensor(np.asarray(values, order="C"))
+def _copied(values: Any, keeps_strides: bool) -> Tensor:
+    tensor = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    return tensor.clone(memory_format=torch.preserve_format if keeps_strides else torch.contiguous_format)
 
 
 class DeviceSlots(Slots):

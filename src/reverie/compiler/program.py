@@ -1,5 +1,6 @@
 """One recording of a function, ready to be replayed: a back end plays its operations, and this does the rest."""
 
+import collections
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from torch import Tensor
 
 from reverie.compiler.inputs import Inputs, Outputs, Slots, row_of, stacked
 from reverie.compiler.tracing.gradients import KeptGradients
+from reverie.compiler.tracing.places import Probe
 from reverie.compiler.tracing.rehearsal import Recording
-from reverie.compiler.tracing.trace import Trace, View
+from reverie.compiler.tracing.trace import Buffer, Trace, View
 
 
 class Player(ABC):
@@ -20,6 +22,7 @@ class Player(ABC):
 
     outputs: list[Tensor]  # each replay writes them again
     lacking: set[str]  # the operations that it leaves to PyTorch for want of its own
+    has_begun_to_write = True  # when a replay failed; if not, the plain function can make that call instead
 
     @abstractmethod
     def play(self) -> None:
@@ -45,6 +48,7 @@ class Program:
         self.guards = recording.guards
         self.uses = 0
         self.verified_uses = 1  # its first call is the one that was rehearsed
+        self.has_failed = False  # at the inputs that its slots hold
         self.verified_at = 0  # how many updates had been made then
         views = [view for view in recording.gradients.values() if type(view) is View]
         for view in views:
@@ -56,12 +60,15 @@ class Program:
         left = [each.tensor() if isinstance(each, View) else each for each in recording.gradients.values()]
         self._gradients = KeptGradients(list(recording.gradients), left) if left else None
         if views and self._gradients:
-            self.guards.require(self._gradients.are_unshared, "a .grad that is still held from an earlier call")
+            self.guards.require(Probe(self._gradients.are_unshared, True, "a .grad that is held from an earlier call"))
         self._numbers = [(_setter(slot), compute) for slot, compute in recording.numbers]
         self._written = [feed for feed in recording.feeds if feed.slot.untyped_storage() in recording.written]
         self.changed_inputs = [
             name for name, slot in slots.tensors.items() if slot.untyped_storage() in recording.written
         ]
+        self._changed = [tensor for tensor in recording.lasting if tensor.untyped_storage() in recording.written]
+        buffers = collections.Counter(view.buffer for view in recording.trace.outputs)
+        self._shared = [buffer for buffer, count in buffers.items() if count > 1 and buffer.storage is not None]
         self._free = [(scope, key) for scope in self.guards.scopes for key in scope.free if recording.has_branches]
         self._is_plain = not (self._numbers or self._free or recording.feeds or recording.early)
         self._arrays = [tensor.numpy() for tensor in self.player.outputs] if slots.gives_arrays else []
@@ -76,32 +83,49 @@ class Program:
             feed.slot.copy_(value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value)))
         return [compute() for compute in self.recording.early]
 
+    def _copied_outputs(self) -> list[Tensor]:
+        """Those that share memory in the function do so in their copies too."""
+        if not self._shared:
+            return [tensor.clone() for tensor in self.player.outputs]
+        whole = {
+            buffer: View(buffer, 0, (buffer.nbytes,), (1,), torch.uint8).tensor().clone() for buffer in self._shared
+        }
+        return [
+            view._replace(buffer=Buffer(0)).tensor(whole[view.buffer].untyped_storage())
+            if view.buffer in whole
+            else each.clone()
+            for view, each in zip(self.recording.trace.outputs, self.player.outputs, strict=True)
+        ]
+
     def _finish(self, early: list[Any], made: list[Tensor]) -> None:
         for feed in self._written:
             torch.as_tensor(feed.get()).detach().copy_(feed.slot)
         for apply, template in self.recording.effects:
             apply(template(early, made))
 
-    def play(self, inputs: Inputs) -> Any:
-        """One call. The caller owns its results."""
+    def _replay(self, inputs: Inputs) -> list[Any]:
         self.slots.fill(inputs)
         early = [] if self._is_plain else self._prepare()
+        self.has_failed = True
         self.player.play()
+        self.has_failed = False
         if self._gradients:
             self._gradients.assign()
-        made = [tensor.clone() for tensor in self.player.outputs]
+        return early
+
+    def play(self, inputs: Inputs) -> Any:
+        """One call. The caller owns its results."""
+        early = self._replay(inputs)
+        made = self._copied_outputs()
+        torch._C._increment_version(self._changed)  # so that autograd notices, in a graph that saved one of them
         self._finish(early, made)
         return self.recording.results(early, made)
 
     def play_in_place(self, inputs: Inputs) -> list[Any]:
         """One call. Gives the trace's outputs, as arrays if the slots say so, which the next call reuses."""
-        self.slots.fill(inputs)
-        early = [] if self._is_plain else self._prepare()
-        self.player.play()
-        if self._gradients:
-            self._gradients.assign()
+        early = self._replay(inputs)
         if self._written or self.recording.effects:
-            self._finish(early, [tensor.clone() for tensor in self.player.outputs])
+            self._finish(early, self._copied_outputs())
         return self._arrays or self.player.outputs
 
     def play_rows(self, inputs: Inputs, count: int) -> Outputs:
@@ -122,7 +146,7 @@ class Program:
         for before, now in itertools.zip_longest(self.recording.work, again.work):
             if before != now:
                 return str((now or before)[0])
-        if self.recording.facts.keys() == again.facts.keys() and self.recording.memory != again.memory:
+        if self.recording.memory != again.memory and not self.guards.changed():
             return "a tensor"
         return ""
 

@@ -6,6 +6,7 @@ import functools
 import math
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -23,6 +24,7 @@ from reverie.core.transition import Transition
 from reverie.runners.mirror import PolicyMirror
 
 _IDLE_SECONDS = 0.02
+_SURVEY_SECONDS = 0.05  # between two looks at the policy's attributes, each of which takes a millisecond
 
 
 def require_splittable(agent: Agent) -> StockAgent:
@@ -50,6 +52,7 @@ class SplitAgent:
         self._actor = type(self._agent.actor)(self._mirror.policy, setup)
         # On the stream that updates use, an action would wait for all that they have queued.
         self._stream = torch.cuda.Stream(setup.device, priority=-1) if setup.device.type == "cuda" else None
+        self._next_survey = 0.0
         self._weights_lock = threading.Lock()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._rehearse(blank)
@@ -145,11 +148,12 @@ class SplitAgent:
 
     def _publish(self, *, has_learned: bool) -> None:
         """Hands the acting copy the weights, and any attribute of the policy that has changed."""
-        changes = self._mirror.find_changes()
+        changes = []
+        if time.monotonic() >= self._next_survey:
+            changes = self._mirror.find_changes()
+            self._next_survey = time.monotonic() + _SURVEY_SECONDS
         if not (changes or has_learned):
             return
-        for function in self._actor.functions() if changes else ():
-            function.verify()
         self._wait_for_the_device()
         with self._weights_lock:
             self._mirror.apply(changes)

@@ -109,6 +109,12 @@ class Learner:
         with self._arithmetic, surroundings, noting_stale_traces(*map(RunFolder, self._stores)):
             yield
 
+    @contextlib.contextmanager
+    def _verified(self) -> Iterator[None]:
+        with self._calling():
+            require_sound(self._agent)
+        yield
+
     def _start_background(self) -> None:
         if self._plan.run.real_time and not self._background:
             self._background = BackgroundLearning(self._agent, self._plan.run.threads or 1)
@@ -347,9 +353,7 @@ class Learner:
         folder = RunFolder(out)
         if (key := folder.path.resolve()) not in self._stores:
             folder.require_empty()
-        with self._steady(), self._calling():
-            require_sound(self._agent)
-        with folder.locked(), self._steady():
+        with self._steady(), self._verified(), folder.locked():
             store = self._stores.setdefault(key, CheckpointStore(key / folder.checkpoints.name))
             folder.write_plan(self._plan, self._agent.setup.device, 1, backend_of(self._agent), self.steps)
             spaces = [space_to_json(layout.space) for layout in (self._layout, self._actions)]

@@ -77,6 +77,7 @@ class SAC(ContinuousAgent):
     """An actor that maximises two critics' lower value plus its own entropy, whose weight is learned."""
 
     stored_keys = keys("target", "reward_scale", "iql_value")
+    transient = ("minimise_offline",)
     config_class = SACConfig
     policy_class = SACPolicy
     config: SACConfig

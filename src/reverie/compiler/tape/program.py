@@ -1,6 +1,7 @@
 """A traced function as stretches of tape, with calls to PyTorch between them for what the tape leaves to it."""
 
 import bisect
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -33,19 +34,24 @@ def _address(view: View) -> int:
     return view.buffer.storage.data_ptr() + view.buffer.start + view.offset * view.dtype.itemsize
 
 
-def _pytorch_call(node: Node) -> Callable[[], None]:
+def _pytorch_call(node: Node) -> Callable[[], object]:
     arguments, keywords = mapped(View.tensor, (node.arguments, node.keywords))
     function, options = node.function, dict(keywords)
-    is_single = type(node.results) is not tuple
-    places = node.new_results(0 if is_single else range(len(node.results)))
-    targets = [(view.tensor(), index) for view, index in places]
+    targets = {view: view.tensor() for view, _ in node.new_results(node.results)}
+    if type(node.results) is View:  # as for a random draw, which acting may make at each step
+        target = targets.get(node.results)
+        call = functools.partial(function, *arguments, **options)
+        return call if target is None else lambda: target.copy_(call())
 
     def run() -> None:
-        results = function(*arguments, **options)
-        for target, index in targets:
-            target.copy_(results if is_single else results[index])
+        for view, result in node.new_results(function(*arguments, **options)):
+            targets[view].copy_(result)
 
     return run
+
+
+def _changes_a_weight(step: _Step, changed: set[torch.UntypedStorage]) -> bool:
+    return any(view.buffer.storage in changed for view in step.node.writes)
 
 
 class Tape(Player):
@@ -65,6 +71,7 @@ class Tape(Player):
         lay_out(uses, table.constants, [view.buffer for view in outputs])
         self.outputs = [view.tensor() for view in outputs]
         self._encode()
+        self._first_change = next((each.start for each in self._steps if _changes_a_weight(each, changed)), self._stop)
         self._compare(changed)
         for node in (*nodes.values(), *trace.nodes):
             node.expected = []
@@ -93,7 +100,7 @@ class Tape(Player):
         self._table = np.array(words, np.int64)
         self._start = start = self._table.ctypes.data
         self._stop = start + self._table.nbytes
-        self._stretches: list[tuple[int, int, Callable[[], None]]] = []  # each ends with a call to PyTorch
+        self._stretches: list[tuple[int, int, Callable[[], object]]] = []  # each ends with a call to PyTorch
         for step in self._steps:
             step.start += self._start
             step.stop += self._start
@@ -125,6 +132,7 @@ class Tape(Player):
         for start, stop, call in self._stretches:
             if failed := play(start, stop, 1, 0, 0, 0):
                 raise self._failure(failed)
+            self.has_begun_to_write = stop > self._first_change
             call()
         if failed := play(self._last_start, self._stop, 1, 0, 0, 0):
             raise self._failure(failed)
@@ -145,9 +153,10 @@ class Tape(Player):
         return results
 
     def _failure(self, address: int) -> RunError:
+        self.has_begun_to_write = address >= self._first_change
         name = self._steps[bisect.bisect_right(self._steps, address, key=lambda step: step.stop)].node.name
         if name.startswith("_is_all_true"):
-            cause = "A torch.distributions distribution was given a value outside its range, such as NaN"
+            cause = "A distribution or a function of numbers was given a value outside its range, such as NaN"
         else:
             cause = f"{name.partition('.')[0]} was given an index out of range or a divisor of 0, perhaps from a NaN"
         return RunError(f"{cause}. To see where, run with --no-compiled --debug, or without reverie.compile.")

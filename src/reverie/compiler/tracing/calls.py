@@ -26,7 +26,6 @@ _TAKE_TENSORS = {
     *("add", "sub", "mul", "div", "true_divide", "truediv", "radd", "rmul", "iadd", "isub", "imul", "idiv", "itruediv"),
     *("lt", "le", "gt", "ge", "eq", "ne", "lerp", "where", "fill", "masked_fill", "broadcast_tensors", "copy"),
 }
-_WITH_OUT = ("maximum", "minimum", "add", "sub", "mul", "div")  # as optimisers call them
 _FACTORS = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}
 _CLAMPS = {"clamp": ("min", "max"), "clip": ("min", "max"), "clamp_min": ("min",), "clamp_max": ("max",)}
 _FOREACH_AS = {"norm": torch.linalg.vector_norm, "maximum": Tensor.clamp_min, "maximum_": Tensor.clamp_min_}
@@ -73,7 +72,10 @@ class Calls(TorchFunctionMode):
         name = function.__name__
         if name in ("__get__", "__set__", "__delete__"):
             return self._attribute(function, arguments)
-        kinds = set(map(type, _leaves((*arguments, *keywords.values()))))
+        leaves = list(_leaves((*arguments, *keywords.values())))
+        kinds = set(map(type, leaves))
+        if torch.is_grad_enabled() and name not in ("detach", "contiguous"):
+            self.gradients.before_recording(name, [each for each in leaves if isinstance(each, Tensor)])
         if Array in kinds:
             return self._with_arrays(function, arguments, keywords)
         if name.startswith("_foreach_") and (Number in kinds or self._is_for_the_host(arguments)):
@@ -91,8 +93,6 @@ class Calls(TorchFunctionMode):
             return Array(arguments[0].detach().cpu(), "what .numpy() gives")
         if Number in kinds or isinstance(keywords.get(_FACTORS.get(name.rstrip("_"), "")), Tensor):
             return self._with_numbers(function, name.strip("_"), list(arguments), dict(keywords))
-        if isinstance(out := keywords.get("out"), Tensor) and name in _WITH_OUT and out.numel():
-            return out.copy_(function(*arguments, **{key: each for key, each in keywords.items() if key != "out"}))
         if function is torch.nn.functional.one_hot:
             return _one_hot(*arguments, **keywords)
         if function in _WHOLE_RECURRENT_LAYERS:
@@ -150,7 +150,8 @@ class Calls(TorchFunctionMode):
             dtype = arguments[1] if arguments[1:] else keywords.get("dtype")
             tensor = arguments[0].tensor.to(device=keywords.get("device"), dtype=dtype, copy=_CONVERSIONS[function])
             return tensor.requires_grad_() if keywords.get("requires_grad") else tensor
-        if function in (Tensor.__getitem__, Tensor.__setitem__):
+        is_operator = function.__name__.strip("_") in _TAKE_TENSORS and isinstance(arguments[0], Tensor)
+        if is_operator or function in (Tensor.__getitem__, Tensor.__setitem__):  # these take arrays as they are
             indices = replaced(lambda each: each.tensor if type(each) is Array else each, arguments)
             return self._call(function, indices, keywords)
         array = next(each for each in _leaves((*arguments, *keywords.values())) if type(each) is Array)

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 from reverie.compiler.tracing import purity
 from reverie.compiler.tracing.places import FUNCTION_FIELDS, Fields
 from reverie.compiler.tracing.purity import Origin
-from reverie.compiler.tracing.trace import Untraceable
-from reverie.compiler.tracing.watcher import Watcher, is_definition
+from reverie.compiler.tracing.trace import CannotWait, Untraceable
+from reverie.compiler.tracing.watcher import ANY_NAME, Watcher, is_definition
 
 _BY_COMPUTED_NAME = frozenset({"getattr", "hasattr", "setattr", "vars", "dir", "__dict__", "attrgetter"})
+_SETS_BY_COMPUTED_NAME = frozenset({"setattr", "delattr", "vars", "__dict__", "__setattr__"})
 _PAST_THE_HOOKS = frozenset({"__getattribute__", "__setattr__"})
 _GENERATOR_STATE = frozenset({"manual_seed", "manual_seed_all", "set_rng_state", "get_rng_state", "fork_rng"})
 _GENERATOR_STATE |= {"initial_seed", "set_state", "get_state"}
@@ -33,16 +34,19 @@ class _Line(NamedTuple):
     cells: list[str]
     attributes: list[str]
     texts: list[str]
+    stored: list[str]  # the names that it sets or deletes, with "[]" for an item
     imports: list[tuple[str, int, tuple[str, ...]]]  # the module, its leading dots, and what is taken from it
 
 
 @functools.cache
 def _lines_of(code: types.CodeType) -> dict[int | None, _Line]:
-    lines: dict[int | None, _Line] = collections.defaultdict(lambda: _Line([], [], [], [], []))
+    lines: dict[int | None, _Line] = collections.defaultdict(lambda: _Line([], [], [], [], [], []))
     constants: list[Any] = []
     before = None
     for each in dis.get_instructions(code):
         line = lines[each.positions and each.positions.lineno]
+        if each.opname.startswith(("STORE_", "DELETE_")) and "FAST" not in each.opname:
+            line.stored.append(each.argval if isinstance(each.argval, str) else "[]")
         if before == "type" and each.argval == "self":
             line.globals.pop()  # which is never a stand-in
         before = each.argval if each.opname == "LOAD_GLOBAL" else None
@@ -157,9 +161,15 @@ class Frames:
 
     def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
         key = (frame.f_code, frame.f_lineno)
+        if event == "line" and not self.watcher.is_busy:
+            self.watcher.is_busy = True
+            line = _lines_of(frame.f_code).get(frame.f_lineno)
+            self.watcher.is_busy = False
+            self.watcher.line_needs_order = bool(line and (line.stored or "lr" in line.texts))
+            if self.watcher.is_waiting and self.watcher.line_needs_order:
+                raise CannotWait
         if event == "line" and key not in self._lines and not self.watcher.is_busy:
             with self.watcher.busy():
-                line = _lines_of(frame.f_code).get(frame.f_lineno)
                 if not (line and self._note_line(frame, line)):
                     self._lines.add(key)
         return self._on_line
@@ -168,8 +178,11 @@ class Frames:
         """Returns whether what the line reads depends on more than its code."""
         watcher, code = self.watcher, frame.f_code
         names = {*line.globals, *line.attributes}
+        watcher.stored.update(line.stored, [ANY_NAME] * bool(names & _SETS_BY_COMPUTED_NAME))
         if names & _GENERATOR_STATE:
-            raise Untraceable(f"calls {min(names & _GENERATOR_STATE)}", "seed generators outside the function")
+            raise Untraceable(
+                f"calls {min(names & _GENERATOR_STATE)}", "seed generators outside it, and checkpoint no activations"
+            )
         if "print" in line.globals and "print" not in frame.f_globals:
             raise Untraceable("prints", "return the values, and print them outside the function")
         if "type" in line.globals and purity.origin_of(str(frame.f_globals.get("__name__"))) is Origin.OTHER:

@@ -37,7 +37,9 @@ class Gradients:
         self.read: dict[Tensor, None] = {}  # those of them whose `.grad` from before the call may matter
         self.trained: dict[Tensor, None] = {}  # those that a backward pass reached
         self.switched: dict[Tensor, bool] = {}  # with the `requires_grad` that they had
+        self.arguments: set[int] = set()  # the ids of the call's own
         self.has_run_backward = False
+        self.may_need_a_graph = False  # if a lasting tensor came to require a gradient
         self._labels = labels
         self._stand_in = stand_in
         self._follow = follow
@@ -57,6 +59,16 @@ class Gradients:
             self.switched.setdefault(tensor, tensor.requires_grad)
         elif id(tensor) in self._labels:
             raise Untraceable(f"calls {method} on {self._labels[id(tensor)]}", "do that once, outside the function")
+
+    def before_recording(self, name: str, tensors: list[Tensor]) -> None:
+        """Before an operation that autograd may record."""
+        lasting = [tensor for tensor in tensors if id(tensor) in self._labels or id(tensor._base) in self._labels]
+        self.may_need_a_graph |= bool(lasting)
+        is_in_place = name == "__setitem__" or name.startswith("__i") or name.endswith("_") != name.endswith("__")
+        if is_in_place and any(each.requires_grad for each in tensors[1:]):
+            target = {id(tensors[0]), id(tensors[0]._base)}
+            if target & self._labels.keys() or target & self.arguments:
+                raise Untraceable("writes a tensor that has a graph into one that outlives the call", "detach it")
 
     def before_backward(self, roots: Iterable[Tensor], inputs: Iterable[Any], *, accumulates: bool) -> None:
         """`inputs`, if there are any, are the only tensors that get a gradient."""
@@ -86,7 +98,20 @@ class Gradients:
     def probes(self) -> list[Probe]:
         """Of the hooks, and of which gradients were there."""
         read, trained, nothing = list(self.read), list(self.trained), itertools.repeat(None)
-        probes = [Probe.of(lambda: [*map(operator.is_, map(GRAD, read), nothing)], "which .grad is None")] * bool(read)
+
+        def are_none() -> list[bool]:
+            return [*map(operator.is_, map(GRAD, read), nothing)]
+
+        def assign(gradients: list[Tensor | None]) -> None:
+            for tensor, gradient in zip(read, gradients, strict=True):
+                tensor.grad = gradient
+
+        def put(were_none: list[bool]) -> Callable[[], None]:
+            undo = functools.partial(assign, [*map(GRAD, read)])
+            assign([None if was else torch.zeros_like(each) for each, was in zip(read, were_none, strict=True)])
+            return undo
+
+        probes = [Probe(are_none, are_none(), "which .grad is None", put)] * bool(read)
         return probes + [Probe.of(lambda: [*map(_HOOKS, trained)], "a tensor's hooks")] * bool(trained)
 
 

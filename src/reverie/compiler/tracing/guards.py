@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from reverie.compiler.tracing.places import MISSING, Elements, Items, Probe, Scope, is_same
+from reverie.compiler.tracing.places import MISSING, Elements, Fields, Items, Probe, Scope, is_same
 
 _FORGIVEN_CHANGES = 8  # of a dict's other items, after which its places are tested one by one
 
@@ -42,9 +42,9 @@ class Guards:
         self._borrowings = -1
         self.holds = self._hold_at_first
 
-    def require(self, test: Callable[[], bool], label: str) -> None:
+    def require(self, probe: Probe) -> None:
         """Before the first `holds()`: one more test, of something that plays no part in what the function does."""
-        self._requirements.append(Probe(test, True, label))
+        self._requirements.append(probe)
 
     def _hold_at_first(self) -> bool:
         """A trace that is only compared with another never needs the quick test."""
@@ -97,12 +97,15 @@ class Guards:
         scopes = {self._owners[index] for index in np.flatnonzero(moved)}
         if any(scope.changed() for scope in scopes):
             return False
+        for scope in scopes:
+            if isinstance(scope, Fields):
+                scope.hold()
         self._names["words"] = now
         # What a rehearsal changes says nothing of the calls in between.
         if before and self._borrowings == Guards.borrowings:
             self._changes.update(scopes)
         self._borrowings = Guards.borrowings
-        if before and any(self._changes[each] >= _FORGIVEN_CHANGES or not isinstance(each, Items) for each in scopes):
+        if before and any(self._changes[scope] >= _FORGIVEN_CHANGES for scope in scopes):
             self._write_test()
         return True
 
@@ -121,6 +124,5 @@ class Guards:
                     stack.callback(scope.rewind(with_free=with_free))
             for probe in self.probes:
                 if probe.put and probe.has_changed:
-                    stack.callback(probe.put, probe.measure())
-                    probe.put(probe.value)
+                    stack.callback(probe.put(probe.value))
             yield

@@ -20,6 +20,7 @@ _ON_TENSORS: dict[Any, Callable[..., Tensor]] = {
     **{getattr(math, name): getattr(torch, name) for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")},
     **{abs: torch.abs, max: torch.maximum, min: torch.minimum, operator.pos: operator.pos},
 }
+_MAY_RAISE = (math.sqrt, math.exp, math.log, operator.pow)  # where a tensor would turn NaN or infinite
 
 
 def is_number(value: Any) -> bool:
@@ -80,7 +81,9 @@ class Numbers:
                 self._known[key] = Number(self, value, varying[0].label, _computing(function, operands)), operands
             number: Number = self._known[key][0]
             return number
-        if function not in _ON_TENSORS or (function is math.log and len(operands) > 1):
+        is_whole = all(type(plain_value(each)) is int for each in operands)  # whose power may be a fraction, or huge
+        has_base = function is math.log and len(operands) > 1
+        if function not in _ON_TENSORS or has_base or (function is operator.pow and is_whole):
             raise _needs_its_value()
         dtype, device = torch.int64 if type(value) is int else torch.float64, traced.tensor.device
         tensors = [
@@ -88,7 +91,10 @@ class Numbers:
             for each in operands
         ]
         on_tensors = _ON_TENSORS[function]
-        return self.from_trace(functools.reduce(on_tensors, tensors) if tensors[1:] else on_tensors(*tensors), value)
+        result = functools.reduce(on_tensors, tensors) if tensors[1:] else on_tensors(*tensors)
+        if function in _MAY_RAISE or (function is operator.truediv and type(operands[1]) is Number):
+            torch._is_all_true(result.isfinite() | ~sum(tensors).isfinite())  # type: ignore[attr-defined]
+        return self.from_trace(result, value)
 
 
 def _computing(function: Callable[..., Any], operands: tuple[Any, ...]) -> Callable[[], Any]:
@@ -112,8 +118,6 @@ class Number:
     Arithmetic gives another of these, and a tensor gets it as an input. Where Python needs a plain answer, as in an
     `if`, that answer becomes a condition of the trace.
     """
-
-    __array_ufunc__ = None  # NumPy's scalars then leave their operators to it
 
     def __init__(
         self, numbers: Numbers, value: Any, label: str, compute: Callable[[], Any] | None = None, tensor: Any = None
@@ -149,6 +153,12 @@ class Number:
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         """With this, PyTorch's functions accept it. In a rehearsal, `calls.py` gets there first."""
         return function(*replaced(plain_value, arguments), **replaced(plain_value, keywords or {}))
+
+    def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if method != "__call__" or options or not all(is_number(plain_value(each)) for each in operands):
+            return getattr(function, method)(*map(pinned, operands), **options)
+        number = self.numbers.derived(function, *operands)
+        return number if is_number(number.value) else number.pinned()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):

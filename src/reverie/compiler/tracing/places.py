@@ -1,6 +1,8 @@
 """The places in which a function finds Python values that outlive its call, with the values that it found there."""
 
+import collections
 import contextlib
+import copy
 import ctypes
 import functools
 import gc
@@ -59,6 +61,12 @@ class Scope(ABC):
         """The keys whose values are not those that were found."""
         return [key for key, value in self.found.items() if not is_same(self.get(key), value) and key not in self.free]
 
+    def blank(self) -> "Scope":
+        """Another for the same owner, in which nothing has been found yet."""
+        other = copy.copy(self)
+        vars(other).update(found={}, free=set(), keys=None)
+        return other
+
     def words(self) -> list[int]:
         """Addresses, of which one must change its contents before any of these places can. Empty if none is known."""
         return []
@@ -71,7 +79,8 @@ class Scope(ABC):
 
         def forward() -> None:
             for key, value in now.items():
-                self.set(key, value)
+                if self.get(key) is self.found[key]:  # or else another thread has set it since
+                    self.set(key, value)
 
         return forward
 
@@ -107,8 +116,9 @@ class Items(Scope):
         return super().changed() + [SIZE] * is_resized
 
     def words(self) -> list[int]:
-        """Its version number."""
-        return [id(self.owner) + _VERSION_OFFSET] if _DICTS_HAVE_VERSIONS else []
+        """Its version number, which an `OrderedDict` keeps when it is reordered."""
+        can_reorder = isinstance(self.owner, collections.OrderedDict) and len(self.keys or ()) > 1
+        return [id(self.owner) + _VERSION_OFFSET] if _DICTS_HAVE_VERSIONS and not can_reorder else []
 
     def rewind(self, *, with_free: bool) -> Callable[[], None]:
         """Where all keys were seen, also their order."""
@@ -144,6 +154,10 @@ class ClassAttributes(Items):
 class Elements(Scope):
     """A whole list."""
 
+    def __init__(self, owner: Any, prefix: str) -> None:
+        super().__init__(owner, prefix)
+        self.size = len(owner)
+
     def get(self, key: Any) -> Any:
         """The element."""
         return self.owner[key] if key < len(self.owner) else MISSING
@@ -158,11 +172,11 @@ class Elements(Scope):
 
     def changed(self) -> list[Any]:
         """Only `SIZE`, if it has another length."""
-        return super().changed() if len(self.owner) == len(self.found) else [SIZE]
+        return super().changed() if len(self.owner) == self.size else [SIZE]
 
     def rewind(self, *, with_free: bool) -> Callable[[], None]:
         """Also its length."""
-        if len(self.owner) == len(self.found):
+        if len(self.owner) == self.size:
             return super().rewind(with_free=with_free)
         now = self.owner[:]
         self.owner[:] = self.found.values()
@@ -191,13 +205,16 @@ class Fields(Scope):
         """A cell goes by its variable's name."""
         return self.prefix if key == "cell_contents" else super().label(key)
 
+    def hold(self) -> None:
+        """Keeps the very objects that it has now, so that no other value can come to lie at their addresses."""
+        self.found = {key: now if is_same(now := self.get(key), value) else value for key, value in self.found.items()}
+
     def words(self) -> list[int]:
         """Those of the object that point at the values."""
         if not _DICTS_HAVE_VERSIONS:
             return []
         start, memory = id(self.owner), _words_of(self.owner)
-        # Held, so that no other value can come to lie at the same address.
-        self.found = {key: now if is_same(now := self.get(key), value) else value for key, value in self.found.items()}
+        self.hold()
         if type(self.owner) is types.FunctionType:  # which keeps no pointer at None
             return [start + _offsets_in_a_function()[key] for key in self.found]
         wanted = {id(value) for key, value in self.found.items() if key not in self.free}
@@ -237,17 +254,24 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Probe:
-    """A fact that `measure` reads, such as an array's bytes. `put` can bring a measured value back."""
+    """A fact that `measure` reads, such as an array's bytes. `put` sets it, and returns how to take that back."""
 
     measure: Callable[[], Any]
     value: Any
     label: str
-    put: Callable[[Any], object] | None = None
+    put: Callable[[Any], Callable[[], object]] | None = None
 
     @classmethod
-    def of(cls, measure: Callable[[], Any], label: str, put: Callable[[Any], object] | None = None) -> "Probe":
-        """With the value that it has now."""
-        return cls(measure, measure(), label, put)
+    def of(cls, measure: Callable[[], Any], label: str, write: Callable[[Any], object] | None = None) -> "Probe":
+        """With the value that it has now. `write` sets the fact to what `measure` once gave."""
+
+        def put(value: Any) -> Callable[[], object]:
+            assert write
+            undo = functools.partial(write, measure())
+            write(value)
+            return undo
+
+        return cls(measure, measure(), label, put if write else None)
 
     @property
     def has_changed(self) -> bool:

@@ -94,7 +94,9 @@ def is_immutable(value: Any) -> bool:
         return True
     is_enumerated = hasattr(kind, "__members__") and not can_be_patched(kind)  # as PyTorch's C++ enums are
     is_machinery = kind.__module__.startswith("torch._C") and kind is not torch.Generator
-    return is_enumerated or is_machinery or kind.__name__ in ("_tuplegetter", "_abc_data", "PyCapsule")
+    return (
+        is_enumerated or is_machinery or kind.__name__ in ("_tuplegetter", "_abc_data", "instancemethod", "PyCapsule")
+    )
 
 
 def can_be_patched(kind: type) -> bool:

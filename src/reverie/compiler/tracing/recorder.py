@@ -72,6 +72,11 @@ def _draws(operation: Any, arguments: Any, keywords: dict[str, Any]) -> bool:
     return True
 
 
+def _is_elementwise_into(operation: Any, keywords: dict[str, Any]) -> bool:
+    """With `out=`, as optimisers and spectral norm call some."""
+    return torch.Tag.pointwise in operation.tags and isinstance(out := keywords.get("out"), Tensor) and out.numel() > 0
+
+
 def _default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
         return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
@@ -113,9 +118,11 @@ class Recorder(TorchDispatchMode):
         self.is_paused = False
         self.host_values = HostValues()
         self.is_known: Callable[[torch.UntypedStorage], bool] = lambda _: True  # of memory from outside the call
+        self.outlives_the_call: Callable[[Tensor], bool] = lambda _: False
+        self._states: dict[torch.Generator, Tensor] = {}  # of those that it has drawn from, as they would be by now
         self._nodes: list[Node] = []
         self._buffers: weakref.WeakKeyDictionary[torch.UntypedStorage, Buffer] = weakref.WeakKeyDictionary()
-        self._before: dict[Any, Any] = {}  # by storage or generator, what it held before the first write
+        self._before: dict[Any, Any] = {}  # by storage, what it held before the first write
         self._constants: dict[Buffer, bytes] = {}
         self._made = 0
         self._decomposing: list[Any] = []
@@ -134,8 +141,8 @@ class Recorder(TorchDispatchMode):
                 yield
         finally:
             LISTENER.hear = None
-            for owner, before in self._before.items():
-                (owner.set_state if isinstance(owner, torch.Generator) else owner.copy_)(before)
+            for storage, before in self._before.items():
+                storage.copy_(before)
 
     @property
     def has_written(self) -> bool:
@@ -144,8 +151,7 @@ class Recorder(TorchDispatchMode):
 
     def trace(self, outputs: list[Tensor]) -> Trace:
         """All that was noted, with these as its results."""
-        generators = [owner for owner in self._before if isinstance(owner, torch.Generator)]
-        return Trace(self._nodes, [self.view(tensor) for tensor in outputs], generators, self._constants)
+        return Trace(self._nodes, [self.view(tensor) for tensor in outputs], list(self._states), self._constants)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -177,8 +183,6 @@ class Recorder(TorchDispatchMode):
             return self.view(nested, is_new=is_new)
         if isinstance(nested, list | tuple):
             return tuple([self._noted(item, is_new=is_new) for item in nested])
-        if isinstance(nested, torch.Generator):
-            self._before.setdefault(nested, nested.get_state())
         return nested
 
     def _run(self, operation: Any, call: Any, arguments: Any, keywords: dict[str, Any], changed: list[Tensor]) -> Any:
@@ -197,7 +201,8 @@ class Recorder(TorchDispatchMode):
         node.writes = self._noted(written)
         if self.keeps_results:
             node.expected = [values_of(tensor) for tensor in written]
-        if written:
+        node.must_run = results is None and not changed  # it only checks its arguments
+        if written or node.must_run:
             self._nodes.append(node)
             self.host_values.note(node)
         return results
@@ -232,7 +237,15 @@ class Recorder(TorchDispatchMode):
         if facts.problem and not (operation is aten.index.Tensor and _has_no_mask(arguments[1])):
             raise Untraceable(*facts.problem)
         if facts.is_view:
+            if facts.written and self.outlives_the_call(arguments[0]) and "detach" not in operation.__name__:
+                raise Untraceable(
+                    f"reshapes an argument or a lasting tensor with {operation.__name__}", "assign the reshaped one"
+                )
             return operation(*arguments, **keywords)
+        if self.can_run and _is_elementwise_into(operation, keywords):
+            options = {name: each for name, each in keywords.items() if name != "out"}
+            with self:
+                return keywords["out"].copy_(operation.overloadpacket(*arguments, **options))
         if self.can_run and not self.can_run(operation, arguments, keywords):
             with contextlib.suppress(_NoRule):
                 return self._decomposed(operation, arguments, keywords)
@@ -241,15 +254,26 @@ class Recorder(TorchDispatchMode):
         given = [arguments[index] if index < len(arguments) else keywords.get(name) for index, name in facts.written]
         count = len(self._nodes)
         draws = facts.draws and _draws(operation, arguments, keywords)
-        if draws:
-            device = keywords.get("device") or next((each.device for each in _tensors_in(arguments)), "cpu")
-            self._noted(_default_generator(torch.device(device)))
-        results = self._run(operation, operation, arguments, keywords, _tensors_in(given))
+        call = functools.partial(self._draw, operation) if draws else operation
+        results = self._run(operation, call, arguments, keywords, _tensors_in(given))
         if operation is aten._is_all_true.default:  # how torch.distributions checks its arguments
             self.requirement = results
         for node in self._nodes[count:]:
-            node.must_run = draws or operation is aten._is_all_true.default
+            node.must_run |= draws or operation is aten._is_all_true.default
         return results
+
+    def _draw(self, operation: Any, *arguments: Any, **keywords: Any) -> Any:
+        """The generator is put back at once, as another thread may draw from it too."""
+        device = keywords.get("device") or next((each.device for each in _tensors_in(arguments)), "cpu")
+        given = [each for each in (*arguments, *keywords.values()) if isinstance(each, torch.Generator)]
+        generator = given[0] if given else _default_generator(torch.device(device))
+        outer = generator.get_state()
+        generator.set_state(self._states.get(generator, outer))
+        try:
+            return operation(*arguments, **keywords)
+        finally:
+            self._states[generator] = generator.get_state()
+            generator.set_state(outer)
 
     def _literal(self, tensor: Tensor) -> Tensor:
         """`torch.tensor` makes a new tensor at each call, which may then be changed. `torch.from_numpy` shares one."""

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,12 +17,14 @@ from reverie.compiler.tracing.frames import Frames
 from reverie.compiler.tracing.guards import Guards
 from reverie.compiler.tracing.places import SIZE, Elements, Items, Place, Probe
 from reverie.compiler.tracing.recorder import Recorder
-from reverie.compiler.tracing.stand_ins import CannotWait, Feed, StandIns
+from reverie.compiler.tracing.stand_ins import Feed, StandIns
 from reverie.compiler.tracing.templates import Template, Templates, Unrepeatable
-from reverie.compiler.tracing.trace import Buffer, PerhapsOnce, Trace, Untraceable, View, views_in, work_of
+from reverie.compiler.tracing.trace import Buffer, CannotWait, PerhapsOnce, Trace, Untraceable, View, views_in, work_of
 
 TRACING = threading.RLock()  # a rehearsal borrows classes and settings that all threads share
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
+Given = Mapping[int, tuple[Tensor, Callable[[], Any] | None]]  # by id, each input, and what gives the caller's own
+_DEVICES = ("cpu", "cuda")
 _AFTERWARDS = "return the values, and do that outside the function"
 
 
@@ -45,7 +47,9 @@ class Recording:
     gradients: dict[Tensor, View | Tensor | None]  # each `.grad` that it leaves
     lasting: dict[Tensor, str]  # the tensors from outside, with their labels
     is_steady: bool  # one replay can follow another with no Python between them
+    asks_for_types: bool
     has_branches: bool  # on numbers that are inputs
+    outline: "_Outline | None"  # for a function that changes nothing in Python
 
     @property
     def digest(self) -> str:
@@ -63,20 +67,37 @@ class Recording:
         return labels
 
 
+class _Outline(NamedTuple):
+    """Enough of what the watcher found for a second rehearsal to do without it."""
+
+    objects: tuple[dict[int, Any], list[Place]]
+    tensors: dict[int, str]
+    arrays: list[Any]
+
+
 def _modes() -> tuple[Any, ...]:
-    autocast = torch._C._is_any_autocast_enabled()  # type: ignore[attr-defined]
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, torch.get_default_dtype()
+    is_mixed = torch._C._is_any_autocast_enabled()  # type: ignore[attr-defined]
+    autocast = is_mixed and [(torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in _DEVICES]
+    autograd = torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()
+    return torch.is_grad_enabled(), autograd, autocast, torch.get_default_dtype()
+
+
+def _give_gradient(pair: tuple[Any, Tensor | None]) -> None:
+    if isinstance(pair[0], Tensor):
+        pair[0].requires_grad_().grad = pair[1]
 
 
 def rehearse(
     call: Callable[[], Any],
     roots: Mapping[str, Any],
-    inputs: list[Tensor],
+    inputs: Given,
     varying: Container[str],
     new_recorder: Callable[[], Recorder],
+    like: Recording | None = None,
 ) -> Recording:
     """`call` reaches Python's state through `roots`, and takes `inputs`. The `varying` places become inputs too.
 
+    One that is only to be compared with `like` may leave Python unwatched, which is much quicker.
     Raises `Untraceable` where a replay could not do what the call does.
     """
     with TRACING, warnings.catch_warnings():
@@ -84,7 +105,7 @@ def rehearse(
         for waits in (True, False):
             rehearsal = _Rehearsal(new_recorder(), varying, inputs, waits=waits)
             try:
-                return rehearsal.run(call, roots)
+                return rehearsal.repeat(call, like.outline) if like and like.outline else rehearsal.run(call, roots)
             except CannotWait:
                 continue
             finally:  # or they would count as held until the next collection of garbage
@@ -94,16 +115,19 @@ def rehearse(
 
 
 class _Rehearsal:
-    def __init__(self, recorder: Recorder, varying: Container[str], inputs: list[Tensor], *, waits: bool) -> None:
+    def __init__(self, recorder: Recorder, varying: Container[str], inputs: Given, *, waits: bool) -> None:
         self.recorder = recorder
-        self.inputs = inputs
+        self.given = inputs
+        self.inputs = [tensor for tensor, _ in inputs.values()]
         self.stand_ins = StandIns(recorder, varying, waits=waits)
         self.watcher = self.stand_ins.watcher
         self.changes: dict[Place, Any] = {}  # what the call left in each place that it set
         self.refusals: list[str] = []  # the changes that no replay could repeat
         self.gradients: dict[Tensor, Tensor | None] = {}
+        self.stand_ins.gradients.arguments.update(inputs)
         recorder.is_known = self._is_in_an_array
-        for tensor in inputs:
+        recorder.outlives_the_call = lambda tensor: id(tensor) in self.stand_ins.tensors or id(tensor) in inputs
+        for tensor in self.inputs:
             recorder.host_values.readers[recorder.view(tensor).buffer] = None
 
     def _is_in_an_array(self, storage: torch.UntypedStorage) -> bool:
@@ -126,6 +150,16 @@ class _Rehearsal:
             raise PerhapsOnce(self.refusals[0], _AFTERWARDS)
         return self._recording(results, modes)
 
+    def repeat(self, call: Callable[[], Any], outline: _Outline) -> Recording:
+        modes = Probe.of(_modes, "the mode of autograd")
+        with self._leaving_no_mark():
+            self.stand_ins.tensors.update(outline.tensors)
+            self.watcher.arrays += outline.arrays
+            self.watcher.take_over(*outline.objects)
+            with self.recorder.recording(), self.stand_ins.calls:
+                results = call()
+        return self._recording(results, modes)
+
     @contextlib.contextmanager
     def _leaving_no_mark(self) -> Iterator[None]:
         was_collecting = gc.isenabled()
@@ -134,10 +168,12 @@ class _Rehearsal:
         try:
             yield
         finally:
-            self._undo()
-            Guards.borrowings += 1
-            if was_collecting:
-                gc.enable()
+            try:
+                self._undo()
+            finally:
+                Guards.borrowings += 1
+                if was_collecting:
+                    gc.enable()
 
     def _undo(self) -> None:
         places, gradients = self.watcher.release(), self.stand_ins.gradients
@@ -150,8 +186,11 @@ class _Rehearsal:
                 self.refusals += [f"reorders {place.label}"] * (not added and len(place.scope.changed()) == 1)
             else:
                 self.refusals.append(f"changes the length of {place.label}")
-        for scope in {place.scope for place in places}:
-            scope.rewind(with_free=True)
+        for place in places:
+            if place.key is SIZE:
+                place.scope.rewind(with_free=True)
+            else:
+                place.set(place.scope.found[place.key])
         for probe in self.watcher.probes:
             if probe.put and probe.has_changed:
                 self.refusals.append(f"changes {probe.label}")
@@ -165,14 +204,14 @@ class _Rehearsal:
 
     def _recording(self, results: Any, modes: Probe) -> Recording:
         stand_ins, recorder = self.stand_ins, self.recorder
-        templates = Templates(stand_ins)
+        templates = Templates(stand_ins, {key: get for key, (_, get) in self.given.items()})
         try:
             results_template = templates.of(results)
         except Unrepeatable as kind:
-            raise Untraceable(f"returns a {kind}", "return tensors, or dicts or tuples of them") from None
-        if not stand_ins.gradients.has_run_backward and any(tensor.requires_grad for tensor in templates.outputs):
-            raise Untraceable("returns a tensor that needs a gradient", "use torch.no_grad(), or call backward in it")
+            raise Untraceable(f"returns a new {kind}", "return detached tensors, or dicts or tuples of them") from None
         effects = self._effects(templates)
+        if not stand_ins.gradients.has_run_backward and any(tensor.requires_grad for tensor in templates.outputs):
+            raise Untraceable("returns or keeps a tensor that needs a gradient", "use torch.no_grad(), or detach it")
         trace = recorder.trace(templates.outputs)
         operands = (tuple((node.arguments, node.keywords) for node in trace.nodes), tuple(trace.outputs))
         used = {view.buffer.storage: None for view in views_in(operands) if view.buffer.storage is not None}
@@ -181,19 +220,23 @@ class _Rehearsal:
         if graphed := [feed.label for feed in feeds if feed.has_graph]:
             raise Untraceable(f"uses {graphed[0]}, which has a graph", "detach it")
         slots = [*self.inputs, *(feed.slot for feed in feeds), *(slot for slot, _ in stand_ins.numbers.slots)]
-        lasting, probes = self._lasting_tensors(used, {slot.untyped_storage() for slot in slots}, trace)
-        own = {tensor.untyped_storage() for tensor in slots} | {buffer.storage for buffer in trace.constants}
+        lasting, requirements = self._lasting_tensors(used, {slot.untyped_storage() for slot in slots}, trace)
+        own = {tensor.untyped_storage() for tensor in lasting}
         gradients = self._gradients_left()
         entered = stand_ins.gradients.before
         repeats_itself = all(
             (entered[each] is None) == (self.gradients[each] is None) for each in stand_ins.gradients.read
         )
-        probes += [*self.watcher.probes, *stand_ins.gradients.probes(), *stand_ins.numbers.conditions, modes]
+        probes = [*self.watcher.probes, *stand_ins.gradients.probes(), *stand_ins.numbers.conditions, modes]
+        guards = Guards(list(self.watcher.scopes.values()), probes)
+        for requirement in requirements:
+            guards.require(requirement)
+        is_simple = not (effects or stand_ins.moved)
         return Recording(
             trace=trace,
             work=work_of(trace),
-            memory=[storage.data_ptr() for storage in used if storage not in own],
-            guards=Guards(list(self.watcher.scopes.values()), probes),
+            memory=[storage.data_ptr() for storage in used if storage in own],
+            guards=guards,
             facts=stand_ins.facts,
             numbers=stand_ins.numbers.slots,
             feeds=feeds,
@@ -205,7 +248,9 @@ class _Rehearsal:
             gradients=gradients,
             lasting=lasting,
             is_steady=repeats_itself and not (effects or stand_ins.calls.reads_tensors or feeds),
+            asks_for_types=self.watcher.asks_for_types,
             has_branches=stand_ins.numbers.has_pinned,
+            outline=_Outline(self.watcher.outline(), stand_ins.tensors, self.watcher.arrays) if is_simple else None,
         )
 
     def _effects(self, templates: Templates) -> list[tuple[Callable[[Any], object], Template]]:
@@ -218,6 +263,9 @@ class _Rehearsal:
                 effects.append((place.set, templates.of(value)))
             except Unrepeatable as kind:
                 raise PerhapsOnce(f"sets {place.label} to a new {kind}", _AFTERWARDS) from None
+        for tensor, own in self.given.values():
+            if own and tensor.requires_grad and tensor.is_leaf:  # as a gradient penalty leaves its argument
+                effects.append((_give_gradient, templates.of((tensor, tensor.grad))))
         return effects + [(call, templates.of(arguments)) for call, arguments in self.stand_ins.later]
 
     def _gradients_left(self) -> dict[Tensor, View | Tensor | None]:
@@ -251,9 +299,15 @@ class _Rehearsal:
         if not all(storage in known or self._is_in_an_array(storage) for storage in used):
             raise Untraceable("reaches a tensor in a way that cannot be watched", "pass it as an argument")
         addressed, everything = list(lasting), list(followed)
-        probes = [Probe.of(lambda: [*map(Tensor.data_ptr, addressed)], "a tensor's .data")]
+        requirements = [Probe.of(lambda: [*map(Tensor.data_ptr, addressed)], "a tensor's .data")]
         if summed:
-            probes.append(Probe.of(lambda: [each.grad.data_ptr() for each in summed], "a tensor's .grad"))
-        if gradients.has_run_backward or (torch.is_grad_enabled() and self.recorder.has_written):
-            probes.append(Probe.of(lambda: [*map(_REQUIRES_GRAD, everything)], "a tensor's requires_grad"))
-        return lasting | {each: followed[each] for each in summed}, probes
+            requirements.append(Probe.of(lambda: [each.grad.data_ptr() for each in summed], "a tensor's .grad"))
+        if gradients.has_run_backward or gradients.may_need_a_graph:
+
+            def switch(flags: list[bool]) -> None:
+                for tensor, flag in zip(everything, flags, strict=True):
+                    if tensor.is_leaf:
+                        tensor.requires_grad_(flag)
+
+            self.watcher.probes.append(Probe.of(lambda: [*map(_REQUIRES_GRAD, everything)], "requires_grad", switch))
+        return lasting | {each: followed[each] for each in summed}, requirements

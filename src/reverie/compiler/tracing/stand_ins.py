@@ -22,7 +22,7 @@ from reverie.compiler.tracing.gradients import Gradients
 from reverie.compiler.tracing.numbers import MATHS, Numbers, is_number, pinned, replaced, taking_numbers
 from reverie.compiler.tracing.places import MISSING, Items, Place, Probe, is_same
 from reverie.compiler.tracing.recorder import Recorder, unobserved
-from reverie.compiler.tracing.trace import Untraceable
+from reverie.compiler.tracing.trace import CannotWait, Untraceable
 from reverie.compiler.tracing.watcher import LARGEST_ARRAY, OUTSIDE, Watcher
 from reverie.compiler.trees import flatten, unflatten
 
@@ -31,10 +31,6 @@ _MATHS = {id(function): function for function in MATHS}
 _ADAM = importlib.import_module("torch.optim.adam").adam
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward
 _FROM_NUMPY = torch.from_numpy
-
-
-class CannotWait(Untraceable):
-    """A scheduler's step was put off until after the replay, but the function goes on to read what it sets."""
 
 
 @dataclass
@@ -205,7 +201,7 @@ class StandIns:
 
     def _on_this_thread(self, stand_in: Callable[..., Any], original: Any) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
-            is_ours = threading.get_ident() == self._thread and not self.watcher.is_busy
+            is_ours = threading.get_ident() == self._thread and not self.recorder.is_paused
             return (stand_in if is_ours else original)(*arguments, **options)
 
         return call
@@ -240,7 +236,10 @@ class StandIns:
         return MISSING
 
     def _put_off(self, scheduler: Any, *arguments: Any, **options: Any) -> None:
+        if self.watcher.line_needs_order:
+            raise CannotWait
         with self.watcher.busy():
+            self.watcher.is_waiting = True
             self._waiting |= {id(scheduler), id(scheduler.optimizer)}
 
         def step(given: Any) -> None:

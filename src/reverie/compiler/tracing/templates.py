@@ -35,11 +35,13 @@ def _without_a_graph(tensor: Tensor) -> Tensor:
 class Templates:
     """`outputs` are the tensors that they need of the trace, and `early` gives the rest, before each replay."""
 
-    def __init__(self, stand_ins: StandIns) -> None:
+    def __init__(self, stand_ins: StandIns, inputs: dict[int, Callable[[], Any] | None]) -> None:
         self.outputs: list[Tensor] = []
         self.early: list[Callable[[], Any]] = []
         self._seen = stand_ins.watcher.seen
-        self._feeds = {id(feed.slot): feed for feed in stand_ins.feeds}
+        self._feeds = {id(feed.slot): feed.get for feed in stand_ins.feeds} | inputs
+        lasting = (self._seen[key] for key in stand_ins.tensors)
+        self._lasting = {tensor.untyped_storage() for tensor in lasting if tensor.layout == torch.strided}
         self._places: dict[int, int] = {}
 
     def of(self, value: Any) -> Template:
@@ -54,17 +56,21 @@ class Templates:
     def _of_leaf(self, leaf: Any) -> Template:
         kind = type(leaf)
         tensor = leaf.tensor if kind in (Number, Array) else leaf
-        if id(tensor) in self._feeds or (kind is Number and leaf.compute):
-            self.early.append(leaf.compute if kind is Number else self._feeds[id(tensor)].get)
+        if get := leaf.compute if kind is Number else self._feeds.get(id(tensor)):
+            self.early.append(get)
             index = len(self.early) - 1
             return lambda early, _: early[index]
         if id(leaf) in self._seen or leaf is MISSING or purity.is_immutable(leaf):
             return lambda *_: leaf
         if type(tensor) is not Tensor or (tensor.is_leaf and tensor.requires_grad):
-            raise Unrepeatable(kind.__name__)
+            raise Unrepeatable("leaf that requires a gradient" if kind is Tensor else kind.__name__)
         place = self._places.setdefault(id(tensor), len(self.outputs))
         if place == len(self.outputs):
             self.outputs.append(tensor)
+        if (
+            kind is Tensor and tensor.untyped_storage() in self._lasting and not tensor.requires_grad
+        ):  # a view of it, which stays one
+            return lambda *_: tensor.detach()
         if kind is Number:
             cast = type(leaf.value)
             return lambda _, made: cast(made[place].item())

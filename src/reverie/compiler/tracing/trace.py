@@ -29,6 +29,10 @@ class PerhapsOnce(Untraceable):
     """It may only have been setting something up, so the next call gets another try."""
 
 
+class CannotWait(Untraceable):
+    """A scheduler's step was put off until after the replay, but the order would have mattered."""
+
+
 class TooLarge(Untraceable):
     """Its time goes into arithmetic, where PyTorch is as quick."""
 
@@ -158,8 +162,15 @@ class Node:
     def new_results(self, results: Any) -> list[tuple[View, Tensor]]:
         """Of what `function` gave, the tensors that are not among its arguments, each with its view."""
         given = {view.buffer for view in views_in((self.arguments, self.keywords))}
-        pairs = zip(self.results, results, strict=True) if type(self.results) is tuple else [(self.results, results)]
-        return [(view, result) for view, result in pairs if type(view) is View and view.buffer not in given]
+        return [(view, result) for view, result in _paired(self.results, results) if view.buffer not in given]
+
+
+def _paired(views: Any, results: Any) -> Iterator[tuple[View, Any]]:
+    if type(views) is View:
+        yield views, results
+    elif type(views) is tuple:
+        for pair in zip(views, results, strict=True):
+            yield from _paired(*pair)
 
 
 @dataclass

@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from reverie.compiler.tracing import purity
 from reverie.compiler.tracing.places import (
     MISSING,
+    SIZE,
     ClassAttributes,
     Elements,
     Fields,
@@ -42,6 +43,7 @@ from reverie.core.state import Cache
 
 MOST_ITEMS = 10_000  # in a container that is guarded
 LARGEST_ARRAY = 2**14  # bytes; each call compares them
+ANY_NAME = "*"
 OUTSIDE = "do that outside the function, and pass in the result"
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -88,7 +90,11 @@ class Watcher:
         self.seen: dict[int, Any] = {}
         self.arrays: list[np.ndarray] = []
         self.asks_for_types = False  # its code has type(x), which would see through a stand-in
+        self.stored: set[str] = set()  # the names of the variables and attributes that its code sets
+        self.is_waiting = False  # a scheduler's step has been put off
+        self.line_needs_order = False  # the line that runs may set what a scheduler reads, or read what it sets
         self.is_busy = True
+        self._tables: set[int] = set()  # the scopes of layers' parameters, which PyTorch sets as items
         self.on_function: Callable[[types.FunctionType], None] = lambda _: None
         self._stand_ins = stand_ins
         self._replaced: list[tuple[Place, Any]] = []
@@ -120,7 +126,29 @@ class Watcher:
                 place.set(place.scope.found[place.key])
             elif place.key in place.scope.free:
                 overwritten.append(place)
-        return overwritten + [Place(scope, key) for scope in self.scopes.values() for key in scope.changed()]
+        changed = overwritten + [Place(scope, key) for scope in self.scopes.values() for key in scope.changed()]
+        return list(filter(self._may_have_set, changed))
+
+    def _may_have_set(self, place: Place) -> bool:
+        """A variable or attribute whose name the function's code never stores to was set by another thread."""
+        scope = place.scope
+        is_named = isinstance(scope, Fields) or getattr(scope, "holds_attributes", False)
+        if not is_named or id(scope) in self._tables or ANY_NAME in self.stored:
+            return True
+        if place.key is SIZE:
+            return not self.stored.isdisjoint(scope.owner.keys() ^ scope.found.keys())
+        return (scope.prefix if place.key == "cell_contents" else place.key) in self.stored
+
+    def outline(self) -> tuple[dict[int, Any], list[Place]]:
+        """For `take_over`: the objects that it has followed, and the places that had stand-ins."""
+        return self.seen, [place for place, _ in self._replaced]
+
+    def take_over(self, seen: dict[int, Any], places: list[Place]) -> None:
+        """Puts in the same stand-ins as an earlier watcher did, and watches nothing."""
+        self.seen.update(seen)
+        for scope, key in places:
+            blank = self.scopes.setdefault((id(scope.owner), type(scope)), scope.blank())
+            self.note(blank, key)
 
     # Places
 
@@ -345,6 +373,7 @@ class Watcher:
 
         def on_write(change: Callable[..., None], instance: Any, name: str, *value: Any) -> None:
             if not self.is_busy and id(instance) in seen and get_ident() == thread:
+                self.stored.add(name)
                 self._on_attribute(instance, name, frame_at(2))
             change(instance, name, *value)
 
@@ -382,7 +411,7 @@ class Watcher:
         if not self._is_open(instance):
             self._attributes.add((id(instance), ""))
             for table in _MODULE_TABLES if own and isinstance(instance, nn.Module) else ():
-                self.attributes_of(own[table], kind.__name__)  # type: ignore[index]
+                self._tables.add(id(self.attributes_of(own[table], kind.__name__)))  # type: ignore[index]
                 self.note(self.attributes_of(vars(instance), kind.__name__), table)
         inherited = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
         if isinstance(inherited, functools.cached_property):  # filling a cache is no effect of the function's

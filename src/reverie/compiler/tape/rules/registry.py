@@ -27,7 +27,7 @@ _CONSTANT = {"arange", "eye", "linspace", "logspace", "tril_indices", "triu_indi
 _LEFT_TO_PYTORCH = {
     *("sort", "topk", "native_batch_norm", "native_group_norm", "replication_pad2d", "_embedding_bag"),
     *("_embedding_bag_forward_only", "avg_pool2d", "_adaptive_avg_pool2d", "max_pool2d_with_indices"),
-    "adaptive_max_pool2d",
+    *("adaptive_max_pool2d", "binary_cross_entropy", "_assert_async"),
 }
 
 
