@@ -23,7 +23,7 @@ from reverie.data.read import read_demonstrations, split_sources
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import find_env
 from reverie.envs.spaces import describe_env
-from reverie.runs.logs import TIMING_COLUMNS
+from reverie.storage.logs import TIMING_COLUMNS
 
 TOYS = Path(__file__).with_name("toy_envs.py")
 COMMAND = [sys.executable, "-m", "reverie"]
@@ -107,8 +107,8 @@ def suited(agent):
 
 
 def train(env, out, agent="ppo", **settings):
-    """A run of a moment."""
-    usual = {"steps": 256, "num_envs": 2, "eval_every": 0, "threads": 1, "quiet": True}
+    """A run of a moment. It is eager unless it is asked to be `compiled`, as tracing would take longer than it does."""
+    usual = {"steps": 256, "num_envs": 2, "eval_every": 0, "threads": 1, "quiet": True, "compiled": False}
     if isinstance(env, type) or str(env).startswith((str(TOYS), "toy_envs:")):
         settings["env_args"] = suited(agent)[1] | settings.get("env_args", {})
     return reverie.train(agent, env, out=out, **(usual | SMALL[agent] | settings))

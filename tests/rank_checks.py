@@ -10,7 +10,7 @@ from toy_envs import Toy
 
 from reverie.agents.ppo import acting
 from reverie.core.state import capture_module
-from reverie.runners.synchronous import Trainer
+from reverie.training.trainer import Trainer
 
 # One minibatch holds the whole rollout, so that two ranks' and one process's hold the same rows.
 JOINED = {

@@ -23,11 +23,11 @@ import reverie.extend
 from reverie.agents.registry import AGENTS, BUILT_IN
 from reverie.cli.commands import COMMANDS
 from reverie.cli.main import main
-from reverie.core.config import fields_of
-from reverie.runners.synchronous import Trainer
-from reverie.runs.config import RunConfig
-from reverie.runs.files import FORMAT_VERSION
-from reverie.runs.plan import plan_new_run, read_plan
+from reverie.config.fields import fields_of
+from reverie.storage.config import RunConfig
+from reverie.storage.files import FORMAT_VERSION
+from reverie.storage.plan import plan_new_run, read_plan
+from reverie.training.trainer import Trainer
 
 HERE = Path(__file__).parent
 STORED = HERE / "fixtures/format-1"

@@ -26,7 +26,7 @@ import psutil
 from helpers import SMALL, assert_same_run, drop_checkpoints_after, have_ended, rows_in, suited, toy, train, wait_until
 
 import reverie
-from reverie.runs.checkpoints import CheckpointStore
+from reverie.storage.checkpoints import CheckpointStore
 
 STEPS = {"ppo": 12_000, "rainbow": 6000, "cqn": 2000, "sac": 2000, "storm": 2000}
 LARGEST_SMALL_DISK = 200_000_000

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.shared import ONE_THREAD
-from reverie.runs.checkpoints import CheckpointStore
+from reverie.storage.checkpoints import CheckpointStore
 
 HOSTS = {f"reverie-{os.getpid()}-{number}": f"10.77.0.{number + 1}" for number in range(2)}
 LINK = "cable"

@@ -15,7 +15,7 @@ import numpy as np
 
 import reverie
 from benchmarks.robots.mock_arm import MockArm
-from reverie.runs.checkpoints import CheckpointStore
+from reverie.storage.checkpoints import CheckpointStore
 
 AGENTS = {"cqn": {}, "sac": {}, "ppo": {"n_steps": 256}}
 UPDATES = {"cqn": 1000, "sac": 1000, "ppo": None}  # offline, as `train` would make them before its first step

@@ -12,9 +12,9 @@ from collections.abc import Callable
 import gymnasium as gym
 import numpy as np
 
+from reverie.distributed.process import usable_cores
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvLike, find_env
-from reverie.runners.process import usable_cores
 
 COUNT, STEPS, ROUNDS = 8, 400, 3
 GAMES = ("Pong", "Breakout")  # a long episode, and a short one

@@ -7,7 +7,7 @@ import tempfile
 
 from benchmarks.speed.speed_updates import GPU_WARM_UP, seconds
 from benchmarks.speed.updates import ready_update
-from reverie.runners.process import fixed_arithmetic
+from reverie.distributed.process import fixed_arithmetic
 
 ROUNDS = 20
 CARTPOLE = "dm_control/cartpole-swingup-v0"

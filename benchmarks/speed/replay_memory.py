@@ -14,7 +14,7 @@ from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import space_from_json
 from reverie.core.transition import Transition
 from reverie.memory.replay import Replay
-from reverie.runs.checkpoints import CheckpointStore
+from reverie.storage.checkpoints import CheckpointStore
 
 FRAMES, ENVS = 1_000_000, 8
 

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed.speed_rows import Row
 from benchmarks.speed.updates import new_agent, step
-from reverie.runs.plan import plan_new_run
+from reverie.storage.plan import plan_new_run
 
 
 def peak_flops(device: str) -> float:

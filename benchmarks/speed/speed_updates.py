@@ -21,7 +21,7 @@ GPU_WARM_UP = 5  # calls in which a graph is recorded and first checked
 def our_update(library: str, row: UpdateRow, stack: contextlib.ExitStack) -> tuple[Callable[[], None], float]:
     """It includes drawing the batch from replay, while the peers are handed a ready one."""
     from benchmarks.speed.updates import ready_update
-    from reverie.runners.process import fixed_arithmetic
+    from reverie.distributed.process import fixed_arithmetic
 
     settings, agent = {"preset": row.preset, "compiled": library == "reverie"}, row.agent
     if library != "reverie" or row.device == "cpu":

@@ -7,8 +7,8 @@ from typing import Any
 from reverie.core.console import Console
 from reverie.envs.opening import open_envs
 from reverie.envs.vector import VectorEnv
-from reverie.runners.building import build_agent
-from reverie.runs.plan import plan_new_run
+from reverie.storage.plan import plan_new_run
+from reverie.training.building import build_agent
 
 WARM_UP = 500
 

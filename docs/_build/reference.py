@@ -10,10 +10,10 @@ from typing import Any
 import reverie
 import reverie.extend
 from reverie.agents.registry import AGENTS, BUILT_IN
-from reverie.core.config import Field, fields_of
-from reverie.runners.evaluation import Evaluation
-from reverie.runners.policy import Inspection
-from reverie.runs.config import RESUME_FIELDS, RunConfig
+from reverie.config.fields import Field, fields_of
+from reverie.inference.evaluation import Evaluation
+from reverie.inference.policy import Inspection
+from reverie.storage.config import RESUME_FIELDS, RunConfig
 from reverie.tools.sweeps.driver import SweepResult
 
 DOCS = Path(__file__).resolve().parents[1]

@@ -9,29 +9,24 @@ from typing import Any
 
 from reverie.agents.policy import PolicyModule
 from reverie.agents.registry import AgentLike
-from reverie.core.config import Field, Rule, coerce, fields_of
+from reverie.config.fields import Field, Rule, coerce, fields_of
 from reverie.core.console import Console
 from reverie.core.errors import InputError
 from reverie.core.signals import closing_on_signals
 from reverie.core.user_code import find_function
+from reverie.distributed.process import fixed_arithmetic, pick_threads
 from reverie.envs.source import OFFLINE, EnvLike, Wrapper, find_env
-from reverie.runners.curriculum import Curriculum
-from reverie.runners.evaluation import Evaluation
-from reverie.runners.hooks import Callback, Callbacks
-from reverie.runners.launch import resume_run, start_run
-from reverie.runners.offline import resume_offline, start_offline
-from reverie.runners.policy import Policy
-from reverie.runners.process import fixed_arithmetic, pick_threads
-from reverie.runners.recording import EXPERT, record_episodes
-from reverie.runners.stepwise import Learner
-from reverie.runs.config import RunConfig
-from reverie.runs.config_file import read_config_file
-from reverie.runs.folder import RunFolder
-from reverie.runs.offline_plan import plan_offline
-from reverie.runs.plan import load_policy_of_run
-from reverie.runs.policy_file import load_policy, origin_of_policy
-from reverie.runs.sources import with_code_named, wrapped
-from reverie.runs.stored_source import source_of_run
+from reverie.inference.evaluation import Evaluation
+from reverie.inference.policy import Policy
+from reverie.inference.recording import EXPERT, record_episodes
+from reverie.storage.config import RunConfig
+from reverie.storage.config_file import read_config_file
+from reverie.storage.folder import RunFolder
+from reverie.storage.offline_plan import plan_offline
+from reverie.storage.plan import load_policy_of_run
+from reverie.storage.policy_file import load_policy, origin_of_policy
+from reverie.storage.sources import with_code_named, wrapped
+from reverie.storage.stored_source import source_of_run
 from reverie.tools.evaluating import evaluate_policy
 from reverie.tools.export.onnx_file import export_policy
 from reverie.tools.notebook import Run
@@ -40,6 +35,11 @@ from reverie.tools.papers.reproduce import reproduce_paper
 from reverie.tools.sweeps.driver import SweepResult, run_sweep
 from reverie.tools.sweeps.file import Sweep
 from reverie.tools.video.episodes import MAX_DREAM_STEPS, write_dream_video
+from reverie.training.curriculum import Curriculum
+from reverie.training.hooks import Callback, Callbacks
+from reverie.training.launch import resume_run, start_run
+from reverie.training.learner import Learner
+from reverie.training.offline import resume_offline, start_offline
 
 __all__ = [
     "Curriculum",

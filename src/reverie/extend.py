@@ -16,11 +16,11 @@ from reverie.agents.sac.iql import IQLBatch
 from reverie.agents.setup import Setup
 from reverie.agents.storm.actor_critic import ImaginedBatch
 from reverie.agents.storm.algorithm import STORM, WorldBatch
-from reverie.core.config import Config, setting
+from reverie.agents.storm.latent_actor_critic import LatentActorCritic
+from reverie.config.fields import Config, setting
 from reverie.core.errors import InputError
 from reverie.core.transition import Transition
 from reverie.nn.custom import FACTORIES, EncoderFactory
-from reverie.runners.latent_actor_critic import LatentActorCritic
 
 __all__ = [
     "CQN",

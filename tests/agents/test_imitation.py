@@ -147,8 +147,8 @@ def test_a_clone_waits_for_a_quarter_of_a_short_run(given, wait):
 
 
 def test_cloning_then_gail_resume_exactly_from_any_checkpoint_without_the_file(monkeypatch):
-    monkeypatch.setattr("reverie.runners.checkpointing.CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr("reverie.runs.checkpoints.KEPT", 100)
+    monkeypatch.setattr("reverie.training.checkpointing.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("reverie.storage.checkpoints.KEPT", 100)
     settings = {
         "bc_epochs": 3,
         "gail": True,

@@ -13,7 +13,7 @@ from torch import nn, optim
 
 import reverie
 from reverie.extend import PPO, SAC, Rainbow
-from reverie.runners.split_agent import SplitAgent
+from reverie.robot.split_agent import SplitAgent
 
 
 def learned(name, agent_class, steps=44, **facts):
@@ -200,7 +200,7 @@ def global_states():
     return (
         torch.get_rng_state().tolist(),
         random.getstate(),
-        repr(np.random.get_state()[1:] + (np.random.get_state()[1].tolist(),)),
+        (np.random.get_state()[1].tolist(), np.random.get_state()[2:]),
     )
 
 
@@ -210,7 +210,7 @@ def test_the_global_generators_follow_the_seed_resume_exactly_and_are_given_back
     whole = assert_resumes_exactly(Resetting, "sac")
     assert global_states() == before
     torch.rand(1), np.random.rand(), random.random()
-    drawing = lambda row: None if torch.rand(1) + np.random.rand() + random.random() else None  # noqa: E731
+    drawing = lambda row: (torch.rand(1), np.random.rand(), random.random())  # noqa: E731
     assert_same_run(whole, run(Resetting, "sac", "again", on_metrics=drawing))
 
 

@@ -8,9 +8,9 @@ from toy_envs import Toy
 
 import reverie
 from reverie.agents.registry import AGENTS
-from reverie.core.config import fields_of, parse_count
-from reverie.runs.config import RunConfig
-from reverie.runs.config_file import read_config_file
+from reverie.config.fields import fields_of, parse_count
+from reverie.storage.config import RunConfig
+from reverie.storage.config_file import read_config_file
 
 TRAIN = ["train", "ppo", "CartPole-v1"]
 TINY = ["--steps", "64", "--n-steps", "4", "--eval-every", "0", "--out", "run"]

@@ -20,7 +20,7 @@ from reverie.compiler import cuda_graphs
 from reverie.compiler.backend import Backend
 from reverie.compiler.inputs import as_tensors
 from reverie.core.state import capture_module
-from reverie.runners.process import fixed_arithmetic
+from reverie.distributed.process import fixed_arithmetic
 
 pytestmark = needs_gpu
 every_agent = pytest.mark.parametrize("name", SMALL)

@@ -22,10 +22,10 @@ from reverie.compiler.tracing import recorder
 from reverie.compiler.tracing.recorder import Recorder
 from reverie.compiler.tracing.rehearsal import rehearse
 from reverie.core.generators import seeded_globals
+from reverie.distributed.process import pick_device
 from reverie.maths.categorical import project, spread_densely
 from reverie.memory import device_frames
 from reverie.nn import encoders
-from reverie.runners.process import pick_device
 
 SEEN = spaces.Dict(camera=spaces.Box(0, 255, (24, 24, 3), np.uint8), joints=spaces.Box(-1, 1, (3,)))
 ACTIONS = {"rainbow": spaces.Discrete(3), "cqn": spaces.Box(-1, 1, (2,)), "sac": spaces.Box(-1, 1, (2,))}

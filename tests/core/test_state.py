@@ -5,7 +5,7 @@ import torch
 import reverie
 from reverie.agents.support import EdgeWatch
 from reverie.core.state import Stateful, StateMismatch, keys
-from reverie.runs.checkpoints import CheckpointStore
+from reverie.storage.checkpoints import CheckpointStore
 
 
 class Mine(Stateful):

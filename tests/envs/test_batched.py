@@ -261,7 +261,7 @@ def test_ppo_keeps_a_simulators_observations_and_actions_as_tensors(settings, mo
     """The CPU stands in for a GPU, and every tensor that is read as an array counts as brought to the host."""
     make = functools.partial(Lab, count=5, final="final_obs", continuous=True)
     on_host = train("ppo", make, "host", **settings)
-    monkeypatch.setattr("reverie.runners.building.share_a_gpu", lambda *_: True)
+    monkeypatch.setattr("reverie.training.building.share_a_gpu", lambda *_: True)
     read, to_numpy = set(), torch.Tensor.numpy
 
     class Watched(PPO):

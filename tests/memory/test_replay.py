@@ -16,7 +16,7 @@ from reverie.core.transition import Transition
 from reverie.memory import replay as replay_module
 from reverie.memory import sum_tree
 from reverie.memory.replay import Replay, replay_bytes
-from reverie.runs.checkpoints import CheckpointStore
+from reverie.storage.checkpoints import CheckpointStore
 
 NUMBER, ATARI = layout_of(spaces.Box(0, np.inf, (1,))), layout_of(spaces.Box(0, 255, (84, 84), np.uint8))
 

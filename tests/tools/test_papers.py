@@ -7,7 +7,7 @@ import pytest
 from helpers import cli
 
 from reverie.agents.registry import AGENTS
-from reverie.runs.plan import plan_new_run
+from reverie.storage.plan import plan_new_run
 from reverie.tools.papers.protocols import Paper, paper_names
 from reverie.tools.reports.references import read_references
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from reverie.core.config import Config, setting
+from reverie.config.fields import Config, setting
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 

@@ -15,7 +15,7 @@ from reverie.agents.ppo.config import PPOConfig
 from reverie.agents.rainbow.config import RainbowConfig
 from reverie.agents.sac.config import SACConfig
 from reverie.agents.storm.config import STORMConfig
-from reverie.core.config import Config
+from reverie.config.fields import Config
 from reverie.core.errors import InputError, suggest
 from reverie.core.user_code import UNNAMED, absolute_name, find_function, importable_name, short_name
 

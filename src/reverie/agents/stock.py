@@ -17,7 +17,7 @@ from reverie.agents.parts.protocol import Parts, RewardModel
 from reverie.agents.policy import PolicyModule, make_policy
 from reverie.agents.protocol import Agent
 from reverie.agents.setup import Setup
-from reverie.core.config import Config
+from reverie.config.fields import Config
 from reverie.core.errors import InputError
 from reverie.core.limits import require_memory
 from reverie.core.observations import Observations

@@ -12,10 +12,10 @@ from pathlib import Path
 import reverie
 from reverie.agents.registry import AGENTS, AgentKind, find_agent
 from reverie.cli.flags import Parser
-from reverie.core.config import Field, Rule, coerce, fields_of
+from reverie.config.fields import Field, Rule, coerce, fields_of
 from reverie.core.signals import closing_on_signals
-from reverie.runs.config import OFFLINE_FIELDS, RESUME_FIELDS, STAND_IN_FIELDS, RunConfig, agent_fields
-from reverie.runs.config_file import read_config_file
+from reverie.storage.config import OFFLINE_FIELDS, RESUME_FIELDS, STAND_IN_FIELDS, RunConfig, agent_fields
+from reverie.storage.config_file import read_config_file
 
 _RUN_FIELDS = fields_of(RunConfig)
 _ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:factory."
@@ -293,8 +293,8 @@ def check(words: Sequence[str]) -> None:
     parser.add_fields("environment", [_RUN_FIELDS[name] for name in _CHECKED_FIELDS])
     parser.add_fields("ppo", [fields_of(AGENTS["ppo"].config_class)["critic_keys"]])
     options = parser.read(words)
-    from reverie.runners.check import check_env, replay_fault
-    from reverie.runs.sources import with_code_named
+    from reverie.diagnose.check import check_env, replay_fault
+    from reverie.storage.sources import with_code_named
 
     env = options["env"]
     run = RunConfig(**with_code_named({name: options[name] for name in (*_CHECKED_FIELDS, "seed") if name in options}))

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from reverie.core.config import Field
+from reverie.config.fields import Field
 from reverie.core.errors import InputError, suggest
 
 _NEGATIVE_NUMBER = re.compile(r"-(\d|\.\d|inf$)")

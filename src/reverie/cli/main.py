@@ -33,7 +33,7 @@ def _load_plugins(words: list[str]) -> list[str]:
     """Before any other flag is read, as a plugin may add an agent. Returns the other words."""
     words = [part for word in words for part in (word.split("=", 1) if word.startswith("--plugin=") else [word])]
     while "--plugin" in words[:-1]:
-        from reverie.runners.plugins import load_plugin
+        from reverie.core.plugins import load_plugin
 
         place = words.index("--plugin")
         load_plugin(words[place + 1])

@@ -15,13 +15,12 @@ import numpy as np
 
 from reverie.core.actions import ActionLayout
 from reverie.core.arrays import is_tensor
-from reverie.core.config import Config
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
 
 State = dict[str, Any]
 _SCALARS = (bool, int, float, str, type(None))
-_NEVER_CHANGE = (Config, ObservationLayout, ActionLayout)
+_NEVER_CHANGE = (ObservationLayout, ActionLayout)
 _COLLECTIONS: dict[str, type] = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
 
 
@@ -103,7 +102,8 @@ def _users_attributes(owner: Stateful) -> list[str]:
 
 def _needs_no_saving(value: Any) -> bool:
     is_compiled = hasattr(value, "__wrapped__") and hasattr(value, "history")  # the back end saves that
-    return is_compiled or isinstance(value, (*_NEVER_CHANGE, Cache))
+    is_config = hasattr(type(value), "network_fields")
+    return is_compiled or is_config or isinstance(value, (*_NEVER_CHANGE, Cache))
 
 
 # By its methods: environment workers must not import torch.

@@ -11,18 +11,18 @@ from reverie.agents.policy import PolicyModule
 from reverie.core.console import Console
 from reverie.core.errors import InputError
 from reverie.core.seeds import derive_seed
+from reverie.distributed.process import fixed_arithmetic, pick_threads
 from reverie.envs.opening import open_envs
 from reverie.envs.source import EnvLike, Wrapper, find_env
-from reverie.runners.cautions import about_greedy_returns, about_other_observations, about_statistics
-from reverie.runners.evaluation import Evaluation, can_sample, play_episodes, require_fit
-from reverie.runners.players import takes_mask
-from reverie.runners.process import fixed_arithmetic, pick_threads
-from reverie.runs.config import RunConfig
-from reverie.runs.folder import RunFolder
-from reverie.runs.sources import with_code_named, wrapped
-from reverie.runs.stored_source import source_of_run
+from reverie.inference.evaluation import Evaluation, can_sample, play_episodes, require_fit
+from reverie.inference.players import takes_mask
+from reverie.storage.config import RunConfig
+from reverie.storage.folder import RunFolder
+from reverie.storage.sources import with_code_named, wrapped
+from reverie.storage.stored_source import source_of_run
 from reverie.tools.reports.digest import Digest
 from reverie.tools.video.episodes import write_episodes_video
+from reverie.training.cautions import about_greedy_returns, about_other_observations, about_statistics
 
 
 def evaluate_policy(

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from reverie.runners import launch
 from reverie.tools.reports.page import folder_as_cell
+from reverie.training import launch
 
 
 @dataclass(frozen=True)

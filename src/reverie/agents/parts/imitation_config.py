@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from reverie.core.config import Config, setting
+from reverie.config.fields import Config, setting
 from reverie.core.errors import InputError
 
 DEFAULT_CLONING_EPOCHS = 100

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from reverie.core.config import Config, setting
+from reverie.config.fields import Config, setting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from reverie.agents.parts.imitation_config import ImitationConfig
 from reverie.agents.parts.rnd_config import RNDConfig
-from reverie.core.config import setting
+from reverie.config.fields import setting
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from reverie.agents.off_policy_config import OffPolicyConfig
 from reverie.agents.parts.rnd_config import RNDConfig
-from reverie.core.config import setting
+from reverie.config.fields import setting
 from reverie.core.errors import InputError
 
 ImageEncoderName = Literal["auto", "nature", "data_efficient", "impala", "small", "grid", "flatten"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from reverie.agents.off_policy_config import ContinuousConfig
-from reverie.core.config import setting
+from reverie.config.fields import setting
 from reverie.core.errors import InputError
 
 

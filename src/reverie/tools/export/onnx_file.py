@@ -18,8 +18,8 @@ from reverie.core.actions import PLACEHOLDER_BOUND, is_discrete, scaling
 from reverie.core.errors import RunError, describe, import_extra
 from reverie.core.masks import MASK
 from reverie.core.spaces import Leaf, leaves, map_leaves
-from reverie.runners.policy import Policy
-from reverie.runs.files import require_suffix, write_atomically
+from reverie.inference.policy import Policy
+from reverie.storage.files import require_suffix, write_atomically
 from reverie.tools.export.graph import DeployedPolicy, input_dtype
 from reverie.tools.export.metadata import metadata_of
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reverie.core.errors import InputError, suggest
-from reverie.runs.config_file import read_config_file
+from reverie.storage.config_file import read_config_file
 from reverie.tools.reports.references import is_named
 
 _FOLDER = Path(__file__).parent

@@ -7,7 +7,7 @@ from typing import Any
 
 from reverie.core.console import Console
 from reverie.core.errors import InputError
-from reverie.runs.config_file import with_plain_keys
+from reverie.storage.config_file import with_plain_keys
 from reverie.tools.papers.protocols import Paper
 from reverie.tools.reports.report import report
 from reverie.tools.sweeps.driver import SweepResult, run_sweep

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from reverie.core.errors import InputError, describe
-from reverie.runs.table_file import TableText
+from reverie.storage.table_file import TableText
 
 References = dict[str, dict[str, float]]  # label -> environment -> score
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from reverie.core.console import Console
 from reverie.core.errors import InputError, suggest
-from reverie.runs.files import require_suffix, write_atomically
+from reverie.storage.files import require_suffix, write_atomically
 from reverie.tools.reports.comparison import Comparison, compare
 from reverie.tools.reports.figures import PANELS, Figures, Panel
 from reverie.tools.reports.latex import as_latex

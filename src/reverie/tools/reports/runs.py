@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from reverie.core.errors import InputError
-from reverie.runs.config_file import decode_text, read_config_file
-from reverie.runs.files import check_version
+from reverie.storage.config_file import decode_text, read_config_file
+from reverie.storage.files import check_version
 from reverie.tools.reports.digest import Digest
 
 PathLike = str | os.PathLike[str]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from reverie.core.errors import InputError, describe
-from reverie.runs.table_file import TableText
+from reverie.storage.table_file import TableText
 
 Table = dict[str, np.ndarray]
 _CHUNK_LETTERS = 2**19

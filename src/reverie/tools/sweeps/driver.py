@@ -11,13 +11,13 @@ from typing import Any
 
 from reverie.core.console import Console
 from reverie.core.errors import InputError, RunError, suggest
+from reverie.core.plugins import LOADED
 from reverie.core.signals import StopRequest
-from reverie.runners.plugins import LOADED
-from reverie.runners.process import usable_cores, visible_gpus
-from reverie.runs.config import RESUME_FIELDS
-from reverie.runs.files import write_atomically
-from reverie.runs.folder import RunFolder
-from reverie.runs.plan import Plan
+from reverie.distributed.process import usable_cores, visible_gpus
+from reverie.storage.config import RESUME_FIELDS
+from reverie.storage.files import write_atomically
+from reverie.storage.folder import RunFolder
+from reverie.storage.plan import Plan
 from reverie.tools.reports.page import folder_as_cell
 from reverie.tools.reports.runs import read_run
 from reverie.tools.sweeps.engines import LocalEngine, SlurmEngine

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from reverie.core.config import Field, Rule, coerce
+from reverie.config.fields import Field, Rule, coerce
 from reverie.core.errors import InputError, describe, import_extra
 from reverie.tools.sweeps.job import Job
 

@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 
 from reverie.agents.registry import find_agent
-from reverie.core.config import Field, fields_of
+from reverie.config.fields import Field, fields_of
 from reverie.core.errors import InputError
 from reverie.core.user_code import UNNAMED
 from reverie.envs.source import EnvSource, name_of
 from reverie.envs.spaces import EnvInfo
-from reverie.runs.config import RunConfig
-from reverie.runs.config_file import read_config_file, with_plain_keys
-from reverie.runs.plan import Plan, describe_source, plan_new_run
+from reverie.storage.config import RunConfig
+from reverie.storage.config_file import read_config_file, with_plain_keys
+from reverie.storage.plan import Plan, describe_source, plan_new_run
 
 MAX_RUNS = 5000
 _LONGEST_NAME = 120

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from reverie.core.errors import ReverieError, describe
 from reverie.core.signals import disregard, report_crashes
-from reverie.runs.config import RESUME_FIELDS
-from reverie.runs.config_file import read_config_file
-from reverie.runs.files import FORMAT_VERSION, write_atomically
+from reverie.storage.config import RESUME_FIELDS
+from reverie.storage.config_file import read_config_file
+from reverie.storage.files import FORMAT_VERSION, write_atomically
 
 NOTES = ".sweep"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -67,10 +67,10 @@ def _stop_with_the_parent(pipe: int) -> None:
 
 def _run(job: Job) -> bool:
     from reverie.core.console import Console
-    from reverie.runners.hooks import Callbacks
-    from reverie.runners.launch import resume_run, start_run
-    from reverie.runners.plugins import load_plugin
-    from reverie.runs.folder import RunFolder
+    from reverie.core.plugins import load_plugin
+    from reverie.storage.folder import RunFolder
+    from reverie.training.hooks import Callbacks
+    from reverie.training.launch import resume_run, start_run
 
     for plugin in job.plugins:
         load_plugin(plugin)

@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from reverie.core.config import Field, Rule, coerce, parse_count
+from reverie.config.fields import Field, Rule, coerce, parse_count
 from reverie.core.errors import InputError, import_extra
-from reverie.runs.config_file import with_plain_keys
+from reverie.storage.config_file import with_plain_keys
 from reverie.tools.sweeps.file import Sweep
 
 Settings = dict[str, Any]

@@ -17,8 +17,8 @@ from reverie.envs.checked import CheckedEnv
 from reverie.envs.families.rendering import draw_without_a_display
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvSource
+from reverie.inference.evaluation import Evaluation, play_episodes
 from reverie.nn.encoders import Tensors, to_tensors
-from reverie.runners.evaluation import Evaluation, play_episodes
 from reverie.tools.video.drawing import captioned, draw_observation
 from reverie.tools.video.writer import video_writer
 

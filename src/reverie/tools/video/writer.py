@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from reverie.core.errors import import_extra
-from reverie.runs.files import require_suffix, write_atomically
+from reverie.storage.files import require_suffix, write_atomically
 
 MAX_GIF_FRAMES = 1500  # a GIF is held in memory until it is written
 SMALLEST_SIDE = 160

@@ -1,1 +1,0 @@
-"""A run on disk: its plan, folder, logs, checkpoints and policy files."""

@@ -1,0 +1,1 @@
+"""A run on disk: its folder, checkpoints, logs and policy files, and every migration."""

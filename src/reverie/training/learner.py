@@ -1,0 +1,400 @@
+"""An agent that is driven one step at a time, by a loop that the user owns."""
+
+import contextlib
+import os
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from reverie.agents.carried import CarriedState
+from reverie.agents.registry import AgentLike
+from reverie.core.actions import ActionLayout, BadAction
+from reverie.core.console import Console
+from reverie.core.errors import InputError
+from reverie.core.masks import MASK
+from reverie.core.observations import ObservationLayout, Observations
+from reverie.core.seeds import derive_generator, derive_seed
+from reverie.core.spaces import Space, space_from_json, space_to_json
+from reverie.core.state import Stateful, keys
+from reverie.core.transition import Transition
+from reverie.data.write import DatasetWriter, Recording, copy_parts, require_writable
+from reverie.distributed.process import fixed_arithmetic
+from reverie.envs.checked import Misbehaviour, as_flag, as_reward
+from reverie.envs.info import counts_as_success
+from reverie.envs.source import NO_ENV
+from reverie.envs.spaces import describe_env
+from reverie.inference.policy import Inspection, inspect
+from reverie.inference.reading import Reader
+from reverie.inference.recording import write_whole
+from reverie.nn.encoders import to_tensors
+from reverie.robot.background import BackgroundLearning
+from reverie.robot.split_agent import require_splittable
+from reverie.storage.checkpoints import CheckpointStore
+from reverie.storage.folder import RunFolder
+from reverie.storage.migrations import migrated
+from reverie.storage.plan import Plan, plan_learner
+from reverie.storage.policy_file import save_policy
+from reverie.training.building import (
+    agent_state,
+    backend_of,
+    build_agent,
+    give_head_start,
+    noting_stale_traces,
+    refusing_misfits,
+    require_sound,
+    restore_agent,
+)
+
+
+class _Progress(Stateful):
+    stored_keys = keys(
+        "steps", "episodes_begun", "in_episode", "is_frozen", "is_greedy", "memory", "latest", "generator"
+    )
+
+    def __init__(self, plan: Plan, memory: CarriedState, latest: Observations) -> None:
+        self.steps = 0
+        self.episodes_begun = 0
+        self.in_episode = False
+        self.is_frozen = False
+        self.is_greedy = True
+        self.memory = memory
+        self.latest = latest  # the observation that the last step reached
+        self.generator = derive_generator(plan.run.seed, "frozen")
+
+
+def _mask_of(observations: Observations) -> np.ndarray | None:
+    return observations[MASK][0] if MASK in observations else None
+
+
+class Learner:
+    """An agent that learns from your own loop, made by `reverie.online`. Call `act`, then `observe`, each step."""
+
+    def __init__(self, plan: Plan, observation_space: Space, action_space: Space) -> None:
+        self._actions = ActionLayout(action_space)
+        self._layout = ObservationLayout(observation_space, self._actions.choices if plan.run.action_mask else None)
+        self._plan, self._agent = build_agent(plan, self._layout, self._actions, Console(quiet=True))
+        self._arithmetic = fixed_arithmetic(self._plan.run.threads or 1)
+        self._current = self._layout.zeros(1)
+        self._progress = _Progress(plan, CarriedState(self._agent.policy, 1), self._layout.zeros(1))
+        self._pending: np.ndarray | None = None  # the action row that waits for its outcome
+        self._stores: dict[Path, CheckpointStore] = {}
+        self._writer: DatasetWriter | None = None
+        self._recording: Recording | None = None  # the episode so far
+        self._background: BackgroundLearning | None = None
+        if plan.run.real_time:
+            require_splittable(self._agent)
+        with self._arithmetic:
+            self._agent.warm_up()
+
+    @classmethod
+    def _start(cls, agent: AgentLike, observation_space: Any, action_space: Any, given: Mapping[str, Any]) -> "Learner":
+        info = describe_env(types.SimpleNamespace(observation_space=observation_space, action_space=action_space))
+        learner = cls(plan_learner(agent, info, given), info.observation_space, info.action_space)
+        with learner._calling():
+            give_head_start(learner._plan, learner._agent, Console(quiet=True))
+            while learner._agent.needs_pretraining:
+                learner._agent.pretrain()
+        learner._start_background()
+        return learner
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        """For a call of the agent. While its thread learns in real time, the global generators stay the caller's."""
+        surroundings = contextlib.nullcontext() if self._background else self._agent.setup.surroundings.entered()
+        with self._arithmetic, surroundings, noting_stale_traces(*map(RunFolder, self._stores)):
+            yield
+
+    @contextlib.contextmanager
+    def _verified(self) -> Iterator[None]:
+        with self._calling():
+            require_sound(self._agent)
+        yield
+
+    def _start_background(self) -> None:
+        if self._plan.run.real_time and not self._background:
+            self._background = BackgroundLearning(self._agent, self._plan.run.threads or 1)
+            self._end_background = weakref.finalize(self, self._background.close)
+
+    def _steady(self) -> contextlib.AbstractContextManager[None]:
+        """Within the block, the agent holds every step so far, and no other thread changes it."""
+        return self._background.paused() if self._background else contextlib.nullcontext()
+
+    def close(self) -> None:
+        """In real time, stores the steps that wait, and ends the learner's thread. The next `act` starts it again."""
+        self._pending = None
+        if background := self._background:
+            self._background = None
+            self._end_background()
+            background.take_metrics()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def steps(self) -> int:
+        """How many steps it has learned from."""
+        return self._progress.steps
+
+    @property
+    def frozen(self) -> bool:
+        """Whether `freeze` has turned learning off."""
+        return self._progress.is_frozen
+
+    def episode_seed(self) -> int:
+        """The seed with which `train` would start the next episode."""
+        return derive_seed(self._plan.run.seed, "episode", 0, self._progress.episodes_begun)
+
+    def act(self, observation: Any, *, action_mask: Any = None) -> Any:
+        """The action to take for one observation, of those that any mask allows. Report its outcome with `observe`."""
+        self._require_no_pending_action("act")
+        self._current = Reader(self._layout, "act()").one(observation, action_mask)
+        progress = self._progress
+        if not progress.is_frozen:
+            self._start_background()
+        if self._writer and not progress.in_episode:
+            self._recording = Recording(copy_parts(self._layout.space, observation), _mask_of(self._current))
+        policy = self._agent.policy
+        if progress.is_frozen or progress.memory.arrays:
+            progress.memory.push(self._current)
+        with self._arithmetic if progress.is_frozen else self._calling():
+            if progress.is_frozen:
+                with torch.no_grad():
+                    inputs = to_tensors(progress.memory.inputs, policy.device)
+                    rows = policy(inputs) if progress.is_greedy else policy.sample(inputs, progress.generator)
+                self._pending = rows.cpu().numpy()
+            else:
+                self._pending = (self._background.split if self._background else self._agent).act(self._current)
+        if self._background:
+            self._background.note_action(begins_episode=not progress.in_episode)
+        progress.episodes_begun += not progress.in_episode
+        progress.in_episode = True
+        return self._actions.decode(self._pending[0])
+
+    def observe(
+        self,
+        reward: float,
+        next_observation: Any,
+        terminated: bool = False,
+        truncated: bool = False,
+        *,
+        action: Any = None,
+        is_correction: bool = False,
+        success: bool | None = None,
+        action_mask: Any = None,
+    ) -> dict[str, float]:
+        """Takes the outcome of the last `act`. Returns diagnostics if an update ran, and otherwise an empty dict.
+
+        `action` is the one that was executed, if that was another. If it `is_correction`, CQN and SAC also take it for
+        a demonstration. `success`, at an episode's end, is for CQN's imitation of its own successes; by default it is
+        whether a termination was rewarded. `action_mask` is that of `next_observation`, which Rainbow needs unless the
+        episode has terminated.
+        """
+        progress = self._progress
+        agent = self._agent
+        if self._pending is None:
+            raise InputError("observe() needs an action to belong to. Call act(observation) first, or use feed().")
+        try:
+            reward = as_reward(reward)
+            terminated = as_flag("terminated", terminated)
+            truncated = as_flag("truncated", truncated) and not terminated
+        except Misbehaviour as error:
+            raise InputError(
+                f"observe() cannot use this: {error}. It takes (reward, next_observation, terminated, truncated)."
+            ) from None
+        if is_correction and action is None:
+            raise InputError("is_correction needs the operator's action. Give it as action=.")
+        executed = None if action is None else self._encode(action, is_lenient=is_correction)
+        if executed is not None and self._layout.mask and self._layout.mask.forbids(self._current[MASK], executed)[0]:
+            raise InputError(f"action is {action!r}, which the mask that act() was given forbids.")
+        needs_mask = agent.reads_next_masks and not (terminated or progress.is_frozen)
+        reader = Reader(self._layout, "observe()", needs_mask=needs_mask)
+        progress.latest = reader.one(next_observation, action_mask, is_final=terminated or truncated)
+        rows = self._pending.copy()
+        self._pending = None
+        ended = terminated or truncated
+        if executed is not None and not np.array_equal(executed, self._encode(self._actions.decode(rows[0]))):
+            rows = executed
+        progress.memory.record(rows)
+        if self._recording:
+            taken = copy_parts(self._actions.space, self._actions.decode(rows[0]))
+            reached = copy_parts(self._layout.space, next_observation)
+            self._recording.add(taken, reward, reached, _mask_of(progress.latest), terminated)
+        succeeded = (0,) if ended and counts_as_success(success, terminated, reward) else ()
+        outcome = (np.array([reward]), progress.latest, np.array([terminated]), np.array([truncated]), ended, succeeded)
+        transition = Transition(self._current, rows, *outcome, corrected=(0,) if is_correction else ())
+        try:
+            return {} if progress.is_frozen else self._learn(transition, rows is executed)
+        finally:
+            if ended:
+                self._end_episode()
+
+    def feed(
+        self,
+        observation: Any,
+        action: Any,
+        reward: float,
+        next_observation: Any,
+        terminated: bool = False,
+        truncated: bool = False,
+        *,
+        action_mask: Any = None,
+        next_action_mask: Any = None,
+    ) -> dict[str, float]:
+        """Learns from a step that something else chose, with no `act` before it. Returns what `observe` does.
+
+        If `observation` is not where the last step ended, that step's episode counts as cut short.
+        """
+        self._require_no_pending_action("feed")
+        self._encode(action)
+        start = Reader(self._layout, "feed()").one(observation, action_mask)
+        if not all(np.array_equal(start[key], self._progress.latest[key]) for key in self._layout.seen):
+            self.reset()
+        was_in_episode = self._progress.in_episode
+        self.act(observation, action_mask=action_mask)
+        try:
+            outcome = (reward, next_observation, terminated, truncated)
+            return self.observe(*outcome, action=action, action_mask=next_action_mask)
+        except InputError:
+            self._pending = None
+            self._progress.in_episode = was_in_episode
+            raise
+
+    def _learn(self, transition: Transition, is_overridden: bool) -> dict[str, float]:
+        progress = self._progress
+        agent = self._agent
+        if self._background:
+            with self._calling():
+                metrics = self._background.take_metrics()
+            self._background.observe(transition, is_overridden=is_overridden)
+        else:
+            updates = agent.updates
+            with self._calling():
+                if is_overridden:
+                    agent.override(transition.action)
+                agent.observe(transition)
+                agent.update()
+            metrics = agent.take_metrics() if agent.updates > updates else None
+        progress.steps += 1
+        if progress.steps == self._plan.run.steps + 1 and getattr(self._plan.agent, "lr_schedule", "") == "linear":
+            agent.setup.warn(
+                f"The learning rate has fallen to 0, as steps is {progress.steps - 1:,}. "
+                "To go on learning, load a saved learner with more steps."
+            )
+        return {} if metrics is None else {"step": progress.steps} | metrics
+
+    def reset(self) -> None:
+        """Abandons the episode, which counts as a truncation. An action that has no outcome yet is forgotten."""
+        self._cut_short()
+        self._end_episode()
+
+    def _cut_short(self) -> None:
+        if self._progress.in_episode and self._background:
+            self._background.split.abandon(self._progress.latest)
+        elif self._progress.in_episode and not self.frozen:
+            with self._calling():
+                self._agent.abandon(0, self._progress.latest)
+        self._pending = None
+
+    def _end_episode(self) -> None:
+        self._progress.in_episode = False
+        self._progress.memory.restart(0)
+        episode, self._recording = self._recording, None
+        if self._writer and episode and episode.rewards:
+            write_whole(self._writer, episode)
+
+    def record(self, out: str | os.PathLike[str] | None, *, append: bool = False) -> None:
+        """Writes each later episode to a Minari dataset as it ends, with the executed actions. None stops that.
+
+        Call it between episodes. With `append`, `out` may hold an earlier recording.
+        """
+        if self._progress.in_episode:
+            raise InputError("record() cannot come in the middle of an episode. End the episode, or call reset().")
+        if out is None:
+            self._writer = None
+            return
+        folder = Path(out).expanduser()
+        require_writable(folder, append=append)
+        self._writer = DatasetWriter(folder, self._layout.space, self._actions.space, f"{self._plan.kind.label} online")
+
+    def freeze(self, *, greedy: bool = True) -> None:
+        """Stops learning. It then acts without exploring, or with `greedy=False` samples its policy."""
+        self._require_no_pending_action("freeze")
+        self._cut_short()
+        self.close()
+        self._progress.is_frozen = True
+        self._progress.is_greedy = greedy
+
+    def unfreeze(self) -> None:
+        """Goes back to exploring and learning after `freeze`."""
+        self._require_no_pending_action("unfreeze")
+        self._progress.is_frozen = False
+        self._start_background()
+
+    def inspect(self, observation: Any, *, action_mask: Any = None) -> Inspection:
+        """Looks at one observation, or at each of a batch, as if it came next. Changes nothing."""
+        steady = self._background.split.steady_policy() if self._background else None
+        with steady or contextlib.nullcontext(self._agent.policy) as policy:
+            return inspect(policy, self._progress.memory.arrays, observation, action_mask)
+
+    def save(self, out: str | os.PathLike[str]) -> Path:
+        """Saves the whole learner, and returns the folder. `reverie.load` reads its policy.
+
+        `out` is a new folder, or one that this learner was saved to or loaded from.
+        """
+        self._require_no_pending_action("save")
+        folder = RunFolder(out)
+        if (key := folder.path.resolve()) not in self._stores:
+            folder.require_empty()
+        with self._steady(), self._verified(), folder.locked():
+            store = self._stores.setdefault(key, CheckpointStore(key / folder.checkpoints.name))
+            folder.write_plan(self._plan, self._agent.setup.device, 1, backend_of(self._agent), self.steps)
+            spaces = [space_to_json(layout.space) for layout in (self._layout, self._actions)]
+            state = {"spaces": spaces, "progress": self._progress.get_state(), **agent_state(self._agent)}
+            store.save(self.steps, state, number=max(self.steps, store.newest() + 1))
+            save_policy(folder.policy, self._plan.kind, self._agent.policy, self.steps)
+            folder.note(backend=backend_of(self._agent))
+        return folder.path
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, steps: int | None = None, device: str | None = None) -> "Learner":
+        """Loads a learner exactly as it was saved. `steps` is a new length for its schedules."""
+        folder = RunFolder(path)
+        plan = folder.read_plan()
+        if plan.env_name != NO_ENV:
+            raise InputError(f"{folder.path} was not written by a learner's save(). Use reverie.resume.")
+        folder.require_unedited(plan)
+        key = folder.path.resolve()
+        store = CheckpointStore(key / folder.checkpoints.name)
+        if (state := store.load_latest(Console().warn)) is None:
+            raise InputError(f"{folder.checkpoints} holds no checkpoint. Restore that folder from a copy.")
+        plan = plan.with_run(steps=plan.run.steps if steps is None else steps, device=device or plan.run.device)
+        learner = cls(plan, *map(space_from_json, state["spaces"]))
+        with refusing_misfits(folder):
+            state = migrated(state, store.loaded_version, plan.kind.name, learner._agent)
+            learner._progress.set_state(state["progress"])
+            restore_agent(learner._agent, state, folder)
+        learner._stores[key] = store
+        if not learner.frozen:
+            learner._start_background()
+        return learner
+
+    def _require_no_pending_action(self, call: str) -> None:
+        if self._pending is not None:
+            raise InputError(
+                f"{call}() cannot come between act() and observe(). "
+                "Call observe() with the last action's outcome, or reset() to abandon the episode."
+            )
+
+    def _encode(self, action: Any, *, is_lenient: bool = False) -> np.ndarray:
+        try:
+            return self._actions.encode_one(action, is_lenient=is_lenient)
+        except BadAction as error:
+            raise InputError(f"action {error}.") from error

@@ -1,0 +1,103 @@
+"""The evaluations that a run makes while it trains."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from reverie.agents.protocol import Agent
+from reverie.core.console import Console
+from reverie.core.errors import InputError, RunError
+from reverie.core.seeds import derive_seed
+from reverie.envs.opening import open_envs
+from reverie.envs.source import EnvSource
+from reverie.envs.vector import EnvFault, EnvHang
+from reverie.inference.evaluation import Evaluation, EvaluationStopped, can_sample, play_episodes
+from reverie.storage.faults import report_fault
+from reverie.storage.folder import RunFolder
+from reverie.storage.logs import Logs, Row
+from reverie.storage.plan import Plan
+from reverie.storage.policy_file import save_policy
+from reverie.training.building import require_sound
+from reverie.training.cautions import about_greedy_returns
+from reverie.training.tally import Tally
+
+
+@dataclass
+class PeriodicEvaluator:
+    """Evaluates the agent's current policy, logs the result, and keeps the best policy. Only the first rank does."""
+
+    plan: Plan
+    agent: Agent
+    source: EnvSource
+    tally: Tally
+    folder: RunFolder
+    console: Console
+    has_hinted: bool = False
+
+    def evaluate(self, logs: Logs, *, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> Row | None:
+        """Returns the logged row, or None if `should_stop` cut the evaluation short.
+
+        If an evaluation environment fails, `on_failure` is called before the error is raised.
+        """
+        tally = self.tally
+        try:
+            result = self._play(should_stop, on_failure)
+        except EvaluationStopped:
+            return None
+        except EnvFault as fault:
+            if isinstance(fault, EnvHang) and fault.signal:
+                return None
+            on_failure()
+            raise report_fault(fault, self.source, self.folder.faults, tally.step, "evaluation environment") from fault
+        except InputError as error:
+            on_failure()
+            raise RunError(f"Cannot evaluate, which --eval-every 0 turns off: {error}") from error
+        is_best = tally.best_return is None or result.mean_return >= tally.best_return
+        if is_best:
+            require_sound(self.agent)
+            tally.best_return = result.mean_return
+            self.folder.write_wherever_it_is(
+                lambda: save_policy(self.folder.best_policy, self.plan.kind, self.agent.policy, tally.step)
+            )
+        tally.evaluated_step = tally.step
+        row = {
+            "step": tally.step,
+            "mean_return": result.mean_return,
+            "std_return": float(np.std(result.returns)),
+            "mean_length": float(np.mean(result.lengths)),
+            "success_rate": result.success_rate,
+        }
+        for name in ("final_success_rate", "unaided_success_rate"):
+            if (share := getattr(result, name)) is not None:
+                row[name] = share
+        logs.add_evaluation(row)
+        self.console.say(f"Evaluation at step {tally.step:,}: {result.mean_return:.5g}{' (best)' if is_best else ''}")
+        hint = about_greedy_returns(result.mean_return, tally.episode_return)
+        run = self.plan.run
+        if hint and not (self.has_hinted or run.sample or run.evaluates_elsewhere) and can_sample(self.agent.policy):
+            self.has_hinted = True
+            self.console.say(hint)
+        return row
+
+    def _play(self, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> Evaluation:
+        run = self.plan.run
+        # Made afresh, so that no evaluation depends on the ones before it.
+        with open_envs(
+            self.source,
+            min(run.eval_episodes, run.num_envs),
+            workers=run.workers,
+            seed=derive_seed(run.seed, "evaluation"),
+            step_timeout=run.step_timeout,
+            role="Evaluation environment",
+            before_exit=lambda _: on_failure(),
+        ) as pool:
+            return play_episodes(
+                self.agent.policy,
+                pool,
+                episodes=run.eval_episodes,
+                seed=run.seed,
+                max_steps=run.eval_max_steps,
+                sample=run.sample,
+                should_stop=should_stop,
+            )

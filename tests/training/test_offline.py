@@ -1,0 +1,209 @@
+"""Learning from data alone, and going on from it."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import CONTINUOUS, SMALL, cli, drop_checkpoints_after, layout_of, plain, table, weights
+from toy_envs import Toy
+
+import reverie
+from reverie.agents.sac.config import SACConfig
+from reverie.agents.sac.iql import IQLBatch, iql_terms
+from reverie.agents.sac.networks import SACPolicy
+from reverie.core.actions import ActionLayout
+from reverie.core.demonstration import Demonstration
+from reverie.extend import SAC
+from reverie.training.held_out import hold_out
+
+every_agent = pytest.mark.parametrize("agent", ["ppo", *CONTINUOUS])
+SIZES = {
+    "ppo": {"hidden_sizes": (32,), "bc_learning_rate": 0.01},
+    "cqn": {"hidden_sizes": (32,), "feature_size": 16, "n_atoms": 11, "batch_size": 16, "demo_batch_size": 16},
+    "sac": {"hidden_sizes": (32,), "actor_sizes": (32,), "n_atoms": 21, "batch_size": 32, "learning_rate": 0.01},
+}
+
+
+def episodes(count=10, steps=10):
+    """In degrees: 30 if the state is positive, and else 10."""
+    generator = np.random.default_rng(0)
+    states = generator.choice([-1.0, 1.0], (count, steps + 1, 1))
+    return [{"observation.state": each, "action": 20 + 10 * each[:-1], "reward": np.ones(steps)} for each in states]
+
+
+class Joint(Toy):
+    """Takes -90 to 90 degrees, and pays for being near the demonstrated ones."""
+
+    observation_space = spaces.Dict({"state": spaces.Box(-1, 1, (1,))})
+    action_space = spaces.Box(-90, 90, (1,))
+
+    def observe(self):
+        self.state = self.np_random.choice([-1, 1], 1).astype(np.float32)
+        return {"state": self.state}
+
+    def outcome(self, action):
+        return float(abs(action[0] - 20 - 10 * self.state[0]) < 3), False, self.t == 10
+
+
+def offline(agent, demos=None, **settings):
+    return reverie.offline(agent, demos or episodes(), quiet=True, **SIZES[agent] | {"updates": 400} | settings)
+
+
+@every_agent
+def test_the_policy_takes_the_datas_keys_answers_in_its_units_and_carries_over_to_an_environment(agent):
+    run = offline(agent)
+    policy = reverie.load(run)
+    assert [policy({"observation.state": [state]})[0] for state in (-1, 1)] == pytest.approx([10, 30], abs=1)
+    rows = table(run, "cloning.csv")
+    assert float(rows[-1]["held_out_loss"]) < 0.02
+    assert reverie.evaluate(run, env=Joint, episodes=2).mean_return == 10
+    first_steps = reverie.train(agent, Joint, init_from=run, steps=20, num_envs=1, eval_every=0, quiet=True)
+    assert first_steps.episode_return >= 7
+    assert reverie.load(first_steps)({"state": [1]})[0] == pytest.approx(30, abs=1)
+
+
+@every_agent
+def test_a_run_resumes_exactly_without_its_data(agent):
+    epochs = {"updates": None, "bc_epochs": 3} if agent == "ppo" else {"updates": 250}
+    offline(agent, out="whole", checkpoint_every=2, **epochs)
+    shutil.copytree("whole", "cut")
+    drop_checkpoints_after("cut", 2)
+    assert reverie.resume("cut", quiet=True).finished
+    assert (weights("cut"), table("cut", "cloning.csv")) == (weights("whole"), table("whole", "cloning.csv"))
+
+
+def test_a_time_limit_stops_it_and_steps_cannot_be_added():
+    run = offline("sac", time_limit=0.001)
+    assert (run.finished, len(table(run, "cloning.csv"))) == (False, 1)
+    with pytest.raises(reverie.InputError, match="--init-from"):
+        reverie.resume(run, steps=10)
+    with pytest.raises(reverie.InputError, match="Name one with --env"):
+        reverie.evaluate(run)
+    assert len(table(reverie.resume(run, time_limit=None, quiet=True), "cloning.csv")) == 4
+
+
+def test_iql_prefers_the_better_actions_where_cloning_takes_their_mean():
+    actions = np.random.default_rng(0).choice([-1.0, 1.0], (200, 1, 1))
+    demos = [{"obs": np.zeros((2, 1)), "actions": each, "rewards": each[0] > 0, "terminated": [1]} for each in actions]
+    assert reverie.load(offline("sac", demos))([0])[0] > 0.8
+    assert abs(reverie.load(offline("sac", demos, advantage_weight=0))([0])[0]) < 0.3
+
+
+def test_iqls_terms_by_hand():
+    box = spaces.Box(-1, 1, (1,))
+    config = SACConfig(distributional=False, expectile=0.8, advantage_weight=np.log(2))
+    batch = IQLBatch(
+        observation={},
+        action=torch.tensor([[1.0], [0]]),
+        q_target=torch.tensor([1.0, 1]),
+        delayed_q_value=torch.tensor([2.0, 0]),
+        value=torch.tensor([1.0, 2]),
+        outputs=[torch.tensor([[0.0], [1]]), torch.tensor([[3.0], [1]])],
+        greedy_action=torch.tensor([[0.0], [0.5]]),
+        log_std=torch.tensor([[-2.5], [-0.5]]),
+    )
+    terms = iql_terms(batch, SACPolicy(config, layout_of(box), ActionLayout(plain(box))))
+    expected = {"value": (0.8 + 0.2 * 4) / 2, "td": (0.5 + 2) / 2, "policy": (2 + 0.25 * 0.25) / 2.25, "spread": 2}
+    assert {name: float(term) for name, term in terms.items()} == pytest.approx(expected)
+
+
+def test_held_out_steps_are_not_learned_from_and_every_ending_is():
+    numbers = np.arange(33.0).reshape(3, 11, 1)
+    demos = [Demonstration({"vector": each}, each[:-1], np.ones(10), True) for each in numbers]
+    kept, held = hold_out(demos, 0.5, 1, np.random.default_rng(0))
+    learned = np.concatenate([episode.actions for episode in kept])[:, 0]
+    assert sorted([*learned, *held.take(held.rows)[1][:, 0]]) == numbers[:, :-1].flatten().tolist()
+    assert (len(learned), [episode.terminated for episode in kept]) == (15, [True, True])
+
+
+@pytest.mark.parametrize(
+    ("columns", "settings", "observation", "action_shape"),
+    [
+        ({"observations": np.zeros((5, 3)), "actions": [0, 2, 1, 0]}, {}, np.zeros(3), ()),
+        ({"obs": {"a": np.zeros((4, 2)), "note": list("abcd")}, "action": np.eye(4)}, {}, {"a": [0, 0]}, (4,)),
+        ({"obs": np.zeros((4, 200, 300, 3), np.uint8), "action": np.ones(4)}, {}, np.zeros((84, 84, 3)), ()),
+        ({"obs": np.ones((4, 3, 40, 40)), "action": np.ones((4, 1))}, {"image_size": 24}, np.ones((3, 24, 24)), (1,)),
+        (
+            {"q": np.zeros((4, 2)), "v": np.zeros(4), "u": np.eye(4), "observation.other": np.zeros(4)},
+            {"demo_keys": {"arm": "q,v", "action": "u"}},
+            {"arm": np.zeros(3)},
+            (4,),
+        ),
+    ],
+    ids=["choices", "nested", "large", "resized", "mapped"],
+)
+def test_the_spaces_come_from_the_data(columns, settings, observation, action_shape):
+    pytest.importorskip("PIL")
+    assert np.shape(reverie.load(offline("ppo", [columns], updates=1, **settings))(observation)) == action_shape
+
+
+def test_a_minari_dataset_keeps_its_own_spaces():
+    pytest.importorskip("minari")
+    reverie.record(lambda observation: [10.0], env=Joint, out="demos", episodes=2, quiet=True)
+    assert reverie.load(offline("ppo", "demos", updates=1))._module.action_layout.space.high == 90
+
+
+def test_parts_that_are_paired_by_their_order_are_warned_of(capsys):
+    class Swapped(Joint):
+        observation_space = spaces.Dict({"b": spaces.Box(-1, 1, (1,)), "c": spaces.Box(-1, 1, (1,))})
+
+        def observe(self):
+            return dict.fromkeys("bc", super().observe()["state"])
+
+    run = offline("ppo", [each | {"observation.a": each["observation.state"]} for each in episodes()], updates=1)
+    reverie.evaluate(run, env=Swapped, episodes=1)
+    assert "reads observation.a, observation.state, and in that order is given b, c" in capsys.readouterr().err
+
+
+def test_a_subclass_is_told_when_its_loss_is_not_the_offline_one(capsys):
+    class Own(SAC):
+        def loss(self, batch):
+            return super().loss(batch)
+
+    class Both(Own):
+        def offline_loss(self, batch):
+            return super().offline_loss(batch) | {"mine": batch.value.mean()}
+
+    reverie.offline(Own, episodes(), updates=1, quiet=True)
+    assert "Override offline_loss too" in capsys.readouterr().err
+    assert "loss_mine" in table(reverie.offline(Both, episodes(), updates=1, quiet=True), "cloning.csv")[0]
+    assert not capsys.readouterr().err
+
+
+def test_sac_learns_from_demonstrations_before_its_first_move():
+    demos = [{"observations": {"state": each.pop("observation.state")}} | each for each in episodes()]
+    run = reverie.train("sac", Joint, demos=demos, steps=10, eval_every=0, quiet=True, **SIZES["sac"])
+    assert float(table(run, "cloning.csv")[-1]["action_error"]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("rainbow --demos a.npz", "cannot learn offline"),
+        ("sac", "--demos PATH"),
+        ("sac --demos a.npz", "--demo-rewards final"),
+        ("ppo --demos a.npz --gail", "does not apply offline"),
+        ("ppo --demos a.npz --demo-key arm=nothing", "the columns are obs, actions"),
+        ("ppo --demos a.npz --demos b.npz", "earlier ones have (1,)"),
+        ("ppo --demos c.npz", "--demo-key action=COLUMN"),
+        ("ppo --demos a.npz --updates 0", "updates must be at least 1"),
+    ],
+)
+def test_bad_input_names_its_fix_and_leaves_nothing(words, message, capsys, tmp_path):
+    np.savez("a.npz", obs=np.zeros((4, 1)), actions=np.ones((4, 1)))
+    np.savez("b.npz", obs=np.zeros((4, 1)), actions=np.ones((4, 2)))
+    np.savez("c.npz", obs=np.zeros((4, 1)))
+    status, _, errors = cli(capsys, "offline", *words.split())
+    assert (status, message in errors, (tmp_path / "runs").exists()) == (2, True, False), errors
+
+
+@pytest.mark.parametrize("agent", CONTINUOUS)
+def test_a_run_that_starts_from_a_policy_never_acts_at_random_and_keeps_its_values(agent):
+    first = reverie.train(agent, Joint, steps=100, eval_every=0, num_envs=1, quiet=True, **SMALL[agent])
+    settings = {"learning_starts": 20, "learning_rate": 1e-9, "num_envs": 1, "eval_every": 0, "quiet": True}
+    second = reverie.train(agent, Joint, init_from=first, steps=40, normalize_observations=True, **settings)
+    before, after = (reverie.load(run).inspect({"state": [1]}) for run in (first, second))
+    assert after.support == pytest.approx(before.support)
+    assert after.value == pytest.approx(before.value, rel=0.2)
