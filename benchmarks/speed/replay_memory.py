@@ -13,7 +13,7 @@ import numpy as np
 from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import space_from_json
 from reverie.core.transition import Transition
-from reverie.memory.replay import Replay
+from reverie.memory.replay import ReplayMemory
 from reverie.storage.checkpoints import CheckpointStore
 
 FRAMES, ENVS = 1_000_000, 8
@@ -29,7 +29,7 @@ def main() -> None:
     )
     frames, no = layout.zeros(ENVS), np.zeros(ENVS, bool)
     step = Transition(frames, np.zeros((ENVS, 1), np.float32), np.zeros(ENVS), frames, no, no)
-    replay = Replay(layout, action_size=1, capacity=FRAMES, envs=ENVS, stack=4, n_steps=3, gamma=0.99, alpha=0.5)
+    replay = ReplayMemory(layout, action_size=1, capacity=FRAMES, envs=ENVS, stack=4, n_steps=3, gamma=0.99, alpha=0.5)
     print(f"Empty: the process has peaked at {peak_gb():.2f} GB")
     with tempfile.TemporaryDirectory(dir=".") as folder:
         store, generator, total = CheckpointStore(Path(folder)), np.random.default_rng(0), 0

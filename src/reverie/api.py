@@ -15,7 +15,7 @@ from reverie.core.errors import InputError
 from reverie.core.signals import closing_on_signals
 from reverie.core.user_code import find_function
 from reverie.distributed.process import fixed_arithmetic, pick_threads
-from reverie.envs.source import OFFLINE, EnvLike, Wrapper, find_env
+from reverie.envs.source import EnvLike, Wrapper, find_env
 from reverie.inference.evaluation import Evaluation
 from reverie.inference.policy import Policy
 from reverie.inference.recording import EXPERT, record_episodes
@@ -37,9 +37,8 @@ from reverie.tools.sweeps.file import Sweep
 from reverie.tools.video.episodes import MAX_DREAM_STEPS, write_dream_video
 from reverie.training.curriculum import Curriculum
 from reverie.training.hooks import Callback, Callbacks
-from reverie.training.launch import resume_run, start_run
+from reverie.training.launch import resume_run, start_offline, start_run
 from reverie.training.learner import Learner
-from reverie.training.offline import resume_offline, start_offline
 
 __all__ = [
     "Curriculum",
@@ -61,6 +60,7 @@ __all__ = [
 ]
 
 PathLike = str | os.PathLike[str]
+_UPDATES = Field("updates", int, None, Rule("", low=1))
 _JOBS = Field("jobs", int, None, Rule("", low=1, high=10_000))
 
 
@@ -116,12 +116,9 @@ def resume(
     flags of `reverie resume --help`.
     """
     changes = settings if steps is None else settings | {"steps": steps}
-    folder = RunFolder(run)
-    if folder.read_outline().env_name == OFFLINE:
-        given = {"env": env, "on_metrics": on_metrics, "on_evaluation": on_evaluation}
-        changes |= {name: value for name, value in given.items() if value is not None}
-        return Run.of(resume_offline(folder, changes, Console(quiet=quiet)))
-    return Run.of(resume_run(folder, env, changes, Console(quiet=quiet), Callbacks(on_metrics, on_evaluation)))
+    if "updates" in changes:
+        changes = changes | {"updates": coerce(_UPDATES, changes["updates"])}
+    return Run.of(resume_run(RunFolder(run), env, changes, Console(quiet=quiet), Callbacks(on_metrics, on_evaluation)))
 
 
 @closing_on_signals()
@@ -135,24 +132,32 @@ def offline(
     held_out: float = 0.1,
     image_size: int | None = None,
     quiet: bool = False,
+    on_metrics: Callback | None = None,
+    on_evaluation: Callback | None = None,
     **settings: Any,
 ) -> Run:
     """Learns from `demos` alone, with no environment: ppo clones, sac uses IQL, and cqn its own losses.
 
     The policy takes the data's own keys, and answers in its units. `held_out` is the share of the steps that only
     measures the loss. Pictures are resized to `image_size` a side; by default only those beyond 128 are, to 84.
+    `on_metrics` is given each epoch's row, and with an `eval_env`, `on_evaluation` each evaluation's, as in `train`.
     `settings` are the other flags of `reverie offline AGENT --help`.
     """
     held_out = coerce(Field("held_out", float, 0.1, Rule("", low=0, high=0.9)), held_out)
+    count = coerce(_UPDATES, updates)
     plan, info = plan_offline(
         agent,
         settings | {"demos": demos} | ({"preset": preset} if preset else {}),
-        updates=coerce(Field("updates", int, None, Rule("", low=1)), updates),
+        updates=count,
         held_out=held_out,
         image_size=coerce(Field("image_size", int, None, Rule("", low=8, high=1024)), image_size),
     )
     spaces = (info.observation_space, info.action_space)
-    return Run.of(start_offline(plan, spaces, held_out, None if out is None else os.fspath(out), Console(quiet=quiet)))
+    folder = None if out is None else os.fspath(out)
+    callbacks = Callbacks(on_metrics, on_evaluation)
+    return Run.of(
+        start_offline(plan, spaces, Console(quiet=quiet), callbacks, updates=count, held_out=held_out, out=folder)
+    )
 
 
 def online(

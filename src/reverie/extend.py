@@ -1,59 +1,120 @@
-"""What is needed to change an agent, or to bring an encoder or an agent of one's own. See docs/extending.md."""
+"""The stock agents, and the blocks that they are built from. See docs/extending.md and docs/own-agent.md."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from reverie.agents.base import Algorithm
+from reverie.agents.components.batch import Batch, LossBatch, Minibatches
+from reverie.agents.components.commands import Commands
+from reverie.agents.components.component import Clock, Component, Step
+from reverie.agents.components.descent import Descent
+from reverie.agents.components.noise import Noise
+from reverie.agents.components.replay import Replay, SequenceReplay
+from reverie.agents.components.replay_config import ReplayConfig, SupportConfig, TransitionConfig
+from reverie.agents.components.rewards import RewardModel
+from reverie.agents.components.rnd_config import RNDConfig
+from reverie.agents.components.rollout import Rollout, Steps
+from reverie.agents.components.update_clock import UpdateClock
+from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.cqn.algorithm import CQN, CQNBatch
-from reverie.agents.parts.protocol import RewardModel
-from reverie.agents.policy import PolicyModule
+from reverie.agents.policy import NormalisingPolicy, PolicyModule
 from reverie.agents.ppo.algorithm import PPO, PPOBatch
 from reverie.agents.protocol import Agent
 from reverie.agents.rainbow.algorithm import Rainbow, RainbowBatch
-from reverie.agents.registry import AGENTS, CustomKind
+from reverie.agents.registry import AGENTS, BUILT_IN, CustomKind
 from reverie.agents.sac.algorithm import SAC, SACActorBatch, SACBatch
 from reverie.agents.sac.iql import IQLBatch
 from reverie.agents.setup import Setup
 from reverie.agents.storm.actor_critic import ImaginedBatch
-from reverie.agents.storm.algorithm import STORM, WorldBatch
+from reverie.agents.storm.algorithm import STORM
 from reverie.agents.storm.latent_actor_critic import LatentActorCritic
+from reverie.agents.storm.world_losses import WorldBatch
 from reverie.config.fields import Config, setting
+from reverie.core.actions import ActionLayout
+from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
+from reverie.core.observations import ObservationLayout
 from reverie.core.transition import Transition
-from reverie.nn.custom import FACTORIES, EncoderFactory
+from reverie.maths.categorical import project
+from reverie.maths.returns import gae, lambda_returns
+from reverie.maths.schedules import ramp
+from reverie.memory.demonstrations import DemonstratedSteps
+from reverie.nn.augmentation import shifted_images
+from reverie.nn.custom import FACTORIES, EncoderFactory, make_encoder
+from reverie.nn.distributions import ActionDistribution, ActionHead
+from reverie.nn.layers import MLP
+from reverie.nn.modes import evaluating
+from reverie.nn.noisy import NoisyLinear
+from reverie.nn.optimisers import AdamW, polyak_update
 
 __all__ = [
     "CQN",
+    "MLP",
     "PPO",
     "SAC",
     "STORM",
+    "ActionDistribution",
+    "ActionHead",
+    "ActionLayout",
+    "AdamW",
     "Agent",
+    "Algorithm",
+    "Batch",
     "CQNBatch",
+    "Clock",
+    "Commands",
+    "Component",
     "Config",
+    "DemonstratedSteps",
+    "Demonstration",
+    "Descent",
     "IQLBatch",
     "ImaginedBatch",
     "LatentActorCritic",
+    "LossBatch",
+    "Minibatches",
+    "Noise",
+    "NoisyLinear",
+    "NormalisingPolicy",
+    "ObservationLayout",
     "PPOBatch",
     "PolicyModule",
+    "RNDConfig",
     "Rainbow",
     "RainbowBatch",
+    "Replay",
+    "ReplayConfig",
     "RewardModel",
+    "Rollout",
     "SACActorBatch",
     "SACBatch",
+    "SequenceReplay",
     "Setup",
+    "Step",
+    "Steps",
+    "SupportConfig",
     "Transition",
+    "TransitionConfig",
+    "UpdateClock",
+    "ValueSupport",
     "WorldBatch",
+    "evaluating",
+    "gae",
+    "lambda_returns",
+    "make_encoder",
+    "polyak_update",
+    "project",
+    "ramp",
     "register_agent",
     "register_encoder",
     "setting",
+    "shifted_images",
 ]
-
-# Programs may have had an agent of their own called sac before there was a stock one, so theirs takes its place.
-_RESERVED = ("ppo", "rainbow", "cqn", "storm")
 
 
 def register_encoder(name: str, factory: EncoderFactory) -> None:
-    """Makes `encoder=name` work for ppo, rainbow, cqn and sac.
+    """Makes `encoder=name` work for ppo, rainbow, cqn and sac, and for any policy that calls `make_encoder`.
 
     `factory` takes each input's shape by key (`vector`, `image0`...), and returns a module that maps
     a dict of such batches to [batch, features].
@@ -69,6 +130,6 @@ def register_agent(
     defaults: Mapping[str, Any] | None = None,
 ) -> None:
     """Makes `name` an agent like the others. `defaults` are its one preset, such as `{"num_envs": 4}`."""
-    if name in _RESERVED or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+    if name in BUILT_IN or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
         raise InputError(f"An agent's name must be new, and one lower-case word, got '{name}'.")
     AGENTS[name] = CustomKind(name, config, "", "", agent, policy, dict(defaults or {}))

@@ -10,7 +10,7 @@ from torch.distributions import Categorical, Normal, kl_divergence
 from toy_envs import Aim, Toy
 
 import reverie
-from reverie.agents.ppo.adaptive_rate import adapted_rate
+from reverie.agents.ppo.step_sizes import adapted_rate
 from reverie.core.actions import ActionLayout
 from reverie.core.generators import seeded_globals
 from reverie.nn.distributions import ActionHead

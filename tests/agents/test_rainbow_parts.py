@@ -19,7 +19,7 @@ from reverie.agents.rainbow.algorithm import Rainbow, RainbowBatch, next_policy
 from reverie.agents.rainbow.config import RainbowConfig
 from reverie.agents.rainbow.exploration import make_exploration
 from reverie.agents.rainbow.networks import QNetwork
-from reverie.agents.support import RewardSurvey
+from reverie.agents.components.value_support import RewardSurvey
 from reverie.maths.categorical import project
 from reverie.memory.replay_kernels import TRUNCATED
 from reverie.nn.noisy import NoisyLinear

@@ -10,7 +10,7 @@ from toy_envs import Match
 
 import reverie
 from reverie.agents.registry import AGENTS
-from reverie.agents.support import AtomMap, widened
+from reverie.agents.components.value_support import AtomMap, widened
 
 both_agents = pytest.mark.parametrize("name", ["rainbow", "cqn"])
 CUES = {"vector": torch.tensor([[-1.0, 0], [1, 0]])}

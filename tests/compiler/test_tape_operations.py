@@ -13,7 +13,7 @@ from torch import distributions as dist
 from torch import nn
 from torch.nn import functional as fn
 
-from reverie.agents.descent import Descent
+from reverie.agents.components.descent import Descent
 from reverie.core.errors import RunError
 from reverie.core.generators import seeded_globals
 from reverie.distributed.ranks import ALONE

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import reverie
-from reverie.agents.support import EdgeWatch
+from reverie.agents.components.value_support import EdgeWatch
 from reverie.core.state import Stateful, StateMismatch, keys
 from reverie.storage.checkpoints import CheckpointStore
 

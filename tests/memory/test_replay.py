@@ -1,4 +1,4 @@
-"""Replay against a memory made of Python lists, and the sum tree against a cumulative sum."""
+"""ReplayMemory against a memory made of Python lists, and the sum tree against a cumulative sum."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import reverie
 from reverie.core.transition import Transition
 from reverie.memory import replay as replay_module
 from reverie.memory import sum_tree
-from reverie.memory.replay import Replay, replay_bytes
+from reverie.memory.replay import ReplayMemory, replay_bytes
 from reverie.storage.checkpoints import CheckpointStore
 
 NUMBER, ATARI = layout_of(spaces.Box(0, np.inf, (1,))), layout_of(spaces.Box(0, 255, (84, 84), np.uint8))
@@ -23,7 +23,7 @@ NUMBER, ATARI = layout_of(spaces.Box(0, np.inf, (1,))), layout_of(spaces.Box(0, 
 
 def memory(layout=NUMBER, **options):
     usual = {"action_size": 1, "capacity": 64, "envs": 1, "stack": 1, "n_steps": 1, "gamma": 0.5, "alpha": 0.0}
-    return Replay(layout, **(usual | options))
+    return ReplayMemory(layout, **(usual | options))
 
 
 def add(replay, seen, reached, rewards, endings):

@@ -1,6 +1,7 @@
 """A policy: from observations and a carried state to actions. It is saved, loaded and exported apart from its agent."""
 
 import collections
+import dataclasses
 from abc import ABC, abstractmethod
 from typing import Any, TypeVar
 
@@ -8,19 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reverie.agents.components.commands import COMMAND, HAS_COMMAND, Commands
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
 from reverie.core.generators import seeded_globals
+from reverie.core.machine import Machine
 from reverie.core.masks import MASK
-from reverie.core.observations import ObservationLayout
+from reverie.core.observations import VECTOR, ObservationLayout
 from reverie.core.spaces import Path
+from reverie.nn.attributes import note_as_built
 from reverie.nn.encoders import Tensors, to_tensors
-from reverie.nn.modes import set_to_act
+from reverie.nn.normalizers import ObservationNormalizer
 
 
 class PolicyModule(nn.Module, ABC):
-    """Everything that acting needs, preprocessing included. It is saved and loaded alone."""
+    """Everything that acting needs, preprocessing included. It is saved and loaded alone.
 
+    Its methods deal in its own actions, whose continuous values lie in [-1, 1]. `commands` turns those into what an
+    environment gets, which differs only where the policy has a range, limits or relative actions.
+    """
+
+    machine = Machine()  # what it was made for
     critic_paths: frozenset[Path] = frozenset()  # the parts of an observation on which no action depends
     critic_parts: tuple[str, ...] = ()  # the attributes that a run leaves behind with --no-init-critic
     critic_memory: tuple[str, ...] = ()  # likewise, of the carried state; `recall` does without them
@@ -31,6 +40,7 @@ class PolicyModule(nn.Module, ABC):
         self.observation_layout = observations
         self.action_layout = actions
         self.frame_stack: int = getattr(config, "frame_stack", 1)
+        self.commands = Commands(actions)
 
     def finish_building(self) -> None:
         """Called after `__init__`, once a subclass has replaced whichever networks it wants."""
@@ -38,7 +48,21 @@ class PolicyModule(nn.Module, ABC):
     @property
     def device(self) -> torch.device:
         """Where its weights are."""
-        return next(self.parameters()).device
+        return self.commands.low.device
+
+    @abstractmethod
+    def forward(self, observations: Tensors) -> Tensor:
+        """The greedy action for each row of what `recall` gave."""
+
+    def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
+        """Like `forward`, but drawn from the policy's distribution."""
+        raise InputError("This agent's policy is always greedy. Leave out greedy=False.")
+
+    def inspect(self, observations: Tensors) -> dict[str, Tensor]:
+        """Batched values for the fields of `Inspection` that this agent has."""
+        raise InputError("This agent's policy has nothing to inspect.")
+
+    # The carried state
 
     def blank_memory(self, count: int) -> Tensors:
         """The carried state of so many environments. By default it is the frames of the stack.
@@ -69,17 +93,39 @@ class PolicyModule(nn.Module, ABC):
         frames = {key: inputs[key][:, shape[0] :] for key, (shape, _) in stacked.items()}
         return frames | {"length": torch.ones_like(actions[:, 0], dtype=torch.int64)}
 
-    @abstractmethod
-    def forward(self, observations: Tensors) -> Tensor:
-        """The greedy action row for each row of what `recall` gave."""
+    def stored_inputs(self) -> dict[str, np.ndarray]:
+        """One blank row of what a rollout keeps of each step's inputs."""
+        return self.observation_layout.zeros(stack=self.frame_stack)
 
-    def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
-        """Like `forward`, but drawn from the policy's distribution."""
-        raise InputError("This agent's policy is always greedy. Leave out greedy=False.")
+    # The same with the commands, for whatever plays the policy
 
-    def inspect(self, observations: Tensors) -> dict[str, Tensor]:
-        """Batched values for the fields of `Inspection` that this agent has."""
-        raise InputError("This agent's policy has nothing to inspect.")
+    def whole_memory(self, count: int) -> Tensors:
+        """`blank_memory`, and the command before if a limit needs that."""
+        if not self.commands.remembers:
+            return self.blank_memory(count)
+        command = torch.zeros(count, self.action_layout.size, device=self.device)
+        return {"length": command[:, 0].long()} | self.blank_memory(count) | {COMMAND: command}
+
+    def inputs_at(self, observations: Tensors, memory: Tensors) -> Tensors:
+        """`recall`, from the whole memory."""
+        if COMMAND not in memory:
+            return self.recall(observations, memory)
+        inputs = self.recall(observations, {name: each for name, each in memory.items() if name != COMMAND})
+        return inputs | {COMMAND: memory[COMMAND], HAS_COMMAND: memory["length"] > 0}
+
+    def command(self, inputs: Tensors, generator: np.random.Generator | None = None) -> Tensor:
+        """The greedy command, or with a generator a sampled one."""
+        return self.commands.of(self(inputs) if generator is None else self.sample(inputs, generator), inputs)
+
+    def memory_after(self, inputs: Tensors, commands: Tensor) -> Tensors:
+        """`remember`, for the commands that were executed."""
+        memory = self.remember(inputs, self.commands.own(commands, inputs))
+        return memory | {COMMAND: commands} if COMMAND in inputs else memory
+
+    def describe_machine(self, **facts: Any) -> None:
+        """Sets these fields of its `machine`."""
+        names = tuple(facts.get("action_names", self.machine.action_names))
+        self.machine = dataclasses.replace(self.machine, **(facts | {"action_names": names}))
 
     def parameter_counts(self) -> dict[str, int]:
         """How many trained numbers each of its parts has."""
@@ -90,8 +136,26 @@ class PolicyModule(nn.Module, ABC):
         return dict(+counts)
 
     def describe(self) -> list[str]:
-        """Which encoder each key of the observation has."""
+        """Lines for a run's first message, such as which encoder each key of the observation has."""
         return []
+
+
+class NormalisingPolicy(PolicyModule):
+    """A policy with a `normalizer` of the vector, which `Rollout` and `Replay` fit as the run goes."""
+
+    def __init__(self, config: Any, observations: ObservationLayout, actions: ActionLayout) -> None:
+        super().__init__(config, observations, actions)
+        self.normalizer = ObservationNormalizer(
+            observations.vector_size * self.frame_stack,
+            enabled=getattr(config, "normalize_observations", True),
+            least_spread=getattr(config, "least_spread", 0.0),
+        )
+
+    def prepare(self, observations: Tensors) -> Tensors:
+        """Normalises the vector."""
+        if VECTOR not in observations:
+            return observations
+        return observations | {VECTOR: self.normalizer(observations[VECTOR])}
 
 
 Policy = TypeVar("Policy", bound=PolicyModule)
@@ -100,9 +164,9 @@ Policy = TypeVar("Policy", bound=PolicyModule)
 def make_policy(
     policy_class: type[Policy], config: Any, observations: ObservationLayout, actions: ActionLayout, seed: int
 ) -> Policy:
-    """On the CPU, in `eval()` mode, with weights that follow `seed`."""
+    """On the CPU, with weights that follow `seed`."""
     with seeded_globals(seed):
         policy = policy_class(config, observations, actions)
         policy.finish_building()
-    set_to_act(policy)
+    note_as_built(policy)
     return policy

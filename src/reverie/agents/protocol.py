@@ -1,7 +1,7 @@
 """What a runner needs from an agent."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,17 +11,18 @@ from reverie.agents.setup import Setup
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
 from reverie.core.observations import Observations
-from reverie.core.state import Stateful
+from reverie.core.state import State, Stateful
 from reverie.core.transition import Transition
 
 
 class Agent(Stateful, ABC):
     """Driven by `act`, `observe`, `update`, in that order, once for each step of all environments."""
 
-    transient: ClassVar[tuple[str, ...]] = ("setup", "metric_names", "log_every", "path", "most_updates")
+    transient: ClassVar[tuple[str, ...]] = ("setup", "metric_names", "log_every", "most_updates")
     takes_masks: ClassVar[bool] = False  # it keeps to the `action_mask` among its observations
     takes_idle_rows: ClassVar[bool] = False  # it leaves out the rows of a transition that are `idle`
     takes_lost_lives: ClassVar[bool] = False  # its memory follows `Transition.restarts`
+    info_keys: ClassVar[tuple[str, ...]] = ()  # the numbers in each step's info that `Transition.info` is to hold
     takes_tensors: ClassVar[bool] = False  # it follows `Setup.keeps_tensors`
     needs_demo_rewards: ClassVar[bool] = True  # else demonstrations without rewards reach it with zeros
     reads_next_masks: ClassVar[bool] = False  # it learns from the mask of a transition's next observation
@@ -37,14 +38,23 @@ class Agent(Stateful, ABC):
         """Takes in demonstrations, before the first step. What it keeps of them is part of its state."""
         raise InputError("This agent cannot learn from demonstrations. Leave out demos.")
 
-    def start_from(self, policy: PolicyModule) -> None:
-        """Takes over what it can of a policy with the same spaces and `network_fields`."""
-        raise InputError("This agent cannot start from another run's policy. Leave out init_from.")
-
     @property
     def needs_pretraining(self) -> bool:
         """Whether `pretrain` should be called before the first step."""
         return False
+
+    @property
+    def pretraining_epochs(self) -> int:
+        """How many calls of `pretrain` it needs in all."""
+        return 0
+
+    def settings_for_updates(self, updates: int) -> dict[str, Any]:
+        """The settings with which its pretraining comes to about so many updates."""
+        raise NotImplementedError
+
+    def take_moments(self, optimisers: State, names: Collection[str]) -> None:
+        """Takes the state of the parameters of these names from another run's optimisers."""
+        raise NotImplementedError
 
     def pretrain(self) -> dict[str, float]:
         """One epoch of the phase that comes before the first step. Returns its diagnostics."""
@@ -63,6 +73,14 @@ class Agent(Stateful, ABC):
 
     def override(self, actions: np.ndarray) -> None:
         """Between `act` and `observe`: these rows were executed instead. The transition holds them too."""
+
+    def step_in_flight(self) -> State | None:
+        """What it holds between `act` and `observe`, for a checkpoint after a hang. None if that is not known."""
+        return None
+
+    def resume_step(self, saved: State) -> np.ndarray:
+        """Puts it between `act` and `observe` again, and returns the actions that it had chosen."""
+        raise NotImplementedError
 
     @abstractmethod
     def observe(self, transition: Transition) -> None:

@@ -1,5 +1,6 @@
 """Finds agents by name or by class. The stock agents' configs import without torch, and the rest on demand."""
 
+import dataclasses
 import fnmatch
 import importlib
 import inspect
@@ -21,7 +22,7 @@ from reverie.core.user_code import UNNAMED, absolute_name, find_function, import
 
 AgentLike = str | type
 
-_WHAT_AN_AGENT_IS = "Subclass PPO, Rainbow, CQN, SAC or STORM from reverie.extend, or use register_agent."
+_WHAT_AN_AGENT_IS = "Subclass Algorithm, or PPO, Rainbow, CQN, SAC or STORM, from reverie.extend."
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,17 @@ class AgentKind:
         """The class of the agent's policy, which this imports."""
         return getattr(importlib.import_module(f"reverie.agents.{self.name}.networks"), self.policy_name)
 
+    def can_start_from(self, config: Config) -> bool:
+        """Whether a policy with this config is of its own family."""
+        if self.base is not _ALGORITHM:
+            return True
+        # By name, as a file that is read again has new classes.
+        ours, theirs = (
+            {each.__name__ for each in kind.__mro__ if not each.__module__.startswith("reverie.")}
+            for kind in (self.config_class, type(config))
+        )
+        return len(ours & theirs) > 1 or type(config) is self.config_class
+
     def presets(self) -> dict[str, Preset]:
         """The agent's presets by name, each with the values that it inherits filled in."""
         text = (resources.files(f"reverie.agents.{self.name}") / "presets.toml").read_text("utf-8")
@@ -139,6 +151,23 @@ class CustomKind(AgentKind):
 
 
 @dataclass(frozen=True)
+class _Root(AgentKind):
+    """`Algorithm`, as the parent of an agent that is written from the blocks."""
+
+    @property
+    def _agent_module(self) -> str:
+        return "reverie.agents.base"
+
+    def policy_class(self) -> Any:
+        """Any policy will do."""
+        return importlib.import_module("reverie.agents.policy").PolicyModule
+
+    def presets(self) -> dict[str, Preset]:
+        """One, which is empty."""
+        return {"default": Preset("default", "The agent's own defaults.", {}, [{}], False)}
+
+
+@dataclass(frozen=True)
 class SubclassKind(AgentKind):
     """A user's subclass of another agent. Its `name` says where the class is, as in `/path/file.py:Name`."""
 
@@ -159,8 +188,12 @@ class SubclassKind(AgentKind):
         return _own(self.agent, self.parent, "policy_class") or self.parent.policy_class()
 
     def presets(self) -> dict[str, Preset]:
-        """Its parent's presets."""
-        return self.parent.presets()
+        """Its parent's presets, with its own `defaults` on top of each."""
+        defaults = dict(getattr(self.agent, "defaults", {}))
+        return {
+            name: dataclasses.replace(each, values=each.values | defaults)
+            for name, each in self.parent.presets().items()
+        }
 
 
 AGENTS = {
@@ -174,9 +207,7 @@ AGENTS = {
     ]
 }
 BUILT_IN = tuple(AGENTS)
-
-# The subclasses that this process has trained, the latest last.
-_trained: list[type] = []
+_ALGORITHM = _Root("algorithm", Config, "Algorithm", "")
 
 
 def find_agent(agent: object) -> AgentKind:
@@ -226,33 +257,27 @@ def find_stored_agent(name: str, settings: Collection[str] = ()) -> AgentKind:
 def find_loaded_agent(name: str, settings: Collection[str] = ()) -> AgentKind | None:
     """The subclass of that name among the classes that are already loaded, or None. It imports nothing.
 
-    Of several, it prefers one that has all of `settings`, then one from the same file, then the latest
-    trained, then the latest defined.
+    Of several, it prefers one that has all of `settings`, then one from the same file, then the one that
+    its module has under that name, then the latest defined.
     """
     wanted = short_name(name)
 
     def is_bound(agent: type) -> bool:
         return getattr(sys.modules.get(agent.__module__), "__dict__", {}).get(wanted) is agent
 
-    def preference(agent: type) -> tuple[bool, bool, int, bool]:
+    def preference(agent: type) -> tuple[bool, bool, bool]:
         parent = _parent_of(agent)
         config_class = _own(agent, parent, "config_class") or parent.config_class
         fits = all(setting in getattr(config_class, "__dataclass_fields__", ()) for setting in settings)
-        trained = _trained.index(agent) if agent in _trained else -1
-        return fits, importable_name(agent) == name, trained, is_bound(agent)
+        return fits, importable_name(agent) == name, is_bound(agent)
 
-    roots = [root for kind in AGENTS.values() if (root := kind.loaded_class())]
-    namesakes = [agent for agent in _with_subclasses(roots) if agent.__name__ == wanted or is_bound(agent)]
+    roots = [root for kind in (*AGENTS.values(), _ALGORITHM) if (root := kind.loaded_class())]
+    loaded = dict.fromkeys(_with_subclasses(roots))
+    namesakes = [agent for agent in loaded if agent.__name__ == wanted or is_bound(agent)]
     if not namesakes:
         return None
     chosen = max(reversed(namesakes), key=preference)
     return _subclass_kind(chosen, importable_name(chosen) or name)
-
-
-def note_trained(kind: AgentKind) -> None:
-    """Makes a subclass the first choice of `find_loaded_agent` among the classes of its name."""
-    if isinstance(kind, SubclassKind):
-        _trained[:] = [*(agent for agent in _trained if agent is not kind.agent), kind.agent]
 
 
 def _with_subclasses(classes: list[type]) -> Iterator[type]:
@@ -274,7 +299,7 @@ def _import_agent(name: str) -> AgentKind:
 
 def _kind_of_class(agent: type) -> AgentKind:
     parent = _parent_of(agent)
-    if parent.loaded_class() is agent:
+    if parent.loaded_class() is agent and parent is not _ALGORITHM:
         return parent
     return _subclass_kind(agent, importable_name(agent) or UNNAMED + agent.__qualname__)
 
@@ -282,7 +307,7 @@ def _kind_of_class(agent: type) -> AgentKind:
 def _parent_of(agent: type) -> AgentKind:
     """The nearest stock or registered agent among a class and its ancestors."""
     for ancestor in agent.__mro__:
-        for kind in AGENTS.values():
+        for kind in (*AGENTS.values(), _ALGORITHM):
             if kind.loaded_class() is ancestor:
                 return kind
     raise InputError(f"{agent.__name__} is not a known agent. {_WHAT_AN_AGENT_IS}")
@@ -290,6 +315,13 @@ def _parent_of(agent: type) -> AgentKind:
 
 def _subclass_kind(agent: type, name: str) -> SubclassKind:
     parent = _parent_of(agent)
+    if missing := [
+        *sorted(getattr(agent, "__abstractmethods__", ())),
+        *["policy_class"] * (parent is _ALGORITHM and not hasattr(agent, "policy_class")),
+    ]:
+        raise InputError(
+            f"{agent.__name__} lacks {' and '.join(missing)}. See docs/extending.md for what an agent needs."
+        )
     for attribute, stock in (("config_class", parent.config_class), ("policy_class", parent.policy_class())):
         own = _own(agent, parent, attribute)
         if own is not None and not (isinstance(own, type) and issubclass(own, stock)):

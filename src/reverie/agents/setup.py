@@ -1,6 +1,7 @@
 """The facts of a run that an agent is built for."""
 
 import functools
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -9,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reverie.agents.components.command_limits import CommandSettings
+from reverie.agents.policy import PolicyModule
 from reverie.agents.surroundings import Surroundings
 from reverie.compiler.array_function import ArrayFunction
 from reverie.compiler.backend import Backend
@@ -38,16 +41,15 @@ class Setup:
     precision: str = "float32"
     torch_compile: bool = False
     has_demos: bool = False  # `learn_from` is called at the run's start, but not when it resumes
-    inherits: bool = False  # likewise `start_from`
+    is_new: bool = True  # it is not about to be restored from a checkpoint
+    inherits: bool = False  # the run started from another's policy
+    parent: PolicyModule | None = None  # that policy, for a new agent
+    keeps_critic: bool = False  # it takes that policy's critic too
+    commands: CommandSettings = CommandSettings()
     goals: Goals | None = None  # for a config with `hindsight`
     keeps_tensors: bool = False  # observations come as tensors on `device`, and actions are to stay there
     warn: Callable[[str], None] = print
     ranks: Ranks = ALONE  # `num_envs` and `total_steps` are this rank's own
-
-    @property
-    def team(self) -> Ranks:
-        """Another name for `ranks`."""
-        return self.ranks
 
     @functools.cached_property
     def backend(self) -> Backend:
@@ -78,6 +80,14 @@ class Setup:
         """Switches their convolutions to bfloat16, if the run uses that."""
         if self.uses_bfloat16(pays=self.device.type == "cuda"):
             convolve_in_bfloat16(*modules)
+
+    def average(self, *tensors: Tensor) -> None:
+        """In place, over the processes that train together. `minimise` does it for gradients."""
+        self.ranks.average(*tensors)
+
+    def mean_of(self, number: float) -> float:
+        """Likewise, for a number on which those processes must agree."""
+        return statistics.fmean(self.ranks.gather(float(number)))
 
     def generator(self, name: str) -> np.random.Generator:
         """A stream of this rank's own."""

@@ -143,6 +143,13 @@ class Config:
         """A preset's values, adjusted to what the user has `given`, and to a `count` of environments; 0 is its own."""
         return preset
 
+    @classmethod
+    def offline_settings(
+        cls, given: Mapping[str, Any], *, updates: int | None, held_out: float, frames: int
+    ) -> dict[str, Any] | None:
+        """What is `given`, with all that learning from so many frames alone implies. None if its agent cannot."""
+        return None
+
     def to_dict(self) -> dict[str, Any]:
         """The fields that have a value; TOML has no way to write None."""
         return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}

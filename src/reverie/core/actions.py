@@ -73,6 +73,11 @@ class ActionLayout:
                 "Use rainbow, or ppo for a mix."
             )
 
+    def clipped(self, rows: np.ndarray) -> np.ndarray:
+        """Within their bounds, as `decode` would put them."""
+        bound = np.concatenate([self.choices, np.where(self.bounded, 1, np.inf)], dtype=np.float32)
+        return rows.clip(-bound, bound)
+
     def random(self, generator: np.random.Generator, count: int, masks: np.ndarray | None = None) -> np.ndarray:
         """`count` uniformly random rows, among those that `masks` allow."""
         if masks is None:

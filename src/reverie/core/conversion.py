@@ -20,8 +20,8 @@ class Conversion:
     @classmethod
     def between(cls, old: ActionLayout, new: ActionLayout) -> Self:
         """For layouts that differ at most in their bounds."""
-        old_centre, old_scale = _scaling_of(old)
-        new_centre, new_scale = _scaling_of(new)
+        old_centre, old_scale = scaling_of(old)
+        new_centre, new_scale = scaling_of(new)
         return cls(
             (old_scale / new_scale).astype(np.float32), ((old_centre - new_centre) / new_scale).astype(np.float32)
         )
@@ -40,7 +40,8 @@ class Conversion:
         return rows if self.changes_nothing else (rows - self.offset) / self.gain
 
 
-def _scaling_of(layout: ActionLayout) -> tuple[np.ndarray, np.ndarray]:
+def scaling_of(layout: ActionLayout) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and the scale of each column of a row: its value in the user's units is centre + scale × it."""
     centre = np.zeros(layout.size)
     scale = np.ones(layout.size)
     for path, leaf in leaves(layout.space):

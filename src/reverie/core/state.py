@@ -60,7 +60,7 @@ class Stateful:
 
     def get_state(self) -> State:
         """Everything that a resumed run needs of it."""
-        declared, own = _declared(self), _users_attributes(self)
+        declared, own = declared_keys(self), _users_attributes(self)
         if clash := declared.keys() & own:
             raise InputError(f"{type(self).__name__}.{clash.pop()} has a name that checkpoints use. Rename it.")
         state = {key: _capture(getattr(self, name), key) for key, name in declared.items()}
@@ -68,11 +68,11 @@ class Stateful:
 
     def set_state(self, state: State) -> None:
         """Raises `StateMismatch`, with the key's name, if one is missing or unknown or does not fit."""
-        declared, own = _declared(self), _users_attributes(self)
+        declared, own = declared_keys(self), _users_attributes(self)
         needed = [name for name in own if getattr(self, name) is not None and name not in self.optional]
         if missing := [key for key in (*declared, *needed) if key not in state]:
             raise StateMismatch(f"{missing[0]} was not saved")
-        for key, saved in state.items():
+        for key, saved in sorted(state.items(), key=lambda item: [*declared, item[0]].index(item[0])):
             if key in declared:
                 setattr(self, declared[key], _restore(getattr(self, declared[key]), saved, key))
             elif _is_ours(self):
@@ -89,14 +89,17 @@ def _inherited(owner: Stateful, table: str) -> list[str]:
     return [name for base in type(owner).__mro__ for name in vars(base).get(table, ())]
 
 
-def _declared(owner: Stateful) -> dict[str, str]:
-    return {key: name for base in type(owner).__mro__ for key, name in vars(base).get("stored_keys", {}).items()}
+def declared_keys(owner: Stateful) -> dict[str, str]:
+    """Its classes' `stored_keys`, the base's first."""
+    return {
+        key: name for base in reversed(type(owner).__mro__) for key, name in vars(base).get("stored_keys", {}).items()
+    }
 
 
 def _users_attributes(owner: Stateful) -> list[str]:
     if _is_ours(owner):
         return []
-    skipped = {*_inherited(owner, "transient"), *_declared(owner).values()}
+    skipped = {*_inherited(owner, "transient"), *declared_keys(owner).values()}
     return [name for name, value in vars(owner).items() if name not in skipped and not _needs_no_saving(value)]
 
 

@@ -28,6 +28,7 @@ class Transition:
     lost: np.ndarray | None = None  # the row was truncated at an unknown state, for which `observation` stands in
     goes_on: np.ndarray | None = None  # `terminated` by a lost life, after which the policy's memory goes on
     uncounted: int = 0  # how many rows the run's step count leaves out
+    info: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # [envs] for each of the agent's `info_keys`
 
     @property
     def restarts(self) -> np.ndarray:

@@ -15,7 +15,7 @@ from reverie.envs.opening import open_envs
 from reverie.envs.pool import EnvPool
 from reverie.envs.snapshot import differing
 from reverie.envs.vector import EnvFault, VectorEnv
-from reverie.inference.evaluation import spaces_of
+from reverie.inference.fitting import spaces_of
 from reverie.storage.config import RunConfig
 from reverie.storage.faults import read_fault
 from reverie.storage.sources import evaluation_source, training_source
@@ -98,9 +98,10 @@ def _list_names(pool: VectorEnv, info_keys: list[str], say: Say) -> None:
 
 def _check_evaluation(pool: VectorEnv, run: RunConfig, say: Say) -> None:
     with open_envs(evaluation_source(pool.source, run), 1) as evaluated:
-        if spaces_of(evaluated) != spaces_of(pool):
+        ours, theirs = (spaces_of(each.observation_layout, each.action_layout) for each in (pool, evaluated))
+        if ours != theirs:
             raise RunError(
-                f"Training has {spaces_of(pool)}, but evaluation has {spaces_of(evaluated)}. Give both the same "
+                f"Training has {ours}, but evaluation has {theirs}. Give both the same "
                 "spaces; a wrapper that changes them belongs in --wrapper."
             )
         evaluated.reset_all()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from reverie.agents.carried import CarriedState
+from reverie.agents.components.carried import CarriedState
 from reverie.agents.policy import PolicyModule
 from reverie.core.errors import InputError
 from reverie.core.masks import MASK
@@ -16,8 +16,10 @@ from reverie.core.seeds import derive_generator, derive_seed
 from reverie.envs.episode import Episode
 from reverie.envs.spaces import EnvInfo
 from reverie.envs.vector import VectorEnv
+from reverie.inference.fitting import require_fit
 from reverie.inference.players import FunctionPlayer, Player, PolicyPlayer
 from reverie.nn.encoders import to_tensors
+from reverie.nn.modes import evaluating
 from reverie.storage.config import DEFAULT_STEP_CAP
 
 
@@ -54,14 +56,11 @@ def can_sample(policy: PolicyModule) -> bool:
     if MASK in blank:
         blank[MASK].fill(True)
     inputs = CarriedState(policy, 1).push(blank)
-    was_training = policy.training
     try:
-        with torch.inference_mode():
-            policy.eval().sample(to_tensors(inputs, policy.device), np.random.default_rng(0))
+        with torch.inference_mode(), evaluating(policy):
+            policy.sample(to_tensors(inputs, policy.device), np.random.default_rng(0))
     except InputError:
         return False
-    finally:
-        policy.train(was_training)
     return True
 
 
@@ -78,14 +77,11 @@ def _player_for(
     if not isinstance(policy, PolicyModule):
         yield FunctionPlayer(policy, pool)
         return
-    require_fit(policy, pool)
+    require_fit(policy, pool.observation_layout, pool.action_layout, pool.source.name)
     if sample:
         require_sampling(policy)
-    was_training = policy.training
-    try:
-        yield PolicyPlayer(policy.eval(), pool, derive_generator(seed, "evaluation") if sample else None)
-    finally:
-        policy.train(was_training)
+    with evaluating(policy):
+        yield PolicyPlayer(policy, pool, derive_generator(seed, "evaluation") if sample else None)
 
 
 def play_episodes(
@@ -141,18 +137,3 @@ def play_episodes(
         final_success_rate=share(lambda episode: episode.final_success),
         unaided_success_rate=share(lambda each: each.success and not each.corrections) if has_operator else None,
     )
-
-
-def spaces_of(owner: PolicyModule | VectorEnv) -> str:
-    """The observation and action spaces as text, for comparing them and for messages."""
-    shapes = {key: shape for key, (shape, _) in owner.observation_layout.seen.items()}
-    return f"observations {shapes} and {owner.action_layout}"
-
-
-def require_fit(policy: PolicyModule, pool: VectorEnv) -> None:
-    """Refuses environments whose spaces are not the policy's."""
-    if spaces_of(policy) != spaces_of(pool):
-        raise InputError(
-            f"The policy was trained on {spaces_of(policy)}, but {pool.source.name} has {spaces_of(pool)}. "
-            "Use an environment with the same spaces."
-        )

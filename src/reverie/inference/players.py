@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from reverie.agents.carried import CarriedState
+from reverie.agents.components.carried import CarriedState
 from reverie.agents.policy import PolicyModule
 from reverie.core.actions import BadAction
 from reverie.core.conversion import Conversion
@@ -50,8 +50,8 @@ class PolicyPlayer:
         policy = self.policy
         with torch.inference_mode():
             inputs = to_tensors(self.memory.push(self.pool.observations), policy.device)
-            rows = policy(inputs) if self.generator is None else policy.sample(inputs, self.generator)
-        return self.conversion.apply(rows.cpu().numpy())
+            rows = policy.command(inputs, self.generator).cpu().numpy()
+        return self.conversion.apply(policy.action_layout.clipped(rows))
 
     def record(self, executed: np.ndarray) -> None:
         """See `Player`."""

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from reverie.agents.carried import CarriedState
+from reverie.agents.components.carried import CarriedState
 from reverie.agents.policy import PolicyModule
 from reverie.core.arrays import device_of, to_device, to_host
 from reverie.core.errors import InputError
 from reverie.core.observations import Observations
 from reverie.inference.reading import Reader
 from reverie.nn.encoders import to_tensors
+from reverie.nn.modes import evaluating
 
 _ROWS_AT_ONCE = 256
 
@@ -45,6 +46,11 @@ class Policy:
         self._batch_memory: CarriedState | None = None
         self._batch_size = 0
 
+    @property
+    def module(self) -> PolicyModule:
+        """Its networks, as a `torch.nn.Module`."""
+        return self._module
+
     def __call__(self, observation: Any, *, greedy: bool = True, action_mask: Any = None) -> Any:
         """The action for one observation: the greedy one, or with `greedy=False` a sampled one.
 
@@ -71,7 +77,8 @@ class Policy:
     def _act(self, observations: Observations, memory: CarriedState, greedy: bool) -> np.ndarray:
         inputs = to_tensors(memory.push(observations), self._module.device)
         with torch.no_grad():
-            rows = (self._module(inputs) if greedy else self._module.sample(inputs, self._generator)).cpu().numpy()
+            rows = self._module.command(inputs, None if greedy else self._generator).cpu().numpy()
+        rows = self._module.action_layout.clipped(rows)
         memory.record(rows)
         return rows
 
@@ -106,8 +113,8 @@ def inspect(module: PolicyModule, memory: Observations, observation: Any, action
         shared = {
             name: tensor.expand(count, *tensor.shape[1:]) for name, tensor in to_tensors(memory, module.device).items()
         }
-        with torch.inference_mode():
-            found = module.inspect(module.recall(some, shared))
+        with torch.inference_mode(), evaluating(module):
+            found = module.inspect(module.inputs_at(some, shared))
         parts.append({name: tensor.cpu().numpy() for name, tensor in found.items()})
     support = parts[0].pop("support", None)
     arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -1,13 +1,15 @@
 """Values that change over a run."""
 
-from typing import Literal
+from typing import Any, Literal
 
 Schedule = Literal["constant", "linear", "step"]
 
 
-def ramp(start: float, end: float, progress: float, duration: float) -> float:
-    """A line from `start` that reaches `end` once `progress` is `duration`, and stays there."""
-    return end if progress >= duration else start + (end - start) * progress / duration
+def ramp(start: float, end: float, progress: Any, duration: float) -> Any:
+    """A line from `start` that reaches `end` once `progress`, a number or a tensor, is `duration`. It stays there."""
+    share = progress / duration if duration else 1.0 * (progress >= 0)
+    share = share.clamp(0, 1) if hasattr(share, "clamp") else min(max(share, 0.0), 1.0)
+    return start * (1 - share) + end * share
 
 
 def schedule_factor(schedule: str, progress: float) -> float:

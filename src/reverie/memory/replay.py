@@ -22,7 +22,7 @@ PAGE_BYTES = 8 * 2**20
 _STEP_ARRAYS = ("ages", "endings", "actions", "rewards")
 
 
-class Batch(NamedTuple):
+class Drawn(NamedTuple):
     """Rows that were drawn."""
 
     rows: np.ndarray
@@ -39,7 +39,7 @@ def replay_bytes(layout: ObservationLayout, action_size: int, capacity: int) -> 
     return capacity * (layout.nbytes + 4 * action_size + 4 + 4 + 1 + 4 * 8)
 
 
-class Replay(Stateful):
+class ReplayMemory(Stateful):
     """A ring for each environment. A row holds an observation and the step taken from it.
 
     An episode's last observation has a row of its own, which is never a window's start. A row can
@@ -92,7 +92,7 @@ class Replay(Stateful):
         self.heads = np.arange(rows - envs, rows)
         self.starting = list(range(envs))  # their next observation begins an episode
         self.largest_priority = 1.0
-        self._drawn: _Drawn | None = None
+        self._drawn: _Room | None = None
         self._none_skipped = np.zeros(envs, bool)
         ages, endings, actions, rewards = (self.arrays[name] for name in _STEP_ARRAYS)
         self._add_step = functools.partial(
@@ -228,10 +228,10 @@ class Replay(Stateful):
             kernels.release_rows(self.tree, ages, last, self.envs, self.n_steps, True, priority)
             self.starting.append(env)
 
-    def sample(self, uniform: np.ndarray, beta: float) -> Batch:
+    def sample(self, uniform: np.ndarray, beta: float) -> Drawn:
         """One row from each of `len(uniform)` equal shares of the total priority. The next call reuses the batch."""
         if self._drawn is None or len(self._drawn.batch.rows) != len(uniform):
-            self._drawn = _Drawn(self, len(uniform))
+            self._drawn = _Room(self, len(uniform))
         drawn = self._drawn
         drawn.fill(uniform, beta)
         if self.on_device:
@@ -297,17 +297,17 @@ def _side_by_side(key: str, stacks: Any) -> Any:
 
 def warm_up_replay(layout: ObservationLayout) -> None:
     """Compiles or loads the memory's kernels, by using a scratch one."""
-    scratch = Replay(layout, action_size=1, capacity=8, envs=1, stack=1, n_steps=1, gamma=1.0, alpha=0.0)
+    scratch = ReplayMemory(layout, action_size=1, capacity=8, envs=1, stack=1, n_steps=1, gamma=1.0, alpha=0.0)
     blank, no = layout.zeros(1), np.zeros(1, bool)
     step = Transition(blank, np.zeros((1, 1), np.float32), np.zeros(1), blank, no, no)
-    scratch.add(step, np.zeros((1, 1), np.int64), step.reward)
+    scratch.add(step, step.action, step.reward)
     scratch.reprioritise(scratch.sample(np.zeros(1), 0.0).rows, np.ones(1))
 
 
-class _Drawn:
+class _Room:
     """Room for a batch. Fresh arrays would cost more, in calls and page faults, than filling them does."""
 
-    def __init__(self, replay: Replay, size: int) -> None:
+    def __init__(self, replay: ReplayMemory, size: int) -> None:
         self.frame_rows = np.zeros((2, size, replay.stack), np.int64)
         self.stacks = {
             key: np.zeros((*self.frame_rows.shape, *frames.shape[1:]), frames.dtype)
@@ -316,7 +316,7 @@ class _Drawn:
         first, last = ({key: _side_by_side(key, stack[end]) for key, stack in self.stacks.items()} for end in (0, 1))
         ages, endings, actions, rewards = (replay.arrays[name] for name in _STEP_ARRAYS)
         rows, numbers = np.zeros(size, np.int64), np.zeros((3, size), np.float32)
-        self.batch = Batch(
+        self.batch = Drawn(
             rows,
             first,
             np.zeros_like(actions, shape=(size, actions.shape[1])),

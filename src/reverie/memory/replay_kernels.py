@@ -120,3 +120,16 @@ def reprioritise(tree: np.ndarray, rows: np.ndarray, priorities: np.ndarray, alp
         assign(tree, rows[n], priority**alpha)
         largest = max(largest, priority)
     return largest
+
+
+@kernel
+def count_steps_left(endings: np.ndarray, heads: np.ndarray, rows: np.ndarray, most: int, out: np.ndarray) -> None:
+    """From each row on, the steps of its episode that are stored, its own included."""
+    envs = len(heads)
+    for n in range(len(rows)):
+        row = rows[n]
+        steps = 1
+        while steps < most and endings[row] == GOES_ON and (row + envs) % len(endings) != heads[row % envs]:
+            row = (row + envs) % len(endings)
+            steps += 1
+        out[n] = steps

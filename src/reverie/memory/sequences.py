@@ -6,7 +6,7 @@ import numpy as np
 
 from reverie.core.observations import Observations
 from reverie.memory import sum_tree
-from reverie.memory.replay import Replay
+from reverie.memory.replay import ReplayMemory
 from reverie.memory.replay_kernels import TERMINATED
 
 
@@ -22,13 +22,13 @@ class Windows(NamedTuple):
     positions: np.ndarray  # how many rows before this one belong to its stretch
 
 
-def _draw_steps(replay: Replay, uniform: np.ndarray) -> np.ndarray:
+def _draw_steps(replay: ReplayMemory, uniform: np.ndarray) -> np.ndarray:
     rows = np.zeros(len(uniform), np.int64)
     sum_tree.find(replay.tree, uniform * replay.tree[1], rows)
     return rows
 
 
-def draw_windows(replay: Replay, uniform: np.ndarray, length: int) -> Windows:
+def draw_windows(replay: ReplayMemory, uniform: np.ndarray, length: int) -> Windows:
     """Each starts at a uniformly drawn step. Past the newest row it goes on at the oldest, in a new stretch."""
     arrays, envs, leaves = replay.arrays, replay.envs, sum_tree.leaves_of(replay.tree)
     capacity, starts = len(arrays["ages"]), _draw_steps(replay, uniform)
@@ -50,7 +50,7 @@ def draw_windows(replay: Replay, uniform: np.ndarray, length: int) -> Windows:
     )
 
 
-def draw_contexts(replay: Replay, uniform: np.ndarray, length: int) -> dict[str, np.ndarray]:
+def draw_contexts(replay: ReplayMemory, uniform: np.ndarray, length: int) -> dict[str, np.ndarray]:
     """Uniformly drawn observations that were acted on, each after up to `length` earlier steps of its episode.
 
     Observations are [batch, length + 1, ...] and `actions` [batch, length, size], oldest first. Only the last

@@ -23,18 +23,14 @@ def random_shift(images: Tensor, pixels: int, uniform: Tensor) -> Tensor:
     return _windows_at(padded, images.shape[2], images.shape[3], uniform)
 
 
-def shifted_images(
-    observations: dict[str, Tensor], layout: ObservationLayout, pixels: int, uniform: Tensor
-) -> dict[str, Tensor]:
-    """Each image of each row moves by its own amount, which its stacked frames share.
-
-    `uniform` is [images, batch, 2], or has no images where nothing is to move.
-    """
+def shifted_images(observations: dict[str, Tensor], layout: ObservationLayout, pixels: int) -> dict[str, Tensor]:
+    """Each image of each row moves by its own random amount, which its stacked frames share."""
     shifted = dict(observations)
-    for index, image in enumerate(layout.images[: len(uniform)]):
+    for image in layout.images if pixels else ():
+        frames = observations[image.key]
         # On a small grid, the usual 4 pixels would push most of the picture out.
         reach = min(pixels, min(image.shape[1:]) // 12)
-        shifted[image.key] = random_shift(observations[image.key], reach, uniform[index])
+        shifted[image.key] = random_shift(frames, reach, torch.rand(len(frames), 2, device=frames.device))
     return shifted
 
 

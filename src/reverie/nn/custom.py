@@ -1,13 +1,14 @@
 """Encoders that users bring."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from reverie.core.errors import InputError, describe, suggest
 from reverie.core.observations import ObservationLayout
-from reverie.nn.encoders import Tensors, to_tensors
+from reverie.nn.encoders import Encoder, Tensors, to_tensors
 from reverie.nn.pixels import scale_image
 
 EncoderFactory = Callable[[dict[str, tuple[int, ...]]], nn.Module]
@@ -56,3 +57,16 @@ class CustomEncoder(nn.Module):
     def describe(self) -> list[str]:
         """One line for the run's first message."""
         return [f"observation -> your encoder '{self.name}', {self.size} features"]
+
+
+def make_encoder(
+    config: Any, layout: ObservationLayout, image_encoder: str = "auto", **options: Any
+) -> "Encoder | CustomEncoder":
+    """From a dict of observations to `size` features: the vector, then a CNN's for each picture.
+
+    It follows the config's `frame_stack`, and is the registered one if the config's `encoder` names that.
+    """
+    stack = getattr(config, "frame_stack", 1)
+    if name := getattr(config, "encoder", ""):
+        return CustomEncoder(name, layout, stack=stack, crop=options.get("crop", 0))
+    return Encoder(layout, image_encoder, stack=stack, **options)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from reverie.core.actions import ActionLayout
-from reverie.core.conversion import Conversion
 
 LOG_STD_RANGE = (-10.0, 2.0)
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -20,11 +19,6 @@ def draw_noise(generator: np.random.Generator, layout: ActionLayout, *leading: i
     uniform = generator.random((*leading, len(layout.choices)), np.float32)
     normal = generator.standard_normal((*leading, layout.continuous_size), np.float32)
     return np.concatenate([uniform, normal], axis=-1)
-
-
-def parameter_count(layout: ActionLayout) -> int:
-    """The width of `ActionDistribution.parameters`."""
-    return len(layout.choices) * max(layout.choices, default=0) + 2 * layout.continuous_size
 
 
 def tanh_log_slope(raw: Tensor) -> Tensor:
@@ -91,15 +85,10 @@ class ActionHead(nn.Module):
         self.linear.bias[sum(self.widths[:2]) :] = _unsquashed(log_std) - self.log_std_offset
 
     @torch.no_grad()
-    def convert(self, conversion: Conversion) -> None:
-        """Keeps the means, and a log-std that is a parameter, the same in the units of a space with other bounds."""
-        means = slice(self.widths[0], sum(self.widths[:2]))
-        gain = self.bounded.new_tensor(conversion.gain[len(self.choices) :])
-        offset = self.bounded.new_tensor(conversion.offset[len(self.choices) :])
-        self.linear.weight[means] *= gain[:, None]
-        self.linear.bias[means] = self.linear.bias[means] * gain + offset
-        if self.log_std is not None:
-            self.log_std.add_(gain.log())
+    def limit_log_std(self, log_std: float, shares: Tensor) -> None:
+        """Like `set_log_std`, but no std is over the share of the range that `shares` gives its column of a row."""
+        if self.continuous_size:
+            self.set_log_std(min(log_std, math.log(float(shares[len(self.choices) :].min()))))
 
     def forward(self, features: Tensor, mask: Tensor | None = None) -> "ActionDistribution":
         """The distribution for each row of features, over the options that its `mask` allows."""

@@ -45,6 +45,8 @@ def _joined(parts: list[Tensor]) -> Tensor:
 class ImageEncoder(nn.Module):
     """Scales an image by its space's bounds, runs a CNN, and projects to `features` (0: does not)."""
 
+    transient = ("uses_bfloat16",)  # each run decides that anew
+
     def __init__(
         self,
         image: ImagePart,

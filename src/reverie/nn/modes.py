@@ -1,4 +1,4 @@
-"""Networks act in `eval()` mode, and are in `train()` mode while they learn."""
+"""Networks rest in the modes that their makers gave them, and so learn in those. All else runs in `eval()` mode."""
 
 import contextlib
 import functools
@@ -6,31 +6,18 @@ from collections.abc import Iterator
 
 from torch import nn
 
-_STAYS = "_stays_in_eval_mode"
-
-
-def set_to_act(network: nn.Module) -> None:
-    """For a new network. A layer that its maker put into `eval()` mode, as one does a pretrained one, stays so."""
-    for layer in network.modules():
-        if not layer.training and layer is not network:
-            setattr(layer, _STAYS, True)
-    network.eval()
-
 
 @contextlib.contextmanager
-def training(*networks: nn.Module) -> Iterator[None]:
-    """Within the block, they are in `train()` mode."""
-    switched = [network for network in networks if not network.training]
-    for network in switched:
-        network.train()
-        for layer in network.modules():
-            if hasattr(layer, _STAYS):
-                layer.training = False
+def evaluating(*networks: nn.Module) -> Iterator[None]:
+    """Within the block, they are in `eval()` mode. Afterwards each layer has its own mode again."""
+    switched = [layer for network in networks for layer in network.modules() if layer.training]
+    for layer in switched:
+        vars(layer)["training"] = False
     try:
         yield
     finally:
-        for network in switched:
-            network.eval()
+        for layer in switched:
+            vars(layer)["training"] = True
 
 
 @functools.cache
@@ -41,6 +28,6 @@ def _asks_for_its_mode(kind: type) -> bool:
 
 
 def depends_on_mode(network: nn.Module) -> bool:
-    """Whether it may compute something else in `train()` mode, as it does with dropout or batch statistics."""
-    layers = [layer for layer in network.modules() if _STAYS not in vars(layer)]
+    """Whether it may compute something else in `eval()` mode, as it does with dropout or batch statistics."""
+    layers = [layer for layer in network.modules() if layer.training]
     return any(_asks_for_its_mode(type(layer)) or layer._forward_pre_hooks or layer._forward_hooks for layer in layers)

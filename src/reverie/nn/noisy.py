@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,10 +9,9 @@ from torch import Tensor, nn
 _ROWS_WORTH_MIXING = 16
 
 
-def draw_factors(generator: np.random.Generator, *shape: int) -> np.ndarray:
+def noise_factors(normal: Tensor) -> Tensor:
     """f(e) = sgn(e) √|e| for normal e."""
-    normal = generator.standard_normal(shape, np.float32)
-    return np.copysign(np.sqrt(np.abs(normal)), normal)
+    return normal.sign() * normal.abs().sqrt()
 
 
 class NoisyLinear(nn.Linear):

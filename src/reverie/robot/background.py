@@ -19,7 +19,7 @@ class BackgroundLearning:
     def __init__(self, agent: Agent, threads: int) -> None:
         self._borrowed = contextlib.ExitStack()
         self._borrowed.enter_context(fixed_arithmetic(threads))
-        self.split = SplitAgent(agent, agent.setup.observations.zeros(1))
+        self.split = SplitAgent(agent)
         self._borrowed.enter_context(quick_turns())
         self._agent = agent
         self._periods = PeriodLog(None, agent, is_real_time=True)

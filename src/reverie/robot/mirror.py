@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reverie.agents.base import Algorithm
 from reverie.agents.policy import PolicyModule
 from reverie.config.fields import Config
 
 _BY_VALUE = (int, float, str, bytes, type(None), np.generic)
 _BY_IDENTITY = (nn.Module, type, types.FunctionType, types.ModuleType)
+_OF_ONE_HALF = ("policy", "acting_networks", "latest_step", "most_updates")
 _DEEPEST = 4  # objects within objects, of one attribute
 Change = tuple[dict[str, Any], str, Any]  # where a copy goes, its name, and that copy
 
@@ -29,7 +31,7 @@ class PolicyMirror:
         self._layers: list[nn.Module] = []  # held, so that no other object gets their ids
         self._prints = self._survey()
         self._copy_new_tensors()
-        self.policy: PolicyModule = copy.deepcopy(source, self._twins)
+        self.policy: PolicyModule = copy.deepcopy(source, self._twins).eval()
 
     def _survey(self) -> dict[tuple[int, str], Any]:
         self._tensors = {}
@@ -90,3 +92,32 @@ class PolicyMirror:
         if changes:
             self.policy.eval()
         torch._foreach_copy_([self._twins[key] for key in self._tensors], list(self._tensors.values()))
+
+
+class Twin:
+    """An agent like the original, whose `choose` finds another policy. Both share their other attributes."""
+
+    def __init__(self, original: Algorithm, policy: PolicyModule) -> None:
+        self._original = vars(original)
+        self.agent = copy.copy(original)
+        self._own = vars(self.agent)
+        self._own |= {"policy": policy, "acting_networks": [policy]}
+        self._shared = {name: value for name, value in self._own.items() if name not in _OF_ONE_HALF}
+
+    def is_behind(self) -> bool:
+        """Whether either has set an attribute since the last `exchange`."""
+        return any(self._set_in(each) for each in (self._own, self._original))
+
+    def _set_in(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        missing = object()
+        return {
+            name: value
+            for name, value in list(attributes.items())
+            if name not in _OF_ONE_HALF and self._shared.get(name, missing) is not value
+        }
+
+    def exchange(self) -> None:
+        """Gives each what the other has set. Call it while the twin does not act."""
+        changes = self._set_in(self._own) | self._set_in(self._original)
+        for attributes in (self._shared, self._own, self._original):
+            attributes |= changes

@@ -40,9 +40,29 @@ RESUME_FIELDS = (
 # What a resume may be given again, as the code that the run names may have moved or have no name.
 STAND_IN_FIELDS = ("wrappers", "train_wrappers")
 # Those that an offline run has, and those of them that may change when it is resumed.
-OFFLINE_RESUME_FIELDS = ("device", "threads", "compiled", "torch_compile", "checkpoint_every", "time_limit")
-HEAD_START_FIELDS = ("demos", "demo_keys", "demo_rewards", "init_from", "init_critic", "init_optimiser")
-OFFLINE_FIELDS = ("seed", *HEAD_START_FIELDS, "precision", *OFFLINE_RESUME_FIELDS)
+_OF_EVALUATION = ("eval_every", "eval_env", "eval_env_args", "sample", "stop_at_return")
+_OF_MACHINERY = ("device", "threads", "compiled", "torch_compile", "checkpoint_every", "time_limit", "wandb")
+OFFLINE_RESUME_FIELDS = ("updates", *_OF_MACHINERY, *_OF_EVALUATION)
+HEAD_START_FIELDS = (
+    "demos",
+    "demo_keys",
+    "demo_rewards",
+    "init_from",
+    "init_critic",
+    "init_optimiser",
+    "relative_to",
+    "max_change",
+)
+OFFLINE_FIELDS = (
+    "seed",
+    *HEAD_START_FIELDS,
+    "precision",
+    *_OF_MACHINERY,
+    *_OF_EVALUATION,
+    "eval_episodes",
+    "eval_max_steps",
+    "wrappers",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +91,14 @@ class RunConfig(Config):
     init_from: str = setting("", "A run folder or policy file of the same agent, to start from.")
     init_critic: bool | None = setting(None, "Also take that run's critic. By default all but ppo do.")
     init_optimiser: bool = setting(False, "Also take that run's optimiser, from its latest checkpoint.")
+    relative_to: str = setting(
+        "", "Actions are targets for this part of the observation, or none. By default the demonstrations show which."
+    )
+    max_change: tuple[float, ...] = setting(
+        (),
+        "How far a command may lie from that part, or else from the one before. One number, or one for each action.",
+        above=0,
+    )
     life_loss_ends_episode: bool = setting(False, "In training, treat a lost life (Atari) as a termination.")
     life_loss_keeps_memory: bool = setting(
         False, "The frame stack or context goes on past a lost life, as it does in evaluation. Not for ppo."

@@ -10,7 +10,7 @@ from reverie.core.errors import InputError
 
 def shared_settings(source: Config, path: Path, kind: AgentKind, user: dict[str, Any]) -> dict[str, Any]:
     """The settings that shape the inherited networks. The user may change any but these."""
-    if not (source.network_fields and isinstance(source, kind.base.config_class)):
+    if not (isinstance(source, kind.base.config_class) and kind.can_start_from(source)):
         raise InputError(f"{kind.label} can start only from a policy of its own kind, so not from {path}.")
     for_critic = source.critic_fields if keeps_critic(source, user.get("init_critic")) else ()
     known = fields_of(kind.config_class)

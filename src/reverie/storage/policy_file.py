@@ -1,6 +1,7 @@
 """A policy as one safetensors file that describes itself, and so needs no environment to load."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import shlex
@@ -20,9 +21,10 @@ from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import space_from_json, space_to_json
 from reverie.core.state import StateMismatch, capture_module, restore_module
 from reverie.core.user_code import short_name
+from reverie.nn.attributes import changed_attributes, set_attributes
 from reverie.storage.checkpoints import contiguous
 from reverie.storage.files import FORMAT_VERSION, check_version, write_atomically
-from reverie.storage.migrations import with_action_range, with_pixel_scales, without_empty_spread
+from reverie.storage.migrations import migrated_policy
 
 POLICY_NAME = "policy.safetensors"
 # All in one entry: safetensors writes several in no fixed order, and equal policies should be equal files.
@@ -40,6 +42,9 @@ def save_policy(path: Path, kind: AgentKind, policy: PolicyModule, step: int) ->
         "config": config,
         "observation_space": space_to_json(policy.observation_layout.space),
         "action_space": space_to_json(policy.action_layout.space),
+        "commands": policy.commands.to_dict(),
+        "attributes": changed_attributes(policy, with_modes=False),
+        "machine": dataclasses.asdict(policy.machine),
     }
     header |= {"action_mask": True} if policy.observation_layout.mask else {}
     header["sha256"] = _checksum(header, arrays)
@@ -128,16 +133,17 @@ def _build(kind: AgentKind, header: dict[str, Any], arrays: dict[str, np.ndarray
     policy: PolicyModule = make_policy(
         kind.policy_class(), kind.config_class(**header["config"]), observations, actions, 0
     )
-    arrays = with_pixel_scales(arrays, policy) if header["format_version"] < 2 else arrays
-    arrays = with_action_range(arrays, policy) if header["format_version"] < 4 else arrays
-    arrays = without_empty_spread(arrays) if header["format_version"] < 5 else arrays
+    header, arrays = migrated_policy(header, arrays, policy)
     try:
         restore_module(policy, arrays)
+        set_attributes(policy, header["attributes"])
     except StateMismatch as error:
         raise InputError(
             f"The weights in {path} do not fit {type(policy).__name__}: {error}. Load it with the code that trained "
             "it. A subclass that changes the policy's networks must do so in a policy_class of its own."
         ) from error
+    policy.commands.load(header["commands"])
+    policy.describe_machine(**header["machine"])
     return policy.eval().requires_grad_(False)
 
 

@@ -14,7 +14,7 @@ from reverie.core.seeds import derive_seed
 from reverie.distributed.process import fixed_arithmetic, pick_threads
 from reverie.envs.opening import open_envs
 from reverie.envs.source import EnvLike, Wrapper, find_env
-from reverie.inference.evaluation import Evaluation, can_sample, play_episodes, require_fit
+from reverie.inference.evaluation import Evaluation, can_sample, play_episodes
 from reverie.inference.players import takes_mask
 from reverie.storage.config import RunConfig
 from reverie.storage.folder import RunFolder
@@ -22,7 +22,7 @@ from reverie.storage.sources import with_code_named, wrapped
 from reverie.storage.stored_source import source_of_run
 from reverie.tools.reports.digest import Digest
 from reverie.tools.video.episodes import write_episodes_video
-from reverie.training.cautions import about_greedy_returns, about_other_observations, about_statistics
+from reverie.training.cautions import about_greedy_returns
 
 
 def evaluate_policy(
@@ -71,11 +71,6 @@ def evaluate_policy(
             with open_envs(
                 source, count, workers=settings.workers, seed=seed, step_timeout=settings.step_timeout
             ) as pool:
-                if module:
-                    require_fit(module, pool)
-                    differences = about_other_observations(module.observation_layout, pool.observation_layout)
-                    for warning in about_statistics(pool.info) + differences:
-                        console.warn(warning)
                 result = play_episodes(policy, pool, **options)
     is_elsewhere = env is not None or env_args or wrappers is not None or settings.evaluates_elsewhere
     if folder and module and not (is_elsewhere or max_steps or sample):

@@ -1,56 +1,33 @@
-"""Tells the user, once each, what a run finds out about its environments."""
+"""Tells the user, once each, what a run finds out about its environments. What rests on a guess is for `check`."""
 
 import functools
 
-from reverie.agents.protocol import Agent
-from reverie.config.fields import fields_of
-from reverie.core.console import Console
-from reverie.envs.snapshot import differing
 from reverie.envs.vector import VectorEnv
 from reverie.storage.logs import Row
-from reverie.storage.plan import Plan
 from reverie.training import cautions
+from reverie.training.session import Session
 from reverie.training.tally import info_column
 
 
 class Advisor:
-    """Only the first rank's speaks."""
+    """Only the first rank has one."""
 
-    def __init__(self, plan: Plan, agent: Agent, pool: VectorEnv, console: Console) -> None:
-        self._plan = plan
-        self._agent = agent
+    def __init__(self, session: Session, pool: VectorEnv) -> None:
+        self._session = session
         self._pool = pool
-        self._console = console
-        self._warn = functools.cache(console.warn)
-        self._is_first_rank = not agent.setup.ranks.rank
-        self._has_warned_of_workers = False
+        self._warn = functools.cache(session.console.warn)
         self._unreported = list(pool.info_sums)
 
     def before_training(self) -> None:
         """Call it once the environments have been reset."""
-        if not self._is_first_rank:
-            return
-        pool = self._pool
-        settings = fields_of(type(self._plan.agent))
-        warnings = cautions.about_statistics(pool.info, settings)
-        if not pool.source.family and (names := differing(pool.constants())):
-            warnings.append(cautions.about_differences(names))
-        could_mask = self._agent.takes_masks and pool.action_layout.choices and not self._plan.run.action_mask
+        pool, session = self._pool, self._session
+        could_mask = session.agent.takes_masks and pool.action_layout.choices and not session.plan.run.action_mask
         if could_mask and (convention := pool.mask_convention()):
-            warnings.append(cautions.about_unused_mask(convention))
-        if not self._agent.policy.critic_paths:
-            warnings += cautions.about_privileged_keys(pool.info)
-        for warning in warnings:
+            self._warn(cautions.about_unused_mask(convention))
+        for warning in () if session.agent.policy.critic_paths else cautions.about_privileged_keys(pool.info):
             self._warn(warning)
         if pool.info.missing_adapter:
-            self._console.say(cautions.about_missing_adapter(pool.info.missing_adapter))
-        self.after_a_checkpoint()
-
-    def after_a_checkpoint(self) -> None:
-        """Compares the workers' variables with this process's."""
-        if self._is_first_rank and not self._has_warned_of_workers and (names := self._pool.cut_off()):
-            self._has_warned_of_workers = True
-            self._warn(cautions.about_cut_off(names))
+            session.console.say(cautions.about_missing_adapter(pool.info.missing_adapter))
 
     def after_a_row(self, row: Row, *, is_last: bool) -> None:
         """A key may be reported only at an episode's end, so it is not missed before one has ended."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import Group
 from reverie.envs.spaces import EnvInfo
 
@@ -77,23 +76,3 @@ def about_greedy_returns(evaluated: float, trained: float | None) -> str | None:
         f"Greedy episodes return {evaluated:.5g}, far below training's {trained:.5g}. "
         "The policy may rely on its randomness: --sample evaluates it with sampled actions."
     )
-
-
-def about_other_observations(trained: ObservationLayout, given: ObservationLayout) -> list[str]:
-    """For a policy that meets observations of the same size as its own, whose parts are paired by their order."""
-    warnings = []
-    for old, new in ((trained.vectors, given.vectors), (trained.images, given.images)):
-        old_names, new_names = ([".".join(map(str, part.path)) for part in parts] for parts in (old, new))
-        old_ends, new_ends = ([name.rpartition(".")[2] for name in names] for names in (old_names, new_names))
-        if max(len(old), len(new)) > 1 and old_ends != new_ends:
-            warnings.append(
-                f"The policy reads {', '.join(old_names) or 'one array'}, and in that order is given "
-                f"{', '.join(new_names) or 'one array'}. If those are not the same, name its keys with --demo-key."
-            )
-    for old_image, new_image in zip(trained.images, given.images, strict=False):
-        if old_image.bounds != new_image.bounds:
-            warnings.append(
-                f"The policy learned from pixels within {old_image.bounds}, and is given ones within "
-                f"{new_image.bounds}. They will look too dark or too bright. Give both the same scale."
-            )
-    return warnings

@@ -7,6 +7,8 @@ from reverie.agents.protocol import Agent
 from reverie.config.fields import coerce, fields_of
 from reverie.core.errors import InputError, suggest
 from reverie.envs.calls import MethodCall
+from reverie.inference.policy import Policy
+from reverie.robot.mirror import PolicyMirror
 from reverie.training.tally import Tally
 
 Change = dict[str, Any]  # a `step`, with a `setting` and what it goes `to`, or a `call` and its arguments
@@ -19,6 +21,7 @@ class Changes:
         """`call` makes a call to the environments."""
         self.history: list[Change] = []
         self.config = agent.policy.config
+        self.policy = agent.policy
         self._agent = agent
         self._call = call
         self._tally = tally
@@ -55,6 +58,11 @@ class Curriculum:
 
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
+
+    @property
+    def policy(self) -> Policy:
+        """A copy of the policy as it is now, like one from `reverie.load`. Using it changes nothing in the run."""
+        return Policy(PolicyMirror(self._changes.policy).policy.requires_grad_(False))
 
     def call(self, method: str, /, *arguments: Any, **keywords: Any) -> list[Any]:
         """Calls a method of every training environment, and returns their answers.

@@ -1,4 +1,4 @@
-"""The demonstrated steps that an offline run of CQN or SAC does not learn from, and its error on them."""
+"""The demonstrated steps that an offline run does not learn from, and its policy's error on them."""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +7,48 @@ import numpy as np
 import torch
 
 from reverie.agents.policy import PolicyModule
+from reverie.agents.protocol import Agent
 from reverie.core.demonstration import Demonstration
+from reverie.core.seeds import derive_generator
+from reverie.core.state import State
 from reverie.memory.demonstrations import DemonstratedSteps
 from reverie.nn.encoders import to_tensors
+from reverie.nn.modes import evaluating
 
 MOST_MEASURED_STEPS = 1000
 _BATCH = 128
 
 
-def hold_out(
+class HeldOut:
+    """It holds nothing in a run with an environment, or for an agent that holds out steps by itself."""
+
+    def __init__(self) -> None:
+        self.steps: DemonstratedSteps | None = None
+
+    def split_off(self, episodes: list[Demonstration], share: float, agent: Agent) -> list[Demonstration]:
+        """Keeps that share of the steps, and returns the rest."""
+        if not share or hasattr(agent.policy.config, "bc_held_out"):
+            return episodes
+        generator = derive_generator(agent.setup.seed, "held out")
+        episodes, self.steps = _hold_out(episodes, share, agent.policy.frame_stack, generator)
+        return episodes
+
+    def losses(self, policy: PolicyModule) -> dict[str, float]:
+        """A column for the log, if it holds any steps."""
+        return {"held_out_loss": _action_error(policy, self.steps)} if self.steps else {}
+
+    def get_state(self) -> State | None:
+        """For a checkpoint."""
+        return self.steps.get_state() if self.steps else None
+
+    def restore(self, state: State | None, agent: Agent) -> None:
+        """The reverse of `get_state`."""
+        if state:
+            self.steps = DemonstratedSteps(agent.policy.frame_stack)
+            self.steps.set_state(state)
+
+
+def _hold_out(
     episodes: Sequence[Demonstration], share: float, stack: int, generator: np.random.Generator
 ) -> tuple[list[Demonstration], DemonstratedSteps | None]:
     """The episodes to learn from, and that share of the steps. At most one episode is on both sides."""
@@ -46,10 +79,13 @@ def _stretch(episode: Demonstration, start: int, stop: int) -> Demonstration:
 
 
 @torch.no_grad()
-def action_error(policy: PolicyModule, steps: DemonstratedSteps) -> float:
+def _action_error(policy: PolicyModule, steps: DemonstratedSteps) -> float:
     """The mean squared distance of the greedy action from the demonstrated one, as cloning measures it."""
     total = 0.0
     for start in range(0, len(steps.rows), _BATCH):
         observations, actions = steps.take(steps.rows[start : start + _BATCH])
-        total += float(np.square(policy(to_tensors(observations, policy.device)).cpu().numpy() - actions).sum())
+        inputs = to_tensors(observations, policy.device)
+        with evaluating(policy):
+            greedy = policy.commands.unlimited(policy(inputs), inputs)
+        total += float(np.square(greedy.cpu().numpy() - actions).sum())
     return total / len(steps.rows)

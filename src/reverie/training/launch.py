@@ -1,37 +1,34 @@
-"""Starts and resumes runs: builds the environments and the agent, and hands them to the loop."""
+"""Starts and resumes runs, with or without an environment: builds a session, and hands it to the trainer."""
 
 import contextlib
 import dataclasses
 import os
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from reverie.agents.off_policy_config import TransitionConfig
-from reverie.agents.protocol import Agent
 from reverie.agents.registry import AgentLike
+from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
 from reverie.core.errors import InputError, suggest
+from reverie.core.observations import ObservationLayout
+from reverie.core.spaces import Space, space_from_json
 from reverie.distributed.joining import all_or_none, join_ranks
-from reverie.distributed.process import fixed_arithmetic
-from reverie.distributed.ranks import Ranks
+from reverie.distributed.ranks import ALONE, Ranks
 from reverie.envs.first import FirstEnv
-from reverie.envs.goals import goals_of
-from reverie.envs.opening import open_envs
-from reverie.envs.source import EnvLike, EnvSource
+from reverie.envs.source import OFFLINE, EnvLike
 from reverie.envs.vector import VectorEnv
-from reverie.inference.evaluation import require_fit, require_sampling
-from reverie.robot.split_agent import require_splittable
-from reverie.storage.config import RESUME_FIELDS, STAND_IN_FIELDS, RunConfig
+from reverie.storage.config import OFFLINE_RESUME_FIELDS, RESUME_FIELDS, STAND_IN_FIELDS
 from reverie.storage.folder import RunFolder
-from reverie.storage.hardware import settings_of_one_machine
 from reverie.storage.plan import Plan, plan_new_run
-from reverie.storage.sources import evaluation_source, training_source, with_code_named
-from reverie.training.building import backend_of, build_agent, connect, give_head_start
+from reverie.storage.sources import training_source, with_code_named
+from reverie.training.checkpointing import load_latest
+from reverie.training.connecting import connected, evaluated_source, try_out
 from reverie.training.hooks import Callbacks, import_wandb
+from reverie.training.session import Session
 from reverie.training.trainer import Trainer
 
 _SHARED_FOLDER_SECONDS = 60  # a network file system may be this slow to show another machine's new file
@@ -50,8 +47,13 @@ class Run:
         return os.fspath(self.path)
 
 
+class _Built(NamedTuple):
+    session: Session
+    pool: VectorEnv | None
+
+
 def start_run(
-    requested: AgentLike | None,
+    agent: AgentLike | None,
     env: EnvLike | None,
     config: Path | None,
     given: Mapping[str, Any],
@@ -60,24 +62,62 @@ def start_run(
 ) -> Run:
     """Plans a new run, makes its folder, and trains until it finishes or is stopped."""
     started = time.monotonic()
-    with contextlib.ExitStack() as stack:
-        first_env = stack.enter_context(contextlib.closing(FirstEnv()))
-        plan, source, out = plan_new_run(requested, env, config, given, first_env=first_env)
+    with contextlib.closing(FirstEnv()) as first_env:
+        plan, source, out = plan_new_run(agent, env, config, given, first_env=first_env)
         ranks = _join(plan, console)
+
+        def head_start(session: Session, pool: VectorEnv | None) -> None:
+            session.give_head_start(pool.info.family if pool else "")
+
+        building = connected(plan, source, console, ranks, is_new=True, first_env=first_env)
+        return _start(building, head_start, out, ranks, callbacks, started)
+
+
+def start_offline(
+    plan: Plan,
+    spaces: tuple[Space, Space],
+    console: Console,
+    callbacks: Callbacks,
+    *,
+    updates: int | None,
+    held_out: float,
+    out: str | None,
+) -> Run:
+    """Likewise, from data alone."""
+
+    def head_start(session: Session, pool: VectorEnv | None) -> None:
+        session.give_head_start(held_out=held_out)
+        _set_length(session, updates)
+
+    _join(plan, console, alone=True)
+    building = _without_env(plan, spaces, console, is_new=True)
+    return _start(building, head_start, out, ALONE, callbacks, time.monotonic(), held_out=held_out)
+
+
+def _start(
+    building: contextlib.AbstractContextManager[tuple[Session, Any]],
+    head_start: Callable[[Session, VectorEnv | None], None],
+    out: str | None,
+    ranks: Ranks,
+    callbacks: Callbacks,
+    started: float,
+    **facts: Any,
+) -> Run:
+    with contextlib.ExitStack() as stack:
         # Everything is built before the folder is, so that bad input leaves nothing behind.
         with all_or_none(ranks):
             if out is not None:
                 RunFolder(out).require_empty()
-            plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks, first_env))
-            _try_out(plan, agent, pool)
-        give_head_start(plan, agent, console, pool.info.family)
+            session, pool = stack.enter_context(building)
+            try_out(session, pool)
+        head_start(session, pool)
         with all_or_none(ranks):
             if not ranks.rank:
-                folder = RunFolder.unused(plan) if out is None else RunFolder(out)
+                folder = RunFolder.unused(session.plan) if out is None else RunFolder(out)
                 stack.enter_context(folder.locked())
                 folder.require_empty()
-                folder.write_plan(plan, agent.setup.device, ranks.size, backend_of(agent))
-                folder.note(parameters=agent.policy.parameter_counts())
+                session.write_plan(folder)
+                folder.note(parameters=session.agent.policy.parameter_counts(), **facts)
                 out = os.fspath(folder.path)
         out = ranks.gather(out)[0]
         if ranks.rank:
@@ -85,7 +125,7 @@ def start_run(
         with all_or_none(ranks):
             _wait_until_visible(folder)
         stack.enter_context(folder.pinned())
-        return _train(Trainer(plan, agent, pool, folder, console, callbacks, started))
+        return _train(Trainer(session, pool, evaluated_source(session, pool), folder, callbacks, started))
 
 
 def resume_run(
@@ -93,12 +133,13 @@ def resume_run(
 ) -> Run:
     """Continues a run from its latest whole checkpoint, with `changes` to the settings that may change."""
     started = time.monotonic()
-    for name in changes:
-        if name not in RESUME_FIELDS + STAND_IN_FIELDS:
-            raise InputError(f"resume cannot change '{name}'.{suggest(name, RESUME_FIELDS)}")
     saved = folder.read_plan()
+    is_offline = saved.env_name == OFFLINE
+    _require_changeable([*changes, *["env"] * (is_offline and env is not None)], is_offline=is_offline)
     changes = with_code_named(changes)
-    ranks = _join(saved.with_run(**changes), console)
+    updates = changes.pop("updates", None)
+    plan = saved.with_run(**changes)
+    ranks = _join(plan, console, alone=is_offline)
     with contextlib.ExitStack() as stack:
         with all_or_none(ranks):
             if not ranks.rank:
@@ -106,37 +147,74 @@ def resume_run(
             stack.enter_context(folder.pinned())
             _require_world_size(folder, ranks)
             folder.require_unedited(saved, ignoring="" if env is None else "env")
-            plan = saved.with_run(**changes)
-            source = training_source(saved.env_name if env is None else env, plan.run)
-            plan = dataclasses.replace(plan, env_name=source.name)
-            plan, agent, pool = stack.enter_context(_built(plan, source, console, ranks, asked=changes))
-        folder.follow()
-        trainer = Trainer(plan, agent, pool, folder, console, callbacks, started)
-        state = trainer.checkpointer.load()
-        if state is None and folder.has_results():
+        latest = load_latest(folder, ranks, console)
+        if latest.state is None and (is_offline or folder.has_results()):
             raise InputError(
                 f"{folder.checkpoints} holds no checkpoint, so this run cannot go on. Nothing was changed. "
                 f"Restore that folder from a copy, or train again with --config {shlex.quote(str(folder.config))}"
             )
-        step = state["tally"]["step"] if state else 0
-        if plan.run.steps <= step - plan.run.num_envs * ranks.size:
+        step = latest.state["tally"]["step"] if latest.state and not is_offline else 0
+        if not is_offline and plan.run.steps <= step - plan.run.num_envs * ranks.size:
             raise InputError(f"steps is the run's new total, so it must be at least {step}, got {plan.run.steps}.")
-        console.say(f"Resuming from step {step}")
-        if state:
-            trainer.checkpointer.restore(state, trainer.schedule)
+        with all_or_none(ranks):
+            if latest.state and is_offline:
+                observation_space, action_space = map(space_from_json, latest.state["spaces"])
+                building: Any = _without_env(plan, (observation_space, action_space), console, is_new=False)
+            else:
+                source = training_source(saved.env_name if env is None else env, plan.run)
+                plan = dataclasses.replace(plan, env_name=source.name)
+                building = connected(plan, source, console, ranks, is_new=latest.state is None, asked=changes)
+            session, pool = stack.enter_context(building)
+            if "eval_env" in changes or "eval_env_args" in changes:
+                try_out(session, pool)
+        _evaluate_by_default(session, changes)
+        trainer = Trainer(session, pool, evaluated_source(session, pool), folder, callbacks, started)
+        if latest.state:
+            trainer.checkpointer.restore(latest, trainer.schedule, pool)
         else:
-            give_head_start(plan, agent, console, pool.info.family)
-        del state
-        folder.follow()
+            session.give_head_start(pool.info.family)
+        del latest
+        if is_offline:
+            _set_length(session, updates)
+        console.say(f"Resuming from {'epoch' if is_offline else 'step'} {trainer.schedule.position}")
         if not ranks.rank:
-            folder.write_plan(plan, agent.setup.device, ranks.size, backend_of(agent), step)
+            session.write_plan(folder, step)
         return _train(trainer)
 
 
-def _join(plan: Plan, console: Console) -> Ranks:
+def _require_changeable(names: list[str], *, is_offline: bool) -> None:
+    allowed = OFFLINE_RESUME_FIELDS if is_offline else RESUME_FIELDS + STAND_IN_FIELDS
+    for name in (name for name in names if name not in allowed):
+        raise InputError(f"resume cannot change '{name}'{' of an offline run' * is_offline}.{suggest(name, allowed)}")
+
+
+def _evaluate_by_default(session: Session, changes: Mapping[str, Any]) -> None:
+    """A run that had nothing to be evaluated on is evaluated once it is given something."""
+    run = session.plan.run
+    if changes.get("eval_env") and not run.eval_every and "eval_every" not in changes:
+        session.plan = session.plan.with_run(eval_every=None if session.is_offline else max(run.steps // 10, 10_000))
+
+
+def _set_length(session: Session, updates: int | None) -> None:
+    """Of an offline run, which by default is evaluated ten times if it has an `eval_env`."""
+    if updates:
+        session.change_settings(session.agent.settings_for_updates(updates))
+    if session.plan.run.eval_every is None:
+        every = max(session.agent.pretraining_epochs // 10, 1) if session.plan.run.eval_env else 0
+        session.plan = session.plan.with_run(eval_every=every)
+
+
+@contextlib.contextmanager
+def _without_env(plan: Plan, spaces: tuple[Space, Space], console: Console, *, is_new: bool) -> Iterator[_Built]:
+    session = Session(plan, ObservationLayout(spaces[0]), ActionLayout(spaces[1]), console, is_new=is_new)
+    with session.arithmetic:
+        yield _Built(session, None)
+
+
+def _join(plan: Plan, console: Console, *, alone: bool = False) -> Ranks:
     if plan.run.wandb:
         import_wandb()
-    ranks = join_ranks(plan.run.rank_timeout)
+    ranks = ALONE if alone else join_ranks(plan.run.rank_timeout)
     console.quiet = console.quiet or ranks.rank > 0
     return ranks
 
@@ -160,110 +238,38 @@ def _require_world_size(folder: RunFolder, ranks: Ranks) -> None:
         )
 
 
-@contextlib.contextmanager
-def _built(
-    plan: Plan,
-    source: EnvSource,
-    console: Console,
-    ranks: Ranks,
-    first_env: FirstEnv | None = None,
-    asked: Mapping[str, Any] | None = None,
-) -> Iterator[tuple[Plan, Agent, VectorEnv]]:
-    """`asked` are the settings that a resume was given."""
-    run = plan.run
-    _require_one_machine(run, ranks)
-    with (
-        contextlib.ExitStack() as stack,
-        open_envs(
-            source,
-            run.num_envs,
-            workers=run.workers,
-            seed=run.seed,
-            life_loss_ends=run.life_loss_ends_episode,
-            life_loss_keeps_memory=run.life_loss_keeps_memory,
-            first=ranks.rank * run.num_envs,
-            step_timeout=run.step_timeout,
-            first_env=first_env,
-        ) as pool,
-    ):
-        if pool.count != run.num_envs:
-            raise InputError(f"The run has {run.num_envs} environments, but {source.name} is {pool.count}.")
-        plan = plan.with_run(**settings_of_one_machine(run.to_dict(), asked or {}, pool.info))
-        _require_one_machine(plan.run, ranks)
-        wants_goals = isinstance(plan.agent, TransitionConfig) and plan.agent.hindsight
-        goals = stack.enter_context(goals_of(pool)) if wants_goals else None
-        layouts = (pool.observation_layout, pool.action_layout)
-        plan, agent = build_agent(plan, *layouts, console, ranks, pool.info.device, goals)
-        connect(agent, pool)
-        if plan.run.eval_every and source.is_object and evaluation_source(source, run).name == source.name:
-            raise InputError(
-                "Evaluation needs an environment of its own, and an object cannot be made again. Give another as "
-                "eval_env, or set eval_every to 0."
-            )
-        if plan.run.hardware and plan.run.eval_every and _is_same_machine(evaluation_source(source, run), source):
-            raise InputError("eval_env is the hardware itself, which gets no second connection. Name a simulator.")
-        with fixed_arithmetic(plan.run.threads or 1):
-            if plan.run.sample:
-                require_sampling(agent.policy)
-            yield plan, agent, pool
-
-
-def _is_same_machine(first: EnvSource, second: EnvSource) -> bool:
-    return (first.name, first.args) == (second.name, second.args)
-
-
-def _require_one_machine(run: RunConfig, ranks: Ranks) -> None:
-    if run.controls_one_machine and (count := run.num_envs * ranks.size) > 1:
-        raise InputError(
-            f"hardware, real_time and control_period are for one environment, but this run has {count}. "
-            "Train a new run in one process, with --init-from for its policy."
-        )
-
-
-def _try_out(plan: Plan, agent: Agent, pool: VectorEnv) -> None:
-    """Finds now what would otherwise stop a new run later."""
-    run = plan.run
-    if run.real_time:
-        require_splittable(agent)
-    # It may be in the info, which only a reset shows.
-    if run.action_mask and not (pool.mask_convention() or run.hardware):
-        pool.reset_lost()
-    if run.eval_every and (run.eval_env or run.eval_env_args or run.train_wrappers):
-        with open_envs(evaluation_source(pool.source, run), 1, workers=run.workers) as evaluated:
-            require_fit(agent.policy, evaluated)
-
-
 def _train(trainer: Trainer) -> Run:
-    plan = trainer.plan
-    agent = trainer.agent
-    pool = trainer.pool
-    tally = trainer.tally
-    folder = trainer.folder
-    ranks = trainer.ranks.size
-    say = trainer.console.say
-    say(f"Training {plan.kind.label} on {plan.env_name} with preset {plan.preset}, into {folder.path}")
-    for line in [*agent.policy.describe(), str(pool.action_layout)]:
+    session, schedule, tally, folder = trainer.session, trainer.schedule, trainer.tally, trainer.folder
+    plan, say = session.plan, session.console.say
+    where = "offline" if session.is_offline else f"on {plan.env_name}"
+    say(f"Training {plan.kind.label} {where} with preset {plan.preset}, into {folder.path}")
+    for line in [*session.describe(), *_describe_machinery(session, trainer.pool)]:
         say(f"  {line}")
-    if counts := agent.policy.parameter_counts():
-        say(f"  {sum(counts.values()):,} parameters: " + ", ".join(f"{n:,} in {name}" for name, n in counts.items()))
-    for name in pool.info.left_out:
-        say(f"  {name} is text, and is left out")
-    if plan.run.action_mask and (convention := pool.mask_convention()):
-        say(f"  masked by {convention}")
-    if pool.info.count:
-        say("  The environment is a batch, so a resume will start new episodes, and will not be exact.")
-    if (pool.source.is_object or pool.info.device) and not (plan.run.eval_every or plan.run.eval_env):
-        say("  The run is not evaluated. For that, give it an environment to evaluate on: --eval-env, or eval_env=.")
-    if plan.run.hardware:
-        say("  It is hardware: there is one connection, and no command is replayed.")
-    if plan.run.real_time:
-        say("  It learns beside the control loop, so no two runs are equal bit for bit.")
-    on_each = f", on each of {ranks} ranks" if ranks > 1 else ""
-    machinery = f"{backend_of(agent)} back end; device {agent.setup.device}, threads {plan.run.threads}"
-    say(f"  {machinery}, environments {pool.count}{on_each}")
     trainer.run()
-    if trainer.schedule.has_reached_its_return():
+    if schedule.has_reached_its_return():
         say(f"Reached a return of {plan.run.stop_at_return:g}. To train on, resume with --stop-at-return none")
-    if trainer.schedule.is_finished():
-        say(f"Done: {tally.step:,} steps in {tally.wall_time:,.1f} s. The run is in {folder.path}")
-    return Run(folder.path, tally.step, tally.episode_return, trainer.schedule.is_finished())
+    if schedule.is_finished():
+        unit = "epochs" if session.is_offline else "steps"
+        say(f"Done: {schedule.position:,} {unit} in {tally.wall_time:,.1f} s. The run is in {folder.path}")
+    return Run(folder.path, tally.step, tally.episode_return, schedule.is_finished())
+
+
+def _describe_machinery(session: Session, pool: VectorEnv | None) -> Iterator[str]:
+    run, setup = session.plan.run, session.agent.setup
+    machinery = f"{session.backend} back end; device {setup.device}, threads {run.threads}"
+    if pool is None:
+        yield machinery
+        return
+    yield from (f"{name} is text, and is left out" for name in pool.info.left_out)
+    if run.action_mask and (convention := pool.mask_convention()):
+        yield f"masked by {convention}"
+    if pool.info.count:
+        yield "The environment is a batch, so a resume will start new episodes, and will not be exact."
+    if (pool.source.is_object or pool.info.device) and not (run.eval_every or run.eval_env):
+        yield "The run is not evaluated. For that, give it an environment to evaluate on: --eval-env, or eval_env=."
+    if run.hardware:
+        yield "It is hardware: there is one connection, and no command is replayed."
+    if run.real_time:
+        yield "It learns beside the control loop, so no two runs are equal bit for bit."
+    on_each = f", on each of {setup.ranks.size} ranks" if setup.ranks.size > 1 else ""
+    yield f"{machinery}, environments {pool.count}{on_each}"

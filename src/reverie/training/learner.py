@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from reverie.agents.carried import CarriedState
+from reverie.agents.components.carried import CarriedState
 from reverie.agents.registry import AgentLike
 from reverie.core.actions import ActionLayout, BadAction
 from reverie.core.console import Console
@@ -19,11 +19,10 @@ from reverie.core.errors import InputError
 from reverie.core.masks import MASK
 from reverie.core.observations import ObservationLayout, Observations
 from reverie.core.seeds import derive_generator, derive_seed
-from reverie.core.spaces import Space, space_from_json, space_to_json
+from reverie.core.spaces import Space, space_from_json
 from reverie.core.state import Stateful, keys
 from reverie.core.transition import Transition
 from reverie.data.write import DatasetWriter, Recording, copy_parts, require_writable
-from reverie.distributed.process import fixed_arithmetic
 from reverie.envs.checked import Misbehaviour, as_flag, as_reward
 from reverie.envs.info import counts_as_success
 from reverie.envs.source import NO_ENV
@@ -32,23 +31,13 @@ from reverie.inference.policy import Inspection, inspect
 from reverie.inference.reading import Reader
 from reverie.inference.recording import write_whole
 from reverie.nn.encoders import to_tensors
+from reverie.nn.modes import evaluating
 from reverie.robot.background import BackgroundLearning
 from reverie.robot.split_agent import require_splittable
 from reverie.storage.checkpoints import CheckpointStore
 from reverie.storage.folder import RunFolder
-from reverie.storage.migrations import migrated
 from reverie.storage.plan import Plan, plan_learner
-from reverie.storage.policy_file import save_policy
-from reverie.training.building import (
-    agent_state,
-    backend_of,
-    build_agent,
-    give_head_start,
-    noting_stale_traces,
-    refusing_misfits,
-    require_sound,
-    restore_agent,
-)
+from reverie.training.session import Session, noting_stale_traces
 
 
 class _Progress(Stateful):
@@ -74,11 +63,11 @@ def _mask_of(observations: Observations) -> np.ndarray | None:
 class Learner:
     """An agent that learns from your own loop, made by `reverie.online`. Call `act`, then `observe`, each step."""
 
-    def __init__(self, plan: Plan, observation_space: Space, action_space: Space) -> None:
+    def __init__(self, plan: Plan, observation_space: Space, action_space: Space, *, is_new: bool = True) -> None:
         self._actions = ActionLayout(action_space)
         self._layout = ObservationLayout(observation_space, self._actions.choices if plan.run.action_mask else None)
-        self._plan, self._agent = build_agent(plan, self._layout, self._actions, Console(quiet=True))
-        self._arithmetic = fixed_arithmetic(self._plan.run.threads or 1)
+        self._session = Session(plan, self._layout, self._actions, Console(quiet=True), is_new=is_new)
+        self._plan, self._agent, self._arithmetic = self._session.plan, self._session.agent, self._session.arithmetic
         self._current = self._layout.zeros(1)
         self._progress = _Progress(plan, CarriedState(self._agent.policy, 1), self._layout.zeros(1))
         self._pending: np.ndarray | None = None  # the action row that waits for its outcome
@@ -96,7 +85,8 @@ class Learner:
         info = describe_env(types.SimpleNamespace(observation_space=observation_space, action_space=action_space))
         learner = cls(plan_learner(agent, info, given), info.observation_space, info.action_space)
         with learner._calling():
-            give_head_start(learner._plan, learner._agent, Console(quiet=True))
+            learner._session.give_head_start()
+            learner._progress.memory.follow_policy()
             while learner._agent.needs_pretraining:
                 learner._agent.pretrain()
         learner._start_background()
@@ -108,12 +98,6 @@ class Learner:
         surroundings = contextlib.nullcontext() if self._background else self._agent.setup.surroundings.entered()
         with self._arithmetic, surroundings, noting_stale_traces(*map(RunFolder, self._stores)):
             yield
-
-    @contextlib.contextmanager
-    def _verified(self) -> Iterator[None]:
-        with self._calling():
-            require_sound(self._agent)
-        yield
 
     def _start_background(self) -> None:
         if self._plan.run.real_time and not self._background:
@@ -166,9 +150,9 @@ class Learner:
             progress.memory.push(self._current)
         with self._arithmetic if progress.is_frozen else self._calling():
             if progress.is_frozen:
-                with torch.no_grad():
+                with torch.no_grad(), evaluating(policy):
                     inputs = to_tensors(progress.memory.inputs, policy.device)
-                    rows = policy(inputs) if progress.is_greedy else policy.sample(inputs, progress.generator)
+                    rows = policy.command(inputs, None if progress.is_greedy else progress.generator)
                 self._pending = rows.cpu().numpy()
             else:
                 self._pending = (self._background.split if self._background else self._agent).act(self._current)
@@ -353,14 +337,14 @@ class Learner:
         folder = RunFolder(out)
         if (key := folder.path.resolve()) not in self._stores:
             folder.require_empty()
-        with self._steady(), self._verified(), folder.locked():
+        with self._steady(), folder.locked():
+            with self._calling():
+                state = self._session.get_state(with_spaces=True) | {"progress": self._progress.get_state()}
             store = self._stores.setdefault(key, CheckpointStore(key / folder.checkpoints.name))
-            folder.write_plan(self._plan, self._agent.setup.device, 1, backend_of(self._agent), self.steps)
-            spaces = [space_to_json(layout.space) for layout in (self._layout, self._actions)]
-            state = {"spaces": spaces, "progress": self._progress.get_state(), **agent_state(self._agent)}
+            self._session.write_plan(folder, self.steps)
             store.save(self.steps, state, number=max(self.steps, store.newest() + 1))
-            save_policy(folder.policy, self._plan.kind, self._agent.policy, self.steps)
-            folder.note(backend=backend_of(self._agent))
+            self._session.save_policy(folder, self.steps)
+            folder.note(backend=self._session.backend)
         return folder.path
 
     @classmethod
@@ -376,11 +360,10 @@ class Learner:
         if (state := store.load_latest(Console().warn)) is None:
             raise InputError(f"{folder.checkpoints} holds no checkpoint. Restore that folder from a copy.")
         plan = plan.with_run(steps=plan.run.steps if steps is None else steps, device=device or plan.run.device)
-        learner = cls(plan, *map(space_from_json, state["spaces"]))
-        with refusing_misfits(folder):
-            state = migrated(state, store.loaded_version, plan.kind.name, learner._agent)
-            learner._progress.set_state(state["progress"])
-            restore_agent(learner._agent, state, folder)
+        learner = cls(plan, *map(space_from_json, state["spaces"]), is_new=False)
+        with learner._session.restoring(state, store, folder) as restored:
+            learner._progress.memory.follow_policy()
+            learner._progress.set_state(restored["progress"])
         learner._stores[key] = store
         if not learner.frozen:
             learner._start_background()

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reverie.agents.protocol import Agent
-from reverie.core.console import Console
 from reverie.core.errors import InputError, RunError
 from reverie.core.seeds import derive_seed
 from reverie.envs.opening import open_envs
@@ -16,23 +14,21 @@ from reverie.inference.evaluation import Evaluation, EvaluationStopped, can_samp
 from reverie.storage.faults import report_fault
 from reverie.storage.folder import RunFolder
 from reverie.storage.logs import Logs, Row
-from reverie.storage.plan import Plan
-from reverie.storage.policy_file import save_policy
-from reverie.training.building import require_sound
 from reverie.training.cautions import about_greedy_returns
+from reverie.training.session import Session
 from reverie.training.tally import Tally
+
+_OFFLINE_ENVS = 16
 
 
 @dataclass
 class PeriodicEvaluator:
     """Evaluates the agent's current policy, logs the result, and keeps the best policy. Only the first rank does."""
 
-    plan: Plan
-    agent: Agent
+    session: Session
     source: EnvSource
     tally: Tally
     folder: RunFolder
-    console: Console
     has_hinted: bool = False
 
     def evaluate(self, logs: Logs, *, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> Row | None:
@@ -55,12 +51,9 @@ class PeriodicEvaluator:
             raise RunError(f"Cannot evaluate, which --eval-every 0 turns off: {error}") from error
         is_best = tally.best_return is None or result.mean_return >= tally.best_return
         if is_best:
-            require_sound(self.agent)
+            self.session.require_sound()
             tally.best_return = result.mean_return
-            self.folder.write_wherever_it_is(
-                lambda: save_policy(self.folder.best_policy, self.plan.kind, self.agent.policy, tally.step)
-            )
-        tally.evaluated_step = tally.step
+            self.session.save_policy(self.folder, tally.step, as_best=True)
         row = {
             "step": tally.step,
             "mean_return": result.mean_return,
@@ -71,21 +64,28 @@ class PeriodicEvaluator:
         for name in ("final_success_rate", "unaided_success_rate"):
             if (share := getattr(result, name)) is not None:
                 row[name] = share
+        if self.session.is_offline:
+            row["epoch"] = tally.pretraining_epochs
         logs.add_evaluation(row)
-        self.console.say(f"Evaluation at step {tally.step:,}: {result.mean_return:.5g}{' (best)' if is_best else ''}")
+        when = f"epoch {tally.pretraining_epochs:,}" if self.session.is_offline else f"step {tally.step:,}"
+        self.session.console.say(f"Evaluation at {when}: {result.mean_return:.5g}{' (best)' if is_best else ''}")
         hint = about_greedy_returns(result.mean_return, tally.episode_return)
-        run = self.plan.run
-        if hint and not (self.has_hinted or run.sample or run.evaluates_elsewhere) and can_sample(self.agent.policy):
+        run = self.session.plan.run
+        if (
+            hint
+            and not (self.has_hinted or run.sample or run.evaluates_elsewhere)
+            and can_sample(self.session.agent.policy)
+        ):
             self.has_hinted = True
-            self.console.say(hint)
+            self.session.console.say(hint)
         return row
 
     def _play(self, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> Evaluation:
-        run = self.plan.run
+        run = self.session.plan.run
         # Made afresh, so that no evaluation depends on the ones before it.
         with open_envs(
             self.source,
-            min(run.eval_episodes, run.num_envs),
+            min(run.eval_episodes, _OFFLINE_ENVS if self.session.is_offline else run.num_envs),
             workers=run.workers,
             seed=derive_seed(run.seed, "evaluation"),
             step_timeout=run.step_timeout,
@@ -93,7 +93,7 @@ class PeriodicEvaluator:
             before_exit=lambda _: on_failure(),
         ) as pool:
             return play_episodes(
-                self.agent.policy,
+                self.session.agent.policy,
                 pool,
                 episodes=run.eval_episodes,
                 seed=run.seed,

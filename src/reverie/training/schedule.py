@@ -2,57 +2,66 @@
 
 import math
 
-from reverie.agents.protocol import Agent
-from reverie.storage.config import RunConfig
+from reverie.training.session import Session
 from reverie.training.tally import Tally
 
 
 class Schedule:
-    """Says what is due. It goes by the step count, so a resumed run does each thing at the same steps."""
+    """Says what is due. It goes by the step count, or offline by the epochs, so a resume does each thing at the same."""
 
-    def __init__(self, run: RunConfig, tally: Tally, agent: Agent) -> None:
-        self._run = run
+    def __init__(self, session: Session, tally: Tally) -> None:
+        self._session = session
         self._tally = tally
-        self._agent = agent
+        self._agent = session.agent
+
+    @property
+    def position(self) -> int:
+        """How far the run has got."""
+        return self._tally.pretraining_epochs if self._session.is_offline else self._tally.step
+
+    @property
+    def total(self) -> int:
+        """Its position at the end."""
+        return self._agent.pretraining_epochs if self._session.is_offline else self._session.plan.run.steps
 
     def has_reached_its_return(self) -> bool:
         """Whether the best evaluation, or without evaluations the logged return, has reached `stop_at_return`."""
-        run = self._run
+        run = self._session.plan.run
         judged = self._tally.best_return if run.eval_every else self._tally.episode_return
         return run.stop_at_return is not None and judged is not None and judged >= run.stop_at_return
 
     def is_finished(self) -> bool:
         """Whether the run has taken all its steps or reached its return."""
-        has_taken_all_steps = self._tally.step >= self._run.steps and not self._agent.needs_pretraining
+        has_taken_all_steps = self._tally.step >= self._session.plan.run.steps and not self._agent.needs_pretraining
         return has_taken_all_steps or self.has_reached_its_return()
 
     def log_is_due(self) -> bool:
         """Whether it is time for a row of metrics."""
-        return self._tally.step >= self._next(self._tally.logged_step, self._run.log_every)
+        return self._tally.step >= self._next(self._tally.logged_step, self._session.plan.run.log_every)
 
     def evaluation_is_due(self) -> bool:
         """Whether it is time to evaluate: periodically, and once between pretraining and the first step."""
-        tally = self._tally
-        if tally.pretraining_epochs and not (tally.step or self._agent.needs_pretraining):
-            return bool(self._run.eval_every) and tally.best_return is None
-        return tally.step >= self._next(tally.evaluated_step, self._run.eval_every)
+        tally, every = self._tally, self._session.plan.run.eval_every
+        if tally.pretraining_epochs and not (self.position or self._agent.needs_pretraining):
+            return bool(every) and tally.best_return is None
+        return self.position >= self._next(tally.evaluated_step, every)
 
-    def checkpoint_is_due(self, saved_step: int, *, is_old: bool) -> bool:
+    def checkpoint_is_due(self, saved_position: int, *, is_old: bool) -> bool:
         """Whether it is time to checkpoint. Without `checkpoint_every`, that is when the last one `is_old`."""
-        if self._run.checkpoint_every is None:
-            return is_old
-        return self._tally.step >= self._next(saved_step, self._run.checkpoint_every)
+        every = self._session.plan.run.checkpoint_every
+        return is_old if every is None else self.position >= self._next(saved_position, every)
 
     def next_due_step(self, saved_step: int) -> float:
         """The first step at which anything is due, or the run's last step."""
+        run = self._session.plan.run
         return min(
-            self._next(self._tally.logged_step, self._run.log_every),
-            self._next(self._tally.evaluated_step, self._run.eval_every),
-            self._next(saved_step, self._run.checkpoint_every),
-            self._run.steps,
+            self._next(self._tally.logged_step, run.log_every),
+            self._next(self._tally.evaluated_step, run.eval_every),
+            self._next(saved_step, run.checkpoint_every),
+            run.steps,
         )
 
     def _next(self, last: int, every: int | None) -> float:
-        """The first multiple of `every` after `last`, or the run's last step if that comes sooner."""
-        total = self._run.steps
+        """The first multiple of `every` after `last`, or the run's end if that comes sooner."""
+        total = self.total
         return min((last // every + 1) * every, total) if every and last < total else math.inf

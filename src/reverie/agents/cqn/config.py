@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from reverie.agents.off_policy_config import ContinuousConfig, OffPolicyConfig
+from reverie.agents.components.replay_config import SupportConfig
 from reverie.config.fields import setting
 from reverie.core.errors import InputError
 
@@ -11,7 +11,7 @@ MAX_CELLS = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class CQNConfig(OffPolicyConfig, ContinuousConfig):
+class CQNConfig(SupportConfig):
     """Coarse-to-fine Q-Network: off-policy, for continuous actions, from state, cameras and demonstrations."""
 
     network_fields: ClassVar[tuple[str, ...]] = (

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from reverie.agents.cqn.config import CQNConfig
-from reverie.agents.q_learning import SupportedPolicy
+from reverie.agents.policy import NormalisingPolicy
 from reverie.core.actions import ActionLayout
 from reverie.core.observations import ObservationLayout
 from reverie.maths.zoom import centres_along, snap, zoom_in
 from reverie.nn.chosen import chosen_linear
-from reverie.nn.custom import CustomEncoder
-from reverie.nn.encoders import Encoder, Tensors
+from reverie.nn.custom import make_encoder
+from reverie.nn.encoders import Tensors
 from reverie.nn.layers import initialise_orthogonally
 
 Features = list[Tensor]  # the state's, the cameras', or both
@@ -142,30 +142,24 @@ def best_bins(q_values: Tensor, support: Tensor, tie_bins: Tensor | None) -> Ten
     return torch.where(ties, q_values.shape[-1] // 2 if tie_bins is None else tie_bins, best)
 
 
-class CQNPolicy(SupportedPolicy):
-    """The critic subdivides [-1, 1], which stands for the part of each range from `action_low` to `action_high`."""
+class CQNPolicy(NormalisingPolicy):
+    """The critic subdivides the range of its own actions, level by level."""
 
     config: CQNConfig
-    action_low: Tensor
-    action_high: Tensor
+    support: Tensor
 
     def __init__(self, config: CQNConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
         actions.require_continuous("cqn")
-        self.encoder = (
-            CustomEncoder(config.encoder, observations, stack=config.frame_stack)
-            if config.encoder
-            else Encoder(observations, f"cqn_{config.image_encoder}", stack=config.frame_stack, centred=True)
-        )
+        self.encoder = make_encoder(config, observations, f"cqn_{config.image_encoder}", centred=True)
         initialise_orthogonally(self.encoder, math.sqrt(2))
         self.critic = Critic(config, self.encoder.part_sizes, actions.size)
-        self.register_buffer("action_low", -torch.ones(actions.size))
-        self.register_buffer("action_high", torch.ones(actions.size))
+        self.register_buffer("support", torch.linspace(-1, 1, config.n_atoms))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def finish_building(self) -> None:
         """The target is a copy of the critic, as a subclass has left it."""
-        self.target = copy.deepcopy(self.critic).requires_grad_(False)
+        self.target = copy.deepcopy(self.critic).requires_grad_(False).eval()
 
     def features(self, observations: Tensors) -> Features:
         """The encoder's, from raw observations."""
@@ -181,23 +175,15 @@ class CQNPolicy(SupportedPolicy):
         code, q_values = self.actor.search(self.actor.project(self.features(observations)), self.support, tie_bins)
         return centres_along(code, self.config.bins)[-1], q_values
 
-    def to_rows(self, actions: Tensor) -> Tensor:
-        """The critic's actions as action rows."""
-        return self.action_low + (actions + 1) / 2 * (self.action_high - self.action_low)
-
-    def from_rows(self, rows: Tensor) -> Tensor:
-        """The reverse of `to_rows`."""
-        return 2 * (rows - self.action_low) / (self.action_high - self.action_low) - 1
-
     def forward(self, observations: Tensors) -> Tensor:
         """See `PolicyModule`."""
-        return self.to_rows(self.greedy(observations)[0])
+        return self.greedy(observations)[0]
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
         """The greedy action, with the exploration noise that training ends on."""
         config, (actions, _) = self.config, self.greedy(observations)
         noise = torch.from_numpy(generator.normal(0, config.noise_std_end, actions.shape)).to(self.device)
-        return self.to_rows(snap(actions + noise, config.levels, config.bins))
+        return snap(actions + noise * self.commands.noise_scale(), config.levels, config.bins)
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
         """See `PolicyModule`."""

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from reverie.agents.parts.imitation_config import ImitationConfig
-from reverie.agents.parts.rnd_config import RNDConfig
+from reverie.agents.components.rnd_config import RNDConfig
+from reverie.agents.ppo.imitation_config import ImitationConfig
 from reverie.config.fields import setting
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule

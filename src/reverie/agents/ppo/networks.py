@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.policy import PolicyModule
+from reverie.agents.components.rollout import HAS_BEGUN
+from reverie.agents.policy import NormalisingPolicy
 from reverie.agents.ppo.config import PPOConfig
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
@@ -16,16 +17,15 @@ from reverie.core.observations import VECTOR, ObservationLayout
 from reverie.core.spaces import Path, path_name, paths_under
 from reverie.nn.augmentation import centre_crop, random_crop
 from reverie.nn.cnns import initialise_centre_taps
-from reverie.nn.custom import CustomEncoder
+from reverie.nn.custom import make_encoder
 from reverie.nn.distributions import ActionDistribution, ActionHead, draw_noise
-from reverie.nn.encoders import Encoder, Tensors
+from reverie.nn.encoders import Tensors
 from reverie.nn.layers import MLP, initialise_orthogonally
-from reverie.nn.normalizers import ObservationNormalizer, ValueScale
+from reverie.nn.normalizers import ValueScale
 from reverie.nn.recurrent import CELLS, Cell
 
 ACTOR_STATE = "state"
 CRITIC_STATE = "critic_state"
-HAS_BEGUN = "has_begun"  # false at an episode's first observation
 AFTER = "after_"  # before a state's name, it is the state that this step's observation leads to
 
 
@@ -35,16 +35,8 @@ class Torso(nn.Module):
     def __init__(self, config: PPOConfig, layout: ObservationLayout, state_name: str = ACTOR_STATE) -> None:
         super().__init__()
         self.state_name = state_name
-        self.encoder = (
-            CustomEncoder(config.encoder, layout, stack=config.frame_stack, crop=config.crop_size)
-            if config.encoder
-            else Encoder(
-                layout,
-                config.image_encoder,
-                stack=config.frame_stack,
-                crop=config.crop_size,
-                features=config.image_features,
-            )
+        self.encoder = make_encoder(
+            config, layout, config.image_encoder, crop=config.crop_size, features=config.image_features
         )
         is_recurrent = config.recurrent != "none"
         inputs = config.recurrent_size if is_recurrent else self.encoder.size
@@ -71,7 +63,7 @@ class Torso(nn.Module):
         return self.mlp(outputs), state
 
 
-class ActorCritic(PolicyModule):
+class ActorCritic(NormalisingPolicy):
     """PPO's policy. Without `shared_network`, the critic has a `critic_torso` of its own."""
 
     config: PPOConfig
@@ -81,11 +73,6 @@ class ActorCritic(PolicyModule):
 
     def __init__(self, config: PPOConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
-        self.normalizer = ObservationNormalizer(
-            observations.vector_size * config.frame_stack,
-            enabled=config.normalize_observations,
-            least_spread=config.least_spread,
-        )
         # Until returns have been seen their scale is unknown, and every value reads as 0.
         self.value_scale = ValueScale(unit=0.0 if config.normalize_values or config.normalize_rewards else 1.0)
         if config.critic_keys:
@@ -158,8 +145,8 @@ class ActorCritic(PolicyModule):
         return super().remember(inputs, actions) | states
 
     def stored_inputs(self) -> dict[str, np.ndarray]:
-        """One blank row of what a rollout keeps of each step's inputs."""
-        inputs = self.observation_layout.zeros(stack=self.frame_stack)
+        """With the states that enter a step."""
+        inputs = super().stored_inputs()
         for name, torso in self._torsos_with_cells().items():
             inputs |= {name: np.zeros(torso.cell.state_size, np.float32), HAS_BEGUN: np.zeros((), bool)}
         return inputs
@@ -173,16 +160,19 @@ class ActorCritic(PolicyModule):
             groups[owners.get(name.partition(".")[0], "shared")][name] = parameter
         return groups
 
-    def prepare(self, observations: Tensors, crop_noise: Tensor | None = None) -> Tensors:
-        """Normalises the vector and crops images: where `crop_noise` [batch, images, 2] says, else centred."""
-        inputs, size = dict(observations), self.config.crop_size
-        if VECTOR in inputs:
-            inputs[VECTOR] = self.normalizer(inputs[VECTOR])
-        for index, image in enumerate(self.observation_layout.images if size else ()):
-            if crop_noise is None:
-                inputs[image.key] = centre_crop(inputs[image.key], size)
+    @property
+    def rescores_crops(self) -> bool:
+        """Whether an update crops at random, and then needs the old policy's opinion of that crop."""
+        return bool(self.config.crop_size and self.config.rescore_crops and self.observation_layout.images)
+
+    def prepare(self, observations: Tensors, *, at_random: bool = False) -> Tensors:
+        """Normalises the vector, and crops images: at their centres, or for learning `at_random`."""
+        inputs, size = dict(super().prepare(observations)), self.config.crop_size
+        for key in (image.key for image in self.observation_layout.images if size):
+            if at_random:
+                inputs[key] = random_crop(inputs[key], size, torch.rand(len(inputs[key]), 2, device=self.device))
             else:
-                inputs[image.key] = random_crop(inputs[image.key], size, crop_noise[:, index])
+                inputs[key] = centre_crop(inputs[key], size)
         return inputs
 
     def actor_inputs(self, inputs: Tensors) -> Tensors:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from reverie.agents.off_policy_config import OffPolicyConfig
-from reverie.agents.parts.rnd_config import RNDConfig
+from reverie.agents.components.replay_config import SupportConfig
+from reverie.agents.components.rnd_config import RNDConfig
 from reverie.config.fields import setting
 from reverie.core.errors import InputError
 
@@ -14,7 +14,7 @@ INHERITED_EPSILON = 0.1  # acting wholly at random would waste a policy that is 
 
 
 @dataclass(frozen=True, kw_only=True)
-class RainbowConfig(RNDConfig, OffPolicyConfig):
+class RainbowConfig(RNDConfig, SupportConfig):
     """Rainbow: off-policy Q-learning for discrete actions. With every switch off it is DQN."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
@@ -87,7 +87,7 @@ class RainbowConfig(RNDConfig, OffPolicyConfig):
     @classmethod
     def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
         """See `Config`."""
-        fitted = dict(preset)
+        fitted = dict(super().fitted(preset, given, count))
         if "target_update_interval" in given and not given.get("tau"):
             fitted["tau"] = 0.0
         usual_interval = preset.get("target_update_interval", cls.target_update_interval)

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.q_learning import SupportedPolicy
+from reverie.agents.policy import NormalisingPolicy
 from reverie.agents.rainbow.config import RainbowConfig
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
 from reverie.core.masks import MASK
 from reverie.core.observations import ObservationLayout
-from reverie.nn.custom import CustomEncoder
-from reverie.nn.encoders import Encoder, Tensors
-from reverie.nn.noisy import NoisyLinear, draw_factors, share_out_noise
+from reverie.nn.custom import make_encoder
+from reverie.nn.encoders import Tensors
+from reverie.nn.noisy import NoisyLinear, noise_factors, share_out_noise
 
 MAX_OPTIONS = 4096
 D2RL_LAYERS = 4
@@ -61,11 +61,7 @@ class QNetwork(nn.Module):
         sigma = config.noisy_sigma if config.noisy else None
         impala = {"width": config.impala_width, "largest_side": config.impala_pooling}
         cnn_options = impala if config.image_encoder == "impala" else {}
-        self.encoder = (
-            CustomEncoder(config.encoder, layout, stack=config.frame_stack)
-            if config.encoder
-            else Encoder(layout, config.image_encoder, stack=config.frame_stack, cnn_options=cnn_options)
-        )
+        self.encoder = make_encoder(config, layout, config.image_encoder, cnn_options=cnn_options)
         stream = functools.partial(Stream, sigma=sigma, dense=config.d2rl, normed=config.layer_norm)
         self.trunk = stream(self.encoder.size, config.hidden_sizes, 0, dense=False)
         sizes = (config.d2rl_width,) * D2RL_LAYERS if config.d2rl else config.stream_sizes
@@ -86,20 +82,16 @@ class QNetwork(nn.Module):
         return advantage + (self.value(features, noise)[:, None] - advantage.mean(1, keepdim=True))
 
 
-def expected_values(outputs: Tensor, support: Tensor) -> Tensor:
-    """[batch, options] Q-values from a `QNetwork`'s outputs."""
-    return outputs[..., 0] if outputs.shape[-1] == 1 else outputs.softmax(-1) @ support
-
-
 def among(allowed: Tensor | None, q_values: Tensor) -> Tensor:
     """With minus infinity for the options that are not `allowed`, whose values are never trained."""
     return q_values if allowed is None else torch.where(allowed, q_values, -torch.inf)
 
 
-class QPolicy(SupportedPolicy):
+class QPolicy(NormalisingPolicy):
     """An option is one combination of the action's discrete choices."""
 
     config: RainbowConfig
+    support: Tensor
     option_rows: Tensor
     option_columns: Tensor
 
@@ -113,6 +105,7 @@ class QPolicy(SupportedPolicy):
             raise InputError(
                 f"rainbow values every combination of choices, and {actions} has more than {MAX_OPTIONS:,}. Use ppo."
             )
+        self.register_buffer("support", torch.linspace(-1, 1, config.n_atoms))
         rows = torch.tensor(list(itertools.product(*map(range, actions.choices))), dtype=torch.float32)
         self.register_buffer("option_rows", rows, persistent=False)
         starts = torch.tensor([0, *actions.choices[:-1]]).cumsum(0)
@@ -124,9 +117,13 @@ class QPolicy(SupportedPolicy):
         """Gives every noisy layer its share of the noise, a subclass's too."""
         self.network.noise_size = share_out_noise(self.network)
 
-    def q_values(self, observations: Tensors, noise: Tensor | None = None) -> Tensor:
-        """[batch, options], from raw observations."""
-        return expected_values(self.network(self.prepare(observations), noise), self.support)
+    def q_values(self, outputs: Tensor) -> Tensor:
+        """[batch, options], from the network's outputs."""
+        return outputs[..., 0] if outputs.shape[-1] == 1 else outputs.softmax(-1) @ self.support
+
+    def option_values(self, outputs: Tensor) -> Tensor:
+        """The `q_values` that it acts by: its own, or those of an agent that overrides them."""
+        return self.q_values(outputs)
 
     def allowed(self, observations: Tensors) -> Tensor | None:
         """[batch, options]: those whose every choice the mask allows. None in a run without masks."""
@@ -136,7 +133,8 @@ class QPolicy(SupportedPolicy):
         return functools.reduce(torch.logical_and, (mask.index_select(1, each) for each in self.option_columns.T))
 
     def _best_rows(self, observations: Tensors, noise: Tensor | None = None) -> Tensor:
-        return self.option_rows[among(self.allowed(observations), self.q_values(observations, noise)).argmax(1)]
+        q_values = self.option_values(self.network(self.prepare(observations), noise))
+        return self.option_rows[among(self.allowed(observations), q_values).argmax(1)]
 
     def forward(self, observations: Tensors) -> Tensor:
         """See `PolicyModule`."""
@@ -145,7 +143,11 @@ class QPolicy(SupportedPolicy):
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
         """With noise on any noisy layers, and ε-greedy at `sample_eps`."""
         size = self.network.noise_size
-        noise = torch.from_numpy(draw_factors(generator, size)).to(self.device) if size else None
+        noise = (
+            noise_factors(torch.from_numpy(generator.standard_normal(size, np.float32))).to(self.device)
+            if size
+            else None
+        )
         rows = self._best_rows(observations, noise) if size else self(observations)
         usual_epsilon = 0.0 if size else self.config.exploration_final_eps
         epsilon = usual_epsilon if self.config.sample_eps is None else self.config.sample_eps
@@ -156,17 +158,22 @@ class QPolicy(SupportedPolicy):
         return rows
 
     def options_of(self, rows: np.ndarray) -> np.ndarray:
-        """The index of each action row's option."""
-        return np.ravel_multi_index(tuple(rows.T.astype(np.int64)), self.action_layout.choices)
+        """[rows, 1]: the index of each action row's option."""
+        if rows.shape[1] == 1:
+            return rows
+        return np.ravel_multi_index(tuple(rows.T.astype(np.int64)), self.action_layout.choices)[:, None].astype(
+            np.float32
+        )
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
         """See `PolicyModule`."""
         network, inputs = self.network, self.prepare(observations)
         outputs = network(inputs)
-        q_values = among(self.allowed(observations), expected_values(outputs, self.support))
+        q_values = among(self.allowed(observations), self.option_values(outputs))
         hidden = network.advantage.last_hidden(network.trunk(network.encoder(inputs), None), None)
         found = {"value": q_values.amax(1), "q_values": q_values, "hidden": hidden}
-        if self.config.distributional:
+        are_logits = (type(self).q_values, type(self).option_values) == (QPolicy.q_values, QPolicy.option_values)
+        if self.config.distributional and are_logits:
             found |= {"return_probabilities": outputs.softmax(-1), "support": self.support}
         return found
 

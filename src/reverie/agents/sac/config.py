@@ -3,20 +3,26 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from reverie.agents.off_policy_config import ContinuousConfig
+from reverie.agents.components.replay_config import TransitionConfig
 from reverie.config.fields import setting
 from reverie.core.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(ContinuousConfig):
+class SACConfig(TransitionConfig):
     """Soft actor-critic: off-policy, for continuous actions, from state, cameras and demonstrations."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
         *("norm", "unit_weights", "actor_sizes"),
         *("normalize_observations", "least_spread", "frame_stack", "encoder", "image_encoder", "image_features"),
     )
-    critic_fields: ClassVar[tuple[str, ...]] = ("distributional", "n_atoms", "reward_scaling", "hidden_sizes")
+    critic_fields: ClassVar[tuple[str, ...]] = (
+        "distributional",
+        "n_atoms",
+        "reward_scaling",
+        "n_critics",
+        "hidden_sizes",
+    )
 
     n_steps: int = setting(1, "Rewards summed before bootstrapping; 1 is off.", low=1, high=1000)
     batch_size: int = setting(256, "Rows in an update; with demos, half of them are theirs.", low=2, high=65_536)
@@ -28,7 +34,6 @@ class SACConfig(ContinuousConfig):
     entropy_per_dimension: float = setting(
         -0.5, "The entropy to aim for, for each dimension of the action.", low=-10, high=0.69, can_change=True
     )
-    demo_buffer_size: int = setting(100_000, "Frames in the memory of demonstrations.", low=1)
     bc_weight: float = setting(
         0.0, "Pulls the actor towards the demonstrated actions, relative to the mean |Q|.", low=0, can_change=True
     )
@@ -43,6 +48,9 @@ class SACConfig(ContinuousConfig):
         "peak", "Divide rewards by the spread of discounted returns; peak also keeps the largest within ±5."
     )
 
+    n_critics: int = setting(
+        2, "With more than 2, targets take the lower of a random pair, and the actor the mean.", low=1, high=64
+    )
     hidden_sizes: tuple[int, ...] = setting((128, 128), "Hidden layers of each critic.", low=2, high=8192)
     actor_sizes: tuple[int, ...] = setting((128, 128), "Hidden layers of the actor.", low=2, high=8192)
     image_encoder: Literal["auto", "nature", "robot", "small", "grid", "flatten"] = setting(

@@ -1,12 +1,13 @@
 """Implicit Q-learning: Kostrikov et al. (2021), arXiv:2110.06169. It never values an action outside the data."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.sac.networks import SACPolicy
-from reverie.agents.stock import Batch
+from reverie.agents.components.batch import Batch, LossBatch
+from reverie.agents.sac.networks import Network, SACPolicy
 from reverie.maths.categorical import project
 from reverie.nn.batch_norm import Statistics
 from reverie.nn.encoders import Tensors
@@ -16,7 +17,7 @@ LOG_STD_AFTERWARDS = -2.5  # with which SAC then begins to explore
 
 
 @dataclass(kw_only=True)
-class IQLBatch(Batch):
+class IQLBatch(LossBatch):
     """Rows from the demonstrations. Tensors are [batch] unless they say otherwise, and values are in scaled rewards."""
 
     observation: Tensors  # as stored, with pictures shifted at random
@@ -30,23 +31,44 @@ class IQLBatch(Batch):
     log_std: Tensor  # likewise
 
 
+def value_network(agent: Any, stock: type) -> Network:
+    """V. Warns a subclass that has changed only the losses which come after the first step."""
+    kind, config = type(agent), agent.config
+    changed = [
+        name for name in ("loss", "actor_loss", "offline_loss") if getattr(kind, name) is not getattr(stock, name)
+    ]
+    if changed and "offline_loss" not in changed:
+        agent.setup.warn(
+            f"Before its first step, {kind.__name__} learns by offline_loss, and not by its own {changed[0]}. "
+            "Override offline_loss too."
+        )
+    return Network(config, agent.policy.feature_size, config.hidden_sizes, 1).to(agent.setup.device)
+
+
 def iql_batch(
-    policy: SACPolicy, target: nn.ModuleList, value: nn.Module, now: Tensors, ahead: Tensors, inputs: Tensors
+    policy: SACPolicy,
+    target: nn.ModuleList,
+    value: nn.Module,
+    rows: Batch,
+    now: Tensors,
+    ahead: Tensors,
+    returns: Tensor,
 ) -> IQLBatch:
-    """From the observations at both ends of the drawn steps, and the rest of an update's `inputs`."""
+    """From drawn rows, with the observations at both of their ends, and their scaled returns."""
     features = policy.features(now)
-    rows = torch.cat([features, inputs["actions"]], 1)
+    taken = torch.cat([features, rows.action], 1)
     with torch.no_grad():
         next_value = value(policy.features(ahead), Statistics.BATCH)[:, 0]
-        first, second = (policy.q_value(critic(rows, Statistics.BATCH)) for critic in target)
+        delayed = policy.lower_outputs(*policy.random_pair([critic(taken, Statistics.BATCH) for critic in target]))
     mean, log_std = policy.actor(features, Statistics.TRACKED).chunk(2, dim=1)
     return IQLBatch(
+        rows=rows,
         observation=now,
-        action=inputs["actions"],
-        q_target=inputs["returns"] / policy.reward_scale + inputs["discounts"] * next_value,
-        delayed_q_value=torch.minimum(first, second),
+        action=rows.action,
+        q_target=returns + rows.discounts * next_value,
+        delayed_q_value=policy.q_value(delayed),
         value=value(features, Statistics.BATCH)[:, 0],
-        outputs=[critic(rows, Statistics.TRACKED) for critic in policy.critics],
+        outputs=[critic(taken, Statistics.TRACKED) for critic in policy.critics],
         greedy_action=mean.tanh(),
         log_std=log_std,
     )
@@ -74,7 +96,7 @@ def iql_terms(batch: IQLBatch, policy: SACPolicy) -> dict[str, Tensor]:
     batch.metrics |= {"q_value": batch.delayed_q_value.mean(), "action_error": distance.detach().mean()}
     return {
         "value": (side * advantage.square()).mean(),
-        "td": (errors[0] + errors[1]).mean(),
+        "td": sum(errors[1:], errors[0]).mean(),
         "policy": (weights * distance).mean() / weights.mean(),
-        "spread": (batch.log_std - LOG_STD_AFTERWARDS).square().mean(),
+        "spread": (batch.log_std - policy.commands.noise_scale().log().clamp(max=LOG_STD_AFTERWARDS)).square().mean(),
     }

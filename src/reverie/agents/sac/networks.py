@@ -1,5 +1,6 @@
 """SAC's actor and critics."""
 
+import functools
 import itertools
 import math
 
@@ -7,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reverie.agents.policy import NormalisingPolicy
 from reverie.agents.sac.config import SACConfig
-from reverie.agents.transitions import NormalisingPolicy
 from reverie.core.actions import ActionLayout
 from reverie.core.observations import ObservationLayout
 from reverie.nn.batch_norm import BatchNorm, Statistics
-from reverie.nn.custom import CustomEncoder
+from reverie.nn.custom import make_encoder
 from reverie.nn.distributions import HALF_LOG_2PI, LOG_STD_RANGE, tanh_log_slope
-from reverie.nn.encoders import Encoder, Tensors
+from reverie.nn.encoders import Tensors
 
 SUPPORT_END = 5.0  # in scaled rewards
 
@@ -66,24 +67,17 @@ def squashed_sample(outputs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class SACPolicy(NormalisingPolicy):
-    """One encoder, which the critics train, feeds the `actor` and both `critics`."""
+    """One encoder, which the critics train, feeds the `actor` and all `critics`."""
 
     critic_parts = ("critics", "reward_scale")
     config: SACConfig
     support: Tensor
-    # The rows that the actor's -1 and 1 stand for. Only a policy from offline data starts with less than the bounds.
-    action_low: Tensor
-    action_high: Tensor
     reward_scale: Tensor  # the return that a critic's 1 stands for
 
     def __init__(self, config: SACConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
         actions.require_continuous("sac")
-        self.encoder = (
-            CustomEncoder(config.encoder, observations, stack=config.frame_stack)
-            if config.encoder
-            else Encoder(observations, config.image_encoder, stack=config.frame_stack, centred=True)
-        )
+        self.encoder = make_encoder(config, observations, config.image_encoder, centred=True)
         size = self.encoder.size
         self.projection: nn.Module | None = None
         if observations.images and not config.encoder:
@@ -95,13 +89,11 @@ class SACPolicy(NormalisingPolicy):
         outputs = config.n_atoms if config.distributional else 1
         self.actor = Network(config, size, config.actor_sizes, 2 * actions.size)
         self.critics = nn.ModuleList(
-            Network(config, size + actions.size, config.hidden_sizes, outputs) for _ in range(2)
+            Network(config, size + actions.size, config.hidden_sizes, outputs) for _ in range(config.n_critics)
         )
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature)))
         self.register_buffer("support", torch.linspace(-SUPPORT_END, SUPPORT_END, config.n_atoms), persistent=False)
         self.register_buffer("reward_scale", torch.ones(()))
-        self.register_buffer("action_low", -torch.ones(actions.size))
-        self.register_buffer("action_high", torch.ones(actions.size))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def finish_building(self) -> None:
@@ -121,39 +113,42 @@ class SACPolicy(NormalisingPolicy):
         """[batch], in scaled rewards, from one critic's outputs."""
         return outputs.softmax(-1) @ self.support if self.config.distributional else outputs[:, 0]
 
-    def lower_q_value(self, features: Tensor, actions: Tensor) -> Tensor:
-        """The lower of the two critics' values, by their running statistics."""
+    def value_of(self, features: Tensor, actions: Tensor) -> Tensor:
+        """The lower of two critics' values, or the mean of more (REDQ, arXiv:2101.05982), by their running statistics."""
         rows = torch.cat([features, actions], 1)
-        first, second = (self.q_value(critic(rows)) for critic in self.critics)
-        return torch.minimum(first, second)
+        values = [self.q_value(critic(rows)) for critic in self.critics]
+        return functools.reduce(torch.minimum, values) if len(values) <= 2 else torch.stack(values).mean(0)
 
-    def to_rows(self, actions: Tensor) -> Tensor:
-        """The actor's actions as action rows."""
-        return (self.action_high + self.action_low) / 2 + actions * (self.action_high - self.action_low) / 2
+    def random_pair(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Two of the critics' outputs. The lowest of many would be far too low."""
+        if len(outputs) <= 2:
+            return outputs
+        return list(torch.stack(outputs)[torch.rand(len(outputs), device=self.device).argsort()[:2]])
 
-    def from_rows(self, rows: Tensor) -> Tensor:
-        """The reverse of `to_rows`."""
-        return (2 * rows - (self.action_high + self.action_low)) / (self.action_high - self.action_low)
+    def parameters_of(self, *parts: str) -> list[Tensor]:
+        """Those of these attributes."""
+        return [each for name, each in self.named_parameters() if name.partition(".")[0] in parts]
 
-    def _greedy(self, outputs: Tensor) -> Tensor:
+    def greedy(self, outputs: Tensor) -> Tensor:
+        """The most likely action, from the actor's outputs."""
         return outputs[:, : self.action_layout.size].tanh()
 
     def forward(self, observations: Tensors) -> Tensor:
         """See `PolicyModule`."""
-        return self.to_rows(self._greedy(self.actor(self.features(observations))))
+        return self.greedy(self.actor(self.features(observations)))
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
         """See `PolicyModule`."""
         outputs = self.actor(self.features(observations))
         noise = generator.standard_normal((len(outputs), self.action_layout.size), np.float32)
-        return self.to_rows(squashed_sample(outputs, torch.from_numpy(noise).to(self.device))[0])
+        return squashed_sample(outputs, torch.from_numpy(noise).to(self.device))[0]
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
-        """The value is the greedy action's, by the critic that rates it lower. It includes the entropy's bonus."""
+        """The value is the greedy action's, as the actor sees it. It includes the entropy's bonus."""
         features = self.features(observations)
-        actions = self._greedy(self.actor(features))
+        actions = self.greedy(self.actor(features))
         found = {
-            "value": self.lower_q_value(features, actions) * self.reward_scale,
+            "value": self.value_of(features, actions) * self.reward_scale,
             "hidden": self.actor.hidden(features),
         }
         if self.config.distributional:
@@ -162,9 +157,11 @@ class SACPolicy(NormalisingPolicy):
             found["support"] = self.support * self.reward_scale
         return found
 
-    def lower_outputs(self, first: Tensor, second: Tensor) -> Tensor:
-        """Row by row, all the outputs of whichever critic has the lower value."""
-        return torch.where((self.q_value(first) <= self.q_value(second))[:, None], first, second)
+    def lower_outputs(self, lowest: Tensor, *others: Tensor) -> Tensor:
+        """Row by row, all the outputs of whichever critic has the lowest value."""
+        for other in others:
+            lowest = torch.where((self.q_value(lowest) <= self.q_value(other))[:, None], lowest, other)
+        return lowest
 
     def describe(self) -> list[str]:
         """See `PolicyModule`."""

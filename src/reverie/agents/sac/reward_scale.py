@@ -1,29 +1,40 @@
 """The divisor that brings returns to the size of the critics' support."""
 
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
+from torch import Tensor
 
-from reverie.agents.sac.config import SACConfig
+from reverie.agents.components.batch import Batch
+from reverie.agents.components.component import Component, Step
+from reverie.agents.components.support_range import LONGEST_HORIZON
 from reverie.agents.sac.networks import SUPPORT_END
 from reverie.core.demonstration import Demonstration
-from reverie.core.state import Stateful, keys
-from reverie.core.transition import Transition
+from reverie.core.state import keys
+
+if TYPE_CHECKING:
+    from reverie.agents.sac.algorithm import SAC
 
 
-class RewardScale(Stateful):
+class RewardScale(Component):
     """Follows G ← γ G + r in each environment: its variance, and its largest size."""
 
     stored_keys = keys("returns", "count", "mean", "squares", "peak")
 
-    def __init__(self, config: SACConfig, envs: int) -> None:
+    def __init__(self, agent: "SAC") -> None:
+        super().__init__(agent)
+        config, setup = agent.config, agent.setup
         self.kind = config.reward_scaling
         self.gamma = config.gamma
-        self.returns = np.zeros(envs)
+        self.returns = np.zeros(setup.num_envs)
         self.count = 0
         self.mean = 0.0
         self.squares = 0.0  # the summed squared distances from the mean
         self.peak = 0.0
+        if setup.parent and setup.keeps_critic:  # new critics find a scale of their own
+            self.expect(SUPPORT_END * float(agent.policy.reward_scale))
 
     @property
     def divisor(self) -> float:
@@ -31,8 +42,9 @@ class RewardScale(Stateful):
         spread = math.sqrt(self.squares / max(self.count, 1))
         return {"none": 0.0, "std": spread, "peak": max(spread, self.peak / SUPPORT_END)}[self.kind] or 1.0
 
-    def add_step(self, transition: Transition, rewards: np.ndarray) -> None:
-        """One step of every environment."""
+    def store(self, step: Step) -> None:
+        """Rewards are stored as they are, and scaled when they are drawn."""
+        transition, rewards = step.transition, step.reward
         is_step = slice(None) if transition.idle is None else ~transition.idle
         self.returns[is_step] = self.gamma * self.returns[is_step] + rewards[is_step]
         self._count(self.returns[is_step])
@@ -42,12 +54,34 @@ class RewardScale(Stateful):
             if self.kind == "std":
                 self.returns[transition.truncated] = 0
 
-    def add_episode(self, episode: Demonstration) -> None:
-        """A whole episode, such as a demonstration."""
-        returns = np.zeros(len(episode.rewards) + 1)
-        for t, reward in enumerate(episode.rewards):
-            returns[t + 1] = self.gamma * returns[t] + reward
-        self._count(returns[1:])
+    def take_demonstrations(self, episodes: Sequence[Demonstration]) -> None:
+        """A sparse task has no other reward to go by."""
+        for episode in episodes:
+            returns = np.zeros(len(episode.rewards) + 1)
+            for t, reward in enumerate(episode.rewards):
+                returns[t + 1] = self.gamma * returns[t] + reward
+            self._count(returns[1:])
+
+    def start_learning(self) -> None:
+        """With hindsight, the scale must leave room for staying at a goal."""
+        if hindsight := self.agent.replay.hindsight:
+            reward, terminates = hindsight.at_a_goal()
+            self.expect(reward if terminates else reward / max(1 - self.gamma, 1 / LONGEST_HORIZON))
+
+    def add_to(self, rows: Batch) -> Batch:
+        """With the column that `returns_of` reads."""
+        rows.reward_scale = np.float32(self.divisor)
+        return rows
+
+    def returns_of(self, rows: Batch) -> Tensor:
+        """The rows' scaled returns. The policy keeps the divisor, to give its values in units of return."""
+        divisor = self.agent.policy.reward_scale.copy_(rows.reward_scale)
+        self.agent.setup.average(divisor)
+        return rows.returns / divisor
+
+    def take_metrics(self) -> dict[str, float]:
+        """The divisor, once learning has started."""
+        return {"reward_scale": self.divisor} if self.agent.replay.clock.has_started else {}
 
     def expect(self, value: float) -> None:
         """Makes room for a return that has not been seen."""

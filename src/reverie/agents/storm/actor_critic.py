@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.stock import Batch
+from reverie.agents.components.batch import Batch, LossBatch
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Rollouts
 from reverie.maths import two_hot
@@ -17,7 +17,7 @@ PERCENTILE_DECAY = 0.99
 
 
 @dataclass(kw_only=True)
-class ImaginedBatch(Batch):
+class ImaginedBatch(LossBatch):
     """Rollouts inside the world model. Tensors are [horizon, rollouts] unless they say otherwise."""
 
     latent: Tensor  # [horizon, rollouts, variables]: codes
@@ -47,6 +47,7 @@ def actor_critic_loss(batch: ImaginedBatch, ent_coef: float) -> dict[str, Tensor
 
 
 def value_rollouts(
+    rows: Batch,
     rollouts: Rollouts,
     config: STORMConfig,
     *,
@@ -69,7 +70,9 @@ def value_rollouts(
         returns, slow_returns = both.unbind(-1)
         scale = _return_scale(returns, percentiles, average)
         ratio = scale.clamp(min=1)
+    rows.metrics |= {"imagined_return": returns[0].mean(), "return_scale": scale, "normalising_ratio": ratio}
     return ImaginedBatch(
+        rows=rows,
         latent=latents[:-1],
         summary=summaries[:-1],
         action=rollouts.actions,
@@ -80,7 +83,6 @@ def value_rollouts(
         advantage=(returns - values[:-1]) / ratio,
         distribution=actor(latents[:-1].flatten(0, 1), summaries[:-1].flatten(0, 1)),
         value_logits=value_logits,
-        metrics={"imagined_return": returns[0].mean(), "return_scale": scale, "normalising_ratio": ratio},
     )
 
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from reverie.config.fields import Config, setting
+from reverie.agents.components.replay_config import ReplayConfig
+from reverie.config.fields import setting
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
-class STORMConfig(Config):
+class STORMConfig(ReplayConfig):
     """STORM: learns a transformer model of the world, and trains an actor and a critic in its imagination."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
@@ -18,10 +19,7 @@ class STORMConfig(Config):
         *("hidden_sizes", "codec_sizes", "image_size", "cnn_channels", "n_bins"),
     )
 
-    buffer_size: int = setting(100_000, "Frames in the replay memory.", low=1)
-    learning_starts: int = setting(1000, "Random steps before the first update.", low=0)
     train_freq: int = setting(4, "Environment steps for each gradient_steps updates.", low=1)
-    gradient_steps: int = setting(1, "Updates for each train_freq steps.", low=1, high=1000)
 
     batch_size: int = setting(16, "Windows in an update of the world model.", low=1, high=65_536)
     sequence_length: int = setting(
@@ -74,7 +72,6 @@ class STORMConfig(Config):
         "posterior", "The newest observation's latent, or the model's prediction of it."
     )
 
-    demo_buffer_size: int = setting(100_000, "Frames of demonstrations that can be held.", low=1)
     demo_batch_size: int = setting(4, "Windows of demonstrations added to each batch.", low=0, high=65_536)
     demo_imagination_batch_size: int = setting(32, "Rollouts added that start from demonstrations.", low=0, high=65_536)
 

@@ -10,7 +10,7 @@ from reverie.agents.storm.transformer import CachedPass
 from reverie.nn.encoders import Tensors
 
 
-class Noise(NamedTuple):
+class Draws(NamedTuple):
     """Every random number that imagination needs."""
 
     context: Tensor  # [batch, context + 1, variables], uniform
@@ -18,7 +18,7 @@ class Noise(NamedTuple):
     actions: Tensor  # [horizon, batch, action size], as `ActionDistribution.sample` takes it
 
     @classmethod
-    def draw(cls, policy: STORMPolicy, count: int) -> "Noise":
+    def for_rollouts(cls, policy: STORMPolicy, count: int) -> "Draws":
         """From PyTorch's generator, for `count` rollouts."""
         config, layout, device = policy.config, policy.action_layout, policy.device
         choices = torch.rand(config.horizon, count, len(layout.choices), device=device)
@@ -41,7 +41,7 @@ class Rollouts(NamedTuple):
 
 
 @torch.no_grad()
-def imagine(policy: STORMPolicy, contexts: Tensors, noise: Noise) -> Rollouts:
+def imagine(policy: STORMPolicy, contexts: Tensors, noise: Draws) -> Rollouts:
     """Goes on from each context for `horizon` steps. The transformer's keys and values are cached."""
     world, latents, lengths = policy.world, policy.world.latents, contexts["length"]
     slots = contexts["actions"].shape[1]

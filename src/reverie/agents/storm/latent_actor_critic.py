@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reverie.agents.descent import Descent
+from reverie.agents.components.batch import Batch
+from reverie.agents.components.descent import Descent
 from reverie.agents.storm.actor_critic import actor_critic_loss, value_rollouts
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Rollouts
@@ -61,9 +62,8 @@ class LatentActorCritic(nn.Module):
         self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("percentiles", torch.zeros(2))
         self.to(device)
-        trained = {name: each for name, each in self.named_parameters() if each.requires_grad}
-        self.optimiser = AdamW(trained.values(), self.config.actor_learning_rate, eps=1e-5)
-        self.descend = Descent(self, "optimiser", trained.copy, self.config.actor_learning_rate, ALONE)
+        trained = [each for each in self.parameters() if each.requires_grad]
+        self.optimiser = AdamW(trained, self.config.actor_learning_rate, eps=1e-5)
 
     @torch.no_grad()
     def act(self, latents: Tensor, *, greedy: bool = False) -> Tensor:
@@ -110,6 +110,7 @@ class LatentActorCritic(nn.Module):
             raise InputError("The rollouts hold NaN or infinity, so nothing was learned from them. Check your model.")
         config = self.config
         valued = value_rollouts(
+            Batch({}, latents.device),
             Rollouts(latents, latents[..., :0], actions, rewards, 1 - ends),
             config,
             actor=self.actor,
@@ -119,7 +120,7 @@ class LatentActorCritic(nn.Module):
             average=ALONE.average,
         )
         loss = torch.stack(list(actor_critic_loss(valued, config.ent_coef).values())).sum()
-        norm = self.descend(loss, loss.new_tensor(config.actor_learning_rate), config.actor_max_grad_norm)
+        norm = Descent(self.optimiser)(loss, max_norm=config.actor_max_grad_norm)
         if not norm.isfinite():
             raise diverged("the loss or its gradient")
         polyak_update(self.slow_critic, self.critic, config.tau)
@@ -128,14 +129,14 @@ class LatentActorCritic(nn.Module):
 
     def get_extra_state(self) -> dict[str, list[Tensor]]:
         """The optimiser's moments, for `state_dict`."""
-        moments = {name: self.optimiser.state.get(each) for name, each in self.descend.known.items()}
+        moments = {name: self.optimiser.state.get(each) for name, each in self.named_parameters()}
         return {name: [own[key] for key in _MOMENTS] for name, own in moments.items() if own}
 
     def set_extra_state(self, state: dict[str, list[Tensor]]) -> None:
         """The reverse of `get_extra_state`."""
-        self.descend.reset()
+        self.optimiser.state.clear()
         for name, moments in state.items():
-            parameter = self.descend.known[name]
+            parameter = self.get_parameter(name)
             copies = [each.to(parameter.device, copy=True) for each in moments]
             self.optimiser.state[parameter] = dict(zip(_MOMENTS, copies, strict=True))
 

@@ -75,6 +75,10 @@ class STORMPolicy(PolicyModule):
         self.actor, self.critic = Actor(config, actions), Critic(config)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def parameters_outside(self, *parts: str) -> list[Tensor]:
+        """All but those of these attributes."""
+        return [each for name, each in self.named_parameters() if name.partition(".")[0] not in parts]
+
     def blank_memory(self, count: int) -> Tensors:
         """The carried state is the episode's latest observations and actions."""
         slots = self.config.acting_context

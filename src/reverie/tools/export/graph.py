@@ -40,7 +40,7 @@ class DeployedPolicy(nn.Module):
         self.leaves = {path: leaf for path, leaf in every_leaf.items() if path not in policy.critic_paths}
         self.critic_leaves = {path: every_leaf[path] for path in every_leaf.keys() - self.leaves.keys()}
         self.takes_mask = layout.mask is not None and not layout.mask.is_in_observation
-        self.memory_names = [name for name in policy.blank_memory(1) if name not in policy.critic_memory]
+        self.memory_names = [name for name in policy.whole_memory(1) if name not in policy.critic_memory]
         self.input_names = [tensor_name("observation", path) for path in self.leaves]
         self.input_names += [MASK] if self.takes_mask else []
         self.input_names += [f"memory.{name}" for name in self.memory_names]
@@ -55,7 +55,7 @@ class DeployedPolicy(nn.Module):
 
     def blank_memory(self, count: int) -> list[Tensor]:
         """The memory's tensors at an episode's start."""
-        blank = self.policy.blank_memory(count)
+        blank = self.policy.whole_memory(count)
         return [blank[name] for name in self.memory_names]
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
@@ -86,9 +86,9 @@ class DeployedPolicy(nn.Module):
         observations = self.read(raw | unseen)
         if self.policy.observation_layout.mask:
             observations[MASK] = torch.cat([mask.flatten(1).float() for mask in masks], 1) > 0
-        inputs = self.policy.recall(observations, memory)
-        rows = self.policy(inputs)
-        remembered = self.policy.remember(inputs, rows) if memory else {}
+        inputs = self.policy.inputs_at(observations, memory)
+        rows = self.policy.command(inputs)
+        remembered = self.policy.memory_after(inputs, rows) if memory else {}
         return rows, [remembered[name] for name in memory]
 
 

@@ -12,7 +12,7 @@ from reverie.envs.vector import VectorEnv
 from reverie.robot.control import ControlLoop, Step
 from reverie.robot.period import PeriodLog
 from reverie.storage.config import RunConfig
-from reverie.training.collectors.fast import TICK_SECONDS, Collector
+from reverie.training.collectors.collector import TICK_SECONDS, Collector
 from reverie.training.stopping import Stopper
 from reverie.training.tally import Tally
 
@@ -21,7 +21,10 @@ class HardwareCollector(Collector):
     """The environment is closed before anything else on every way out, and no checkpoint asks it for its state."""
 
     def __init__(self, agent: Agent, pool: VectorEnv, tally: Tally, stopper: Stopper, run: RunConfig) -> None:
-        super().__init__(agent, pool, tally, stopper)
+        super().__init__(tally)
+        self.agent = agent
+        self.pool = pool
+        self.stopper = stopper
         self.control = ControlLoop(pool, run.control_period, self.must_stop)
         self.periods = PeriodLog(run.control_period, agent, is_real_time=run.real_time)
         self.total_steps = run.steps

@@ -16,7 +16,7 @@ from reverie.envs.calls import MethodCall
 from reverie.envs.vector import VectorEnv
 from reverie.robot.split_agent import SplitAgent, require_splittable
 from reverie.storage.config import RunConfig
-from reverie.training.collectors.fast import TICK_SECONDS
+from reverie.training.collectors.collector import TICK_SECONDS
 from reverie.training.collectors.hardware import HardwareCollector
 from reverie.training.stopping import Stopper
 from reverie.training.tally import Tally
@@ -26,8 +26,6 @@ _POLL_SECONDS = 0.02
 
 class RealTimeCollector(HardwareCollector):
     """Signals and the watchdog can reach only the main thread, so that is the one that calls the environment."""
-
-    has_pool_at_hand = False
 
     def __init__(self, agent: Agent, pool: VectorEnv, tally: Tally, stopper: Stopper, run: RunConfig) -> None:
         super().__init__(agent, pool, tally, stopper, run)
@@ -101,7 +99,7 @@ class RealTimeCollector(HardwareCollector):
 
     def collect(self, until: float, tick_steps: int) -> None:
         """See `Collector`."""
-        self._split = self._split or SplitAgent(self.agent, self.pool.observations)
+        self._split = self._split or SplitAgent(self.agent)
         deadline = time.monotonic() + TICK_SECONDS
         while self.tally.step < until and not self.has_ended and time.monotonic() < deadline:
             self._split.work(most_steps=until - self.tally.step)

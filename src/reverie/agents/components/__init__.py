@@ -1,0 +1,1 @@
+"""The blocks that an agent holds. `reverie.extend` exports them."""

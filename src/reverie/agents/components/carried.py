@@ -1,0 +1,101 @@
+"""What a policy carries from step to step of each episode: a frame stack, a recurrent state, or STORM's context."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from reverie.agents.policy import PolicyModule
+from reverie.compiler.array_function import ArrayFunction
+from reverie.compiler.backend import Backend
+from reverie.compiler.inputs import Inputs, Outputs, as_tensors, prefixed, under
+from reverie.core.arrays import copy_of, to_host
+from reverie.core.observations import Observations
+from reverie.core.state import Stateful, keys
+from reverie.nn.encoders import Tensors
+from reverie.nn.modes import evaluating
+
+
+class CarriedState(Stateful):
+    """Call `push` with a step's observations, then `record` with the actions that were taken."""
+
+    stored_keys = keys(tensors="arrays")
+
+    def __init__(
+        self, policy: PolicyModule, count: int, backend: Backend | None = None, *, keeps_tensors: bool = False
+    ) -> None:
+        """With `keeps_tensors`, all that it takes and gives are tensors on the policy's device."""
+        self.policy = policy
+        self.keeps_tensors = keeps_tensors
+        self.count = count
+        self.arrays: Outputs = {}
+        self.inputs: Observations = {}
+        self.functions: list[ArrayFunction] = []  # those that are on the back end
+        self._backend = backend if policy.device.type == "cpu" and not keeps_tensors else None
+        self.follow_policy()
+
+    def follow_policy(self) -> None:
+        """Makes room for what the policy carries now, which its command limits may have changed."""
+        had_none = not self.arrays
+        blank = self._delivered(self.policy.whole_memory(self.count))
+        self.arrays = {name: self.arrays.get(name, array) for name, array in blank.items()}
+        if had_none and self.arrays:
+            self._recall = self._runner(self._recalled, self._backend, "Recalling earlier steps")
+            self._remember = self._runner(self._remembered, self._backend, "Remembering a step")
+
+    def _delivered(self, tensors: Tensors) -> Outputs:
+        return {name: tensor if self.keeps_tensors else to_host(tensor) for name, tensor in tensors.items()}  # type: ignore[misc]
+
+    def _runner(
+        self, function: Callable[[Tensors], Tensors], backend: Backend | None, label: str
+    ) -> Callable[[Inputs], Outputs]:
+        def eagerly(inputs: Inputs) -> Outputs:
+            return self._delivered(function(as_tensors(inputs, self.policy.device)))
+
+        if not backend:
+            return eagerly
+        self.functions.append(backend.function(function, label))
+        return self.functions[-1]
+
+    @torch.no_grad()
+    def _recalled(self, inputs: Tensors) -> Tensors:
+        with evaluating(self.policy):
+            return self.policy.inputs_at(under("now", inputs), under("memory", inputs))
+
+    @torch.no_grad()
+    def _remembered(self, inputs: Tensors) -> Tensors:
+        with evaluating(self.policy):
+            return self.policy.memory_after(under("inputs", inputs), inputs["actions"])
+
+    def peek(self, observations: Observations, memory: Observations | None = None) -> Observations:
+        """The policy's inputs, if these observations came next: after its own state, or after this `memory`."""
+        if not self.arrays:
+            return observations
+        inputs = self._recall(
+            prefixed("now", observations)
+            | prefixed("memory", {name: (memory or self.arrays)[name] for name in self.arrays})
+        )
+        return {name: copy_of(array) for name, array in inputs.items()}
+
+    def push(self, observations: Observations) -> Observations:
+        """The policy's inputs for this step."""
+        self.inputs = self.peek(observations)
+        return self.inputs
+
+    def after(self, inputs: Observations, actions: np.ndarray) -> Observations:
+        """The state that these actions would leave. The next call may reuse the arrays."""
+        return self._remember(prefixed("inputs", inputs) | {"actions": actions}) if self.arrays else {}
+
+    def record(self, actions: np.ndarray) -> Observations:
+        """Moves on past the step that was pushed. Returns the state, in arrays that `restart` leaves alone."""
+        if not self.arrays:
+            return {}
+        memory = self.after(self.inputs, actions)
+        for name, array in memory.items():
+            self.arrays[name][...] = array
+        return memory
+
+    def restart(self, which: np.ndarray | int | slice) -> None:
+        """The next observation of these environments begins an episode."""
+        if self.arrays:
+            self.arrays["length"][which] = 0

@@ -1,0 +1,273 @@
+"""Finds a policy's range of actions and its command limits, from demonstrations, corrections and the user's flags."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from reverie.agents.components.commands import UNLIMITED, Commands
+from reverie.core.actions import ActionLayout
+from reverie.core.conversion import scaling_of
+from reverie.core.demonstration import Demonstration
+from reverie.core.errors import InputError, suggest
+from reverie.core.observations import VECTOR, ObservationLayout
+from reverie.core.spaces import path_name
+
+CHANGE_MARGIN = 1.5
+RANGE_WIDENING = 0.2
+NO_POSE = "none"
+_NARROWEST_RANGE = 0.1  # of a widened range, for a dimension that the demonstrations hardly move
+_TINY = 1e-6  # half the range of one that they never move
+_NEAR = 0.5  # a pose lies within this share of the commands' spread from them
+_MOST_COMPARED_STEPS = 5000
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class CommandSettings:
+    """What the run asks of its policy's commands."""
+
+    relative_to: str = ""
+    max_change: tuple[float, ...] = ()  # in the user's units
+    may_move_a_machine: bool = False  # so limits that come from demonstrations are kept to
+
+
+@dataclass(frozen=True)
+class _Spaces:
+    observations: ObservationLayout
+    actions: ActionLayout
+
+    @property
+    def is_continuous(self) -> np.ndarray:
+        return np.arange(self.actions.size) >= len(self.actions.choices)
+
+
+def fit_commands(
+    commands: Commands,
+    observations: ObservationLayout,
+    actions: ActionLayout,
+    episodes: Sequence[Demonstration],
+    settings: CommandSettings,
+    *,
+    is_new: bool,
+    narrows: bool = False,
+) -> None:
+    """For a policy that `is_new`, it also sets what its own actions stand for. If it `narrows`, that is the demos' range."""
+    spaces = _Spaces(observations, actions)
+    if not actions.continuous_size:
+        if settings.max_change or settings.relative_to not in ("", NO_POSE):
+            raise InputError("relative_to and max_change are for continuous actions. Leave them out.")
+        return
+    if settings.relative_to or (episodes and not commands.has_pose.any()):
+        _set_pose(commands, spaces, episodes, settings.relative_to)
+    if episodes:
+        _take_in(commands, spaces, episodes)
+    if settings.max_change:
+        commands.set(max_change=_given_change(spaces, settings.max_change))
+    now = commands.arrays()
+    knows_its_change = (now["max_change"] < UNLIMITED / 2).any()
+    if settings.relative_to not in ("", NO_POSE) and not knows_its_change:
+        raise InputError("relative_to needs to know how far a command may lie from it. Add --demos or --max-change.")
+    has_limits = knows_its_change or (now["high"] < UNLIMITED / 2).any()
+    commands.set(is_limited=commands.is_limited or settings.max_change or (settings.may_move_a_machine and has_limits))
+    if is_new and has_limits:
+        _set_own_range(commands, spaces, narrows=narrows)
+
+
+def _set_own_range(commands: Commands, spaces: _Spaces, *, narrows: bool) -> None:
+    now = commands.arrays()
+    is_known = now["high"] < UNLIMITED / 2
+    low, high = np.where(is_known, now["low"], -1), np.where(is_known, now["high"], 1)
+    if narrows and not commands.is_limited:
+        low, high = low - RANGE_WIDENING * np.abs(low), high + RANGE_WIDENING * np.abs(high)
+        slack = np.maximum(_NARROWEST_RANGE - (high - low), 0) / 2
+        bound = _bounds(spaces.actions)
+        low, high = np.maximum(low - slack, -bound), np.minimum(high + slack, bound)
+    if not (narrows or commands.is_limited):
+        is_known[:] = False
+    slack = np.where(high - low < 2 * _TINY, _TINY, 0)
+    reach = np.maximum(now["max_change"], _TINY)
+    low = np.where(now["has_pose"], -reach, np.where(is_known, low - slack, -1))
+    high = np.where(now["has_pose"], reach, np.where(is_known, high + slack, 1))
+    commands.set(own_low=low, own_high=high, is_relative=now["has_pose"].any())
+
+
+def _bounds(actions: ActionLayout) -> np.ndarray:
+    return np.concatenate([np.full(len(actions.choices), np.inf), np.where(actions.bounded, 1, np.inf)])
+
+
+def _given_change(spaces: _Spaces, given: tuple[float, ...]) -> np.ndarray:
+    size = spaces.actions.continuous_size
+    if len(given) not in (1, size):
+        raise InputError(
+            f"max_change needs one number, or one for each of the {size} continuous actions, not {len(given)}."
+        )
+    change = np.full(spaces.actions.size, UNLIMITED)
+    change[-size:] = np.array(given) / scaling_of(spaces.actions)[1][-size:]
+    return change
+
+
+def _take_in(commands: Commands, spaces: _Spaces, episodes: Sequence[Demonstration]) -> None:
+    """Limits that the policy already has are only widened."""
+    old = commands.arrays()
+    rows = np.concatenate([episode.actions for episode in episodes])
+    firsts = np.stack([episode.actions[0] for episode in episodes])
+    change = CHANGE_MARGIN * np.concatenate([_changes(commands, episode) for episode in episodes]).max(0)
+    found = {"low": rows.min(0), "high": rows.max(0), "max_change": change}
+    found["first_low"] = np.maximum(firsts.min(0) - change, found["low"])
+    found["first_high"] = np.minimum(firsts.max(0) + change, found["high"])
+    for name, new in found.items():
+        wider = np.minimum if name.endswith("low") else np.maximum
+        merged = np.where(np.abs(old[name]) < UNLIMITED / 2, wider(old[name], new), new)
+        commands.set(**{name: np.where(spaces.is_continuous, merged, old[name])})
+
+
+def _changes(commands: Commands, episode: Demonstration) -> np.ndarray:
+    before = np.concatenate([episode.actions[:1], episode.actions[:-1]])
+    has_pose = commands.arrays()["has_pose"]
+    if has_pose.any():
+        vectors = torch.as_tensor(episode.observations[VECTOR][:-1], device=commands.low.device)
+        before = np.where(has_pose, commands.pose({VECTOR: vectors}).cpu().numpy(), before)
+    return np.abs(episode.actions - before)
+
+
+def widen_limits(commands: Commands, corrected: np.ndarray, before: np.ndarray) -> None:
+    """So that the policy may give these commands too. `before` are the poses, or the commands before them."""
+    old = commands.arrays()
+    change = np.abs(corrected - before).max(0)
+    commands.set(
+        low=np.minimum(old["low"], corrected.min(0)),
+        high=np.maximum(old["high"], corrected.max(0)),
+        max_change=np.maximum(old["max_change"], change),
+    )
+
+
+def widen_own_range(commands: Commands, layout: ActionLayout, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """So that it holds these own actions. Returns the gain and the offset that carry an own action over."""
+    old = commands.arrays()
+    centre, half = (old["own_high"] + old["own_low"]) / 2, (old["own_high"] - old["own_low"]) / 2
+    bound = _bounds(layout) * np.where(old["has_pose"] & commands.is_relative, 2, 1)
+    lowest, highest = (centre + half * (1 + RANGE_WIDENING) * each for each in (actions.min(0), actions.max(0)))
+    is_continuous = np.arange(layout.size) >= len(layout.choices)
+    low = np.where(is_continuous & (actions.min(0) < -1), np.maximum(lowest, -bound), old["own_low"])
+    high = np.where(is_continuous & (actions.max(0) > 1), np.minimum(highest, bound), old["own_high"])
+    commands.set(own_low=low, own_high=high)
+    return 2 * half / (high - low), (2 * centre - high - low) / (high - low)
+
+
+def _set_pose(commands: Commands, spaces: _Spaces, episodes: Sequence[Demonstration], key: str) -> None:
+    size = spaces.actions.size
+    columns = np.full(size, -1) if key == NO_POSE else _pose_columns(spaces, episodes, key)
+    has_pose = columns >= 0
+    from_the_end = np.where(has_pose, columns - spaces.observations.vector_size, -1)
+    old = commands.arrays()
+    if (has_pose == old["has_pose"]).all() and (from_the_end == old["pose_column"]).all():
+        return
+    if commands.is_relative:
+        raise InputError(
+            f"relative_to is {key}, but the policy that the run starts from acts relative to "
+            f"{_pose_name(commands, spaces.observations)}. Leave it out."
+        )
+    centre, scale = scaling_of(spaces.actions)
+    commands.set(
+        has_pose=has_pose,
+        pose_column=from_the_end,
+        pose_gain=has_pose / scale,
+        pose_offset=has_pose * -centre / scale,
+        max_change=UNLIMITED if episodes else old["max_change"],  # it was measured from something else
+    )
+
+
+def _pose_columns(spaces: _Spaces, episodes: Sequence[Demonstration], key: str) -> np.ndarray:
+    """For each column of an action row, the place in the vector that it is a target for, or -1."""
+    layout, size = spaces.observations, spaces.actions.continuous_size
+    parts = [part for part in layout.vectors if part.one_hot_starts is None]
+    if key and key != "observation":
+        names = [".".join(map(str, part.path)) for part in parts]
+        parts = [part for part, name in zip(parts, names, strict=True) if f"{name}.".startswith(f"{key}.")]
+        if not parts:
+            hint = suggest(key, [name for name in names if name] or ["observation"])
+            raise InputError(f"relative_to names '{key}', but the observation has no such part of real numbers.{hint}")
+    candidates = np.array([column for part in parts for column in range(part.span.start, part.span.stop)], int)
+    columns = np.full(spaces.actions.size, -1)
+    if key and len(candidates) == size:
+        columns[-size:] = candidates
+    elif episodes and len(candidates):
+        columns[-size:] = _followers(spaces, episodes, candidates)
+    if key and (columns < 0).all():
+        raise InputError(
+            f"relative_to is {key}, which has {len(candidates)} numbers for {size} continuous actions, and no "
+            "demonstration shows which of them follow the commands. Name a part with one number for each action."
+        )
+    return columns if key or 2 * np.count_nonzero(columns >= 0) >= size else np.full_like(columns, -1)
+
+
+def _followers(spaces: _Spaces, episodes: Sequence[Demonstration], candidates: np.ndarray) -> list[int]:
+    """A pose lies near its command, and is nearer after the step. A goal may be near too, but does not follow."""
+    centre, scale = scaling_of(spaces.actions)
+    targets = np.concatenate([episode.actions for episode in episodes]) * scale + centre
+    kept = slice(None, None, len(targets) // _MOST_COMPARED_STEPS + 1)
+    now, after = (
+        np.concatenate([episode.observations[VECTOR][span] for episode in episodes])[kept][:, candidates]
+        for span in (slice(-1), slice(1, None))
+    )
+    found: list[int] = []
+    for target in targets[kept][:, spaces.is_continuous].T:
+        gap, gap_after = (np.sqrt(np.square(target[:, None] - seen).mean(0)) for seen in (now, after))
+        follows = (gap < _NEAR * target.std()) & (gap_after < 0.99 * gap) & ~np.isin(candidates, found)
+        # An echo of the command follows it too, but does not show where the machine is.
+        is_echo = gap_after < 1e-4 * gap
+        best = min(np.flatnonzero(follows), key=lambda index: (is_echo[index], gap[index]), default=None)
+        found.append(-1 if best is None else int(candidates[best]))
+    return found
+
+
+def _pose_name(commands: Commands, layout: ObservationLayout) -> str:
+    now = commands.arrays()
+    columns = (now["pose_column"] + layout.vector_size)[now["has_pose"]]
+    names = []
+    for part in layout.vectors:
+        within = [int(column) - part.span.start for column in columns if part.span.start <= column < part.span.stop]
+        if within:
+            is_whole = within == list(range(part.leaf.size))
+            names.append(path_name("observation", part.path) + ("" if is_whole else str(within)))
+    return " and ".join(names)
+
+
+def limits_in_units(commands: Commands, actions: ActionLayout) -> dict[str, list[float | None]]:
+    """`low`, `high` and `max_change` for each continuous action, in the user's units. None is no limit."""
+    now, (centre, scale) = commands.arrays(), scaling_of(actions)
+    found = {}
+    for name in ("low", "high", "max_change"):
+        values = now[name] * scale + (0 if name == "max_change" else centre)
+        listed = [
+            float(value) if abs(row) < UNLIMITED / 2 else None for row, value in zip(now[name], values, strict=True)
+        ]
+        found[name] = listed[len(actions.choices) :]
+    return found
+
+
+def describe_commands(commands: Commands, observations: ObservationLayout, actions: ActionLayout) -> list[str]:
+    """Lines for a run's first message."""
+    pose = _pose_name(commands, observations)
+    lines = [f"actions are targets for {pose}, and are learned as differences from it"] * commands.is_relative
+    if commands.is_limited:
+        limits = {name: _listed(values) for name, values in limits_in_units(commands, actions).items()}
+        before = (
+            "the command before"
+            if not pose
+            else pose
+            if commands.has_pose[len(actions.choices) :].all()
+            else f"{pose}, or the command before"
+        )
+        if (commands.high < UNLIMITED / 2).any():
+            lines.append(f"commands stay between {limits['low']} and {limits['high']}")
+        if (commands.max_change < UNLIMITED / 2).any():
+            lines.append(f"commands stay within {limits['max_change']} of {before}")
+    return lines
+
+
+def _listed(values: list[float | None]) -> str:
+    shown = ["any" if value is None else f"{value:.3g}" for value in values[:_MOST_LISTED]]
+    return shown[0] if len(values) == 1 else f"[{', '.join(shown)}{', ...' * (len(values) > _MOST_LISTED)}]"

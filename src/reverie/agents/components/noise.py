@@ -1,0 +1,89 @@
+"""The random numbers of acting. They are drawn for many steps at once, as a draw costs as much as a small network."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reverie.core.actions import ActionLayout
+from reverie.core.state import State, Stateful
+
+_DRAWN_AT_ONCE = 4096
+
+
+class Noise:
+    """One step's, for `choose`. `progress` is the share of the run that is done, for a schedule of exploration."""
+
+    def __init__(self, row: Tensor, uniforms: int, layout: ActionLayout, envs: int) -> None:
+        self.progress = row[0]
+        self.used = [0, 0]  # of the uniform numbers, and of the normal ones
+        self._pools = row[1 : 1 + uniforms], row[1 + uniforms :]
+        self._layout = layout
+        self._envs = envs
+
+    def _take(self, kind: int, shape: tuple[int, ...], draw: Callable[..., Tensor]) -> Tensor:
+        pool, start = self._pools[kind], self.used[kind]
+        self.used[kind] = stop = start + math.prod(shape)
+        return pool[start:stop].view(shape) if stop <= len(pool) else draw(shape, device=pool.device)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Fresh numbers in [0, 1)."""
+        return self._take(0, shape, torch.rand)
+
+    def normal(self, *shape: int) -> Tensor:
+        """Fresh standard normal numbers."""
+        return self._take(1, shape, torch.randn)
+
+    def for_actions(self) -> Tensor:
+        """[envs, action size], as `ActionDistribution.sample` takes it: uniform for each choice, then normal."""
+        choices = self.uniform(self._envs, len(self._layout.choices))
+        values = self.normal(self._envs, self._layout.continuous_size)
+        return (
+            torch.cat([choices, values], 1)
+            if choices.numel() and values.numel()
+            else max(choices, values, key=Tensor.numel)
+        )
+
+
+class NoiseSupply(Stateful):
+    """A row for each step: the progress, then as many numbers of each kind as the first step used."""
+
+    def __init__(self, generator: np.random.Generator) -> None:
+        self.generator = generator
+        self.uniforms = 0
+        self.rows = np.zeros((0, 1), np.float32)
+        self.used = 0
+
+    def size_for(self, uniforms: int, normals: int) -> None:
+        """Makes room."""
+        width = 1 + uniforms + normals
+        self.uniforms = uniforms
+        self.rows = np.zeros((math.ceil(_DRAWN_AT_ONCE / width), width), np.float32)
+        self.used = len(self.rows)
+
+    def next_row(self, progress: float) -> np.ndarray:
+        """For one step."""
+        if self.used == len(self.rows):
+            self._refill()
+        row = self.rows[self.used]
+        row[0] = progress
+        self.used += 1
+        return row
+
+    def _refill(self) -> None:
+        uniform, normal = self.rows[:, 1 : 1 + self.uniforms], self.rows[:, 1 + self.uniforms :]
+        uniform[...] = self.generator.random(uniform.shape, np.float32)
+        normal[...] = self.generator.standard_normal(normal.shape, np.float32)
+        self.used = 0
+
+    def get_state(self) -> State:
+        """The rows' shape is part of it."""
+        return {"uniforms": self.uniforms, "rows": self.rows, "used": self.used}
+
+    def set_state(self, state: State) -> None:
+        """The reverse of `get_state`."""
+        self.uniforms = state["uniforms"]
+        self.rows = np.array(state["rows"])
+        self.used = state["used"]

@@ -1,0 +1,127 @@
+"""Opens a run's environments, and builds its session for them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from reverie.agents.protocol import Agent
+from reverie.core.console import Console
+from reverie.core.errors import InputError
+from reverie.distributed.ranks import Ranks
+from reverie.envs.batched.adapter import BatchedEnv
+from reverie.envs.first import FirstEnv
+from reverie.envs.goals import goals_of
+from reverie.envs.opening import open_envs
+from reverie.envs.source import EnvSource, find_env
+from reverie.envs.vector import VectorEnv
+from reverie.inference.evaluation import require_sampling
+from reverie.inference.fitting import require_fit
+from reverie.nn.raw import DeviceCodec
+from reverie.robot.split_agent import require_splittable
+from reverie.storage.config import RunConfig
+from reverie.storage.hardware import settings_of_one_machine
+from reverie.storage.plan import Plan
+from reverie.storage.sources import evaluation_source
+from reverie.training.session import Session
+
+
+@contextlib.contextmanager
+def connected(
+    plan: Plan,
+    source: EnvSource,
+    console: Console,
+    ranks: Ranks,
+    *,
+    is_new: bool,
+    first_env: FirstEnv | None = None,
+    asked: Mapping[str, Any] | None = None,
+) -> Iterator[tuple[Session, VectorEnv]]:
+    """`asked` are the settings that a resume was given."""
+    run = plan.run
+    _require_one_machine(run, ranks)
+    with (
+        contextlib.ExitStack() as stack,
+        open_envs(
+            source,
+            run.num_envs,
+            workers=run.workers,
+            seed=run.seed,
+            life_loss_ends=run.life_loss_ends_episode,
+            life_loss_keeps_memory=run.life_loss_keeps_memory,
+            first=ranks.rank * run.num_envs,
+            step_timeout=run.step_timeout,
+            first_env=first_env,
+        ) as pool,
+    ):
+        if pool.count != run.num_envs:
+            raise InputError(f"The run has {run.num_envs} environments, but {source.name} is {pool.count}.")
+        plan = plan.with_run(**settings_of_one_machine(run.to_dict(), asked or {}, pool.info))
+        _require_one_machine(plan.run, ranks)
+        goals = stack.enter_context(goals_of(pool)) if getattr(plan.agent, "hindsight", False) else None
+        layouts = (pool.observation_layout, pool.action_layout)
+        session = Session(plan, *layouts, console, is_new=is_new, ranks=ranks, env_device=pool.info.device, goals=goals)
+        _fit_batch(session.agent, pool)
+        with session.arithmetic:
+            yield session, pool
+
+
+def _require_one_machine(run: RunConfig, ranks: Ranks) -> None:
+    if run.controls_one_machine and (count := run.num_envs * ranks.size) > 1:
+        raise InputError(
+            f"hardware, real_time and control_period are for one environment, but this run has {count}. "
+            "Train a new run in one process, with --init-from for its policy."
+        )
+
+
+def _fit_batch(agent: Agent, pool: VectorEnv) -> None:
+    """Has a batched environment answer in the form that this agent takes."""
+    if not isinstance(pool, BatchedEnv):
+        return
+    if pool.has_idle_rows and not agent.takes_idle_rows:
+        raise InputError(
+            f"{pool.source.name} spends a step on each reset, and {type(agent).__name__} would learn from it. Use the "
+            "autoreset mode SAME_STEP or DISABLED, or leave out transition.idle and set takes_idle_rows."
+        )
+    pool.counts_idle_rows = agent.setup.ranks.size > 1
+    if agent.setup.keeps_tensors:
+        pool.codec = DeviceCodec(pool.observation_layout, pool.action_layout, agent.setup.device)
+
+
+def evaluated_source(session: Session, pool: VectorEnv | None) -> EnvSource | None:
+    """What the run is evaluated on, if it is. Refuses what would need a second copy of something that has none."""
+    run = session.plan.run
+    if run.sample:
+        require_sampling(session.agent.policy)
+    if pool is None:
+        if run.eval_every and not run.eval_env:
+            raise InputError("An offline run can only be evaluated on an eval_env. Name one, or leave out eval_every.")
+        return evaluation_source(find_env(run.eval_env), run) if run.eval_env else None
+    if not run.eval_every:
+        return None
+    source = evaluation_source(pool.source, run)
+    if pool.source.is_object and source.name == pool.source.name:
+        raise InputError(
+            "Evaluation needs an environment of its own, and an object cannot be made again. Give another as "
+            "eval_env, or set eval_every to 0."
+        )
+    if run.hardware and (not run.eval_env or (source.name, source.args) == (pool.source.name, pool.source.args)):
+        raise InputError("Evaluation would open a second connection to the hardware. Name a simulator as eval_env.")
+    return source
+
+
+def try_out(session: Session, pool: VectorEnv | None) -> None:
+    """Finds now what would otherwise stop a run later."""
+    run = session.plan.run
+    evaluated = evaluated_source(session, pool)
+    if run.real_time:
+        require_splittable(session.agent)
+    # It may be in the info, which only a reset shows.
+    if pool and run.action_mask and not (pool.mask_convention() or run.hardware):
+        pool.reset_lost()
+    if evaluated and run.evaluates_elsewhere:
+        with open_envs(evaluated, 1, workers=run.workers) as copy:
+            if copy.is_hardware:
+                raise InputError(
+                    f"eval_env, {evaluated.name}, is hardware, which only `evaluate` moves. Name a simulator."
+                )
+            require_fit(session.agent.policy, copy.observation_layout, copy.action_layout, evaluated.name)
