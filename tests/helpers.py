@@ -181,10 +181,14 @@ def collect(agent, pool, steps, *, learn=False):
                 agent.update()
 
 
-def moments_of(descent, key="exp_avg"):
+def kept_optimisers(agent):
+    return agent._networks.optimisers
+
+
+def moments_of(kept, key="exp_avg"):
     """Adam's, by the names of the parameters that have any."""
-    state = descent.optimisers[0].state
-    return {name: state[each][key] for name, each in descent.known.items() if each in state}
+    state = kept.optimisers[0].state
+    return {name: state[each][key] for name, each in kept.known.items() if each in state}
 
 
 def flat_weights(module):
@@ -199,17 +203,17 @@ def shake(module, size):
         parameter += size * torch.randn(parameter.shape, generator=generator)
 
 
-def assert_same_next_update(first, second, update=lambda agent: agent.learn()):
+def assert_same_next_update(first, second, update=lambda agent: agent.make_update(agent.learn)):
     """From the first one's state. Fresh moments then hold the gradients."""
     results, state = [], copy.deepcopy(first.get_state())
     for agent in (second, first):
         agent.set_state(copy.deepcopy(state))
-        for descent in agent.descents().values():
-            descent.reset()
+        for kept in kept_optimisers(agent).values():
+            kept.optimisers[0].state.clear()
         agent.take_metrics()
         torch.manual_seed(0)
         update(agent)
-        moments = [each for descent in agent.descents().values() for each in moments_of(descent).values()]
+        moments = [each for kept in kept_optimisers(agent).values() for each in moments_of(kept).values()]
         gradients = torch.cat([each.cpu().flatten() for each in moments])
         results.append((agent.take_metrics(), gradients))
     (expected_metrics, expected), (metrics, found) = results
