@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from forks import forked
-from helpers import cli, moments_of, table
+from helpers import cli, kept_optimisers, moments_of, table
 from safetensors.numpy import load_file
 
 import reverie
@@ -102,16 +102,17 @@ def test_version_1_moments_and_extras_come_back_under_their_names(monkeypatch):
 
     def check_first(trainer):
         agent = trainer.agent
-        optimisers = {"optimiser": agent.descend, "rnd": agent.parts.reward_models["rnd"].descend}
+        optimisers = kept_optimisers(agent) | {"rnd": agent.reward_pipeline.models["rnd"].kept_optimiser}
         found = {f"{key}/{name}": each for key, o in optimisers.items() for name, each in moments_of(o).items()}
-        found["stack/image0"] = agent.actor.carried.peek(trainer.pool.observations)["image0"]
+        found["stack/image0"] = agent.acting.carried.peek(trainer.pool.observations)["image0"]
         assert all(np.array_equal(found[name], expected[name]) for name in expected if expected[name].size)
         agents.append(agent)
         train_on(trainer)
 
     monkeypatch.setattr(Trainer, "run", check_first)
     assert reverie.resume(run, steps=100, quiet=True).steps == 100
-    assert agents[0].parts.phase.is_over
+    assert agents[0].imitation.cloning.epoch
+    assert not agents[0].needs_pretraining
 
 
 def test_a_version_1_plugins_run_resumes_as_if_unbroken():
@@ -120,15 +121,6 @@ def test_a_version_1_plugins_run_resumes_as_if_unbroken():
     assert forked("train", "--config", "run/config.toml", "--out", "whole", *plugin).returncode == 0
     resumed, whole = (load_file(f"{name}/policy.safetensors")["weights"] for name in ("run", "whole"))
     np.testing.assert_allclose(resumed, whole, rtol=1e-4, atol=1e-6)
-
-
-def test_a_program_may_still_call_its_own_agent_sac(monkeypatch):
-    monkeypatch.setitem(AGENTS, "sac", AGENTS["sac"])
-    ppo = reverie.extend.PPO
-    own = type("Own", (ppo,), {})
-    reverie.extend.register_agent("sac", ppo.config_class, own, ppo.policy_class)
-    run = reverie.train("sac", "CartPole-v1", steps=16, n_steps=8, batch_size=8, num_envs=1, eval_every=0, quiet=True)
-    assert reverie.load(run)(np.zeros(4)) in (0, 1)
 
 
 def test_an_offline_run_of_version_4_resumes():

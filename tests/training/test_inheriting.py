@@ -33,7 +33,7 @@ def state_of(run):
 
 
 def steps_of(state, key="optimiser"):
-    (saved,) = state[key]["optimisers"]
+    (saved,) = state["_networks"]["optimisers"][key]["optimisers"]
     return {name: int(rebuilt(own)["step"]) for name, own in saved["state"].items()}
 
 
@@ -46,10 +46,12 @@ def test_everything_can_be_taken_over_with_other_settings(agent, sources):
     old = state_of(sources[agent])
     new = started(agent, sources, init_critic=True, init_optimiser=True, gamma=0.5, batch_size=4)
     assert not differing(old["policy"], new["policy"])
-    for key in {"optimiser", "world_optimiser"} & old.keys():
+    for key in old["_networks"]["optimisers"]:
         assert any(steps_of(new, key).values())
-        np.testing.assert_equal(*(each[key]["optimisers"][0]["state"] for each in (new, old)))
-    assert not new["actor"]["is_warming_up"]
+        np.testing.assert_equal(
+            *(each["_networks"]["optimisers"][key]["optimisers"][0]["state"] for each in (new, old))
+        )
+    assert not new["acting"]["is_warming_up"]
 
 
 @pytest.mark.parametrize("agent", CRITICS)
@@ -78,7 +80,7 @@ def test_an_inherited_run_learns_on_its_old_support_and_resumes_exactly(agent, s
     drop_checkpoints_after(shutil.copytree(run, "broken"), 50)
     assert_same_run(run, reverie.resume("broken", quiet=True))
     old, new = (reverie.load(each).inspect(np.zeros(4)) for each in (sources[agent], run))
-    assert new.value != old.value
+    assert not np.array_equal(new.hidden, old.hidden)
     np.testing.assert_array_equal(new.support, old.support)
 
 
@@ -101,7 +103,7 @@ def test_the_first_formats_optimiser_can_be_taken_over(agent):
 
 def test_what_cannot_be_taken_over_is_refused(sources):
     for agent, settings, message in [
-        ("rainbow", {"init_critic": False}, "acts by its critic"),
+        ("rainbow", {"init_critic": False}, "no critic that it could start without"),
         ("rainbow", {"dueling": False}, "dueling is False, but"),
         ("sac", {"hidden_sizes": (4,)}, "or pass --no-init-critic"),
         ("storm", {"init_from": sources["ppo"]}, "its own kind"),

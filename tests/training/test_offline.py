@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformReward
 from helpers import CONTINUOUS, SMALL, cli, drop_checkpoints_after, layout_of, plain, table, weights
 from toy_envs import Toy
 
@@ -15,8 +16,8 @@ from reverie.agents.sac.iql import IQLBatch, iql_terms
 from reverie.agents.sac.networks import SACPolicy
 from reverie.core.actions import ActionLayout
 from reverie.core.demonstration import Demonstration
-from reverie.extend import SAC
-from reverie.training.held_out import hold_out
+from reverie.extend import SAC, Batch
+from reverie.training.held_out import _hold_out as hold_out
 
 every_agent = pytest.mark.parametrize("agent", ["ppo", *CONTINUOUS])
 SIZES = {
@@ -77,7 +78,7 @@ def test_a_run_resumes_exactly_without_its_data(agent):
 def test_a_time_limit_stops_it_and_steps_cannot_be_added():
     run = offline("sac", time_limit=0.001)
     assert (run.finished, len(table(run, "cloning.csv"))) == (False, 1)
-    with pytest.raises(reverie.InputError, match="--init-from"):
+    with pytest.raises(reverie.InputError, match="cannot change .steps. of an offline run"):
         reverie.resume(run, steps=10)
     with pytest.raises(reverie.InputError, match="Name one with --env"):
         reverie.evaluate(run)
@@ -95,6 +96,7 @@ def test_iqls_terms_by_hand():
     box = spaces.Box(-1, 1, (1,))
     config = SACConfig(distributional=False, expectile=0.8, advantage_weight=np.log(2))
     batch = IQLBatch(
+        rows=Batch({}, torch.device("cpu")),
         observation={},
         action=torch.tensor([[1.0], [0]]),
         q_target=torch.tensor([1.0, 1]),
@@ -181,7 +183,7 @@ def test_sac_learns_from_demonstrations_before_its_first_move():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("rainbow --demos a.npz", "cannot learn offline"),
+        ("storm --demos a.npz", "cannot learn offline"),
         ("sac", "--demos PATH"),
         ("sac --demos a.npz", "--demo-rewards final"),
         ("ppo --demos a.npz --gail", "does not apply offline"),
@@ -203,6 +205,9 @@ def test_bad_input_names_its_fix_and_leaves_nothing(words, message, capsys, tmp_
 def test_a_run_that_starts_from_a_policy_never_acts_at_random_and_keeps_its_values(agent):
     first = reverie.train(agent, Joint, steps=100, eval_every=0, num_envs=1, quiet=True, **SMALL[agent])
     settings = {"learning_starts": 20, "learning_rate": 1e-9, "num_envs": 1, "eval_every": 0, "quiet": True}
+    settings["wrappers"] = [
+        lambda env: TransformReward(env, lambda reward: reward / 10)
+    ]  # a new scale would be smaller
     second = reverie.train(agent, Joint, init_from=first, steps=40, normalize_observations=True, **settings)
     before, after = (reverie.load(run).inspect({"state": [1]}) for run in (first, second))
     assert after.support == pytest.approx(before.support)
