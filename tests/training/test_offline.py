@@ -78,7 +78,7 @@ def test_a_run_resumes_exactly_without_its_data(agent):
 def test_a_time_limit_stops_it_and_steps_cannot_be_added():
     run = offline("sac", time_limit=0.001)
     assert (run.finished, len(table(run, "cloning.csv"))) == (False, 1)
-    with pytest.raises(reverie.InputError, match="cannot change .steps. of an offline run"):
+    with pytest.raises(reverie.InputError, match=r"cannot change .steps. of an offline run"):
         reverie.resume(run, steps=10)
     with pytest.raises(reverie.InputError, match="Name one with --env"):
         reverie.evaluate(run)
