@@ -1,3 +1,4 @@
+import itertools
 import signal
 import subprocess
 import time
@@ -209,3 +210,22 @@ def test_slurm_warns_early_enough_for_the_checkpoint(options, warning, monkeypat
     engine = engines.SlurmEngine(options, Path("notes").absolute(), None)
     assert f"--signal=USR2@{warning}\n" in engine._executor()._executor._make_submission_file_text("true", "id")
     assert engine.grace < warning
+
+
+@pytest.mark.parametrize("pause", ["SUSPENDED", "REQUEUE_HOLD", "CONFIGURING", "STOPPED", "A_FUTURE_STATE"])
+@pytest.mark.parametrize("end", ["COMPLETED", "CANCELLED by 1000", "OUT_OF_MEMORY"])
+def test_a_slurm_job_ends_only_in_a_final_state(pause, end, monkeypatch):
+    slurm = pytest.importorskip("submitit.slurm.slurm")
+    states = ["RUNNING", pause, pause, "RUNNING", end]
+    clock = [0.0]
+    handle = slurm.SlurmJob(Path("submitit"), "7_0")
+    executor = types.SimpleNamespace(map_array=lambda *_: [handle])
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr(engines.SlurmEngine, "_executor", lambda self: executor)
+    monkeypatch.setattr(handle, "cancel", lambda check: None)
+    monkeypatch.setattr(subprocess, "check_output", lambda *_, **__: f"JobID|State\n7_0|{states.pop(0)}\n".encode())
+    monkeypatch.setattr(time, "sleep", lambda _: clock.append(clock[-1] + 61))  # sacct is asked once a minute
+    monkeypatch.setattr(time, "time", lambda: clock[-1])
+    job = Job(Path("a"))
+    polls = engines.SlurmEngine({}, Path("notes").absolute(), None).run([job])
+    assert list(itertools.islice(polls, 9)) == [[], [], [], [], [job]]

@@ -21,6 +21,7 @@ _POLL_SECONDS = 0.2
 _LARGEST_ARRAY = 1000  # Slurm's usual MaxArraySize
 _WARNING_SECONDS = 150  # how long before a job's time limit Slurm warns it
 _GRACE_SHARE = 0.8  # of that time is for the checkpoint, and the rest for the requeue
+_FINAL_STATES = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "TIMEOUT")
 
 
 class LocalEngine:
@@ -80,6 +81,17 @@ class _Requeueable:
         return DelayedSubmission(_Requeueable(self.grace), job)
 
 
+def _new_watcher() -> Any:
+    """Asks Slurm about jobs. submitit's own takes any state that it does not know for the end, and asks no more."""
+    from submitit.slurm.slurm import SlurmInfoWatcher
+
+    class Watcher(SlurmInfoWatcher):
+        def is_done(self, job_id: str, mode: str = "standard") -> bool:
+            return self.get_state(job_id, mode).upper().startswith(_FINAL_STATES)  # as in "CANCELLED by 1000"
+
+    return Watcher()
+
+
 class SlurmEngine:
     """Runs jobs through submitit, with its `options`. `cluster = "local"` uses its stand-in for Slurm."""
 
@@ -126,6 +138,10 @@ class SlurmEngine:
                     raise InputError(
                         f"Slurm did not take the jobs. Check the [slurm] table: {describe(error)}"
                     ) from error
+            watcher = _new_watcher()
+            for handle in submitted.values():
+                handle.watcher = watcher
+                watcher.register_job(handle.job_id)
             while submitted:
                 time.sleep(5 * _POLL_SECONDS)
                 ended = [job for job, handle in submitted.items() if job.outcome() or handle.done()]
