@@ -14,9 +14,14 @@ from reverie.tools.video import writer
 av = pytest.importorskip("av")
 
 
-def frames_of(path):
+def frames_of(path, fps=None):
+    """With `fps`, those that a viewer shows: a GIF stores equal frames as one that lasts longer."""
     with av.open(str(path)) as file:
-        return [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
+        return [
+            frame.to_ndarray(format="rgb24")
+            for frame in file.decode(video=0)
+            for _ in range(round(frame.duration * frame.time_base * fps) if fps else 1)
+        ]
 
 
 @pytest.mark.parametrize("name", ["videos/a.mp4", "A.GIF"])
@@ -25,10 +30,10 @@ def test_a_video_has_every_step_and_changes_no_result(name, monkeypatch):
     run = train("CartPole-v1", "run")
     result = reverie.evaluate(run, episodes=2, max_episode_steps=9, video=name)
     assert result == reverie.evaluate(run, episodes=2, max_episode_steps=9)
-    frames = frames_of(name)
+    frames = frames_of(name, fps=50)
     assert frames[0].shape == (400, 600, 3)
     assert not np.array_equal(frames[0], frames[-1])
-    assert len(frames) == sum(result.lengths) + 2 or name == "A.GIF"  # a GIF merges equal frames
+    assert len(frames) == sum(result.lengths) + 2
 
 
 def test_an_environment_that_cannot_render_shows_its_observations(capsys, monkeypatch):
