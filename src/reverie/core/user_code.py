@@ -4,33 +4,41 @@ A name is `/path/file.py:Name` or `module:Name`. What no other process could imp
 a notebook, gets a name that starts with `<python>:`.
 """
 
-import ast
-import contextlib
 import hashlib
 import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
+from reverie.core import readings
 from reverie.core.errors import InputError, describe, suggest
+from reverie.core.script_guard import guarding
+from reverie.core.user_files import file_of, users_file
 
 UNNAMED = "<python>:"
-_TRAINING_CALLS = ("train", "resume", "online", "sweep")
+_FILE_PREFIX = "_reverie_env_"
+
+_folders: list[str] = []  # those that were put on `sys.path` for a file's neighbours, the latest first
 
 
 def importable_name(thing: Any) -> str | None:
-    """The name by which another process can import a function or a class, or None if there is none."""
+    """The name by which another process can import a function or a class, or None if there is none.
+
+    For the rest of the command, that name gives this very code, even if its file has been edited.
+    """
     name = getattr(thing, "__qualname__", "")
     module = sys.modules.get(getattr(thing, "__module__", ""))
     file = _file_of(module)
     if not (module and file and getattr(module, name, None) is thing):
         return None
+    readings.keep(module.__name__)
     if module.__name__ != "__main__":
         return f"{module.__name__ if module.__package__ else file}:{name}"
     # Importing a script without the usual guard would run it again.
@@ -63,21 +71,42 @@ def is_same_code(stored: str, given: str) -> bool:
         return not Path(old_place).exists()
 
 
-def import_code(where: str, *, if_missing: str = "", refuse_scripts: bool = False) -> ModuleType:
-    """Imports `file.py` or a module by its name, unless it is already loaded.
+def import_code(where: str, *, if_missing: str = "") -> ModuleType:
+    """Imports `file.py` or a module by its name, unless it is loaded and was not edited before this command.
 
-    `if_missing` is advice for the error about a file that does not exist. With `refuse_scripts`, a file that
-    would start training as it is imported is refused before any of it runs.
+    `if_missing` is advice for the error about a file that does not exist.
     """
-    if where.endswith(".py"):
-        return _import_file(_absolute(where), if_missing, refuse_scripts)
-    return _import_module(where, refuse_scripts)
+    is_file = where.endswith(".py")
+    if is_file and not (path := _absolute(where)).is_file():
+        hint = suggest(path.name, [other.name for other in path.parent.glob("*.py")])
+        raise InputError(f"There is no file {path}.{hint} {if_missing}".rstrip())
+    name, file = _locate(where)
+    if name not in sys.modules:
+        try:
+            with guarding(file):
+                if is_file and name.startswith(_FILE_PREFIX):
+                    _run_file(name, path)
+                importlib.import_module(name)
+        except Exception as error:
+            if name.startswith(_FILE_PREFIX):
+                readings.forget(name)
+            what = path if is_file else f"the module '{where}'"
+            problem = error if isinstance(error, InputError) else describe(error)
+            raise InputError(f"Could not import {what}: {problem}") from error
+        readings.keep(name)
+    return sys.modules[name]
 
 
-def find_function(name: str, *, refuse_scripts: bool = False) -> Callable[..., Any]:
+def digests_of(where: str) -> readings.Digests:
+    """Those of the user's files that `import_code` has run for `where`, or would."""
+    name, file = _locate(where)
+    return readings.settle(name, file) if file and file.is_file() else {}
+
+
+def find_function(name: str, *, refuse_scripts: bool = True) -> Callable[..., Any]:
     """The function or class that `file.py:Name` or `module:Name` names."""
     where, _, attribute = name.rpartition(":")
-    module = import_code(where, refuse_scripts=refuse_scripts)
+    module = import_code(where)
     if not callable(getattr(module, attribute, None)):
         raise no_such_function(module, where, attribute)
     return getattr(module, attribute)
@@ -98,82 +127,45 @@ def _file_of(module: ModuleType | None) -> Path | None:
     return Path(file).resolve() if file and file.endswith(".py") else None
 
 
-def _import_module(name: str, refuse_scripts: bool) -> ModuleType:
-    # `python -m reverie` looks in the current folder; the `reverie` script should too.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        spec = importlib.util.find_spec(name) if refuse_scripts and name not in sys.modules else None
-        if spec and spec.origin and spec.origin.endswith(".py"):
-            script = sys.modules.get("__main__")
-            if script and _file_of(script) == _absolute(spec.origin):
-                return script
-            _refuse_a_script(Path(spec.origin))
-        return importlib.import_module(name)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"Could not import the module '{name}': {describe(error)}") from error
+def _locate(where: str) -> tuple[str, Path | None]:
+    """The name of the module, and its file if that is the user's. One that has been edited is unloaded."""
+    if where.endswith(".py"):
+        path = _absolute(where)
+        _look_first_in(path.parent)
+        own_name = _FILE_PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:12]
+        # A file that is already running, the user's script above all, must not run a second time.
+        running = [name for name in (own_name, path.stem, "__main__") if _file_of(sys.modules.get(name)) == path]
+        name = [*running, own_name][0]
+        file = users_file(str(path))
+    else:
+        # `python -m reverie` looks in the current folder; the `reverie` script should too.
+        if str(Path.cwd()) not in sys.path:
+            sys.path.append(str(Path.cwd()))
+        file = file_of(where)
+        name = "__main__" if file and where not in sys.modules and file == file_of("__main__") else where
+    if file:
+        readings.forget_edited(name, file)
+        readings.settle(name, file)
+    return name, file
 
 
-def _import_file(path: Path, if_missing: str, refuse_scripts: bool) -> ModuleType:
-    if not path.is_file():
-        hint = suggest(path.name, [other.name for other in path.parent.glob("*.py")])
-        raise InputError(f"There is no file {path}.{hint} {if_missing}".rstrip())
-    # A file that is already running, the user's script above all, must not run a second time.
-    name = "_reverie_env_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
-    for candidate in (name, path.stem, "__main__"):
-        module = sys.modules.get(candidate)
-        if module and _file_of(module) == path:
-            return module
-    if refuse_scripts:
-        _refuse_a_script(path)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(name, path)
+def _look_first_in(folder: Path) -> None:
+    """Lets a file import its own neighbours, and not their namesakes beside a file that was named earlier."""
+    entry = str(folder)
+    if entry in sys.path and entry not in _folders[1:]:
+        return
+    for name, file in readings.names_read().items():
+        is_elsewhere = str(file.parents[file.name == "__init__.py"]) in set(_folders) - {entry}
+        if is_elsewhere and "." not in name and (spec := PathFinder.find_spec(name, [entry])) and spec.origin:
+            readings.forget(name)
+    others = [each for each in _folders if each != entry and each in sys.path]
+    _folders[:] = [entry, *others]
+    sys.path[:] = [*(each for each in sys.path if each not in _folders), *_folders]
+
+
+def _run_file(name: str, path: Path) -> None:
+    spec = readings.Loader(name, str(path)).spec()
     assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    sys.modules[name] = module
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        del sys.modules[name]
-        raise InputError(f"Could not import {path}: {describe(error)}") from error
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     cloudpickle.register_pickle_by_value(module)  # a worker could not import it by this name
-    return module
-
-
-def _refuse_a_script(path: Path) -> None:
-    """Raises if the file's top level calls reverie to train, directly or through the file's own functions."""
-    tree = ast.Module([], [])
-    with contextlib.suppress(OSError, SyntaxError, ValueError):  # the import itself reports these
-        tree = ast.parse(path.read_bytes())
-    training = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            packages = [alias.asname or alias.name for alias in node.names if alias.name == "reverie"]
-            training |= {f"{package}.{call}" for package in packages for call in _TRAINING_CALLS}
-        elif isinstance(node, ast.ImportFrom) and node.module == "reverie":
-            training |= {alias.asname or alias.name for alias in node.names if alias.name in _TRAINING_CALLS}
-    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    pending = list(_calls_in(tree))
-    while pending:
-        called = pending.pop()
-        if called in training:
-            raise InputError(
-                f"{path} calls {called}() when it is imported, so importing it would train again. "
-                'Put that part of the script under: if __name__ == "__main__":'
-            )
-        if called in functions:
-            pending += _calls_in(functions.pop(called))
-
-
-def _calls_in(node: ast.AST) -> Iterator[str]:
-    """What a block calls, leaving out the functions that it only defines and whatever tests `__name__`."""
-    for child in ast.iter_child_nodes(node):
-        is_guard = isinstance(child, ast.If) and "__name__" in ast.unparse(child.test)
-        if is_guard or isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            continue
-        if isinstance(child, ast.Call):
-            yield ast.unparse(child.func)
-        yield from _calls_in(child)

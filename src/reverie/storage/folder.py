@@ -18,8 +18,12 @@ import filelock
 import psutil
 import torch
 
+from reverie.core.console import Console
 from reverie.core.errors import InputError, RunError
 from reverie.core.limits import machine_memory
+from reverie.core.readings import digest_on_disk
+from reverie.storage.code_in_use import code_in_use
+from reverie.storage.code_record import CodeRecord
 from reverie.storage.config_file import decode_text
 from reverie.storage.files import FORMAT_VERSION, PARTIAL_SUFFIX, check_version, write_atomically
 from reverie.storage.history import changes_between, forbidden_changes, settings_of
@@ -225,18 +229,35 @@ class RunFolder:
         return read_outline(self.config)
 
     def write_plan(self, plan: Plan, device: torch.device, world_size: int, backend: str, step: int = 0) -> None:
-        """Writes `config.toml`, and notes in `run.json` each setting that changes at this `step`."""
+        """Writes `config.toml`, and notes in `run.json` each setting and file that changes at this `step`."""
         write_atomically(self.config, plan.to_toml().encode(), make_folders=False)
-        record = self._read_record() if self.record.exists() else _record(plan, device, world_size, backend)
+        files = code_in_use(plan)
+        if outdated := [path for path, digest in files.items() if digest != digest_on_disk(path)]:
+            Console().warn(
+                f"This run uses {', '.join(outdated)} as it was imported, before it was edited. "
+                "For the edited code, import it again, or name it as file.py:Name."
+            )
+        stored = self._read_record()
+        record = stored if self.record.exists() else _record(plan, device, world_size, backend, CodeRecord.of(files))
+        if not record:
+            return
         before = record.get("settings")
         settings = settings_of(plan)
-        if not record or before == settings:
-            return
         earlier = record.get("changes")
-        changes = earlier if isinstance(earlier, list) else []
+        changes = [*earlier] if isinstance(earlier, list) else []
         for name, (old, new) in changes_between(before if isinstance(before, dict) else {}, settings).items():
             changes.append({"step": step, "setting": name, "from": old, "to": new})
-        self._write_record(record | {"settings": settings, "changes": changes})
+        if (code := CodeRecord.read(record)) and (edited := code.edited(files)):
+            now = code.continued(files)
+            changes.append({"step": step, "setting": "code", "from": code.hash, "to": now.hash, "files": edited})
+            record = record | {"code": vars(now)}
+            Console().warn(f"The run goes on with edited code, which {self.record} notes: {', '.join(edited)}")
+        if (record := record | {"settings": settings, "changes": changes}) != stored:
+            self._write_record(record)
+
+    def code(self) -> CodeRecord | None:
+        """The user's code that the run has trained with, if its record says."""
+        return CodeRecord.read(self._read_record())
 
     def note(self, **facts: Any) -> None:
         """Updates these entries of `run.json` if they have changed. A record that cannot be read is left alone."""
@@ -261,7 +282,7 @@ def _is_at(descriptor: int, path: Path) -> bool:
         return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
-def _record(plan: Plan, device: torch.device, world_size: int, backend: str) -> dict[str, object]:
+def _record(plan: Plan, device: torch.device, world_size: int, backend: str, code: CodeRecord) -> dict[str, object]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -273,6 +294,7 @@ def _record(plan: Plan, device: torch.device, world_size: int, backend: str) -> 
         "world_size": world_size,
         "backend": backend,
         "versions": versions,
+        "code": vars(code),
         "hardware": {
             "system": platform.system(),
             "processor": processor_name(),

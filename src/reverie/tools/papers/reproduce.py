@@ -31,7 +31,7 @@ def reproduce_paper(
         raise InputError(f"The protocol sets {name}. Choose its tasks with envs, and a number of seeds with seeds.")
     grid = {"env": paper.tasks(envs), "seed": list(range(1, seeds + 1)) if seeds else paper.sweep["grid"]["seed"]}
     sweep = Sweep.of({"out": f"runs/{paper.name}"} | paper.sweep | changes | {"grid": grid}, paper.name, out)
-    if changed := sorted(changes.keys() - {"slurm", "device", "threads", "time_limit"}):
+    if changed := sorted(changes.keys() - {"slurm", "device", "threads", "time_limit", "ignore_edits"}):
         console.warn(f"The published scores are of the protocol as it stands, without your {', '.join(changed)}.")
     result = run_sweep(sweep, engine, jobs, console)
     files = ["report.csv", "report.tex", *["report.html"] * bool(find_spec("matplotlib"))]

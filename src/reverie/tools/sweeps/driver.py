@@ -1,6 +1,7 @@
 """Runs what is left of a sweep, behind one progress display."""
 
 import contextlib
+import json
 import os
 import shlex
 import statistics
@@ -12,8 +13,10 @@ from typing import Any
 from reverie.core.console import Console
 from reverie.core.errors import InputError, RunError, suggest
 from reverie.core.plugins import LOADED
+from reverie.core.readings import Digests, digest_on_disk
 from reverie.core.signals import StopRequest
 from reverie.distributed.process import usable_cores, visible_gpus
+from reverie.storage.code_in_use import code_in_use
 from reverie.storage.config import RESUME_FIELDS
 from reverie.storage.files import write_atomically
 from reverie.storage.folder import RunFolder
@@ -22,7 +25,7 @@ from reverie.tools.reports.page import folder_as_cell
 from reverie.tools.reports.runs import read_run
 from reverie.tools.sweeps.engines import LocalEngine, SlurmEngine
 from reverie.tools.sweeps.file import Sweep
-from reverie.tools.sweeps.job import NOTES, Job
+from reverie.tools.sweeps.job import AFTER_AN_EDIT, NOTES, OUT_OF_TIME, Job
 from reverie.tools.sweeps.search import Search, Settings
 
 _ENGINES = ("local", "slurm")
@@ -106,8 +109,10 @@ class _Driver:
 
     def complete(self, plans: dict[str, Plan]) -> None:
         jobs = {Job(self.sweep.out.resolve() / name, tuple(LOADED)): plan for name, plan in plans.items()}
+        code = {job: self._code_of(plan) for job, plan in jobs.items()}
         for job, plan in jobs.items():
             self._require_same_run(job, plan)
+            _require_same_code(job, code[job])
         if any(plan.run.hardware for plan in plans.values()):
             self._take_turns()
         left = [job for job, plan in jobs.items() if not _is_finished(job, plan)]
@@ -117,6 +122,7 @@ class _Driver:
         for job in left:
             job.note("json").unlink(missing_ok=True)
             write_atomically(job.note("toml"), jobs[job].to_toml().encode())
+            write_atomically(job.note("code"), json.dumps(code[job]).encode())
         if left:
             self._watch({job: jobs[job].run.steps for job in left})
         if self.stop.signal:
@@ -129,6 +135,10 @@ class _Driver:
                 self.result.failed[folder] = str(problem)
             else:
                 self.result.finished.append(folder)
+
+    def _code_of(self, plan: Plan) -> Digests:
+        """What a run's process must find, which reads the files themselves."""
+        return {} if self.sweep.ignore_edits else {path: digest_on_disk(path) for path in code_in_use(plan)}
 
     def _require_same_run(self, job: Job, plan: Plan) -> None:
         folder = RunFolder(job.folder)
@@ -163,6 +173,15 @@ class _Driver:
                 console.advance(done + under_way, time.monotonic() - started, note)
                 if self.stop.signal:
                     return
+
+
+def _require_same_code(job: Job, files: Digests) -> None:
+    """A run that failed may go on with edited code, since that is how its fault is mended."""
+    code = RunFolder(job.folder).code()
+    problem = str(job.outcome().get("problem", ""))
+    has_failed = problem and not problem.endswith((OUT_OF_TIME, AFTER_AN_EDIT))
+    if code and not has_failed and (edited := code.edited(files)):
+        raise InputError(f"{job.folder} was run before an edit to {', '.join(edited)}. {AFTER_AN_EDIT}")
 
 
 def _is_finished(job: Job, plan: Plan) -> bool:

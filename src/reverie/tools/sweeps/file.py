@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from reverie.agents.registry import find_agent
-from reverie.config.fields import Field, fields_of
+from reverie.config.fields import Field, Rule, coerce, fields_of
 from reverie.core.errors import InputError
 from reverie.core.user_code import UNNAMED
 from reverie.envs.source import EnvSource, name_of
@@ -40,6 +40,7 @@ class Sweep:
     variants: dict[str, dict[str, Any]]
     search: dict[str, Any]
     slurm: dict[str, Any]
+    ignore_edits: bool  # its runs may differ in the user's code
     _infos: dict[str, EnvInfo] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -74,7 +75,8 @@ class Sweep:
         named = shared.pop("out", "runs/sweep")
         if not isinstance(named, str):
             raise InputError(f"out in {origin} must be the path of a folder, got {named!r}.")
-        sweep = cls(origin, (out or Path(named)).expanduser(), shared, grid, variants, search, slurm)
+        ignore_edits = coerce(Field("ignore_edits", bool, False, Rule("")), shared.pop("ignore_edits", False))
+        sweep = cls(origin, (out or Path(named)).expanduser(), shared, grid, variants, search, slurm, ignore_edits)
         sweep.require_at_most(1)
         return sweep
 

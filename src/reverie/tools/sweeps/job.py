@@ -10,13 +10,18 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from reverie.core.errors import ReverieError, describe
+from reverie.core.errors import InputError, ReverieError, describe
+from reverie.core.readings import digest_on_disk
 from reverie.core.signals import disregard, report_crashes
 from reverie.storage.config import RESUME_FIELDS
 from reverie.storage.config_file import read_config_file
 from reverie.storage.files import FORMAT_VERSION, write_atomically
 
 NOTES = ".sweep"
+OUT_OF_TIME = "It reached its time limit."
+AFTER_AN_EDIT = (
+    "Undo the edit, or give the sweep another out. If the edit changes no result, add ignore_edits = true to the sweep."
+)
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 _NOT_INHERITED = ("WORLD_SIZE", "RANK")
 
@@ -29,7 +34,7 @@ class Job:
     plugins: tuple[str, ...] = ()
 
     def note(self, suffix: str) -> Path:
-        """The path of the job's settings (toml), output (log) or outcome (json)."""
+        """The path of the job's settings (toml), the digests of its code (code), its output (log) or outcome (json)."""
         return self.folder.parent / NOTES / f"{self.folder.name}.{suffix}"
 
     def outcome(self) -> dict[str, object]:
@@ -72,6 +77,10 @@ def _run(job: Job) -> bool:
     from reverie.training.hooks import Callbacks
     from reverie.training.launch import resume_run, start_run
 
+    # A job may start or be requeued days after its sweep began.
+    for path, digest in json.loads(job.note("code").read_bytes()).items():
+        if digest_on_disk(path) != digest:
+            raise InputError(f"{path} was edited after the sweep began. {AFTER_AN_EDIT}")
     for plugin in job.plugins:
         load_plugin(plugin)
     folder = RunFolder(job.folder)
@@ -91,7 +100,7 @@ def main() -> None:
     threading.Thread(target=_stop_with_the_parent, args=(_take_stdin(),), daemon=True).start()
     job = Job(Path(sys.argv[1]), tuple(sys.argv[2:]))
     try:
-        problem = "" if _run(job) else "It reached its time limit."
+        problem = "" if _run(job) else OUT_OF_TIME
     except Exception as error:
         problem = str(error) if isinstance(error, ReverieError) else f"Unexpected {describe(error)}."
         print(f"Error: {problem}", file=sys.stderr)
