@@ -10,7 +10,7 @@ import pytest
 from reverie.core.errors import InputError
 from reverie.storage.folder import RunFolder
 from reverie.storage.logs import Logs
-from reverie.tools.reports.table_file import read_table
+from reverie.storage.table_file import read_chunks
 
 METRICS = Path("metrics.csv")
 
@@ -34,7 +34,7 @@ def test_a_new_name_adds_a_column_that_survives_a_resume_and_reaches_reports(nam
         logs.add_metrics({"step": 3, name: 8})
     assert column(name) == ["", "7", "8"]
     assert column("loss") == ["0.5", "0.25", ""]
-    np.testing.assert_array_equal(read_table(METRICS)[name], [np.nan, 7, 8])
+    np.testing.assert_array_equal(next(read_chunks(METRICS))[name], [np.nan, 7, 8])
 
 
 def test_a_column_that_came_after_the_checkpoint_is_cut_with_its_rows():

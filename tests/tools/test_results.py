@@ -1,12 +1,15 @@
 """What a paper is built from: tables, labels, panels and published scores."""
 
 import csv
+import itertools
 import pickle
+import re
 import shutil
 import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from toy_envs import Constant
 
 import reverie
 from reverie.tools.reports import statistics
+from reverie.tools.reports.comparison import smoothed
 from reverie.tools.reports.digest import MOST_ROWS, Digest
 from reverie.tools.reports.fonts import fonts_for
 from reverie.tools.reports.references import read_references
@@ -116,6 +120,14 @@ def test_a_folders_label_sets_apart_runs_with_the_same_settings(runs):
         ("--label gamma=0.9=gamma=0.99", "is another setting's"),
         ("--baseline runs", "does not name one setting"),
         ("--separate --out a.csv", "is for figures"),
+        ("--separate-tables --out a.pdf", "is for LaTeX"),
+        ("--figure-size 3x2 --out a.html", "is for figures"),
+        ("--figure-size 3 --out a.pdf", "a width and a height"),
+        ("--figure-size 2x1 --out a.pdf", "do not fit"),
+        ("--smooth 0.1 --out a.tex", "is for plots"),
+        ("--smooth 0.9 --out a.pdf", "smooth must be in"),
+        ("--maths --out a.csv", "is for plots and LaTeX"),
+        (r"--maths --label gamma=0.9=$\input{x}$ --out a.tex", "cannot be drawn"),
         ("--tidy a.csv --out a.csv", "both out and tidy"),
         ("--reference a.csv --out a.csv", "holds the published scores"),
         ("--reference nowhere.csv", "Cannot read the published scores"),
@@ -144,6 +156,11 @@ def test_each_panel_gets_a_file_with_the_published_line(runs):
         "# From the paper, table 1\r\nMethod;Game;Score\r\nDER;Ms Pacman;1204,1\r\n;;\r\n",
         "game\tDER\tother\nMs.\xa0Pac-Man\t1204.1\tN/A\n",
         "env,score\nMsPacman,1204.1",
+        "env,algo,score\nMsPacman,DER,1204.1",
+        ",score,std,source,algo,env\n0,1204.1,3,Table 2,DER,MsPacman",
+        'env,label,score\nMsPacman,DER,"1,204.1"',
+        "env;label;score\nMsPacman;DER;1.204,1",
+        "env;label;score\nMsPacman;DER;1\u202f204,1",
     ],
 )
 def test_published_scores_read_the_same_however_they_are_laid_out(text):
@@ -152,12 +169,80 @@ def test_published_scores_read_the_same_however_they_are_laid_out(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["env,label,score\nToy,a,1,204", "env,score\nToy,high", "a,b\n1,2", "env,a\nToy,1\nToy,2"]
+    ("text", "scores"),
+    [
+        ('env,DER\nAlien,"1,475"\nPong,-19.3', [1475, -19.3]),
+        ("env;DER\nAlien;1,475\nPong;-19.3", [1475, -19.3]),
+        ("env;DER\nAlien;1.475\nPong;-19,3", [1475, -19.3]),
+        ("env\tDER\nAlien\t1,475\nPong\t\N{MINUS SIGN}19,3", [1.475, -19.3]),
+        ("env,DER\nAlien,1.475\nPong,-19", [1.475, -19]),
+    ],
 )
-def test_published_scores_that_could_be_misread_are_refused(text):
-    Path("paper.csv").write_text(text)
-    with pytest.raises(reverie.InputError, match=r"paper\.csv"):
+def test_a_published_table_has_one_decimal_mark(text, scores):
+    Path("paper.csv").write_text(text, "utf-8")
+    assert list(read_references([Path("paper.csv")], ["Alien", "Pong"], pytest.fail)["DER"].values()) == scores
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_published_methods_stay_apart_in_any_order_of_the_columns(order):
+    rows = [["env", "algo", "score"], ["Alien", "x²", "1"], ["Pong", "SPR", "2"]]
+    Path("paper.csv").write_text("\n".join(",".join(row[place] for place in order) for row in rows), "utf-8")
+    found = read_references([Path("paper.csv")], ["Alien", "Pong"], pytest.fail)
+    assert found == {"x²": {"Alien": 1}, "SPR": {"Pong": 2}}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("env,label,score\nToy,a,1,204", "more cells"),
+        ("env,score\nToy,high", "'high'"),
+        ("env,score\nToy,19.3¹", "'19.3¹'"),
+        ("a,b\n1,2", "names the env column"),
+        ("env,a\nToy,1\nToy,2", "second score"),
+        ("env;a\nToy;1,475\nPong;-19", "write 1475 or 1,4750"),
+        ("env;a\nToy;1.475", "write 1475 or 1.4750"),
+        ("env;a\nToy;1,5\nPong;2.5", "same decimal mark"),
+        ("env,learner,score\nToy,a,1\nPong,b,2", "'learner' is not understood"),
+        ("env,DER,SPR,Mean\nToy,1,3,2", "'DER' is not understood"),
+        ("env,algo,final\nToy,a,1", "none named score"),
+        ("env,score,score\nToy,1,2", "two columns"),
+        ("env,label,score\nToy,a,1\n,b,2", "no label, or no environment"),
+        ("env,label,score\nPong,a,1\nToy,,2", "no label, or no environment"),
+    ],
+)
+def test_published_scores_that_could_be_misread_are_refused(text, message):
+    Path("paper.csv").write_text(text, "utf-8")
+    with pytest.raises(reverie.InputError, match=rf"paper\.csv.*{message}"):
         read_references([Path("paper.csv")], ["Toy"], pytest.fail)
+
+
+def test_maths_in_a_label_is_typeset_only_when_asked_for(runs):
+    labels = {"gamma=0.9": r"$\gamma_1 = 0.9$ & a_b", "gamma=0.99": "5 $ each"}
+    for maths in (False, True):
+        reverie.report("runs", out=["a.svg", "a.tex"], labels=labels, panels="iqm", maths=maths, quiet=True)
+        drawn = "".join(ElementTree.parse("a.svg").getroot().itertext())
+        assert (drawn.count("γ"), drawn.count("gamma"), drawn.count("5 $ each")) == (2 * maths, 2 - 2 * maths, 2)
+        text = Path("a.tex").read_text("utf-8")
+        assert (r"$\gamma_1 = 0.9$ \& a\_b" in text, r"5 \$ each" in text) == (maths, True)
+
+
+def test_a_figure_has_the_size_that_is_asked_for_and_each_table_a_file(runs, capsys):
+    words = "--out f/a.svg --out f/a.tex --separate --separate-tables --panel steps --figure-size 3.5x2.5"
+    assert cli(capsys, "report", "runs", *words.split())[0] == 0
+    picture = ElementTree.parse("f/a-steps.svg").getroot()
+    assert (picture.get("width"), picture.get("height")) == ("252pt", "180pt")
+    counts = {path.name: path.read_text().count("begin{tabular}") for path in Path("f").glob("*.tex")}
+    assert counts == {"a-environments.tex": 1, "a-settings.tex": 1, "a-verdicts.tex": 1}
+
+
+def test_smoothing_averages_neighbours_and_changes_no_line_and_no_score():
+    np.testing.assert_allclose(smoothed(np.array([np.nan, 0, 0, 3, 0, 0]), 0.5), [np.nan, 0, 1, 1, 1, 0])
+    np.testing.assert_allclose(smoothed(np.arange(80.0), 0.3), np.arange(80.0))
+    (fake_run("peak", 1, steps=100) / "metrics.csv").write_text("step,episode_return\n25,0\n50,9\n75,0\n100,1\n")
+    report = reverie.report("runs", out="a.svg", panels="steps", smooth=0.5, quiet=True)
+    heights = [float(text) for text in re.findall(r">(\d)</text>", Path("a.svg").read_text())]
+    assert max(heights) < 7
+    assert report == reverie.report("runs", quiet=True)
 
 
 def test_the_tidy_table_has_every_logged_row_and_no_formula(runs):

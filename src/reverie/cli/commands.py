@@ -249,6 +249,11 @@ def report(words: Sequence[str]) -> None:
         help="steps, time, iqm, profile or a logged column; may be repeated. By default the first four.",
     )
     parser.add_argument("--separate", action="store_true", help="Write each panel of a figure to a file of its own.")
+    parser.add_argument("--separate-tables", action="store_true", help="Write each table to a .tex file of its own.")
+    parser.add_argument("--maths", action="store_true", help="Typeset what a label has between dollar signs.")
+    parser.add_argument("--figure-size", metavar="WxH", help="Of each figure's file, in inches, as in 3.5x2.5.")
+    parser.add_argument("--smooth", metavar="SHARE", help="Average each curve over this share of it, up to 0.5. [0]")
+    parser.add_argument("--ignore-edits", action="store_true", help="Pool runs from before and after an edit to code.")
     parser.add_argument(
         "--reference",
         action="append",
@@ -258,6 +263,12 @@ def report(words: Sequence[str]) -> None:
     parser.add_argument("--tidy", metavar="FILE.csv", help="Also write a row for each run and logged step.")
     parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     options = parser.read(words)
+    from reverie.tools.reports.report import FIGURES, require_an_out
+
+    # In Python these also shape what a notebook shows.
+    out = [Path(path) for path in options.get("out", ())]
+    require_an_out(out, (".html", *FIGURES), "plots", smooth="smooth" in options)
+    require_an_out(out, (".html", ".tex", *FIGURES), "plots and LaTeX", maths="maths" in options)
     reverie.report(*options.pop("runs"), **options)
 
 

@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
 
 from reverie.core.errors import InputError
+from reverie.storage.table_file import TableText
 from reverie.tools.reports import statistics
 from reverie.tools.reports.groups import Labels, group_runs
 from reverie.tools.reports.references import References, read_references
@@ -57,6 +57,11 @@ class Comparison:
         """Otherwise it is unknown whether more is better."""
         return self.metric in _RETURNS
 
+    @property
+    def labels(self) -> list[str]:
+        """The names of the groups and of the published scores."""
+        return [*self.groups, *self.references]
+
     def human_range(self, env: str) -> tuple[float, float] | None:
         """Where the scores are an Atari game's, those of random play and of a human."""
         return human_range(env) if self.is_of_returns else None
@@ -69,15 +74,15 @@ class Comparison:
         """A group's runs on one environment."""
         return [run for run in self.groups[group] if run.config["env"] == env]
 
-    def curve(self, group: str, env: str, axis: str, column: str) -> tuple[np.ndarray, Estimate] | None:
-        """A logged column's mean against `step` or `wall_time`."""
+    def curve(self, group: str, env: str, axis: str, column: str, smooth: float) -> tuple[np.ndarray, Estimate] | None:
+        """A logged column's mean against `step` or `wall_time`. Each run is first `smoothed`."""
         tables = [run.table_with(column) for run in self.runs_of(group, env)]
         tables = [table for table in tables if table.has(column) and np.isfinite(table.means.get(axis, np.nan)).all()]
         if not tables:
             return None
         places = np.linspace(0, max(table.last[axis] for table in tables), CURVE_POINTS + 1)
         curves = [binned(table.means[axis], table.means[column], places) for table in tables]
-        return places[1:], statistics.mean_curve(np.array(curves))
+        return places[1:], statistics.mean_curve(np.array([smoothed(curve, smooth) for curve in curves]))
 
 
 def binned(x: np.ndarray, y: np.ndarray, edges: np.ndarray) -> np.ndarray:
@@ -90,10 +95,19 @@ def binned(x: np.ndarray, y: np.ndarray, edges: np.ndarray) -> np.ndarray:
     return np.where((edges[1:] >= x[0]) & (edges[:-1] < x[-1]), np.interp(edges[1:], centres, means), np.nan)
 
 
+def smoothed(curve: np.ndarray, share: float) -> np.ndarray:
+    """A centred moving average over that share of the points. It narrows at the ends, so a line stays a line."""
+    known = np.flatnonzero(np.isfinite(curve))
+    result = curve.copy()
+    for place in known:
+        reach = min(max(share * len(curve) / 2, 0.5), place - known[0] + 0.5, known[-1] - place + 0.5)
+        result[place] = np.average(curve[known], weights=np.clip(reach + 0.5 - abs(known - place), 0, 1))
+    return result
+
+
 @functools.cache
 def _atari_scores() -> dict[str, tuple[float, float]]:
-    lines = (resources.files("reverie.tools.reports") / "atari_scores.csv").read_text("utf-8").splitlines()
-    rows = (line.split(",") for line in lines if not line.startswith("#"))
+    rows = TableText.read(Path(__file__).with_name("atari_scores.csv"), "game").cells()
     return {game: (float(random), float(human)) for game, random, human in rows}
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reverie.tools.reports.table_file import Table, read_chunks
+from reverie.storage.table_file import Table, read_chunks
 
 MOST_ROWS = 512
 

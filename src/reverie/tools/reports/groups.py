@@ -9,6 +9,7 @@ from typing import Any
 
 from reverie.core.errors import InputError, suggest
 from reverie.core.user_code import short_name
+from reverie.tools.reports.edits import versions
 from reverie.tools.reports.runs import RunLog
 
 BASELINE = "baseline"
@@ -77,7 +78,8 @@ def _names(runs: Sequence[RunLog]) -> dict[RunLog, str]:
     for agent, shown in _agent_labels(agents).items():
         for run, label in _labels([run for run in runs if run.config["agent"] == agent]).items():
             names[run] = label if label and len(agents) == 1 else ", ".join(filter(None, (shown, label)))
-    return names
+    apart = versions(runs)
+    return {run: f"{name}, code={apart[run]}" if run in apart else name for run, name in names.items()}
 
 
 def _is_within(run: RunLog, folder: str) -> bool:

@@ -4,6 +4,7 @@ import re
 
 from reverie.tools.reports import tables
 from reverie.tools.reports.comparison import Comparison
+from reverie.tools.reports.style import Style
 
 # Brackets and stars are braced, as after a row's end they would be read as its options.
 _ESCAPES = str.maketrans(
@@ -21,20 +22,35 @@ _ESCAPES = str.maketrans(
 )
 
 
-def as_latex(comparison: Comparison) -> str:
-    """A tabular each for the environments, the settings and the verdicts. The notes are comments."""
-    comments = ["Needs \\usepackage{booktabs}.", *map(tables.printable, tables.notes(comparison))]
-    all_rows = (tables.score_rows(comparison), tables.group_rows(comparison), tables.difference_rows(comparison))
-    tabulars = [_tabular(rows) for rows in all_rows if len(rows) > 1]
-    return "".join(f"% {line}\n" for line in comments) + "\n\\bigskip\n\n".join(tabulars)
+def as_latex(comparison: Comparison, style: Style, *, apart: bool) -> dict[str, str]:
+    """The text of each file, by what its name gains: one for all tables, or one for each. The notes are comments."""
+    notes = ["Needs \\usepackage{booktabs}.", *map(tables.printable, tables.notes(comparison))]
+    comments = "".join(f"% {line}\n" for line in notes)
+    labels = {label: _label(label, style) for label in comparison.labels}
+    all_rows = {
+        "-environments": tables.score_rows(comparison),
+        "-settings": tables.group_rows(comparison),
+        "-verdicts": tables.difference_rows(comparison),
+    }
+    tabulars = {ending: _tabular(rows, labels) for ending, rows in all_rows.items() if len(rows) > 1}
+    if apart:
+        return {ending: comments + tabular for ending, tabular in tabulars.items()}
+    return {"": comments + "\n\\bigskip\n\n".join(tabulars.values())}
 
 
-def _tabular(rows: tables.Rows) -> str:
-    head, *body = (" & ".join(map(_escaped, row)) + r" \\" for row in rows)
+def _tabular(rows: tables.Rows, labels: dict[str, str]) -> str:
+    head, *body = (" & ".join(labels.get(cell) or _escaped(cell) for cell in row) + r" \\" for row in rows)
     columns = "l" + "r" * (len(rows[0]) - 1)
     return "\n".join(
         [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule", *body, "\\bottomrule\n\\end{tabular}\n"]
     )
+
+
+def _label(label: str, style: Style) -> str:
+    pieces = style.pieces(tables.printable(label))
+    pieces[::2] = [_escaped(text.replace(r"\$", "$") if style.maths else text) for text in pieces[::2]]
+    pieces[1::2] = [re.sub(r"(?<!\\)[%#&]", r"\\\g<0>", formula) for formula in pieces[1::2]]
+    return "$".join(pieces)
 
 
 def _escaped(cell: str) -> str:

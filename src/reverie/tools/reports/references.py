@@ -1,5 +1,6 @@
 """Published scores, from a CSV file, for a report to show beside its runs."""
 
+import contextlib
 import csv
 import math
 import re
@@ -7,7 +8,8 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from reverie.core.errors import InputError, describe
+from reverie.core.errors import InputError
+from reverie.storage.numbers import with_plain_numbers
 from reverie.storage.table_file import TableText
 
 References = dict[str, dict[str, float]]  # label -> environment -> score
@@ -15,10 +17,12 @@ References = dict[str, dict[str, float]]  # label -> environment -> score
 MAX_BYTES = 1_000_000
 MOST_LABELS = 8
 _ENV_NAMES = ("env", "environment", "game", "task")
-_LABEL_NAMES = ("label", "name", "method", "agent", "algorithm", "setting", "source", "paper")
+_LABEL_NAMES = ("label", "method", "algorithm", "algo", "agent", "model", "name", "setting")
+_SOURCE_NAMES = ("source", "paper")  # they label the scores if nothing else does
 _SCORE_NAMES = ("score", "return", "mean_return", "value", "mean")
-_NO_SCORE = ("", "-", "n/a", "na", "nan")
-_LAYOUT = "Give it the columns env, label and score, with a row for each score."
+_REMARKS = ("note", "notes", "comment", "comments", "std", "stderr", "seeds", *_SOURCE_NAMES)
+_NO_SCORE = ("", "-", "–", "—", "n/a", "na", "nan")
+_LAYOUT = "The usual columns are env, label and score, with a row for each score."
 
 
 def read_references(paths: Sequence[Path], envs: Sequence[str], warn: Callable[[str], None]) -> References:
@@ -44,49 +48,73 @@ def is_named(env: str, name: str) -> bool:
 
 
 def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _read_scores(path: Path) -> list[tuple[str, str, float]]:
-    """Each score with its label and environment. Without a column of scores, every other column is one label's."""
+    """Each score with its label and environment."""
     try:
         if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is too large for a file of published scores: the limit is {MAX_BYTES:,} bytes.")
-        text = TableText.read(path, *_ENV_NAMES)
-        rows = [
-            [unicodedata.normalize("NFKC", cell) for cell in row] for row in text.rows() if not row[0].startswith("#")
-        ]
-    except InputError:
-        raise
+            raise ValueError(f"it has more than {MAX_BYTES:,} bytes")
+        table = TableText.read(path, *_ENV_NAMES)
+        entries = [entry for entry in _entries(table) if entry[2].lower() not in _NO_SCORE]
+        (cells,) = with_plain_numbers([[cell for _, _, cell in entries]], table.separator)
+        return [(label, env, _number(cell)) for (label, env, _), cell in zip(entries, cells, strict=True)]
     except OSError as error:
         raise InputError(f"Cannot read the published scores in {path}: {error.strerror}.") from error
     except (ValueError, csv.Error) as error:
-        raise InputError(f"{path} is no table of published scores ({describe(error)[:200]}). {_LAYOUT}") from error
-    names = [name.lower() for name in text.names]
-    score_at, label_at = (
-        next((names.index(n) for n in own if n in names), None) for own in (_SCORE_NAMES, _LABEL_NAMES)
-    )
-    scores = []
+        raise InputError(f"Cannot read the published scores in {path}: {error!s:.300}. {_LAYOUT}") from error
+
+
+def _entries(table: TableText) -> list[tuple[str, str, str]]:
+    """Each label, environment and score's cell. Without a column of scores, every other column is one label's."""
+    width = len(table.names)
+    rows = [row + [""] * width for row in table.cells() if not row[0].startswith("#")]
     for row in rows:
-        if any(row[len(names) :]):
-            raise InputError(f"{path} has more cells than columns in its row for {row[text.step_column]}. {_LAYOUT}")
-        cells = row + [""] * len(names)
-        if score_at is None:
-            own = {name: cells[at] for at, name in enumerate(text.names) if name and at != text.step_column}
+        if any(row[width:]):
+            raise ValueError(f"its row for {row[table.step_column]} has more cells than there are columns")
+    columns = _columns(table, rows)
+    score, label = (
+        next((columns.pop(name) for name in names if name in columns), None)
+        for names in (_SCORE_NAMES, _LABEL_NAMES + _SOURCE_NAMES)
+    )
+    others = [place for name, place in columns.items() if name not in _REMARKS]
+    # A column that is not understood may be the one that tells methods apart.
+    is_explicit = {"label", "score"} <= set(map(str.lower, table.names))
+    if others and score is not None and not is_explicit:
+        raise ValueError(
+            f"its column {table.names[others[0]]!r} is not understood beside {table.names[score]!r}; "
+            "remove it, or name two columns label and score"
+        )
+    if score is None and label is not None and table.names[label].lower() in _LABEL_NAMES:
+        raise ValueError(f"it has the column {table.names[label]!r}, but none named score")
+    entries = []
+    for row in rows:
+        if score is None:
+            own = [(table.names[place], row[place]) for place in others]
         else:
-            own = {(label_at is not None and cells[label_at]) or path.stem: cells[score_at]}
-        scores += [
-            (label, cells[text.step_column], _number(cell, path))
-            for label, cell in own.items()
-            if cell.lower() not in _NO_SCORE
-        ]
-    return scores
+            own = [(table.path.stem if label is None else row[label], row[score])]
+        for name, cell in own:
+            if cell and not (name and row[table.step_column]):
+                raise ValueError(f"its score {cell!r} has no label, or no environment")
+            entries.append((name, row[table.step_column], cell))
+    return entries
 
 
-def _number(cell: str, path: Path) -> float:
-    try:
+def _columns(table: TableText, rows: list[list[str]]) -> dict[str, int]:
+    """The place of each column by its name, but for the environments', empty ones, and one that numbers the rows."""
+    columns: dict[str, int] = {}
+    for place, name in enumerate(map(str.lower, table.names)):
+        is_index = place == 0 and not name and all(row[0].isdigit() for row in rows)
+        if place == table.step_column or is_index or not any(row[place] for row in rows):
+            continue
+        if columns.setdefault(name, place) != place:
+            raise ValueError(f"it has two columns named {name!r}")
+    return columns
+
+
+def _number(cell: str) -> float:
+    with contextlib.suppress(ValueError):
         if math.isfinite(score := float(cell)):
             return score
-    except ValueError:
-        pass
-    raise InputError(f"{path} holds {cell!r:.40} where a plain number belongs. {_LAYOUT}")
+    raise ValueError(f"it holds {cell!r:.40} where a number belongs")

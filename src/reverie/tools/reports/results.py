@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from reverie.core.console import Console
 from reverie.core.errors import InputError, import_extra, suggest
+from reverie.storage.table_file import read_chunks
+from reverie.tools.reports.edits import UNKNOWN, edit_note
 from reverie.tools.reports.runs import Paths, as_paths, find_runs, read_settings
-from reverie.tools.reports.table_file import read_chunks
 from reverie.tools.reports.tables import printable
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def results(*runs: Paths, table: str = "metrics") -> "pandas.DataFrame":
     Its columns are `run`, which is the folder, then the logged metrics, then the settings. A metric that has a
     setting's name gets the prefix `logged_`. A table among the settings is spread out, as in `env_args.size`, and a
     list is a tuple. `table` is `metrics`, `evaluations`, or `cloning` for what was learned before the first step.
+    `code_hash` tells apart runs from before and after an edit to your files.
     """
     pandas = import_extra("pandas", "report", "reverie.results")
     if table not in _TABLES:
@@ -31,7 +33,7 @@ def results(*runs: Paths, table: str = "metrics") -> "pandas.DataFrame":
     for path in find_runs(folders):
         file = path / f"{table}.csv"
         try:
-            settings[str(path)] = _flat(read_settings(path))
+            settings[str(path)] = read_settings(path)
             chunks = read_chunks(file, "epoch" if table == "cloning" else "step") if file.exists() else ()
             if frames := list(map(pandas.DataFrame, chunks)):
                 logs[str(path)] = pandas.concat(frames)
@@ -42,7 +44,12 @@ def results(*runs: Paths, table: str = "metrics") -> "pandas.DataFrame":
             f"No run in {', '.join(map(str, folders))} has a row in {table}.csv. "
             "Give folders that train or sweep wrote, or choose another table."
         )
-    by_run = pandas.DataFrame([{"run": run} | settings[run] for run in logs])
+    found = [settings[run] for run in logs]
+    by_run = pandas.DataFrame([{"run": str(run.path)} | _flat(run.config) for run in found])
+    if any(run.code and run.code.hash for run in found):
+        by_run["code_hash"] = [run.code.hash if run.code else UNKNOWN for run in found]
+    if note := edit_note(found):
+        Console().warn(printable(f"{note} Group the rows by code_hash too."))
     rows = pandas.concat(logs.values(), ignore_index=True)
     rows = rows.astype({name: int for name in ("step", "epoch") if name in rows})
     rows = rows.rename(columns={name: f"logged_{name}" for name in by_run})

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from reverie.core.errors import InputError
+from reverie.storage.code_record import CodeRecord
 from reverie.storage.config_file import decode_text, read_config_file
 from reverie.storage.files import check_version
 from reverie.tools.reports.digest import Digest
@@ -27,11 +28,18 @@ SCORES = {
 
 
 @dataclass(frozen=True, eq=False)
-class RunLog:
-    """One run's config and tables, as a report reads them."""
+class RunSettings:
+    """What a run was trained with."""
 
     path: Path
     config: dict[str, Any]
+    code: CodeRecord | None
+
+
+@dataclass(frozen=True, eq=False)
+class RunLog(RunSettings):
+    """With its tables, as a report reads them."""
+
     metrics: Digest
     evaluations: Digest
 
@@ -62,7 +70,7 @@ class RunLog:
         total = 0.0
         count = 0
         latest = None
-        for chunk in table.chunks() if column in table.means else ():
+        for chunk in table.chunks() if table.has(column) else ():
             known = np.isfinite(chunk[column]) & (chunk["step"] <= until)
             counted = chunk[column][known & (chunk["step"] > since)]
             total += counted.sum()
@@ -134,8 +142,8 @@ def _run_folders(root: Path) -> Iterator[Path]:
             yield Path(folder)
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """A run folder's config, with its `world_size`. Raises `InputError` if that is damaged."""
+def read_settings(path: Path) -> RunSettings:
+    """A run folder's config, with its `world_size`, and its code. Raises `InputError` if the config is damaged."""
     config = read_config_file(path / "config.toml")
     if not all(isinstance(config.get(name), str) for name in ("agent", "env")):
         raise InputError(f"{path / 'config.toml'} does not name an agent and an env")
@@ -149,13 +157,14 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         config["world_size"] = 1  # the tables can be read without it
-    return config
+        record = {}
+    return RunSettings(path, config, CodeRecord.read(record))
 
 
 def read_run(path: Path) -> RunLog:
     """Reads one run folder. Raises `InputError` if it is damaged or has logged no episode yet."""
-    config = read_settings(path)
+    settings = read_settings(path)
     metrics = Digest.read(path / "metrics.csv")
     if not (metrics.has(RETURN) and metrics.last["step"] > 0):
         raise InputError(f"{path} has logged no whole episode yet")
-    return RunLog(path, config, metrics, Digest.read(path / "evaluations.csv"))
+    return RunLog(path, settings.config, settings.code, metrics, Digest.read(path / "evaluations.csv"))

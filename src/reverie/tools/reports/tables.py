@@ -7,6 +7,7 @@ import numpy as np
 from rich.cells import cell_len, set_cell_size
 
 from reverie.tools.reports.comparison import MOST_GROUPS_IN_PAIRS, Comparison, Difference
+from reverie.tools.reports.edits import edit_note
 from reverie.tools.reports.runs import RETURN, SCORES
 from reverie.tools.reports.statistics import MOST_SEEDS, Estimate
 
@@ -59,6 +60,8 @@ def notes(comparison: Comparison) -> list[str]:
             )
     if unscored := sum(map(len, comparison.groups.values())) - len(comparison.scores):
         lines.append(f"{unscored} of the runs have not come far enough to be scored.")
+    if note := edit_note([run for runs in comparison.groups.values() for run in runs]):
+        lines.append(f"{note} They are kept apart; if the edit changes no result, pool them with --ignore-edits.")
     return lines
 
 
@@ -80,10 +83,22 @@ def score_rows(comparison: Comparison) -> Rows:
         spread = f" ± {number(np.std(scores, ddof=1))}" if len(scores) > 1 else ""
         return number(np.mean(scores)) + spread if scores else ""
 
-    rows = [["Environment", *comparison.groups, *comparison.references]]
+    rows = [["Environment", *comparison.labels]]
     for env in comparison.envs:
         published = [number(scores[env]) if env in scores else "" for scores in comparison.references.values()]
         rows.append([env, *(mean(comparison.scores_of(name, env)) for name in comparison.groups), *published])
+    return rows
+
+
+def environment_rows(comparison: Comparison, env: str) -> Rows:
+    """The table of one environment's scores, as they were logged, beside any published ones."""
+    span = comparison.human_range(env)
+    rows = [["Setting", "Runs", "Mean score", "Lowest", "Highest", *["Human-normalised"] * bool(span)]]
+    counted = [(name, str(len(own)), own) for name in comparison.groups if (own := comparison.scores_of(name, env))]
+    counted += [(label, "published", [own[env]]) for label, own in comparison.references.items() if env in own]
+    for name, count, scores in counted:
+        human = [f"{(np.mean(scores) - span[0]) / (span[1] - span[0]):.1%}"] if span else []
+        rows.append([name, count, *map(number, (np.mean(scores), min(scores), max(scores))), *human])
     return rows
 
 
