@@ -175,6 +175,7 @@ def test_published_scores_read_the_same_however_they_are_laid_out(text):
         ("env;DER\nAlien;1,475\nPong;-19.3", [1475, -19.3]),
         ("env;DER\nAlien;1.475\nPong;-19,3", [1475, -19.3]),
         ("env\tDER\nAlien\t1,475\nPong\t\N{MINUS SIGN}19,3", [1.475, -19.3]),
+        ("env;DER\nAlien;１.５\nPong;-19,3", [1.5, -19.3]),
         ("env,DER\nAlien,1.475\nPong,-19", [1.475, -19]),
     ],
 )
@@ -201,7 +202,7 @@ def test_published_methods_stay_apart_in_any_order_of_the_columns(order):
         ("env,a\nToy,1\nToy,2", "second score"),
         ("env;a\nToy;1,475\nPong;-19", "write 1475 or 1,4750"),
         ("env;a\nToy;1.475", "write 1475 or 1.4750"),
-        ("env;a\nToy;1,5\nPong;2.5", "same decimal mark"),
+        ("env;a\nToy;1,475\nPong;2.5\nAlien;2,5", "write 1475 or 1,4750"),
         ("env,learner,score\nToy,a,1\nPong,b,2", "'learner' is not understood"),
         ("env,DER,SPR,Mean\nToy,1,3,2", "'DER' is not understood"),
         ("env,algo,final\nToy,a,1", "none named score"),
@@ -227,7 +228,7 @@ def test_maths_in_a_label_is_typeset_only_when_asked_for(runs):
 
 
 def test_a_figure_has_the_size_that_is_asked_for_and_each_table_a_file(runs, capsys):
-    words = "--out f/a.svg --out f/a.tex --separate --separate-tables --panel steps --figure-size 3.5x2.5"
+    words = "--out f/a.svg --out f/a.tex --separate --separate-tables --panel steps --panel iqm --figure-size 3.5x2.5"
     assert cli(capsys, "report", "runs", *words.split())[0] == 0
     picture = ElementTree.parse("f/a-steps.svg").getroot()
     assert (picture.get("width"), picture.get("height")) == ("252pt", "180pt")

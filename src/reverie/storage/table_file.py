@@ -86,8 +86,8 @@ class TableText:
     def _plain(self, rows: list[list[str]]) -> list[list[str]]:
         rows = with_plain_numbers(rows, self.separator)
         for step in (row[self.step_column] for row in rows):
-            if not float(step).is_integer():
-                raise ValueError(f"its step {step!r} is not whole; save it without a thousands separator")
+            if not (step.isdecimal() or _numbers_in((step,))[0][0].is_integer()):
+                raise ValueError(f"its step {step!r} is no whole number, or has a thousands separator")
         return rows
 
 

@@ -172,6 +172,7 @@ class Figures:
 
     def _means(self, axes: Any) -> None:
         comparison = self.comparison
+        axes.use_sticky_edges = False
         for place, name in enumerate(self.ranked):
             value, low, high = comparison.iqm[name]
             colour = self.styles[name]["color"]
@@ -182,9 +183,9 @@ class Figures:
             axes.plot(pooled, np.full(len(pooled), place), ".", color=colour, markersize=3)
         for label, published in comparison.reference_iqm.items():
             axes.axvline(published, linewidth=1.2, **self.reference_styles[label])
-        axes.use_sticky_edges = False
         axes.set_yticks(range(len(self.ranked)), list(map(self._short, self.ranked)), parse_math=self.style.maths)
-        axes.set(title="Interquartile mean, and each run", xlabel=self._text(comparison.unit))
+        axes.set_title("Interquartile mean, and each run", wrap=True)
+        axes.set_xlabel(self._text(comparison.unit))
         axes.invert_yaxis()
 
     def _profiles(self, axes: Any) -> None:

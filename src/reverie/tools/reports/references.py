@@ -20,8 +20,9 @@ _ENV_NAMES = ("env", "environment", "game", "task")
 _LABEL_NAMES = ("label", "method", "algorithm", "algo", "agent", "model", "name", "setting")
 _SOURCE_NAMES = ("source", "paper")  # they label the scores if nothing else does
 _SCORE_NAMES = ("score", "return", "mean_return", "value", "mean")
-_REMARKS = ("note", "notes", "comment", "comments", "std", "stderr", "seeds", *_SOURCE_NAMES)
+_REMARKS = ("note", "notes", "comment", "comments", "remark", "remarks", "std", "stderr", "seeds", *_SOURCE_NAMES)
 _NO_SCORE = ("", "-", "–", "—", "n/a", "na", "nan")
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，－", "0123456789.,-")
 _LAYOUT = "The usual columns are env, label and score, with a row for each score."
 
 
@@ -57,9 +58,9 @@ def _read_scores(path: Path) -> list[tuple[str, str, float]]:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it has more than {MAX_BYTES:,} bytes")
         table = TableText.read(path, *_ENV_NAMES)
-        entries = [entry for entry in _entries(table) if entry[2].lower() not in _NO_SCORE]
-        (cells,) = with_plain_numbers([[cell for _, _, cell in entries]], table.separator)
-        return [(label, env, _number(cell)) for (label, env, _), cell in zip(entries, cells, strict=True)]
+        entries = _entries(table)
+        (cells,) = with_plain_numbers([[cell.translate(_FULL_WIDTH) for _, _, cell in entries]], table.separator)
+        return [(label, env, _number(cell, label)) for (label, env, _), cell in zip(entries, cells, strict=True)]
     except OSError as error:
         raise InputError(f"Cannot read the published scores in {path}: {error.strerror}.") from error
     except (ValueError, csv.Error) as error:
@@ -95,9 +96,11 @@ def _entries(table: TableText) -> list[tuple[str, str, str]]:
         else:
             own = [(table.path.stem if label is None else row[label], row[score])]
         for name, cell in own:
-            if cell and not (name and row[table.step_column]):
+            if cell.lower() in _NO_SCORE:
+                continue
+            if not (name and row[table.step_column]):
                 raise ValueError(f"its score {cell!r} has no label, or no environment")
-            entries.append((name, row[table.step_column], cell))
+            entries.append((" ".join(name.split()), row[table.step_column], cell))
     return entries
 
 
@@ -113,8 +116,8 @@ def _columns(table: TableText, rows: list[list[str]]) -> dict[str, int]:
     return columns
 
 
-def _number(cell: str) -> float:
+def _number(cell: str, label: str) -> float:
     with contextlib.suppress(ValueError):
         if math.isfinite(score := float(cell)):
             return score
-    raise ValueError(f"it holds {cell!r:.40} where a number belongs")
+    raise ValueError(f"it holds {cell!r:.40} where a score of {label!r:.40} belongs")
