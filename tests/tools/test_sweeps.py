@@ -1,4 +1,5 @@
 import itertools
+import json
 import signal
 import subprocess
 import time
@@ -17,14 +18,12 @@ from reverie.tools.sweeps import driver, engines
 from reverie.tools.sweeps.file import Sweep
 from reverie.tools.sweeps.job import Job
 
-TINY = SMALL["ppo"] | {"steps": 256, "num_envs": 2, "eval_every": 0}
+TINY = SMALL["ppo"] | {"steps": 256, "num_envs": 2, "eval_every": 0, "compiled": False}
 GRID = 'agent = "ppo"\nenv = "CartPole-v1"\nsteps = 1000\n[grid]\nseed = [1, 2]\nn_steps = [100, 200]\n'
 
 
 def write(env, tables, **settings):
-    lines = [
-        f"{key} = {list(value) if isinstance(value, tuple) else value}" for key, value in (TINY | settings).items()
-    ]
+    lines = [f"{key} = {json.dumps(value)}" for key, value in (TINY | settings).items()]
     Path("sweep.toml").write_text("\n".join(['agent = "ppo"', f"env = '{env}'", 'out = "out"', *lines, tables]))
     return "sweep.toml"
 
