@@ -11,6 +11,7 @@ from reverie.agents.policy import PolicyModule
 from reverie.agents.registry import AgentLike
 from reverie.config.fields import Field, Rule, coerce, fields_of
 from reverie.core.console import Console
+from reverie.core.entry import command
 from reverie.core.errors import InputError
 from reverie.core.signals import closing_on_signals
 from reverie.core.user_code import find_function
@@ -64,6 +65,7 @@ _UPDATES = Field("updates", int, None, Rule("", low=1))
 _JOBS = Field("jobs", int, None, Rule("", low=1, high=10_000))
 
 
+@command
 @closing_on_signals()
 def train(
     agent: AgentLike | None = None,
@@ -99,6 +101,7 @@ def train(
     return Run.of(run)
 
 
+@command
 @closing_on_signals()
 def resume(
     run: PathLike,
@@ -121,6 +124,7 @@ def resume(
     return Run.of(resume_run(RunFolder(run), env, changes, Console(quiet=quiet), Callbacks(on_metrics, on_evaluation)))
 
 
+@command
 @closing_on_signals()
 def offline(
     agent: AgentLike,
@@ -160,6 +164,7 @@ def offline(
     )
 
 
+@command
 def online(
     agent: AgentLike, observation_space: Any, action_space: Any, *, preset: str | None = None, **settings: Any
 ) -> Learner:
@@ -172,11 +177,13 @@ def online(
     return Learner._start(agent, observation_space, action_space, settings | ({"preset": preset} if preset else {}))
 
 
+@command
 def load(run: PathLike, *, best: bool = False, seed: int | None = None) -> Policy:
     """Loads a run folder's latest or best policy, or a policy file. `seed` is for sampled actions."""
     return Policy(_load_module(run, best), seed, (RunFolder(run).path.absolute(), best))
 
 
+@command
 def make_env(run: PathLike, **env_args: Any) -> Any:
     """Makes the environment of a run or of an id, with its family's adapter.
 
@@ -190,6 +197,7 @@ def make_env(run: PathLike, **env_args: Any) -> Any:
     return source_of_run(folder, None, env_args).make()
 
 
+@command
 @closing_on_signals()
 def evaluate(
     run: PathLike | Callable[..., Any],
@@ -246,6 +254,7 @@ def evaluate(
     )
 
 
+@command
 @closing_on_signals()
 def dream(
     run: PathLike,
@@ -274,6 +283,7 @@ def dream(
     return path
 
 
+@command
 def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = False) -> Path:
     """Writes a run's greedy policy as an ONNX model, after checking it against the original."""
     policy = _load_module(run, best)
@@ -283,6 +293,7 @@ def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = Fa
     return path
 
 
+@command
 def sweep(
     file: PathLike | Mapping[str, Any],
     *,
@@ -306,6 +317,7 @@ def sweep(
     return run_sweep(described, engine.lower(), coerce(_JOBS, jobs), Console(quiet=quiet))
 
 
+@command
 def reproduce(
     paper: str,
     *,
@@ -335,6 +347,7 @@ def reproduce(
     )
 
 
+@command
 @closing_on_signals()
 def record(
     source: PathLike | Callable[[Any], Any],

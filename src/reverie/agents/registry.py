@@ -245,6 +245,8 @@ def find_stored_agent(name: str, settings: Collection[str] = ()) -> AgentKind:
         try:
             return _import_agent(name)
         except InputError as error:
+            if error.__cause__ and name.rpartition(":")[0].endswith(".py"):
+                raise  # the file is there but broken, so a loaded class would be from before the edit
             problem = str(error)
     if kind := find_loaded_agent(name, settings):
         return kind
@@ -287,7 +289,7 @@ def _with_subclasses(classes: list[type]) -> Iterator[type]:
 
 
 def _import_agent(name: str) -> AgentKind:
-    agent = find_function(name, refuse_scripts=True)
+    agent = find_function(name)
     if not isinstance(agent, type):
         raise InputError(f"{name} is not a class. {_WHAT_AN_AGENT_IS}")
     parent = _parent_of(agent)

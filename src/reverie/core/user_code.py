@@ -103,7 +103,7 @@ def digests_of(where: str) -> readings.Digests:
     return readings.settle(name, file) if file and file.is_file() else {}
 
 
-def find_function(name: str, *, refuse_scripts: bool = True) -> Callable[..., Any]:
+def find_function(name: str) -> Callable[..., Any]:
     """The function or class that `file.py:Name` or `module:Name` names."""
     where, _, attribute = name.rpartition(":")
     module = import_code(where)

@@ -14,6 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from reverie.core import readings
 from reverie.core.errors import InputError, describe
 from reverie.core.generators import seeded_globals
 from reverie.core.observations import Observations
@@ -63,7 +64,10 @@ class _Host:
     def make(self, slot: int, pickled_source: bytes) -> Any:
         try:
             # Once, so that a worker's environments share their classes and closures as they would in one process.
-            self._source = self._source or pickle.loads(pickled_source)
+            if self._source is None:
+                texts, source = pickle.loads(pickled_source)
+                readings.serve(texts)
+                self._source = pickle.loads(source)
         except Exception as error:
             raise Misbehaviour(f"a worker cannot load its factory ({describe(error)})") from error
         assert self._source

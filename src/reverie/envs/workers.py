@@ -20,6 +20,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from reverie.core import readings
 from reverie.core.errors import InputError, describe
 from reverie.core.observations import Observations
 from reverie.envs.calls import MethodCall
@@ -46,7 +47,7 @@ class Worker:
 
     def __init__(self, source: EnvSource) -> None:
         try:
-            self._pickled_source = cloudpickle.dumps(source)
+            self._pickled_source = pickle.dumps((readings.texts(), cloudpickle.dumps(source)))
         except Exception as error:
             raise InputError(
                 f"The environment's factory cannot be sent to a worker ({describe(error)}). "

@@ -48,6 +48,7 @@ HEAD_START_FIELDS = (
     "demo_keys",
     "demo_rewards",
     "init_from",
+    "observation_keys",
     "init_critic",
     "init_optimiser",
     "relative_to",
@@ -89,6 +90,9 @@ class RunConfig(Config):
         "stored", "final takes each demonstration for a success, which pays 1 at its end and nothing before."
     )
     init_from: str = setting("", "A run folder or policy file of the same agent, to start from.")
+    observation_keys: dict[str, Any] = setting(
+        {}, "ITS=OURS: the part of the observation that a part of that policy's is. Commas join parts; may be repeated."
+    )
     init_critic: bool | None = setting(None, "Also take that run's critic. By default all but ppo do.")
     init_optimiser: bool = setting(False, "Also take that run's optimiser, from its latest checkpoint.")
     relative_to: str = setting(

@@ -40,6 +40,7 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._descriptor: int | None = None  # of the folder itself, while it is pinned
+        self._home = Path()  # where it was then
         self._point_at(Path(path).expanduser())
 
     def _point_at(self, path: Path) -> None:
@@ -130,7 +131,8 @@ class RunFolder:
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[None]:
-        """Within the block, `follow` finds the folder again if it is renamed or the working directory changes."""
+        """Within the block, `follow` notices if the folder is renamed, and is not misled by a new working directory."""
+        self._home = self.path.resolve()
         with contextlib.suppress(OSError):  # Windows opens no folder, but neither does it rename one that is in use
             self._descriptor = os.open(self.path, os.O_RDONLY)
         try:
@@ -143,7 +145,7 @@ class RunFolder:
                 self._descriptor = None
 
     def follow(self) -> bool:
-        """Points the paths at where a pinned folder is now, and returns whether it had moved."""
+        """Points the paths at where a pinned folder is now, and returns whether it was renamed. A run then stops."""
         if self._descriptor is None or _is_at(self._descriptor, self.path):
             return False
         found = Path(os.path.realpath(f"/proc/self/fd/{self._descriptor}"))
@@ -152,17 +154,7 @@ class RunFolder:
                 f"{self.path} was deleted or moved while the run was writing it. If it was moved, resume it there."
             )
         self._point_at(found)
-        return True
-
-    def write_wherever_it_is(self, write: Callable[[], None]) -> None:
-        """Calls `write`, and again if the folder was renamed under it."""
-        self.follow()
-        try:
-            write()
-        except RunError:
-            if not self.follow():
-                raise
-            write()
+        return found != self._home
 
     def has_results(self) -> bool:
         """Whether the folder holds a policy or a logged row, which training from the start would overwrite."""

@@ -15,6 +15,7 @@ from reverie.agents.components.carried import CarriedState
 from reverie.agents.registry import AgentLike
 from reverie.core.actions import ActionLayout, BadAction
 from reverie.core.console import Console
+from reverie.core.entry import command
 from reverie.core.errors import InputError
 from reverie.core.masks import MASK
 from reverie.core.observations import ObservationLayout, Observations
@@ -348,6 +349,7 @@ class Learner:
         return folder.path
 
     @classmethod
+    @command
     def load(cls, path: str | os.PathLike[str], *, steps: int | None = None, device: str | None = None) -> "Learner":
         """Loads a learner exactly as it was saved. `steps` is a new length for its schedules."""
         folder = RunFolder(path)
