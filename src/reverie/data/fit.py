@@ -24,6 +24,7 @@ class Wishes:
     keys: dict[str, Any] = field(default_factory=dict)  # as `demo_keys`
     pays_at_the_end: bool = False
     needs_rewards: bool = True
+    clips_actions: bool = False
     adapt: Callable[[Leaf, Any], Any] = lambda leaf, column: column  # the family's, for a column of observations
 
 

@@ -41,7 +41,15 @@ RESUME_FIELDS = (
 STAND_IN_FIELDS = ("wrappers", "train_wrappers")
 # Those that an offline run has, and those of them that may change when it is resumed.
 OFFLINE_RESUME_FIELDS = ("device", "threads", "compiled", "torch_compile", "checkpoint_every", "time_limit")
-HEAD_START_FIELDS = ("demos", "demo_keys", "demo_rewards", "init_from", "init_critic", "init_optimiser")
+HEAD_START_FIELDS = (
+    "demos",
+    "demo_keys",
+    "demo_rewards",
+    "clip_demo_actions",
+    "init_from",
+    "init_critic",
+    "init_optimiser",
+)
 OFFLINE_FIELDS = ("seed", *HEAD_START_FIELDS, "precision", *OFFLINE_RESUME_FIELDS)
 
 
@@ -68,6 +76,7 @@ class RunConfig(Config):
     demo_rewards: Literal["stored", "final"] = setting(
         "stored", "final takes each demonstration for a success, which pays 1 at its end and nothing before."
     )
+    clip_demo_actions: bool = setting(False, "Clip demonstrated actions that pass their bounds, as some simulators do.")
     init_from: str = setting("", "A run folder or policy file of the same agent, to start from.")
     init_critic: bool | None = setting(None, "Also take that run's critic. By default all but ppo do.")
     init_optimiser: bool = setting(False, "Also take that run's optimiser, from its latest checkpoint.")

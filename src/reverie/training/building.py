@@ -151,6 +151,7 @@ def read_demos(plan: Plan, agent: Agent, console: Console, family: str = "") -> 
     wishes = Wishes(
         keys=run.demo_keys,
         pays_at_the_end=run.demo_rewards == "final",
+        clips_actions=run.clip_demo_actions,
         needs_rewards=agent.needs_demo_rewards,
         adapt=adapter_of_stored(family),
     )
