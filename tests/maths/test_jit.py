@@ -35,3 +35,12 @@ def test_a_full_cache_costs_only_the_caching(monkeypatch):
 
     monkeypatch.setattr("numba.core.caching.IndexDataCacheFile._open_for_write", refuse)
     assert doubler()(2) == 4
+
+
+def test_code_that_another_process_wrote_under_the_same_number_is_not_run():
+    double = doubler()
+    assert (double(2), double(0.25)) == (4, 0.5)
+    for_integers, for_floats = sorted(Path().rglob("*.nbc"))
+    for_floats.write_bytes(for_integers.read_bytes())
+    assert ((again := doubler())(0.25), len(again.stats.cache_hits)) == (0.5, 0)
+    assert ((mended := doubler())(0.25), len(mended.stats.cache_hits)) == (0.5, 1)

@@ -25,8 +25,27 @@ def _cache_for(folder: Path) -> Path:
     return Path(os.environ.get("NUMBA_CACHE_DIR") or folder / "__pycache__") / f"kernels-{fingerprint[:12]}"
 
 
+class _LabelledFiles:
+    """numba numbers its data files without a lock, so an index may name code for another CPU or other arguments."""
+
+    def __init__(self, files: Any) -> None:
+        self._files = files
+        self.flush = files.flush
+
+    def save(self, key: Any, code: Any) -> None:
+        self._files.save(key, (key, code))
+
+    def load(self, key: Any) -> Any:
+        label, code = self._files.load(key) or (None, None)
+        return code if label == key else None
+
+
 class _ForgivingCache(FunctionCache):
-    """A damaged file or a full disk costs a compilation, not the run."""
+    """A damaged file, a mixed-up one or a full disk costs a compilation, not the run."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file: Any = _LabelledFiles(self._cache_file)
 
     def load_overload(self, *arguments: Any) -> Any:
         try:
