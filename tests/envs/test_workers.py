@@ -1,5 +1,6 @@
 """Workers keep their pipes and signals to themselves, and leave nothing behind."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from toy_envs import Endless, Toy
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import find_env
 from reverie.envs.vector import EnvFault, EnvHang
+from reverie.envs.workers import Worker
 
 HUNG_PARENT = """
 import sys
@@ -113,3 +115,21 @@ def test_a_value_that_only_one_side_has_changed_is_named():
         assert pool.cut_off() == ["level"]
         pool.step(np.zeros((1, 1)))
         assert pool.cut_off() == ["level", "visits"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR2, signal.SIGTERM])
+def test_a_schedulers_signal_ends_no_worker_even_while_it_starts(number):
+    worker = Worker(find_env(toy("Toy")))
+    process = psutil.Process(worker._process.pid)
+    try:
+        process.send_signal(number)
+        worker.grow_to(1)
+        worker.envs[0].wait_until_made()
+        (guardian,) = process.children()
+        for each in (process, guardian):
+            each.send_signal(number)
+        worker.grow_to(2)
+        worker.envs[1].wait_until_made()
+        assert not have_ended([guardian.pid])
+    finally:
+        worker.close()

@@ -7,11 +7,13 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 ENDING_SIGNALS = tuple(getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name))
+# Schedulers send these to every process of a job. SIGUSR2 is how submitit has Slurm warn of a job's end.
+SCHEDULER_SIGNALS = ENDING_SIGNALS + tuple(getattr(signal, name) for name in ("SIGUSR2",) if hasattr(signal, name))
 _DUPLICATE_SECONDS = 0.5  # `timeout` and some shells deliver one request twice, microseconds apart
 
 _listeners: list["StopRequest"] = []  # the innermost is last
@@ -135,8 +137,19 @@ def pending_signal() -> int:
 def disregard(number: int) -> None:
     """Makes this process ignore a signal. Unlike `SIG_IGN`, that is not passed on to the processes that it starts."""
     signal.signal(number, lambda *_: None)
-    if hasattr(os, "register_at_fork"):
+    if os.name == "posix":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
         os.register_at_fork(after_in_child=lambda: signal.signal(number, signal.SIG_DFL))
+
+
+@contextlib.contextmanager
+def holding_back(numbers: Iterable[int]) -> Iterator[None]:
+    """A process that is started within the block gets none of these signals until it calls `disregard` for them."""
+    with contextlib.ExitStack() as stack:
+        if os.name == "posix":
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
 
 
 def report_crashes() -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from reverie.core.errors import InputError, describe
 from reverie.core.generators import seeded_globals
 from reverie.core.observations import Observations
-from reverie.core.signals import ENDING_SIGNALS, Terminated, disregard, report_crashes
+from reverie.core.signals import SCHEDULER_SIGNALS, Terminated, disregard, report_crashes
 from reverie.envs.calls import MethodCall
 from reverie.envs.checked import CheckedEnv, Misbehaviour
 from reverie.envs.episode import Replay
@@ -29,7 +29,7 @@ SHOW_STACK = getattr(signal, "SIGUSR1", None)
 _POLL_SECONDS = 0.2
 _CLOSING_SECONDS = 3
 # A shell, because it still runs when native code holds the interpreter's lock. Its input ends with the parent.
-_GUARDIAN = f"trap '' INT TERM HUP; read _; sleep {_CLOSING_SECONDS}; kill -s KILL 0"
+_GUARDIAN = f"trap '' INT TERM HUP USR1 USR2; read _; sleep {_CLOSING_SECONDS}; kill -s KILL 0"
 
 
 def send(pipe: IO[bytes], message: Any) -> None:
@@ -113,7 +113,7 @@ def serve(parent: int, lifeline: int, stack_file: int) -> None:
     """
     calls, replies = _take_the_pipes()
     report_crashes()
-    for number in ENDING_SIGNALS:  # schedulers signal every process of a job; the parent decides when to stop
+    for number in SCHEDULER_SIGNALS:  # the parent decides when to stop
         disregard(number)
     host = _Host()
     guardian = None

@@ -22,6 +22,7 @@ import numpy as np
 
 from reverie.core.errors import InputError, describe
 from reverie.core.observations import Observations
+from reverie.core.signals import SCHEDULER_SIGNALS, holding_back
 from reverie.envs.calls import MethodCall
 from reverie.envs.checked import Misbehaviour, StepResult
 from reverie.envs.snapshot import Snapshot
@@ -60,13 +61,14 @@ class Worker:
         self._lifeline = os.fdopen(our_end, "wb")
         descriptors = [their_end, self._stack_file.fileno()]
         start = json.dumps([list(map(str, sys.path)), [os.getpid(), *descriptors]])
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, start],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pass_fds=descriptors if os.name == "posix" else (),
-            start_new_session=True,  # Ctrl-C is for the parent, which needs its workers to checkpoint
-        )
+        with holding_back(SCHEDULER_SIGNALS):
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, start],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                pass_fds=descriptors if os.name == "posix" else (),
+                start_new_session=True,  # Ctrl-C is for the parent, which needs its workers to checkpoint
+            )
         os.close(their_end)
         self._reaper = threading.Thread(target=self._reap, daemon=True)
         self._reaper.start()
