@@ -288,3 +288,14 @@ def test_every_agent_takes_a_simulator_on_a_gpu(agent):
     run = train(agent, make, compiled=True)
     assert '"device": "cpu"' not in (run.path / "run.json").read_text()
     assert reverie.resume(run, steps=300, quiet=True).finished
+
+
+@pytest.mark.parametrize("is_finite", [False, True])
+def test_the_time_limit_of_a_finite_horizon_is_a_termination_but_no_success(is_finite):
+    env = Lab(Constant, length=1, final="final_obs")
+    env.cfg.is_finite_horizon = is_finite
+    with open_envs(find_env(env), 3) as pool:
+        pool.reset_all()
+        step = pool.step(np.zeros((3, 1), np.float32))
+    assert (step.terminated.tolist(), step.truncated.tolist()) == ([is_finite] * 3, [not is_finite] * 3)
+    assert step.succeeded == ()

@@ -120,6 +120,10 @@ class BatchedEnv(VectorEnv):
             if idle is not None:
                 reward[idle] = terminated[idle] = truncated[idle] = 0
             ended = terminated | truncated
+            is_rewarded = terminated & (reward > 0)  # running out of time is no success, even where it terminates
+            if self.simulator.has_finite_horizon:
+                terminated = ended
+                truncated = np.zeros_like(ended)
             has_reset = self.simulator.mode is AutoresetMode.SAME_STEP
             reached = self._read(raw, info, is_final=False if has_reset else ended)
             transition = Transition(self.observations, actions, reward, reached, terminated, truncated, idle=idle)
@@ -131,7 +135,7 @@ class BatchedEnv(VectorEnv):
         self.observations = reached
         self.latest_info = info
         self._idle = ended if self.finished and self.has_idle_rows else None
-        self._count(transition, info, ended)
+        self._count(transition, info, ended, is_rewarded)
         return transition
 
     def _read(
@@ -190,7 +194,7 @@ class BatchedEnv(VectorEnv):
             return columns.some_rows(final_info[MASK], rows)
         return None
 
-    def _count(self, transition: Transition, info: dict[str, Any], ended: np.ndarray) -> None:
+    def _count(self, transition: Transition, info: dict[str, Any], ended: np.ndarray, is_rewarded: np.ndarray) -> None:
         """Adds the step to the episodes' totals and to the logged sums."""
         self._returns += transition.reward
         is_step = True if transition.idle is None else ~transition.idle
@@ -205,7 +209,6 @@ class BatchedEnv(VectorEnv):
                 sums[0] += float(values.sum())
                 sums[1] += len(values)
         if self.finished:
-            is_rewarded = transition.terminated & (transition.reward > 0)
             succeeded = ended & np.where(np.isnan(self._successes), is_rewarded, self._successes > 0)
             transition.succeeded = tuple(np.flatnonzero(succeeded).tolist())
 

@@ -25,6 +25,8 @@ class Simulator:
         self.source = source
         self.env = env
         self.device: Any = None  # of its tensors, once it has given some
+        # By this, Isaac Lab and mjlab say that the time limit is part of the task, so that nothing follows it.
+        self.has_finite_horizon = getattr(attribute_of(env, "cfg"), "is_finite_horizon", False) is True
         self._innermost = layers_of(env)[-1]
         self._has_sub_envs = isinstance(self._innermost, SyncVectorEnv | AsyncVectorEnv)
         try:
