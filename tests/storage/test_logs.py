@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
 
 from reverie.core.errors import InputError
 from reverie.storage.folder import RunFolder
@@ -74,3 +76,30 @@ def test_a_table_that_cannot_be_continued_is_left_as_it_is():
     with pytest.raises(InputError, match="thousands separator"):
         open_logs({"metrics_rows": 1})
     assert METRICS.read_text() == "step;loss\n1.024;2\n"
+
+
+def test_an_open_tensorboard_follows_a_run_through_its_resumes():
+    Path("run").mkdir()
+    watching = EventAccumulator("run")
+
+    def log(marks, steps, value):
+        """Returns the marks of a checkpoint after the first row."""
+        logs = Logs(RunFolder("run"), (), marks)
+        saved = []
+        for step in steps:
+            logs.add_metrics({"step": step, "episode_return": value})
+            saved.append(logs.sync())
+        logs.close()
+        return saved[0]
+
+    def curve(reader):
+        events = reader.Reload().Tensors("episode_return")
+        return [(event.step, make_ndarray(event.tensor_proto).item()) for event in events]
+
+    marks = log({}, [10, 20, 30, 40], 1)
+    assert curve(watching) == [(10, 1), (20, 1), (30, 1), (40, 1)]
+    marks = log(marks, [20, 30], 2)
+    assert curve(watching) == curve(EventAccumulator("run")) == [(10, 1), (20, 2), (30, 2)]
+    log(log(marks, [30], 3), [40], 4)
+    assert curve(watching) == curve(EventAccumulator("run")) == [(10, 1), (20, 2), (30, 3), (40, 4)]
+    assert len(list(Path("run").glob("events.*"))) == 3  # the last resume had nothing to cut

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from reverie.core.errors import InputError, describe
@@ -20,6 +20,7 @@ Row = Mapping[str, float | int | None]
 RUN_COLUMNS = ("step", "episode_return", "episode_length", "episodes", "success_rate")
 TIMING_COLUMNS = ("wall_time", "steps_per_second")
 EVALUATION_COLUMNS = ("step", "mean_return", "std_return", "mean_length", "success_rate")
+_UNKNOWN = -1  # the last logged step, in a checkpoint of an older release
 
 
 class _Appender:
@@ -111,17 +112,34 @@ def _write_table(path: Path, columns: Sequence[str], rows: Sequence[list[str]]) 
 
 
 class _Events(_Appender):
-    def __init__(self, path: Path, keep_bytes: int) -> None:
-        super().__init__(path)
-        # A file that has lost part of what was synced may end inside a record, and starts again.
-        self.size = keep_bytes if path.stat().st_size >= keep_bytes else 0
-        with writing(path):
-            self.file.truncate(self.size)
-        if not self.size:
-            self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+    """An open TensorBoard keeps its place in each file. So a file that is cut back is continued in a new one."""
+
+    def __init__(self, first: Path, keep_bytes: int, last_step: int) -> None:
+        self.size = 0  # of all the files
+        self.last_step = last_step
+        with writing(first):
+            paths = [*first.parent.glob(first.name), *sorted(first.parent.glob(f"{first.name}.{'[0-9]' * 6}"))]
+            sizes = [path.stat().st_size for path in paths]
+            for path, size in zip(paths, sizes, strict=True):
+                kept = min(size, keep_bytes - self.size)
+                os.truncate(path, kept)
+                self.size += kept
+        if sum(sizes) == keep_bytes > 0:
+            super().__init__(paths[-1])
+            return
+        # TensorBoard reads them in the order of their names.
+        number = max((int(path.suffix[1:]) for path in paths if path != first), default=0) + 1
+        super().__init__(first.with_name(f"{first.name}.{number:06}") if paths else first)
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        if paths and last_step != _UNKNOWN:
+            # This has TensorBoard forget the later steps. It takes the first that it reads for the run's own start.
+            restart = Event(wall_time=time.time(), step=last_step + 1, session_log=SessionLog(status=SessionLog.START))
+            self._write(restart)
+            self._write(restart)
 
     def add(self, prefix: str, row: Row) -> None:
-        event = Event(wall_time=time.time(), step=int(row["step"] or 0))
+        self.last_step = int(row["step"] or 0)
+        event = Event(wall_time=time.time(), step=self.last_step)
         for name, value in row.items():
             if value is not None and name != "step":
                 event.summary.value.add(tag=prefix + name, simple_value=value)
@@ -146,7 +164,7 @@ class Logs:
         self._pretraining_rows = marks.get("pretraining_rows", 0)
         self._pretraining: _Table | None = None  # opened by its first row, which names its columns
         self.listener: Callable[[str, Row], None] = lambda prefix, row: None
-        self._events = _Events(folder.events, marks.get("event_bytes", 0))
+        self._events = _Events(folder.events, marks.get("event_bytes", 0), marks.get("event_step", _UNKNOWN if marks else 0))
 
     def add_metrics(self, row: Row) -> None:
         """Logs a row of training metrics. A name that is new and undeclared gets a new column."""
@@ -185,6 +203,7 @@ class Logs:
             "evaluation_rows": self._evaluations.rows,
             "pretraining_rows": self._pretraining_rows,
             "event_bytes": self._events.size,
+            "event_step": self._events.last_step,
         }
 
     def close(self) -> None:
