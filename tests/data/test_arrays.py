@@ -10,6 +10,8 @@ from helpers import cli, read_demos, train
 from toy_envs import Sampled
 
 import reverie
+from reverie.data.read import IN_MEMORY
+from reverie.data.survey import survey
 
 JOINTS = spaces.Box(-9, 9, (2,), np.float32)
 ARM = spaces.Box(-1, 1, (1,), np.float32)
@@ -79,7 +81,7 @@ def test_a_mapping_that_cannot_be_used_is_refused(keys, message):
         ({"rewards": [1, 1, 1], "observations": STATES[:3]}, 2, False),
         ({"rewards": [1, 1, 1], "observations": STATES[:3], "next_observations": STATES[1:]}, 3, False),
         ({"rewards": [-1, -1, -1], "terminated": True}, 3, True),
-        ({"rewards": [0, 0, 0], "success": [0, 0, 1]}, 3, True),
+        ({"rewards": [-1, -1, -1], "success": [0, 0, 1]}, 3, True),
         ({"terminations": [0, 0, 0]}, 3, False),
         ({"done": [0, 0, 1], "truncated": [0, 0, 1]}, 3, False),
     ],
@@ -90,10 +92,13 @@ def test_where_an_episode_ends(changes, steps, terminated):
     assert len(episode.observations["vector"]) == steps + 1
 
 
-def test_steps_after_an_end_are_not_dropped_in_silence():
-    warnings = []
-    assert len(read_one({"terminals": [1, 0, 0]}, warn=warnings.append).actions) == 1
-    assert "Left out 2 steps" in warnings[0]
+def test_rewards_that_are_all_zero_are_refused_like_missing_ones():
+    unpaid = EPISODE | {"rewards": [0, 0, 0]}
+    with pytest.raises(reverie.InputError, match=r"all zero.*--demo-rewards final"):
+        read_demos([unpaid, unpaid], JOINTS, ARM)
+    assert [each.rewards.sum() for each in read_demos([unpaid, EPISODE], JOINTS, ARM)] == [0, 1]
+    assert read_one(unpaid, pays_at_the_end=True).rewards.tolist() == [0, 0, 1]
+    assert read_one(unpaid, needs_rewards=False).rewards.tolist() == [0, 0, 0]
 
 
 def test_rewards_are_needed_only_by_the_agents_that_learn_from_them():
@@ -114,8 +119,10 @@ def test_actions_just_past_their_bounds_are_clipped_and_counted():
     warnings = []
     assert read_one({"actions": [1.02, -1.1 + 1e-9, 1]}, warn=warnings.append).actions.tolist() == [[1], [-1], [1]]
     assert "Clipped 2 action values" in warnings[0]
-    with pytest.raises(reverie.InputError, match=r"holds 1\.2 at step 1"):
+    with pytest.raises(reverie.InputError, match=r"holds 1\.2 at step 1.*--clip-demo-actions"):
         read_one({"actions": [0, 1.2, 0]})
+    clipped = read_one({"actions": [0.5, 1.2, -7]}, warn=warnings.append, clips_actions=True)
+    assert (clipped.actions.tolist(), "Clipped 2 action values" in warnings[1]) == ([[0.5], [1], [-1]], True)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +170,42 @@ def test_pickled_arrays_are_never_loaded():
     np.savez("needed", **EPISODE | {"observations": np.array([{}])})
     with pytest.raises(reverie.InputError, match="pickled Python objects"):
         read_demos("needed.npz", JOINTS, ARM)
+
+
+@pytest.mark.parametrize("name", ["observation.effort", "terminals", "episode_ends"])
+def test_a_pickled_column_that_matters_is_refused_and_not_passed_over(name):
+    np.savez("set", **{"observation.state": STATES, "actions": EPISODE["actions"], name: np.zeros(3, object)})
+    with pytest.raises(reverie.InputError, match=f"{name} holds pickled Python objects"):
+        reverie.offline("ppo", "set.npz")
+
+
+def test_numbers_in_an_object_array_are_read_and_only_text_is_left_out():
+    cells = np.empty(4, object)
+    cells[:] = list(STATES)
+    episode = EPISODE | {"observations": {"cells": cells, "task": np.array(["lift"] * 4, object)}}
+    found = survey([IN_MEMORY], {}, [episode], None).observation_space
+    assert found == spaces.Dict(cells=spaces.Box(-np.inf, np.inf, (2,)))
+    assert read_one(episode, found).observations["vector"].tolist() == STATES.tolist()
+    cells[0] = [0.0]
+    with pytest.raises(reverie.InputError, match=r"observations\.cells has rows of several shapes"):
+        survey([IN_MEMORY], {}, [episode], None)
+
+
+def test_an_action_in_parts_is_a_dict_or_is_joined_as_the_user_says():
+    episode = {"observations": STATES, "action.arm": STATES[:3] / 8, "action.gripper": [[-1.0], [0], [1]]}
+    policy = reverie.load(reverie.offline("ppo", [episode], bc_epochs=1, compiled=False, quiet=True))
+    assert {key: part.shape for key, part in policy(STATES[0]).items()} == {"arm": (2,), "gripper": (1,)}
+    for size in (2, 3):  # the arm alone would fit the first
+        with pytest.raises(reverie.InputError, match=r"--demo-key action=action\.arm,action\.gripper"):
+            read_demos([episode], JOINTS, spaces.Box(-1, 1, (size,)))
+    wishes = {"keys": {"action": "gripper,arm"}, "needs_rewards": False}
+    assert read_demos([episode], JOINTS, spaces.Box(-1, 1, (3,)), **wishes)[0].actions[0].tolist() == [-1, 0, 0.125]
+
+
+def test_a_key_may_take_some_of_a_columns_numbers():
+    changes = {"observations": None, "state": STATES[:3], "next_state": STATES[1:], "rewards": [1, 1, 1]}
+    episode = read_one(changes, keys={"observation": "state[1:],state[:1]"})
+    assert episode.observations["vector"].tolist() == STATES[:, ::-1].tolist()
 
 
 def test_the_flags_repeat_and_the_stored_config_trains_again(capsys):

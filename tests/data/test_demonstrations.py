@@ -12,6 +12,7 @@ from helpers import assert_same_run, cli, drop_checkpoints_after, read_demos, ta
 from toy_envs import Match, Reach, Sampled, Toy, reach_expert
 
 import reverie
+from reverie.data.metadata import read_metadata
 
 h5py = pytest.importorskip("h5py")
 minari = pytest.importorskip("minari")
@@ -109,6 +110,19 @@ def test_where_a_robomimic_episode_ends(changes, steps, terminated):
         steps + 1,
         terminated,
     )
+
+
+def test_steps_after_the_end_of_a_robomimic_episode_are_not_dropped_in_silence():
+    warnings = []
+    assert len(read(write_robomimic(dones=[1, 0, 0]), warn=warnings.append)[1].actions) == 1
+    assert "Left out 2 steps" in warnings[0]
+
+
+def test_a_robomimic_file_gives_its_rate():
+    assert read_metadata(write_robomimic(), {}) == (None, {})
+    with h5py.File("demos.hdf5", "r+") as file:
+        file["data"].attrs["env_args"] = '{"env_kwargs": {"control_freq": 20}}'
+    assert read_metadata("demos.hdf5", {}).fps == 20
 
 
 def test_an_unnamed_observation_is_the_one_key_that_fits():

@@ -13,6 +13,8 @@ from helpers import read_demos
 
 import reverie
 from reverie.cli.main import main
+from reverie.data.metadata import read_metadata
+from reverie.data.survey import survey
 
 av = pytest.importorskip("av")
 arrow = pytest.importorskip("pyarrow")
@@ -125,6 +127,95 @@ def test_a_damaged_dataset_is_refused_by_episode(damage, message):
     damage()
     with pytest.raises(reverie.InputError, match=message):
         read()
+
+
+def add_feature(key, feature, cell=None):
+    """To a dataset of format 2. A video has no cells."""
+    info = json.loads(Path("set/meta/info.json").read_text())
+    info["features"][key] = feature
+    Path("set/meta/info.json").write_text(json.dumps(info))
+    for path in Path("set/rows").rglob("*.parquet") if cell else ():
+        table = parquet.read_table(path)
+        parquet.write_table(table.append_column(key, arrow.array(map(cell, range(len(table))))), path)
+
+
+METRES = np.repeat([0.5, 1.0, 1.5], 34 * 12).reshape(36, 34)
+
+
+def add_depth_video(**info):
+    near, far, shift = 0.2, 4.0, 1.0
+    share = np.log((METRES + shift) / (near + shift)) / np.log((far + shift) / (near + shift))
+    share = share if info.get("video.use_log", True) else (METRES - near) / (far - near)
+    frame = av.VideoFrame.from_ndarray(np.rint(4095 * share).astype(np.uint16), "gray12le")
+    options = {"x265-params": "lossless=1:log-level=none:pools=none"}
+    for index, numbers in enumerate(EPISODES):
+        with av.open(made(f"observation.depth/{index // 2}/{index}.mp4"), "w") as container:
+            stream = container.add_stream("libx265", FPS, options, width=34, height=36, pix_fmt="gray12le")
+            for frame.pts in range(len(numbers)):
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+    info |= {"is_depth_map": True, "video.depth_min": near, "video.depth_max": far, "video.shift": shift}
+    add_feature("observation.depth", {"dtype": "video", "shape": [36, 34, 1], "info": info})
+
+
+def add_depth_pictures(depths):
+    Image.fromarray(depths).save(data := io.BytesIO(), "TIFF")
+    feature = {"dtype": "image", "shape": [36, 34, 1], "info": {"is_depth_map": True}}
+    add_feature("observation.depth", feature, lambda _: {"bytes": data.getvalue(), "path": "depth.tiff"})
+
+
+@pytest.mark.parametrize(
+    ("add", "unit"),
+    [
+        (lambda: add_depth_video(depth_unit="m"), 1),
+        (lambda: add_depth_video(depth_unit="mm", **{"video.use_log": False}), 1000),
+        (lambda: add_depth_pictures(np.float32(METRES)), 1),
+        (lambda: add_depth_pictures(np.uint16(1000 * METRES)), 1000),
+    ],
+)
+def test_depths_arrive_in_the_cameras_own_unit(add, unit):
+    write_dataset("v2.1")
+    add()
+
+    def depths(space):
+        return read_demos("set", spaces.Dict(depth=space), ARM, needs_rewards=False)[2].observations["image0"][-1, 0]
+
+    in_metres, in_millimetres = spaces.Box(0, 5, (36, 34, 1)), spaces.Box(0, 5000, (36, 34, 1), np.uint16)
+    right, wrong = (in_metres, in_millimetres) if unit == 1 else (in_millimetres, in_metres)
+    assert depths(right) == pytest.approx(unit * METRES, abs=unit * 1e-3)
+    with pytest.raises(reverie.InputError, match="same unit"):
+        depths(wrong)
+    found = survey(["set"], {}, (), None).observation_space["observation.depth"]
+    assert depths(found) == pytest.approx(unit * METRES, abs=unit * 1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["language", "float32"])
+def test_a_column_that_is_not_used_may_hold_anything(dtype):
+    write_dataset("v2.1")
+    add_feature("language_events", {"dtype": dtype, "shape": [1]}, lambda frame: [{"role": "user"}] * frame)
+    assert [len(episode.actions) for episode in read()] == [4, 7, 3]
+
+
+@pytest.mark.parametrize("place", ["me/pick", "hub/datasets--me--pick/snapshots/0a1b"])
+@pytest.mark.parametrize(("variable", "below"), [("HF_LEROBOT_HOME", ""), ("HF_HOME", "lerobot")])
+def test_a_dataset_is_found_by_its_id(place, variable, below, monkeypatch):
+    write_dataset("v2.1")
+    os.renames("set", Path("home", below, place))
+    monkeypatch.delenv("HF_LEROBOT_HOME", raising=False)
+    monkeypatch.setenv(variable, str(Path("home").absolute()))
+    assert len(read_demos("me/pick", SEEN, ARM, needs_rewards=False)) == 3
+
+
+@pytest.mark.parametrize("names", [["hip", "knee"], {"motors": ["hip", "knee"]}, {"knee": 1, "hip": 0}])
+def test_the_rate_and_the_names_of_the_joints_are_given(names):
+    write_dataset("v2.1")
+    assert read_metadata("set", {}) == (FPS, {})
+    add_feature("action", {"dtype": "float32", "shape": [1], "names": ["jaw"]})
+    add_feature("observation.state", {"dtype": "float32", "shape": [2], "names": names})
+    for keys in ({}, {"action": "of another source"}):
+        assert read_metadata("set", keys).action_names == {"action": ("jaw",)}
+    assert read_metadata("set", {"action": "state,action"}).action_names == {"action": ("hip", "knee", "jaw")}
+    assert read_metadata("set", {"action.leg": "state[1:]"}).action_names == {"action.leg": ("knee",)}
 
 
 MY_ARM = """

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from reverie.core.limits import require_memory
-from reverie.data.keys import ROOTS
-from reverie.data.stored import Episodes, Misfit, StoredEpisode, columns_of, in_natural_order
+from reverie.data.stored import Episodes, Name, StoredEpisode, Unreadable, columns_of, flat_episodes, in_natural_order
 
 
 def npz_files(path: Path) -> list[Path]:
@@ -20,35 +19,31 @@ def npz_files(path: Path) -> list[Path]:
 
 
 def episodes_in_files(files: Sequence[Path]) -> Episodes:
-    """One in each file."""
+    """One in each file, or several end to end."""
     for file in files:
         yield file.name, functools.partial(_open_file, file)
 
 
 def _open_file(file: Path) -> StoredEpisode:
-    columns = {}
+    columns: dict[Name, Any] = {}
     with file.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as archive:
         assert archive.zip
         require_memory(str(file), sum(each.file_size for each in archive.zip.infolist()), "Use shorter episodes.")
         for name in archive:
             try:
-                columns[name] = archive[name]
+                columns[(name,)] = np.asarray(archive[name])
             except ValueError as error:
                 if "pickle" not in str(error):
                     raise
-                if any(name in roots for roots in ROOTS.values()):
-                    raise Misfit(
-                        f"{name} holds pickled Python objects, which are never loaded. Save an array for each key, "
-                        f"named as in {name}.state"
-                    ) from None
-    return StoredEpisode(columns_of(columns))
+                columns[(name,)] = Unreadable.pickled()
+    return flat_episodes(columns, {})
 
 
 def episodes_in_memory(episodes: Sequence[Mapping[str, Any]]) -> Episodes:
     """Each is a dict of columns."""
 
     def open_episode(episode: Mapping[str, Any]) -> StoredEpisode:
-        return StoredEpisode(columns_of(episode))
+        return flat_episodes(columns_of(episode), {})
 
     for index, episode in enumerate(episodes):
         yield f"episode {index}", functools.partial(open_episode, episode)

@@ -6,15 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from reverie.core.actions import ActionLayout, BadAction, clipped_if_near
+from reverie.core.actions import ActionLayout, BadAction, clipped_if_near, is_discrete
 from reverie.core.demonstration import Demonstration
+from reverie.core.errors import InputError
+from reverie.core.limits import require_memory
 from reverie.core.masks import MASK, BadMask, MaskLayout
-from reverie.core.observations import BadObservation, ObservationLayout, rows_of
+from reverie.core.observations import BadObservation, ObservationLayout
 from reverie.core.spaces import Leaf, Path, leaves, map_leaves, path_name
 from reverie.data.endings import find_ending
 from reverie.data.images import read_images
 from reverie.data.keys import OUTCOMES, Keys, dotted, following
-from reverie.data.stored import Misfit, Name, StoredEpisode, read_numbers, require_rows
+from reverie.data.split import visit_each
+from reverie.data.stored import Misfit, Name, NoStep, StoredEpisode, Unreadable, read_numbers, require_rows
+
+_FOR_REWARDS = (
+    "this agent learns from rewards. If every episode is a success, pass --demo-rewards final; if they are in another "
+    "column, --demo-key reward=COLUMN"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +46,9 @@ class Fitter:
         self.keys = Keys(wishes.keys, observations.space, actions.space)
         self.notes: set[str] = set()
         self._warnings: set[str] = set()
+        self._demonstrations: list[Demonstration] = []
+        self._frames = 0
+        self._without_steps = 0
         self._clipped = 0
         self._left_out = 0
 
@@ -46,7 +57,11 @@ class Fitter:
         found = sorted(self._warnings)
         if self._clipped:
             values = "1 action value" if self._clipped == 1 else f"{self._clipped:,} action values"
-            found.append(f"Clipped {values} of the demonstrations that lay just past the bounds.")
+            found.append(f"Clipped {values} of the demonstrations that lay past the bounds.")
+        if self._without_steps:
+            found.append(
+                f"Left out {self._without_steps:,} episodes of one step, as the observation after it is not stored."
+            )
         if self._left_out:
             found.append(
                 f"Left out {self._left_out:,} steps that follow an episode's end flag. If they are further episodes, "
@@ -54,12 +69,31 @@ class Fitter:
             )
         return found
 
-    def convert(self, episode: StoredEpisode) -> Demonstration:
+    def add(self, stored: StoredEpisode) -> None:
+        """Converts an episode, or each of those that it holds end to end."""
+        action = self.keys.part(stored, "action", *next(leaves(self.actions.space)))[0]
+        parts = leaves(self.observations.space)
+        observed = [name for path, leaf in parts for name in self.keys.part(stored, "observation", path, leaf)]
+        self._without_steps += visit_each(stored, self.keys, action, observed, self._keep)
+
+    def finish(self) -> list[Demonstration]:
+        """All that were added, after the checks that need them all."""
+        self.keys.require_all_used()
+        if self.wishes.needs_rewards and not any(each.rewards.any() for each in self._demonstrations):
+            raise InputError(f"The demonstrations' rewards are all zero, and {_FOR_REWARDS}")
+        return self._demonstrations
+
+    def _keep(self, episode: StoredEpisode) -> None:
+        self._demonstrations.append(self._convert(episode))
+        self._frames += len(self._demonstrations[-1].rewards) + 1
+        require_memory("Holding the demonstrations", 3 * self._frames * self.observations.nbytes, "Use fewer episodes.")
+
+    def _convert(self, episode: StoredEpisode) -> Demonstration:
         """The steps up to the episode's end."""
         parts = {path: self._read(episode, "action", path, leaf) for path, leaf in leaves(self.actions.space)}
         count = len(next(iter(parts.values())))
         if not count:
-            raise Misfit("it has no complete step")
+            raise NoStep
         for path, rows in parts.items():
             require_rows(rows, path_name("actions", path), count, f"there are {count} actions")
         outcomes = self._outcomes(episode, count)
@@ -67,15 +101,15 @@ class Fitter:
         steps, terminated, left_out = find_ending({name: rows != 0 for name, rows in outcomes.items()}, rewards)
         self._left_out += left_out
         if self.wishes.pays_at_the_end:
-            rewards = (np.arange(count) == steps - 1).astype(np.float64)
-            terminated = True
+            terminated = terminated or not episode.is_cut_short
+            rewards = (np.arange(count) == steps - 1) * float(terminated)
         seen = self._observations(episode, count)
         if min(map(len, seen.values())) == steps:
             # Without the observation that it led to, the last step is of use only if nothing follows it.
             if terminated:
                 seen = {path: np.concatenate([rows, rows[-1:]]) for path, rows in seen.items()}
             elif not (steps := steps - 1):
-                raise Misfit("it has no complete step")
+                raise NoStep
         actions = self._action_rows({path: rows[:steps] for path, rows in parts.items()})
         observations = self._observation_rows(seen, steps + 1)
         if self.observations.mask:
@@ -88,15 +122,14 @@ class Fitter:
         for ours in OUTCOMES:
             if name := self.keys.outcome(episode, ours):
                 column = episode.columns[name]
-                if ours != "reward" and column.shape == ():
+                if ours != "reward" and column.shape == () and not isinstance(column, Unreadable):
                     column = (np.arange(count) == count - 1) * column[()]
                 found[ours] = read_numbers(column, dotted(*name), ())
                 require_rows(found[ours], dotted(*name), count, f"there are {count} actions")
         if "reward" not in found and self.wishes.needs_rewards and not self.wishes.pays_at_the_end:
-            raise Misfit(
-                "rewards is missing, and this agent learns from rewards. If every episode is a success, pass "
-                "--demo-rewards final; if the column has another name, --demo-key reward=COLUMN"
-            )
+            raise Misfit(f"rewards is missing, and {_FOR_REWARDS}")
+        if episode.is_cut_short:  # so that a reward on its last step is not taken for a success
+            found.setdefault("done", np.zeros(count))
         return {"reward": np.zeros(count)} | found
 
     def _observations(self, episode: StoredEpisode, count: int) -> dict[Path, np.ndarray]:
@@ -143,23 +176,26 @@ class Fitter:
             )
 
     def _action_rows(self, parts: dict[Path, np.ndarray]) -> np.ndarray:
+        fix = ""
         for path, leaf in leaves(self.actions.space):
             values = parts[path].astype(np.float64)
-            parts[path] = clipped_if_near(values, leaf)
+            inside = values if is_discrete(leaf) else values.clip(leaf.low, leaf.high)
+            parts[path] = inside if self.wishes.clips_actions else clipped_if_near(values, leaf)
             self._clipped += int((np.abs(values - parts[path]) > 1e-6 * np.abs(values)).sum())
+            if (parts[path] != inside).any():
+                fix = ". Check the units, or if the simulator clips its actions, pass --clip-demo-actions"
         try:
             return self.actions.encode(parts)
         except BadAction as error:
-            raise Misfit(str(error)) from None
+            raise Misfit(f"{error}{fix}") from None
 
     def _observation_rows(self, seen: dict[Path, np.ndarray], count: int) -> dict[str, np.ndarray]:
         layout = self.observations
         observations = layout.zeros(count)
-        for step, row in enumerate(rows_of(observations, count)):
-            try:
-                layout.write(map_leaves(layout.space, {path: rows[step] for path, rows in seen.items()}.get), row)
-            except BadObservation as error:
-                raise Misfit(f"at step {step}, {error}") from None
+        try:
+            layout.write_any(map_leaves(layout.space, lambda path: seen[path][:count]), observations, (count,))
+        except BadObservation as error:
+            raise Misfit(f"at step {error.row}, {error}") from None
         return observations
 
     def _masks(

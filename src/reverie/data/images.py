@@ -10,10 +10,18 @@ import numpy as np
 from reverie.core.errors import import_extra
 from reverie.core.limits import require_memory
 from reverie.core.observations import LARGEST_GRID, ImagePart
-from reverie.data.stored import Misfit, Pictures, is_same_shape, require_finite, require_steps, wrong_shape
+from reverie.data.stored import (
+    Misfit,
+    NoStep,
+    Pictures,
+    is_same_shape,
+    require_finite,
+    require_steps,
+    rows_at_once,
+    wrong_shape,
+)
 
-_JPEG_START = b"\xff\xd8\xff"
-_SLAB_NUMBERS = 2**22  # how much of an array is read at once
+_PICTURE_STARTS = (b"\xff\xd8\xff", b"\x89PNG\r\n")  # JPEG's and PNG's
 MOST_CHANNELS = 4
 _GREY = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R BT.601
 _PLAINLY_BYTES = 16  # smaller whole numbers may be counts or codes
@@ -22,8 +30,8 @@ Tell = Callable[[str], None]
 
 
 def decode_picture(data: bytes) -> np.ndarray:
-    """A PNG or a JPEG as an array."""
-    return np.asarray(import_extra("PIL.Image", "demos").open(io.BytesIO(data), formats=["PNG", "JPEG"]))
+    """A PNG, a JPEG or a TIFF as an array."""
+    return np.asarray(import_extra("PIL.Image", "demos").open(io.BytesIO(data), formats=["PNG", "JPEG", "TIFF"]))
 
 
 def read_images(column: Any, name: str, image: ImagePart, say: Tell, warn: Tell) -> np.ndarray:
@@ -38,7 +46,9 @@ def read_images(column: Any, name: str, image: ImagePart, say: Tell, warn: Tell)
         exact = _rearranged(frame, image.leaf.shape)
         fitted.append(_resized(frame, name, image, say) if exact is None else exact)
     if not fitted:
-        raise Misfit("it has no complete step")
+        raise NoStep
+    if isinstance(column, Pictures) and column.is_depth:
+        return _as_depths(np.stack(fitted), name, image, is_whole=is_whole)
     is_bytes = isinstance(column, Pictures)
     return _on_its_scale(np.stack(fitted), name, image, warn, is_whole=is_whole, is_bytes=is_bytes)
 
@@ -49,11 +59,11 @@ def frames_of(column: Any) -> Iterator[np.ndarray]:
         yield from column.decode()
         return
     require_memory("One stored image", 8 * math.prod(column.shape[1:]), "Store smaller ones.")
-    slab = max(_SLAB_NUMBERS // max(math.prod(column.shape[1:]), 1), 1)
+    slab = rows_at_once(column)
     for start in range(0, column.shape[0], slab):
         for row in map(np.asarray, column[start : start + slab]):
-            is_jpeg = row.ndim == 1 and row[:3].tobytes() == _JPEG_START
-            yield decode_picture(row.tobytes()) if is_jpeg else row
+            is_compressed = row.ndim <= 1 and row.dtype.kind in "uS" and row.tobytes().startswith(_PICTURE_STARTS)
+            yield decode_picture(row.tobytes()) if is_compressed else row
 
 
 def _rearranged(frame: np.ndarray, shape: tuple[int, ...]) -> np.ndarray | None:
@@ -82,6 +92,17 @@ def _resized(frame: np.ndarray, name: str, image: ImagePart, say: Tell) -> np.nd
         grey = small @ _GREY[:, None]
         small = np.rint(grey).astype(np.uint8) if small.dtype == np.uint8 else grey
     return (small if image.channels_last else np.moveaxis(small, -1, 0)).reshape(image.leaf.shape)
+
+
+def _as_depths(rows: np.ndarray, name: str, image: ImagePart, *, is_whole: bool) -> np.ndarray:
+    """Distances are never rescaled. Metres have fractions, and millimetres pass any bound that is meant for metres."""
+    low, high = image.bounds
+    if np.median(rows[rows > 0] if rows.any() else rows) > high or (image.leaf.dtype.kind != "f" and not is_whole):
+        raise Misfit(
+            f"{name} holds depths from {rows.min():g} to {rows.max():g}, but the environment's are {image.leaf.dtype} "
+            f"from {low:g} to {high:g}. Give both the same unit"
+        )
+    return rows
 
 
 def _on_its_scale(

@@ -1,23 +1,32 @@
 """Finds which of an episode's columns hold each part of an observation, of an action, and of a step's outcome."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from reverie.core.errors import InputError, suggest
 from reverie.core.spaces import Group, Leaf, Path, Space, leaves
-from reverie.data.stored import Misfit, Name, StoredEpisode, stored_name
+from reverie.data.stored import Misfit, Name, StoredEpisode, read_numbers, stored_name
 
 # What the formats call each of our names, in order of preference.
 ROOTS = {"observation": ("observations", "observation", "obs"), "action": ("actions", "action")}
 NEXT_ROOTS = ("next_observations", "next_observation", "next_obs")
 OUTCOMES = {
     "reward": ("rewards", "reward", "next.reward"),
-    "terminated": ("terminations", "terminated", "terminals"),
-    "truncated": ("truncations", "truncated", "timeouts", "next.truncated"),
-    "done": ("dones", "done", "next.done"),
+    "terminated": ("terminations", "terminated", "terminals", "terminal", "is_terminal", "next.terminated"),
+    "truncated": ("truncations", "truncated", "timeouts", "timeout", "next.truncated"),
+    "done": ("dones", "done", "is_last", "next.done"),
     "success": ("successes", "success", "is_success", "next.success"),
 }
+# The ways to say where episodes that lie end to end meet.
+BOUNDARIES = {
+    "episode_ends": ("episode_ends",),
+    "episode_starts": ("episode_starts", "is_first"),
+    "episode_lengths": ("episode_lengths", "traj_lengths"),
+    "episode_index": ("episode_index", "episode_id"),
+}
+MARKS = {name: ours for ours, names in (OUTCOMES | BOUNDARIES).items() for name in names}
 _NO_OBSERVATIONS = {*ROOTS["action"], *(name for names in OUTCOMES.values() for name in names)}
 
 
@@ -37,7 +46,7 @@ class Keys:
     def __init__(self, given: Mapping[str, Any], observation_space: Space, action_space: Space) -> None:
         self.spaces = {"observation": observation_space, "action": action_space}
         meanings = {dotted(*path): dotted("observation", *path) for path, _ in leaves(observation_space) if path}
-        meanings |= {name: ours for ours, names in OUTCOMES.items() for name in names}
+        meanings |= MARKS
         for role, space in self.spaces.items():
             meanings |= {dotted(root, *path): dotted(role, *path) for root in ROOTS[role] for path, _ in leaves(space)}
         self.mapped: dict[str, list[str]] = {}
@@ -51,15 +60,15 @@ class Keys:
     def require_all_used(self) -> None:
         """A mapping may pass over a source that has other names, but some source must have taken it."""
         for ours, reason in self._unused.items():
-            raise InputError(f"demo_keys gives a column for {ours}, but {reason}")
+            raise InputError(f"demo_keys gives a column for {ours}, but {reason or 'episodes are stored apart.'}")
 
     def outcome(self, episode: StoredEpisode, ours: str) -> Name | None:
-        """The column of a key of `OUTCOMES`, if there is one."""
+        """The column of a key of `OUTCOMES` or `BOUNDARIES`, if there is one."""
         if mapped := self._mapped(episode, ours):
             if len(mapped) > 1:
                 raise InputError(f"demo_keys joins several columns for {ours}, which takes one.")
             return mapped[0]
-        return _first(episode, *OUTCOMES[ours])
+        return _first(episode, *(OUTCOMES | BOUNDARIES)[ours])
 
     def part(self, episode: StoredEpisode, role: str, path: Path, leaf: Leaf) -> list[Name]:
         """The columns that hold a leaf of the observation or of the action, side by side."""
@@ -70,8 +79,13 @@ class Keys:
             return [found]
         if self._unused.get(ours):
             raise Misfit(f"demo_keys gives a column for {ours}, but {self._unused[ours].rstrip('.')}")
-        names = [dotted(*name) for name in episode.columns if name[0] != "infos"]
-        raise Misfit(f"{ours} is missing from {', '.join(names[:30])}. Name its column: --demo-key {ours}=COLUMN")
+        parts = [dotted(*name) for name in columns_under(episode, role)]
+        if len(parts) > 1 and not path:
+            raise Misfit(
+                f"the {role} is stored in parts, but the environment's is one array. Name those that make it up, in "
+                f"its order: --demo-key {role}={','.join(parts[:30])}"
+            )
+        raise missing(episode, ours)
 
     def _mapped(self, episode: StoredEpisode, ours: str) -> list[Name]:
         found = []
@@ -86,11 +100,7 @@ class Keys:
         return found
 
     def _by_name(self, episode: StoredEpisode, role: str, path: Path) -> Name | None:
-        space, escaped = self.spaces[role], []
-        for key in path:
-            assert isinstance(space, Group)
-            escaped.append(stored_name(space, key))
-            space = space.parts[key]
+        escaped = stored_path(self.spaces[role], path)
         for root in ROOTS[role]:
             if (root, *escaped) in episode.columns:
                 return (root, *escaped)
@@ -110,13 +120,52 @@ def listed(theirs: Any) -> list[str]:
 
 def column_called(episode: StoredEpisode, theirs: str) -> Name | None:
     """The column that a user means, with or without its root."""
-    return _first(episode, theirs, *(dotted(root, theirs) for roots in ROOTS.values() for root in roots))
+    rooted = (dotted(root, theirs) for roots in ROOTS.values() for root in roots)
+    return _first(episode, theirs, *rooted, re.sub(r"^(data|meta)[./]", "", theirs))
+
+
+def columns_under(episode: StoredEpisode, role: str) -> list[Name]:
+    """Those whose names begin with one that formats give the observation, or the action."""
+    return [name for name in episode.columns if root_of(name[0]) in ROOTS[role]]
+
+
+def missing(episode: StoredEpisode, ours: str) -> Misfit:
+    """The error for a part that no column is found for."""
+    names = [dotted(*name) for name in episode.columns if name[0] != "infos"]
+    return Misfit(f"{ours} is missing from {', '.join(names[:30])}. Name its column: --demo-key {ours}=COLUMN")
+
+
+def stored_path(space: Space, path: Path) -> Name:
+    """A leaf's path as Minari spells it."""
+    if not path:
+        return ()
+    assert isinstance(space, Group)
+    return stored_name(space, path[0]), *stored_path(space.parts[path[0]], path[1:])
 
 
 def following(episode: StoredEpisode, name: Name) -> Name | None:
     """The column that holds what each step led to, for formats that store both ends of a step."""
-    root, dot, rest = dotted(*name).partition(".")
-    return _first(episode, *(each + dot + rest for each in NEXT_ROOTS)) if root in ROOTS["observation"] else None
+    whole = dotted(*name)
+    root = root_of(whole)
+    usual = [each + whole.removeprefix(root) for each in NEXT_ROOTS] if root in ROOTS["observation"] else []
+    return _first(episode, *usual, f"next_{whole}", f"next.{whole}")
+
+
+def with_slices(episode: StoredEpisode, keys: Mapping[str, Any]) -> StoredEpisode:
+    """Adds the columns that `demo_keys` take out of others, such as `state[:2]`."""
+    columns = dict(episode.columns)
+    labels = dict(episode.labels)
+    for theirs in (each for value in keys.values() for each in listed(value)):
+        found = re.fullmatch(r"(.+)\[(-?\d+)?:(-?\d+)?\]", theirs)
+        if not (found and (name := column_called(episode, found[1]))):
+            continue
+        span = slice(*(int(end) if end else None for end in found.groups()[1:]))
+        for new, old in {theirs: name, f"next_{theirs}": following(episode, name)}.items():
+            if old:
+                columns[(new,)] = read_numbers(episode.columns[old], dotted(*old), None)[:, span]
+        if name in labels:
+            labels[(theirs,)] = labels[name][span]
+    return dataclasses.replace(episode, columns=columns, labels=labels)
 
 
 def _first(episode: StoredEpisode, *spellings: str) -> Name | None:
@@ -126,7 +175,9 @@ def _first(episode: StoredEpisode, *spellings: str) -> Name | None:
 
 def _lone(episode: StoredEpisode, role: str, leaf: Leaf) -> Name | None:
     """Some formats name every column, so a space with no keys takes the only column that can be it."""
-    named = [name for name in episode.columns if root_of(name[0]) in ROOTS[role]]
+    named = columns_under(episode, role)
+    if role == "action":  # to take one of its parts would drop the others
+        return named[0] if len(named) == 1 else None
     alike = [name for name in named if sorted(episode.columns[name].shape[1:]) == sorted(leaf.shape)]
     pictures = [name for name in named if len(episode.columns[name].shape) == len(leaf.shape) + 1 > 2]
     return next((names[0] for names in (named, alike, pictures) if len(names) == 1), None)

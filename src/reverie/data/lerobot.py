@@ -2,7 +2,9 @@
 
 import functools
 import json
-from collections.abc import Iterator
+import math
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +12,28 @@ import numpy as np
 
 from reverie.core.errors import InputError, import_extra
 from reverie.data.images import decode_picture
-from reverie.data.stored import Episodes, Misfit, Name, Pictures, StoredEpisode
+from reverie.data.stored import Episodes, Misfit, Name, Pictures, StoredEpisode, columns_of
 
 _INFO = "meta/info.json"
+_LARGEST_DEPTH_CODE = 2**12 - 1
 
 
 def recognises(path: Path) -> bool:
     """Whether a folder is laid out as LeRobot's are."""
     return (path / _INFO).is_file()
+
+
+def find(name: str) -> Path | None:
+    """The folder of a dataset that LeRobot has recorded or downloaded under this id."""
+    cache = Path(os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"))
+    home = Path(os.environ.get("HF_LEROBOT_HOME") or cache / "lerobot").expanduser()
+    if recognises(home / name):
+        return home / name
+    snapshots = home / "hub" / f"datasets--{name.replace('/', '--')}" / "snapshots"
+    revisions = sorted(filter(recognises, snapshots.glob("*")))
+    if len(revisions) > 1:
+        raise InputError(f"LeRobot has several revisions of {name}. Give one: {', '.join(map(str, revisions))}")
+    return next(iter(revisions), None)
 
 
 class Dataset:
@@ -67,21 +83,30 @@ class Dataset:
         if len(table) != entry["length"]:
             raise Misfit(f"it has {len(table)} of the {entry['length']} rows that it lists")
         columns: dict[Name, Any] = {}
+        labels: dict[Name, tuple[str, ...]] = {}
         for key, feature in self._info["features"].items():
             shape = (len(table), *feature["shape"])
+            depth = _depth_info(feature)
             if feature["dtype"] == "video":
                 times = table["timestamp"].to_numpy().astype(np.float64)
                 times += entry[f"videos/{key}/from_timestamp"] if self._shares_files else 0
-                columns[(key,)] = Pictures(shape, functools.partial(self._video, entry, key, times))
+                convert = _colours if depth is None else functools.partial(_depths, depth)
+                decode = functools.partial(self._video, entry, key, times, convert)
+                columns[(key,)] = Pictures(shape, decode, is_depth=depth is not None)
             elif feature["dtype"] == "image":
-                columns[(key,)] = Pictures(shape, functools.partial(_embedded, table[key]))
-            elif feature["dtype"] != "string" and key in table.column_names:
-                rows = np.array(table[key].to_pylist())
+                columns[(key,)] = Pictures(shape, functools.partial(_embedded, table[key]), is_depth=depth is not None)
+            elif feature["dtype"] not in ("string", "language") and key in table.column_names:
+                columns |= columns_of(table[key].to_pylist(), (key,))
                 # A feature of shape [1] is stored as a scalar.
-                columns[(key,)] = rows.reshape(shape) if shape[1:] == (1,) else rows
-        return StoredEpisode(columns)
+                if shape[1:] == (1,) and isinstance(rows := columns.get((key,)), np.ndarray) and rows.ndim == 1:
+                    columns[(key,)] = rows.reshape(shape)
+                if len(names := _flat_names(feature.get("names"))) == math.prod(shape[1:]):
+                    labels[(key,)] = names
+        return StoredEpisode(columns, fps=float(self._info["fps"]), labels=labels)
 
-    def _video(self, entry: dict[str, Any], camera: str, times: np.ndarray) -> Iterator[np.ndarray]:
+    def _video(
+        self, entry: dict[str, Any], camera: str, times: np.ndarray, convert: Callable[[Any], np.ndarray]
+    ) -> Iterator[np.ndarray]:
         """The frame nearest to each time. It seeks once, and then decodes in order."""
         av = import_extra("av", "demos")
         half_frame = 0.5 / self._info["fps"]
@@ -91,7 +116,7 @@ class Dataset:
             container.seek(int(times[0] / stream.time_base), stream=stream)
             for frame in container.decode(stream):
                 while step < len(times) and abs(frame.time - times[step]) <= half_frame:
-                    yield frame.to_ndarray(format="rgb24")
+                    yield convert(frame)
                     step += 1
                 if step == len(times) or frame.time > times[step]:
                     break
@@ -101,3 +126,38 @@ class Dataset:
 
 def _embedded(cells: Any) -> Iterator[np.ndarray]:
     return (decode_picture(cell["bytes"].as_py()) for cell in cells)
+
+
+def _colours(frame: Any) -> np.ndarray:
+    return np.asarray(frame.to_ndarray(format="rgb24"))
+
+
+def _depth_info(feature: dict[str, Any]) -> dict[str, Any] | None:
+    """None unless it holds distances. Older datasets also flag an ordinary video that only shows them."""
+    info = (feature.get("video_info") or {}) | (feature.get("info") or {})
+    is_flagged = info.get("is_depth_map") or info.get("video.is_depth_map")
+    return info if is_flagged and "12" in info.get("video.pix_fmt", "gray12le") else None
+
+
+def _depths(info: dict[str, Any], frame: Any) -> np.ndarray:
+    """Undoes LeRobot's 12-bit quantisation, to the unit that the camera gave. The defaults are LeRobot's."""
+    plane = frame.planes[0]  # as it is: a change of pixel format may rescale the codes
+    share = np.frombuffer(plane, "<u2").reshape(plane.height, -1)[:, : plane.width] / _LARGEST_DEPTH_CODE
+    near = info.get("video.depth_min", 0.01)
+    far = info.get("video.depth_max", 10.0)
+    shift = info.get("video.shift", 3.5)
+    if info.get("video.use_log", True):
+        metres = (near + shift) * ((far + shift) / (near + shift)) ** share - shift
+    else:
+        metres = near + (far - near) * share
+    return np.asarray(np.rint(1000 * metres) if info.get("depth_unit") == "mm" else metres, np.float32)
+
+
+def _flat_names(names: Any) -> tuple[str, ...]:
+    """They may be a list, lists by group as in {"motors": [...]}, or a table of positions."""
+    if isinstance(names, dict):
+        is_positions = all(isinstance(value, int) for value in names.values())
+        names = sorted(names, key=names.__getitem__) if is_positions else list(names.values())
+    if isinstance(names, list):
+        return tuple(name for part in names for name in _flat_names(part))
+    return () if names is None else (str(names),)

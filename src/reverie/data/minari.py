@@ -1,15 +1,17 @@
-"""Reads Minari datasets, and robomimic's files, which are HDF5 groups of episodes too.
+"""Reads Minari datasets, and the HDF5 files of robomimic and D4RL.
 
 HDF5 is opened directly, because Minari's own loader may import and run the environment that a dataset names.
 """
 
+import contextlib
 import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from reverie.core.errors import InputError, import_extra
-from reverie.data.stored import Episodes, Misfit, StoredEpisode, columns_of, numbered_episodes
+from reverie.data.stored import Episodes, Misfit, StoredEpisode, columns_of, flat_episodes, numbered_episodes
 
 FORMAT_KEY = "reverie_format_version"
 FORMAT_VERSION = 1
@@ -48,9 +50,22 @@ def episodes_in_folder(folder: Path) -> Episodes:
 
 
 def episodes_in_file(path: Path, listed: int = 0) -> Episodes:
-    """Those in an HDF5 file, of which there must be as many as are `listed`. robomimic's lie under `data`."""
+    """Those in an HDF5 file, of which there must be as many as are `listed`.
+
+    robomimic's lie under `data`. A file with no group for each episode, such as D4RL's, has them end to end.
+    """
     with import_extra("h5py", "demos").File(path, "r") as file:
-        episodes = list(numbered_episodes(file.get("data", file), has_last_observation="data" not in file))
+        group = file["data"] if isinstance(file.get("data"), Mapping) else file
+        episodes = list(numbered_episodes(group, has_last_observation=group is file, fps=_control_rate(group)))
         if len(episodes) < listed:
             raise Misfit(f"it holds {len(episodes)} of the {listed} episodes that it lists")
+        if not episodes and len(group):
+            yield path.name, lambda: flat_episodes(columns_of(file), file.attrs)
         yield from episodes
+
+
+def _control_rate(group: Any) -> float | None:
+    """robomimic stores the arguments of the simulator."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        return float(json.loads(group.attrs["env_args"])["env_kwargs"]["control_freq"])
+    return None

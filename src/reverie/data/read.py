@@ -1,5 +1,6 @@
 """Reads demonstrations, with the reader that fits each source's format."""
 
+import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -7,42 +8,39 @@ from typing import Any
 
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError, describe
-from reverie.core.limits import require_memory
-from reverie.data import arrays, lerobot, minari
+from reverie.data import arrays, lerobot, minari, zarr
 from reverie.data.fit import Fitter
+from reverie.data.keys import with_slices
 from reverie.data.stored import Episodes, Misfit, StoredEpisode
 
 IN_MEMORY = "<episodes in memory>"  # stands for them in a run's settings
-FORMATS = "a Minari dataset, a robomimic file, a LeRobot folder, or .npz files"
+FORMATS = "a Minari, LeRobot or Zarr dataset, an HDF5 file, or .npz files"
 
 InMemory = Sequence[Mapping[str, Any]]
 
 
 def read_demonstrations(sources: Sequence[str], fitter: Fitter, in_memory: InMemory = ()) -> list[Demonstration]:
     """Reads every episode of every source. An error names the episode."""
-    demonstrations: list[Demonstration] = []
-    frames = 0
-
-    def add(episode: StoredEpisode) -> None:
-        nonlocal frames
-        demonstrations.append(fitter.convert(episode))
-        frames += len(demonstrations[-1].rewards) + 1
-        require_memory("Holding the demonstrations", 3 * frames * fitter.observations.nbytes, "Use fewer episodes.")
-
     for source in sources:
-        visit_episodes(source, in_memory, add)
-    fitter.keys.require_all_used()
-    return demonstrations
+        visit_episodes(source, fitter.wishes.keys, in_memory, fitter.add)
+    return fitter.finish()
 
 
-def visit_episodes(name: str, in_memory: InMemory, visit: Callable[[StoredEpisode], None]) -> None:
-    """Opens each episode of a source in turn. Whatever goes wrong is bad input, and names the episode."""
+def visit_episodes(
+    name: str,
+    keys: Mapping[str, Any],
+    in_memory: InMemory,
+    visit: Callable[[StoredEpisode], None],
+    limit: int | None = None,
+) -> None:
+    """Opens each episode of a source in turn, as it is stored. Whatever goes wrong is bad input, and names it."""
     where = source = locate(name, in_memory)
     count = 0
     try:
-        for label, open_episode in arrays.episodes_in_memory(in_memory) if source == IN_MEMORY else _episodes(source):
+        episodes = arrays.episodes_in_memory(in_memory) if source == IN_MEMORY else _episodes(source)
+        for label, open_episode in itertools.islice(episodes, limit):
             where = source if source.endswith(label) else f"{source}, {label}"
-            visit(open_episode())
+            visit(with_slices(open_episode(), keys))
             count += 1
     except InputError:
         raise
@@ -50,7 +48,7 @@ def visit_episodes(name: str, in_memory: InMemory, visit: Callable[[StoredEpisod
         problem = str(error)
         fix = (
             ""
-            if "--demo-" in problem or "demo_keys" in problem
+            if "demo-" in problem or "demo_keys" in problem
             else ". Mend that episode, or check that it fits this environment."
         )
         raise InputError(f"{where}: {problem}{fix}") from None
@@ -63,16 +61,16 @@ def visit_episodes(name: str, in_memory: InMemory, visit: Callable[[StoredEpisod
 
 
 def locate(name: str, in_memory: InMemory = ()) -> str:
-    """The absolute path of a dataset, given as a file, a folder, or an id in Minari's own folder."""
+    """The absolute path of a dataset, given as a file, a folder, or an id in Minari's or LeRobot's own folder."""
     if name == IN_MEMORY:
         if not in_memory:
             raise InputError("These settings name demonstrations that were in memory. Train again, and give demos.")
         return name
-    path = Path(name).expanduser()
     in_minari = Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari/datasets") / name
-    if not (path.exists() or in_minari.exists()):
+    path = next((each for each in (Path(name).expanduser(), in_minari) if each.exists()), None) or lerobot.find(name)
+    if not path:
         raise InputError(f"There are no demonstrations at {name}. To make some, see: reverie record --help")
-    return str((path if path.exists() else in_minari).resolve())
+    return str(path.resolve())
 
 
 def split_sources(demos: Any) -> tuple[Any, InMemory]:
@@ -89,6 +87,8 @@ def _episodes(source: str) -> Episodes:
         return lerobot.Dataset(path).episodes()
     if folder := minari.data_folder(path):
         return minari.episodes_in_folder(folder)
+    if zarr.recognises(path):
+        return zarr.episodes_in_store(path)
     if (files := arrays.npz_files(path)) or path.is_dir():
         return arrays.episodes_in_files(files)
     return minari.episodes_in_file(path)

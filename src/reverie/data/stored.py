@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,34 @@ from reverie.core.limits import require_memory
 from reverie.core.spaces import Group, Key
 
 Name = tuple[str, ...]  # the groups that a column lies in, then its own name
+_SLAB_NUMBERS = 2**22  # how much of an array is read at once
 
 
 class Misfit(ValueError):
     """What is wrong with a column. The reader adds the file and the episode."""
+
+
+class NoStep(Misfit):
+    """An episode has no step whose outcome is known."""
+
+    def __init__(self) -> None:
+        super().__init__("it has no complete step")
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A column that is refused only if it is used. `problem` follows its name in the error."""
+
+    problem: str
+    shape: tuple[int, ...] = ()
+
+    @classmethod
+    def pickled(cls) -> "Unreadable":
+        """One that only running the file's own code could read."""
+        return cls(
+            "holds pickled Python objects, which are never loaded. Save an array of numbers for each key, named as in "
+            "observations.state"
+        )
 
 
 @dataclass(frozen=True)
@@ -26,14 +50,19 @@ class Pictures:
 
     shape: tuple[int, ...]  # rows first, like an array's
     decode: Callable[[], Iterator[np.ndarray]]
+    is_depth: bool = False  # its values are distances, and not bytes of brightness
 
 
 @dataclass(frozen=True)
 class StoredEpisode:
-    """A column is an array, an HDF5 dataset or `Pictures`."""
+    """A column is an array, an array on disk, `Pictures` or `Unreadable`."""
 
     columns: dict[Name, Any]
     has_last_observation: bool = False  # the format promises one more observation than there are actions
+    is_flat: bool = False  # the format has no episodes of its own, so this may be several end to end
+    is_cut_short: bool = False  # it is split from a longer one, at a place that nothing marks as an end
+    fps: float | None = None
+    labels: dict[Name, tuple[str, ...]] = field(default_factory=dict)  # the names of a column's dimensions
 
 
 Episodes = Iterator[tuple[str, Callable[[], StoredEpisode]]]  # each one's label, and what opens it
@@ -41,6 +70,9 @@ Episodes = Iterator[tuple[str, Callable[[], StoredEpisode]]]  # each one's label
 
 def columns_of(node: Any, name: Name = ()) -> dict[Name, Any]:
     """Flattens nested dicts or HDF5 groups. A tuple holds the parts of a Tuple, and a list holds steps."""
+    is_on_disk = hasattr(node, "read_direct")
+    if getattr(node, "dtype", None) == np.dtype(object) and not is_on_disk:
+        node = node.tolist()
     if isinstance(node, list) and node and all(isinstance(step, Mapping) for step in node):
         node = {key: [step[key] for step in node] for key in node[0] if all(key in step for step in node)}
     elif isinstance(node, tuple):
@@ -48,16 +80,25 @@ def columns_of(node: Any, name: Name = ()) -> dict[Name, Any]:
     if isinstance(node, Mapping):
         return {found: column for key in node for found, column in columns_of(node[key], (*name, str(key))).items()}
     try:
-        return {name: node if hasattr(node, "read_direct") else np.asarray(to_host(node))}
-    except ValueError:  # ragged, which matters only if the column is used
-        return {name: np.empty(len(node), object)}
+        return {name: node if is_on_disk else np.asarray(to_host(node))}
+    except ValueError:
+        return {name: Unreadable("has rows of several shapes")}
 
 
-def numbered_episodes(group: Any, *, has_last_observation: bool) -> Episodes:
-    """The episodes in an HDF5 group."""
+def flat_episodes(columns: dict[Name, Any], attributes: Mapping[str, Any]) -> StoredEpisode:
+    """Columns that may hold episodes end to end. Diffusion Policy keeps them in the groups `data` and `meta`."""
+    if ("meta", "episode_ends") in columns:
+        columns = {name[1:] if name[0] in ("data", "meta") else name: each for name, each in columns.items()}
+    rate = columns.get(("fps",), np.asarray(attributes.get("fps", ())))
+    is_one_number = not isinstance(rate, Unreadable) and math.prod(rate.shape) == 1 and rate.dtype.kind in "iuf"
+    return StoredEpisode(columns, is_flat=True, fps=float(np.ravel(rate[()])[0]) if is_one_number else None)
+
+
+def numbered_episodes(group: Any, **facts: Any) -> Episodes:
+    """The episodes in an HDF5 group. `facts` are fields of `StoredEpisode` that hold for them all."""
 
     def open_episode(label: str) -> StoredEpisode:
-        return StoredEpisode(columns_of(group[label]), has_last_observation)
+        return StoredEpisode(columns_of(group[label]), **facts)
 
     for label in in_natural_order(label for label in group if re.fullmatch(r"(episode|demo)_\d+", label)):
         yield label, functools.partial(open_episode, label)
@@ -89,8 +130,15 @@ def read_numbers(column: Any, name: str, shape: tuple[int, ...] | None) -> np.nd
 
 def require_steps(column: Any, name: str) -> None:
     """Raises `Misfit` unless a column has rows."""
+    if isinstance(column, Unreadable):
+        raise Misfit(f"{name} {column.problem}")
     if not column.shape:
         raise Misfit(f"{name} is not an array with a row for each step")
+
+
+def rows_at_once(column: Any) -> int:
+    """How many rows of a column that may be large are read together."""
+    return max(_SLAB_NUMBERS // max(math.prod(column.shape[1:]), 1), 1)
 
 
 def require_finite(rows: np.ndarray, name: str, first_step: int = 0) -> None:

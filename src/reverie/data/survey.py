@@ -8,11 +8,22 @@ import numpy as np
 from gymnasium import spaces
 
 from reverie.core.errors import import_extra
+from reverie.core.spaces import Group
 from reverie.data import minari
 from reverie.data.images import MOST_CHANNELS, frames_of
-from reverie.data.keys import OUTCOMES, ROOTS, column_called, dotted, listed, root_of
+from reverie.data.keys import MARKS, ROOTS, Keys, column_called, columns_under, dotted, listed, missing, root_of
 from reverie.data.read import IN_MEMORY, InMemory, visit_episodes
-from reverie.data.stored import Misfit, Name, Pictures, StoredEpisode, read_numbers, require_steps
+from reverie.data.split import visit_each
+from reverie.data.stored import (
+    Misfit,
+    Name,
+    NoStep,
+    Pictures,
+    StoredEpisode,
+    read_numbers,
+    require_finite,
+    require_steps,
+)
 
 LARGEST_KEPT_SIDE = 128
 USUAL_SIDE = 84
@@ -31,14 +42,14 @@ class Survey(NamedTuple):
 
 
 def survey(sources: Sequence[str], keys: Mapping[str, Any], in_memory: InMemory, image_size: int | None) -> Survey:
-    """Reads every action, but of the observations only the first episode's."""
+    """The action's space is from every episode, and the observation's from the first."""
     surveyor = _Surveyor(keys, image_size)
     for source in sources:
-        visit_episodes(source, in_memory, surveyor.add)
+        visit_episodes(source, keys, in_memory, surveyor.add)
     observation_space, action_space = _declared_spaces(sources[0])
-    if observation_space is None or image_size or _given(keys, "observation"):
+    if observation_space is None or image_size or keys_for("observation", keys):
         observation_space = _nested(surveyor.observed)
-    if action_space is None or _given(keys, "action"):
+    if action_space is None or keys_for("action", keys):
         action_space = _nested({path: _action_leaf(np.concatenate(ends)) for path, ends in surveyor.ends.items()})
     return Survey(observation_space, action_space, surveyor.steps, surveyor.episodes)
 
@@ -50,17 +61,26 @@ class _Surveyor:
         self.steps = 0
         self.episodes = 0
         self._keys = keys
+        self._marks = Keys({ours: keys[ours] for ours in keys if ours in MARKS}, Group("Dict", {}), Group("Dict", {}))
         self._image_size = image_size
 
-    def add(self, episode: StoredEpisode) -> None:
+    def add(self, stored: StoredEpisode) -> None:
+        observed, actions = (columns_for(role, stored, self._keys) for role in ("observation", "action"))
+        for role, found in {"observation": observed, "action": actions}.items():
+            if not found:
+                raise missing(stored, role)
         if not self.observed:
-            for path, names in _columns(episode, self._keys, "observation").items():
-                if leaf := self._observation_leaf(episode, names):
+            for path, names in observed.items():
+                if leaf := self._observation_leaf(stored, names):
                     self.observed[path] = leaf
-        for path, names in _columns(episode, self._keys, "action").items():
+        used = [name for names in observed.values() for name in names]
+        visit_each(stored, self._marks, next(iter(actions.values()))[0], used, lambda each: self._count(each, actions))
+
+    def _count(self, episode: StoredEpisode, actions: Columns) -> None:
+        for path, names in actions.items():
             rows = _joined(episode, names)
             if not len(rows):
-                raise Misfit("it has no complete step")
+                raise NoStep
             ends = self.ends.setdefault(path, [])
             if ends and ends[0].shape[1:] != rows.shape[1:]:
                 raise Misfit(f"its actions have shape {rows.shape[1:]}, but earlier ones have {ends[0].shape[1:]}")
@@ -72,12 +92,15 @@ class _Surveyor:
         """None for text."""
         column = episode.columns[names[0]]
         require_steps(column, dotted(*names[0]))
-        if not (isinstance(column, Pictures) or column.dtype.kind in "biuf"):
-            return None
         if len(names) > 1:
             return spaces.Box(-np.inf, np.inf, _joined(episode, names).shape[1:])
         if (frame := next(frames_of(column), None)) is None:
-            raise Misfit("it has no complete step")
+            raise NoStep
+        if frame.dtype.kind in "SU":
+            return None
+        require_finite(frame[None], dotted(*names[0]))
+        if isinstance(column, Pictures) and column.is_depth:
+            return spaces.Box(0, np.inf, _picture_shape(column.shape[1:], self._image_size))
         if frame.ndim < (2 if frame.dtype == np.uint8 else 3):
             return spaces.Box(-np.inf, np.inf, frame.shape)
         shape = _picture_shape(frame.shape, self._image_size)
@@ -114,32 +137,34 @@ def _joined(episode: StoredEpisode, names: list[Name]) -> np.ndarray:
     )
 
 
-def _given(keys: Mapping[str, Any], role: str) -> dict[str, Any]:
+def keys_for(role: str, keys: Mapping[str, Any]) -> dict[str, Any]:
     """The user's keys that are about the observation, or about the action."""
-    outcomes = {name for names in OUTCOMES.values() for name in names}
     is_action = role == "action"
     return {
         ours: theirs
         for ours, theirs in keys.items()
-        if ours not in outcomes and (root_of(ours) in ROOTS["action"]) == is_action
+        if ours not in MARKS and (root_of(ours) in ROOTS["action"]) == is_action
     }
 
 
-def _columns(episode: StoredEpisode, keys: Mapping[str, Any], role: str) -> Columns:
+def columns_for(role: str, episode: StoredEpisode, keys: Mapping[str, Any]) -> Columns:
     """Those that the user's keys name for this role, or else all that lie under one of its usual names."""
+
+    def path_of(first: str, *rest: str) -> tuple[str, ...]:
+        """An observation's parts keep their whole names. A column called action.arm is the action's part arm."""
+        if first in ROOTS[role]:
+            return rest
+        return (first[len(root_of(first)) + 1 :] if role == "action" else first, *rest)
+
     found: Columns = {}
-    stored = ", ".join([dotted(*name) for name in episode.columns if name[0] != "infos"][:30])
-    for ours, theirs in _given(keys, role).items():
+    for ours, theirs in keys_for(role, keys).items():
         names = [column_called(episode, each) for each in listed(theirs)]
         if None in names:
+            stored = ", ".join([dotted(*name) for name in episode.columns if name[0] != "infos"][:30])
             raise Misfit(f"demo_keys gives {theirs} for {ours}, but the columns are {stored}")
-        own_name = ours.partition(".")[2] if role == "action" else ours
-        found[() if ours in ROOTS[role] else (own_name,)] = [name for name in names if name]
-    for root in () if found else ROOTS[role]:
-        under = [name for name in episode.columns if root_of(name[0]) == root]
-        found = found or {name[1:] if name[0] == root else name: [name] for name in under}
-    if not found:
-        raise Misfit(f"no {role} is among {stored}. Name its column: --demo-key {role}=COLUMN")
+        found[path_of(ours)] = [name for name in names if name]
+    for root in ROOTS[role]:
+        found = found or {path_of(*name): [name] for name in columns_under(episode, role) if root_of(name[0]) == root}
     return {(): found[()]} if () in found else found
 
 
