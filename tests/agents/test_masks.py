@@ -157,16 +157,18 @@ def test_rainbows_targets_follow_the_mask_of_the_state_that_they_reach():
         ([1, 2, 0, 1, 0], "holds 2"),
         ((np.int8([1, 0, 1]), np.int8([0, 0])), "allows nothing"),
         ("all", "not an array of flags"),
+        ({"b": [1, 0, 1], "a": [0, 1]}, "keys .* which the action lacks"),
         (None, "is missing"),
     ],
 )
 def test_a_bad_mask_is_named(given, problem):
     with pytest.raises(BadMask, match=problem):
-        MaskLayout([3, 2], is_in_observation=False).read(given)
+        MaskLayout(ActionLayout(plain(spaces.MultiDiscrete([3, 2])))).read(given)
 
 
 def test_a_mask_may_be_flat_or_nested_like_the_action():
-    layout = MaskLayout([3, 2], is_in_observation=False)
+    parts = spaces.Dict(a=spaces.Discrete(3), b=spaces.Discrete(2), c=spaces.Box(0, 1))
+    layout = MaskLayout(ActionLayout(plain(parts)))
     forms = [
         [1, 0, 1, 0, 1],
         ([True, False, True], [0, 1]),

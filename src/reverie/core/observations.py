@@ -9,12 +9,13 @@ import copy
 import functools
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from reverie.core.actions import ActionLayout
 from reverie.core.arrays import to_host
 from reverie.core.errors import InputError
 from reverie.core.masks import MASK, MaskLayout
@@ -67,10 +68,11 @@ class ImagePart:
 class ObservationLayout:
     """Says where each part of an observation space goes in the flat dict, and copies it there."""
 
-    def __init__(self, space: Space, masked_choices: Sequence[int] | None = None) -> None:
-        """With `masked_choices`, the action's numbers of options, observations come with a mask."""
+    def __init__(self, space: Space, masked: ActionLayout | None = None) -> None:
+        """With `masked`, observations come with a mask for those actions."""
         self.space = space
-        self.mask = None if masked_choices is None else MaskLayout(masked_choices, is_in_observation=has_mask(space))
+        observed_mask = space.parts.get(MASK) if isinstance(space, Group) else None
+        self.mask = None if masked is None else MaskLayout(masked, observed_mask)
         self.vectors: list[VectorPart] = []
         self.images: list[ImagePart] = []
         self.vector_size = 0

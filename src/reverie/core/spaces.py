@@ -41,10 +41,16 @@ class Leaf:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """A Dict, with its keys sorted so that their order changes nothing, or a Tuple."""
+    """A Dict, with its keys sorted so that their order changes no network, or a Tuple."""
 
     kind: Literal["Dict", "Tuple"]
     parts: dict[Key, "Space"]
+    declared_order: tuple[Key, ...] = ()  # of a Dict action's keys, where that is another. Flat masks follow it
+
+    @property
+    def own_keys(self) -> tuple[Key, ...]:
+        """The keys in the order that the environment has them in."""
+        return self.declared_order or tuple(self.parts)
 
     @property
     def is_whole_tuple(self) -> bool:
@@ -97,10 +103,9 @@ def paths_under(space: Space, keys: Iterable[str], setting: str) -> frozenset[Pa
 def space_to_json(space: Space) -> dict[str, Any]:
     """A space as JSON values. A bound that is the same everywhere is stored as one number."""
     if isinstance(space, Group):
-        return {
-            "kind": space.kind,
-            "parts": [[key, space_to_json(part)] for key, part in space.parts.items()],
-        }
+        parts = [[key, space_to_json(part)] for key, part in space.parts.items()]
+        order = {"order": list(space.declared_order)} if space.declared_order else {}
+        return {"kind": space.kind, "parts": parts} | order
 
     def bound(array: np.ndarray) -> Any:
         return array.flat[0].item() if array.size and (array == array.flat[0]).all() else array.tolist()
@@ -117,7 +122,8 @@ def space_to_json(space: Space) -> dict[str, Any]:
 def space_from_json(data: dict[str, Any]) -> Space:
     """The space that `space_to_json` stored."""
     if "parts" in data:
-        return Group(data["kind"], {key: space_from_json(part) for key, part in data["parts"]})
+        parts = {key: space_from_json(part) for key, part in data["parts"]}
+        return Group(data["kind"], parts, tuple(data.get("order", ())))
     shape = tuple(data["shape"])
     dtype = np.dtype(data["dtype"])
 

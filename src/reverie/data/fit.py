@@ -15,7 +15,7 @@ from reverie.core.observations import BadObservation, ObservationLayout
 from reverie.core.spaces import Leaf, Path, leaves, map_leaves, path_name
 from reverie.data.endings import find_ending
 from reverie.data.images import read_images
-from reverie.data.keys import OUTCOMES, Keys, dotted, following
+from reverie.data.keys import OUTCOMES, Keys, column_called, dotted, following, stored_path
 from reverie.data.split import visit_each
 from reverie.data.stored import Misfit, Name, NoStep, StoredEpisode, Unreadable, read_numbers, require_rows
 
@@ -203,19 +203,34 @@ class Fitter:
     ) -> np.ndarray:
         """One for each observation. An episode that has none allows everything."""
         count = len(actions) + 1
-        given = [rows[:count] for path, rows in seen.items() if path[:1] == (MASK,)]
-        if not layout.is_in_observation and ("infos", MASK) in episode.columns:
-            given = [read_numbers(episode.columns["infos", MASK], f"infos.{MASK}", (layout.size,))[:count]]
-            require_rows(given[0], f"infos.{MASK}", count, f"{count - 1} actions need {count}")
-        if not given:
+        if (given := self._stored_masks(episode, seen, count, layout)) is None:
             self._warnings.add(
                 "The demonstrations have no action masks, so all actions count as allowed. Record with --action-mask."
             )
             return np.ones((count, layout.size), bool)
         try:
-            masks = layout.read_batch(tuple(given), count, np.arange(count) == count - 1)
+            masks = layout.read_batch(given, count, np.arange(count) == count - 1)
         except BadMask as error:
             raise Misfit(f"at step {error.row}, {error}") from None
         if (is_forbidden := layout.forbids(masks[:-1], actions)).any():
             raise Misfit(f"at step {is_forbidden.argmax()}, the action is one that its mask forbids")
         return masks
+
+    def _stored_masks(
+        self, episode: StoredEpisode, seen: dict[Path, np.ndarray], count: int, layout: MaskLayout
+    ) -> Any:
+        """In a form that an environment could give them in, or None."""
+
+        def in_infos(path: Path) -> np.ndarray | None:
+            if not (name := column_called(episode, dotted("infos", MASK, *stored_path(self.actions.space, path)))):
+                return None
+            rows = read_numbers(episode.columns[name], dotted(*name), None)[:count]
+            require_rows(rows, dotted(*name), count, f"{count - 1} actions need {count}")
+            return rows
+
+        if layout.is_in_observation:
+            return map_leaves(self.observations.space, lambda path: seen[path][:count])[MASK]
+        if (flat := in_infos(())) is not None:
+            return layout.flat(flat) if episode.has_sorted_masks and flat.shape[1] == layout.size else flat
+        nested = {path: in_infos(path) for path, _ in leaves(self.actions.space)}
+        return map_leaves(self.actions.space, nested.get) if any(rows is not None for rows in nested.values()) else None

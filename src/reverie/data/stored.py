@@ -61,6 +61,7 @@ class StoredEpisode:
     has_last_observation: bool = False  # the format promises one more observation than there are actions
     is_flat: bool = False  # the format has no episodes of its own, so this may be several end to end
     is_cut_short: bool = False  # it is split from a longer one, at a place that nothing marks as an end
+    has_sorted_masks: bool = False  # as in our own recordings, whose action space is sorted too
     fps: float | None = None
     labels: dict[Name, tuple[str, ...]] = field(default_factory=dict)  # the names of a column's dimensions
 

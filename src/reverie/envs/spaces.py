@@ -39,7 +39,7 @@ class EnvInfo:
     def layouts(self, action_mask: bool) -> tuple[ObservationLayout, ActionLayout]:
         """How agents see its observations and actions."""
         actions = ActionLayout(self.action_space)
-        return ObservationLayout(self.observation_space, actions.choices if action_mask else None), actions
+        return ObservationLayout(self.observation_space, actions if action_mask else None), actions
 
 
 def is_batched(env: Any) -> bool:
@@ -104,7 +104,7 @@ def _as_gymnasium(space: Any) -> Any:
         return space
     fields = vars(space)
     if type(space).__name__ == "Dict":
-        return spaces.Dict({key: _as_gymnasium(part) for key, part in fields["spaces"].items()})
+        return spaces.Dict([(key, _as_gymnasium(part)) for key, part in fields["spaces"].items()])
     if type(space).__name__ == "Box":
         low, high = (np.broadcast_to(np.float32(fields[end]), fields["shape"]) for end in ("low", "high"))
         return spaces.Box(low, high, fields["shape"], fields["dtype"])
@@ -126,7 +126,10 @@ def _convert(space: Any, root: str, path: Path, left_out: list[str]) -> Space:
                 left_out.append(path_name(root, (*path, key)))
             else:
                 parts[key] = _convert(part, root, (*path, key), left_out)
-        return Group("Dict" if isinstance(space, spaces.Dict) else "Tuple", parts)
+        if isinstance(space, spaces.Tuple):
+            return Group("Tuple", parts)
+        order = tuple(space.spaces)
+        return Group("Dict", parts, order if root == "action" and order != tuple(parts) else ())
     if isinstance(space, spaces.Box):
         return _leaf("Box", space, space.low, space.high)
     if isinstance(space, spaces.Discrete):
