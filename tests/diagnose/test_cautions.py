@@ -6,7 +6,6 @@ import sys
 import types
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -67,22 +66,6 @@ def test_copies_that_differ_all_the_same_are_named(capsys):
     train(OwnMaze, "run", steps=8)
     assert "differ in OwnMaze.walls. " in capsys.readouterr().err
     assert "differ in OwnMaze.walls. " in cli(capsys, "check", f"{__file__}:OwnMaze", "--steps", 5)[1]
-
-
-@pytest.mark.parametrize(
-    ("agent", "wrapper", "advice"),
-    [
-        ("ppo", gym.wrappers.NormalizeObservation, "--normalize-observations"),
-        ("ppo", gym.wrappers.NormalizeReward, "--normalize-rewards"),
-        ("rainbow", gym.wrappers.NormalizeReward, "scale the rewards by a constant"),
-    ],
-)
-def test_a_wrapper_with_running_statistics_is_named_with_the_switch_to_use(agent, wrapper, advice, capsys):
-    run = train(lambda: wrapper(gym.wrappers.RecordEpisodeStatistics(Toy())), "run", agent, steps=8, compiled=False)
-    error = capsys.readouterr().err
-    assert (error.count("running statistics"), wrapper.__name__ in error, advice in error) == (1, True, True)
-    reverie.evaluate(run, episodes=1)
-    assert wrapper.__name__ in capsys.readouterr().err
 
 
 def test_a_policy_that_needs_its_randomness_gets_a_hint_and_scores_with_sample(capsys):

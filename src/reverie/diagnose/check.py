@@ -73,7 +73,7 @@ def _describe(pool: VectorEnv, critic_keys: Sequence[str], say: Say) -> None:
         say(f"  {line}")
     if info.family:
         say(f"  It gets the presets of the {info.family} family.")
-    warnings = cautions.about_statistics(info) + ([] if critic_keys else cautions.about_privileged_keys(info))
+    warnings = [] if critic_keys else cautions.about_privileged_keys(info)
     if info.missing_adapter:
         warnings.append(cautions.about_missing_adapter(info.missing_adapter))
     if pool.source.action_mask:

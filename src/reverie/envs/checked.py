@@ -19,6 +19,7 @@ from reverie.envs.info import Report, report_of, scalar
 from reverie.envs.snapshot import Snapshot, Snapshotter
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import declares_hardware, describe_env
+from reverie.envs.statistics import refuse_statistics
 
 MAX_REWARD = 1e38
 
@@ -51,6 +52,8 @@ class CheckedEnv:
                     f"{source.name} is a batch of {self.info.count}, but workers, videos and recordings need single "
                     "environments. Leave out workers, or name a single environment."
                 )
+            if not source.allows_statistics:
+                refuse_statistics(self.info.statistics_keepers)
             self.observation_layout, self.action_layout = self.info.layouts(source.action_mask)
         except BaseException:
             self.close()

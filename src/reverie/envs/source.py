@@ -55,6 +55,7 @@ class EnvSource:
     action_mask: bool = False
     logged_keys: tuple[str, ...] = ()  # of its info
     is_hardware: bool = False  # by the user's word; the environment may say so too
+    allows_statistics: bool = False  # in wrappers, for a stored run that was trained with them
 
     @property
     def family(self) -> Family | None:

@@ -22,7 +22,7 @@ from reverie.storage.sources import with_code_named, wrapped
 from reverie.storage.stored_source import source_of_run
 from reverie.tools.reports.digest import Digest
 from reverie.tools.video.episodes import write_episodes_video
-from reverie.training.cautions import about_greedy_returns, about_other_observations, about_statistics
+from reverie.training.cautions import about_greedy_returns, about_other_observations
 
 
 def evaluate_policy(
@@ -73,8 +73,7 @@ def evaluate_policy(
             ) as pool:
                 if module:
                     require_fit(module, pool)
-                    differences = about_other_observations(module.observation_layout, pool.observation_layout)
-                    for warning in about_statistics(pool.info) + differences:
+                    for warning in about_other_observations(module.observation_layout, pool.observation_layout):
                         console.warn(warning)
                 result = play_episodes(policy, pool, **options)
     is_elsewhere = env is not None or env_args or wrappers is not None or settings.evaluates_elsewhere

@@ -3,7 +3,6 @@
 import functools
 
 from reverie.agents.protocol import Agent
-from reverie.config.fields import fields_of
 from reverie.core.console import Console
 from reverie.envs.snapshot import differing
 from reverie.envs.vector import VectorEnv
@@ -31,8 +30,7 @@ class Advisor:
         if not self._is_first_rank:
             return
         pool = self._pool
-        settings = fields_of(type(self._plan.agent))
-        warnings = cautions.about_statistics(pool.info, settings)
+        warnings = []
         if not pool.source.family and (names := differing(pool.constants())):
             warnings.append(cautions.about_differences(names))
         could_mask = self._agent.takes_masks and pool.action_layout.choices and not self._plan.run.action_mask

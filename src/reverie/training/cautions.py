@@ -1,31 +1,11 @@
 """Warnings about what would otherwise make a result silently misleading."""
 
-from collections.abc import Collection
-
 from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import Group
 from reverie.envs.spaces import EnvInfo
 
 _CRITIC_KEYS = ("critic", "privileged_state")  # Isaac Lab's and mjlab's; MuJoCo Playground's
 _FAR_BELOW = 0.5  # of the larger return's size
-
-
-def about_statistics(
-    info: EnvInfo, settings: Collection[str] = ("normalize_observations", "normalize_rewards")
-) -> list[str]:
-    """A warning for each wrapper that keeps running statistics. `settings` are the names that the agent has."""
-    warnings = []
-    for wrapper, rescaled in info.statistics_keepers.items():
-        if rescaled == "rewards":
-            harm = "so logged and evaluated returns are rescaled, and each evaluation's differently"
-        else:
-            harm = "which start afresh in each evaluation and are no part of the saved policy, so that will act worse"
-        if f"normalize_{rescaled}" in settings:
-            fix = f"Remove it, and use --normalize-{rescaled}, which is saved with the run and leaves returns true."
-        else:
-            fix = f"Remove it, or scale the {rescaled} by a constant."
-        warnings.append(f"The wrapper {wrapper} keeps running statistics of {rescaled}, {harm}. {fix}")
-    return warnings
 
 
 def about_unused_mask(convention: str) -> str:

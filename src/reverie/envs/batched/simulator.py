@@ -16,6 +16,7 @@ from reverie.envs.masks import METHOD
 from reverie.envs.snapshot import attribute_of, layers_of
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import describe_env
+from reverie.envs.statistics import refuse_statistics
 
 
 class Simulator:
@@ -31,6 +32,8 @@ class Simulator:
         self._has_sub_envs = isinstance(self._innermost, SyncVectorEnv | AsyncVectorEnv)
         try:
             self.info = describe_env(env)
+            if not source.allows_statistics:
+                refuse_statistics(self.info.statistics_keepers)
             self.observation_layout, self.action_layout = self.info.layouts(source.action_mask)
             self.mode = self._reset_mode()
             self.ask_for_masks = self._mask_method()
