@@ -164,7 +164,8 @@ class Logs:
         self._pretraining_rows = marks.get("pretraining_rows", 0)
         self._pretraining: _Table | None = None  # opened by its first row, which names its columns
         self.listener: Callable[[str, Row], None] = lambda prefix, row: None
-        self._events = _Events(folder.events, marks.get("event_bytes", 0), marks.get("event_step", _UNKNOWN if marks else 0))
+        last_step = marks.get("event_step", _UNKNOWN if marks else 0)
+        self._events = _Events(folder.events, marks.get("event_bytes", 0), last_step)
 
     def add_metrics(self, row: Row) -> None:
         """Logs a row of training metrics. A name that is new and undeclared gets a new column."""
