@@ -1,15 +1,17 @@
-"""Reads Minari datasets, and robomimic's files, which are HDF5 groups of episodes too.
+"""Reads Minari datasets, and the HDF5 files of robomimic and D4RL.
 
 HDF5 is opened directly, because Minari's own loader may import and run the environment that a dataset names.
 """
 
+import contextlib
 import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from reverie.core.errors import InputError, import_extra
-from reverie.data.stored import Episodes, Misfit, StoredEpisode, columns_of, numbered_episodes
+from reverie.data.stored import Episodes, Misfit, StoredEpisode, columns_of, flat_episodes, numbered_episodes
 
 FORMAT_KEY = "reverie_format_version"
 FORMAT_VERSION = 1
@@ -38,7 +40,8 @@ def episodes_in_folder(folder: Path) -> Episodes:
     """Those in a dataset's data folder."""
     metadata = read_metadata(folder)
     if metadata.get("data_format", "hdf5") == "hdf5":
-        yield from episodes_in_file(folder / _DATA_FILE, metadata.get("total_episodes", 0))
+        listed = metadata.get("total_episodes", 0)
+        yield from episodes_in_file(folder / _DATA_FILE, listed, has_sorted_masks=FORMAT_KEY in metadata)
         return
     if not {"observation_space", "action_space"} <= metadata.keys():
         raise Misfit("its metadata does not give the spaces")
@@ -47,10 +50,23 @@ def episodes_in_folder(folder: Path) -> Episodes:
         yield f"episode_{episode.id}", functools.partial(StoredEpisode, columns_of(vars(episode)), True)
 
 
-def episodes_in_file(path: Path, listed: int = 0) -> Episodes:
-    """Those in an HDF5 file, of which there must be as many as are `listed`. robomimic's lie under `data`."""
+def episodes_in_file(path: Path, listed: int = 0, **facts: Any) -> Episodes:
+    """Those in an HDF5 file, of which there must be as many as are `listed`. `facts` hold for each.
+
+    robomimic's lie under `data`. A file with no group for each episode, such as D4RL's, has them end to end.
+    """
     with import_extra("h5py", "demos").File(path, "r") as file:
-        episodes = list(numbered_episodes(file.get("data", file), has_last_observation="data" not in file))
+        group = file["data"] if isinstance(file.get("data"), Mapping) else file
+        episodes = list(numbered_episodes(group, has_last_observation=group is file, fps=_control_rate(group), **facts))
         if len(episodes) < listed:
             raise Misfit(f"it holds {len(episodes)} of the {listed} episodes that it lists")
+        if not episodes and len(group):
+            yield path.name, lambda: flat_episodes(columns_of(file), file.attrs)
         yield from episodes
+
+
+def _control_rate(group: Any) -> float | None:
+    """robomimic stores the arguments of the simulator."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        return float(json.loads(group.attrs["env_args"])["env_kwargs"]["control_freq"])
+    return None

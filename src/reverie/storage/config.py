@@ -47,6 +47,7 @@ HEAD_START_FIELDS = (
     "demos",
     "demo_keys",
     "demo_rewards",
+    "clip_demo_actions",
     "init_from",
     "observation_keys",
     "init_critic",
@@ -89,6 +90,7 @@ class RunConfig(Config):
     demo_rewards: Literal["stored", "final"] = setting(
         "stored", "final takes each demonstration for a success, which pays 1 at its end and nothing before."
     )
+    clip_demo_actions: bool = setting(False, "Clip demonstrated actions that pass their bounds, as some simulators do.")
     init_from: str = setting("", "A run folder or policy file of the same agent, to start from.")
     observation_keys: dict[str, Any] = setting(
         {}, "ITS=OURS: the part of the observation that a part of that policy's is. Commas join parts; may be repeated."

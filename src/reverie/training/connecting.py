@@ -57,6 +57,12 @@ def connected(
             raise InputError(f"The run has {run.num_envs} environments, but {source.name} is {pool.count}.")
         plan = plan.with_run(**settings_of_one_machine(run.to_dict(), asked or {}, pool.info))
         _require_one_machine(plan.run, ranks)
+        if names := ", ".join(pool.info.statistics_keepers):
+            plan = plan.with_run(eval_every=0)
+            console.warn(
+                f"The running statistics of {names} start afresh, and are no part of the policy. The run goes on, "
+                "but is not evaluated. For true returns and a policy to deploy, train a new run without that."
+            )
         goals = stack.enter_context(goals_of(pool)) if getattr(plan.agent, "hindsight", False) else None
         layouts = (pool.observation_layout, pool.action_layout)
         session = Session(plan, *layouts, console, is_new=is_new, ranks=ranks, env_device=pool.info.device, goals=goals)

@@ -162,6 +162,7 @@ def resume_run(
                 building: Any = _without_env(plan, (observation_space, action_space), console, is_new=False)
             else:
                 source = training_source(saved.env_name if env is None else env, plan.run)
+                source = dataclasses.replace(source, allows_statistics=True)  # an older release's run may have them
                 plan = dataclasses.replace(plan, env_name=source.name)
                 building = connected(plan, source, console, ranks, is_new=latest.state is None, asked=changes)
             session, pool = stack.enter_context(building)

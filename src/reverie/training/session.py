@@ -137,6 +137,7 @@ class Session:
         wishes = Wishes(
             keys=run.demo_keys,
             pays_at_the_end=run.demo_rewards == "final",
+            clips_actions=run.clip_demo_actions,
             needs_rewards=self.agent.needs_demo_rewards,
             adapt=adapter_of_stored(family),
         )

@@ -16,6 +16,7 @@ from reverie.envs.masks import METHOD
 from reverie.envs.snapshot import attribute_of, layers_of
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import describe_env
+from reverie.envs.statistics import refuse_statistics
 
 
 class Simulator:
@@ -25,10 +26,14 @@ class Simulator:
         self.source = source
         self.env = env
         self.device: Any = None  # of its tensors, once it has given some
+        # By this, Isaac Lab and mjlab say that the time limit is part of the task, so that nothing follows it.
+        self.has_finite_horizon = getattr(attribute_of(env, "cfg"), "is_finite_horizon", False) is True
         self._innermost = layers_of(env)[-1]
         self._has_sub_envs = isinstance(self._innermost, SyncVectorEnv | AsyncVectorEnv)
         try:
             self.info = describe_env(env)
+            if not source.allows_statistics:
+                refuse_statistics(self.info.statistics_keepers)
             self.observation_layout, self.action_layout = self.info.layouts(source.action_mask)
             self.mode = self._reset_mode()
             self.ask_for_masks = self._mask_method()
