@@ -16,7 +16,12 @@ from reverie.core.errors import InputError
 from reverie.core.signals import closing_on_signals
 from reverie.core.user_code import find_function
 from reverie.distributed.process import fixed_arithmetic, pick_threads
+<<<<<<< ours
 from reverie.envs.source import EnvLike, Wrapper, find_env
+=======
+from reverie.envs.source import OFFLINE, EnvLike, Wrapper, find_env
+from reverie.envs.statistics import refuse_statistics
+>>>>>>> theirs
 from reverie.inference.evaluation import Evaluation
 from reverie.inference.policy import Policy
 from reverie.inference.recording import EXPERT, record_episodes
@@ -287,6 +292,10 @@ def dream(
 def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = False) -> Path:
     """Writes a run's greedy policy as an ONNX model, after checking it against the original."""
     policy = _load_module(run, best)
+    folder = RunFolder(run)
+    for name in folder.read_outline().run.wrappers if folder.config.is_file() else ():
+        if name.startswith("gymnasium.") and name.endswith(":NormalizeObservation"):  # in an older release's run
+            refuse_statistics({"NormalizeObservation": "observations"})
     path = Path(out).expanduser()
     with fixed_arithmetic(1):
         Console(quiet=quiet).say(export_policy(policy, path, _origin(run, best)))

@@ -83,8 +83,9 @@ class FunctionPlayer:
 
     def act(self) -> np.ndarray:
         """See `Player`."""
-        seen = self.pool.observations
-        action = self.function(self.env.observation, **({MASK: seen[MASK][0].copy()} if MASK in seen else {}))
+        layout = self.pool.observation_layout.mask
+        mask = {MASK: layout.flat(self.pool.observations[MASK][0])} if layout else {}
+        action = self.function(self.env.observation, **mask)
         try:
             return self.pool.action_layout.encode_one(action)
         except BadAction as error:

@@ -125,8 +125,9 @@ def _play(policy: Any, env: CheckedEnv, watchdog: Watchdog, seed: int, cap: int)
     is_masked = mask_layout is not None and takes_mask(policy)
     reported = None
     for step in range(cap):
+        mask = {MASK: mask_layout.flat(scratch[MASK])} if mask_layout and is_masked else {}
         try:
-            parts = copy_parts(taken, policy(env.observation, **({MASK: scratch[MASK].copy()} if is_masked else {})))
+            parts = copy_parts(taken, policy(env.observation, **mask))
         except BadObservation as error:
             raise BadAction(f"at step {step}, {str(error).replace('observation', 'the action', 1)}") from None
         except ReverieError:

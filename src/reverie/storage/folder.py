@@ -9,7 +9,7 @@ import re
 import shlex
 import socket
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any

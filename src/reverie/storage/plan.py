@@ -167,8 +167,10 @@ def _without_episodes(given: dict[str, Any]) -> tuple[dict[str, Any], InMemory]:
 def _located_demos(user: dict[str, Any], episodes: InMemory) -> dict[str, Any]:
     if user.get("demos"):
         return {"demos": tuple(locate(name, episodes) for name in user["demos"])}
-    if user.get("demo_keys") or user.get("demo_rewards", "stored") != "stored":
-        raise InputError("demo_keys and demo_rewards need demonstrations. Give them with --demos PATH.")
+    if user.get("demo_keys") or user.get("demo_rewards", "stored") != "stored" or user.get("clip_demo_actions"):
+        raise InputError(
+            "clip_demo_actions, demo_keys and demo_rewards need demonstrations. Give them with --demos PATH."
+        )
     return {}
 
 

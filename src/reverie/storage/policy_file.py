@@ -128,8 +128,8 @@ def _build(kind: AgentKind, header: dict[str, Any], arrays: dict[str, np.ndarray
             f"{path} has the setting {unknown[0]}, which {kind.label} lacks. Load it with the code that trained it."
         )
     actions = ActionLayout(space_from_json(header["action_space"]))
-    masked_choices = actions.choices if header.get("action_mask") else None
-    observations = ObservationLayout(space_from_json(header["observation_space"]), masked_choices)
+    masked = actions if header.get("action_mask") else None
+    observations = ObservationLayout(space_from_json(header["observation_space"]), masked)
     policy: PolicyModule = make_policy(
         kind.policy_class(), kind.config_class(**header["config"]), observations, actions, 0
     )

@@ -66,9 +66,15 @@ class Learner:
 
     def __init__(self, plan: Plan, observation_space: Space, action_space: Space, *, is_new: bool = True) -> None:
         self._actions = ActionLayout(action_space)
+<<<<<<< ours
         self._layout = ObservationLayout(observation_space, self._actions.choices if plan.run.action_mask else None)
         self._session = Session(plan, self._layout, self._actions, Console(quiet=True), is_new=is_new)
         self._plan, self._agent, self._arithmetic = self._session.plan, self._session.agent, self._session.arithmetic
+=======
+        self._layout = ObservationLayout(observation_space, self._actions if plan.run.action_mask else None)
+        self._plan, self._agent = build_agent(plan, self._layout, self._actions, Console(quiet=True))
+        self._arithmetic = fixed_arithmetic(self._plan.run.threads or 1)
+>>>>>>> theirs
         self._current = self._layout.zeros(1)
         self._progress = _Progress(plan, CarriedState(self._agent.policy, 1), self._layout.zeros(1))
         self._pending: np.ndarray | None = None  # the action row that waits for its outcome

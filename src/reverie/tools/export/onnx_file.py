@@ -121,6 +121,7 @@ def _random_masks(module: PolicyModule, raw: dict[Any, np.ndarray], count: int, 
         return None
     masks = generator.random((count, layout.size)) < 0.5
     np.put_along_axis(masks, layout.starts + generator.integers(layout.choices, size=(count, len(layout.starts))), 1, 1)
+    masks = masks[:, np.argsort(layout.columns())]
     start = 0
     for path in (path for path in raw if path[:1] == (MASK,)):
         raw[path][...] = masks[:, start : (start := start + raw[path][0].size)].reshape(raw[path].shape)
