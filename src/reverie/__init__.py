@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from reverie.core.errors import InputError, ReverieError, RunError
+from reverie.core.errors import Halt, InputError, ReverieError, RunError
 
 if TYPE_CHECKING:
     from reverie.api import (
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Curriculum",
+    "Halt",
     "InputError",
     "Learner",
     "Policy",

@@ -16,12 +16,8 @@ from reverie.core.errors import InputError
 from reverie.core.signals import closing_on_signals
 from reverie.core.user_code import find_function
 from reverie.distributed.process import fixed_arithmetic, pick_threads
-<<<<<<< ours
 from reverie.envs.source import EnvLike, Wrapper, find_env
-=======
-from reverie.envs.source import OFFLINE, EnvLike, Wrapper, find_env
 from reverie.envs.statistics import refuse_statistics
->>>>>>> theirs
 from reverie.inference.evaluation import Evaluation
 from reverie.inference.policy import Policy
 from reverie.inference.recording import EXPERT, record_episodes
@@ -33,7 +29,7 @@ from reverie.storage.plan import load_policy_of_run
 from reverie.storage.policy_file import load_policy, origin_of_policy
 from reverie.storage.sources import with_code_named, wrapped
 from reverie.storage.stored_source import source_of_run
-from reverie.tools.evaluating import evaluate_policy
+from reverie.tools.evaluating import evaluate_policy, fitted_to_machine
 from reverie.tools.export.onnx_file import export_policy
 from reverie.tools.notebook import Run
 from reverie.tools.papers.protocols import Paper
@@ -217,6 +213,8 @@ def evaluate(
     sample: bool | None = None,
     wrappers: Sequence[Wrapper] | None = None,
     hardware: bool = False,
+    control_period: float | None = None,
+    observation_keys: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Plays episodes, and writes a video of them if `video` names an .mp4 or .gif file.
 
@@ -224,7 +222,8 @@ def evaluate(
     with a parameter called `action_mask` is given the mask. `env` is needed unless the policy is of a run.
     By default they are played on the run's `eval_env`, if it has one. `wrappers` stand in for the run's.
     Actions are greedy unless `sample` is true; by default that is as in the run's own evaluations.
-    With `hardware`, or on a run's own hardware, there is only one connection.
+    With `hardware`, or on a run's own hardware, there is only one connection. `control_period` is the run's by default.
+    `observation_keys` say which part of the observation each of the policy's is, where their names differ.
     The result has `mean_return`, `returns`, `lengths`, `success_rate` and `final_success_rate`.
     """
     episodes, seed, cap = _episode_options(episodes, seed, max_episode_steps)
@@ -256,6 +255,8 @@ def evaluate(
         sample=None if sample is None else coerce(fields_of(RunConfig)["sample"], sample),
         wrappers=wrappers,
         hardware=hardware,
+        control_period=coerce(fields_of(RunConfig)["control_period"], control_period),
+        observation_keys=coerce(fields_of(RunConfig)["observation_keys"], observation_keys or {}),
     )
 
 
@@ -372,6 +373,9 @@ def record(
     max_episode_steps: int | None = None,
     wrappers: Sequence[Wrapper] | None = None,
     action_mask: bool = False,
+    hardware: bool = False,
+    control_period: float | None = None,
+    observation_keys: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> Path:
     """Writes episodes as a Minari dataset, for `train(demos=...)`, and returns its folder.
@@ -380,34 +384,36 @@ def record(
     `file.py:function`, or "expert" for an environment that has `expert_action()`.
     With `action_mask`, the masks are recorded, and given to a function that has a parameter of that name.
     With `append`, the episodes are added to any dataset at `out`, and have other seeds than those in it.
+    `hardware`, `control_period` and `observation_keys` are as for `evaluate`.
     """
     episodes, seed, cap = _episode_options(episodes, seed, max_episode_steps)
     name = "" if callable(source) else os.fspath(source)
     asked = RunConfig(**with_code_named({"wrappers": wrappers, "action_mask": action_mask}))
-    policy: Callable[[Any], Any] | None
+    policy: Any
+    module, settings = None, asked
     if name and (Path(name).exists() or (name != EXPERT and ":" not in name)):
         module = _load_module(name, best)
         if action_mask and module.observation_layout.mask is None:
             raise InputError(f"{name} was trained without masks, so it cannot keep to them. Leave out --action-mask.")
-        policy = Policy(module)
-        origin = "a trained policy"
+        policy = module
         if env is not None and Path(name).is_file():
             made = wrapped(find_env(env, env_args), asked)
         else:
             made = source_of_run(RunFolder(name), env, env_args or {}, wrappers)
+            settings = dataclasses.replace(RunFolder(name).read_outline().run, eval_env="")
         made = dataclasses.replace(made, action_mask=module.observation_layout.mask is not None)
     elif env is None:
         raise InputError("A scripted policy needs an environment to act in. Name one with --env.")
     else:
         policy = source if callable(source) else None if name == EXPERT else find_function(name)
-        origin = "a scripted policy"
         made = wrapped(find_env(env, env_args), asked)
+    given = RunConfig(control_period=control_period, observation_keys=dict(observation_keys or {}))
+    made, period = fitted_to_machine(made, module, settings, hardware, given.control_period, given.observation_keys)
     folder = Path(out).expanduser()
     say = Console(quiet=quiet).say
     with fixed_arithmetic(1):
         record_episodes(
             policy,
-            origin,
             made,
             folder,
             episodes=episodes,
@@ -415,6 +421,7 @@ def record(
             successes_only=successes_only,
             append=append,
             max_steps=cap,
+            period=period,
             say=say,
         )
     return folder

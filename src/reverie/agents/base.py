@@ -271,6 +271,10 @@ class Algorithm(Agent):
         for component in self.components:
             component.warm_up()
 
+    def rehearse_acting(self) -> None:
+        """On blank observations."""
+        self.acting.rehearse()
+
     def act(self, observations: Observations) -> np.ndarray:
         """The commands for what `choose` picks."""
         self.latest_step = step = self.acting.act(observations)

@@ -67,6 +67,9 @@ class Agent(Stateful, ABC):
     def warm_up(self) -> None:
         """Compiles or loads kernels now, so that no step waits for them. Changes no state."""
 
+    def rehearse_acting(self) -> None:
+        """Traces its acting now, so that no command to a machine waits for that."""
+
     @abstractmethod
     def act(self, observations: Observations) -> np.ndarray:
         """One action row for each environment. The array may be reused."""

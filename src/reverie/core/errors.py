@@ -16,6 +16,10 @@ class InputError(ReverieError, ValueError):
     """Something that the user gave is wrong; nothing was trained. Exit status 2."""
 
 
+class Halt(Exception):
+    """For an environment to raise, as after a protective stop. The run or sweep stops, whatever `max_faults` allows."""
+
+
 class RunError(ReverieError, RuntimeError):
     """A run stopped part-way; its last checkpoint stays usable. Exit status 1."""
 
@@ -34,6 +38,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def describe(error: BaseException) -> str:
     """Someone else's exception as `Type: message`."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+class Halted(RunError):
+    """An environment has raised `Halt`."""
 
 
 def diverged(what: str) -> RunError:

@@ -9,7 +9,7 @@ import copy
 import functools
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,15 +68,19 @@ class ImagePart:
 class ObservationLayout:
     """Says where each part of an observation space goes in the flat dict, and copies it there."""
 
-    def __init__(self, space: Space, masked: ActionLayout | None = None) -> None:
-        """With `masked`, observations come with a mask for those actions."""
+    def __init__(self, space: Space, masked: ActionLayout | None = None, order: Sequence[str] = ()) -> None:
+        """With `masked`, observations come with a mask for those actions.
+
+        `order` names the parts in the order in which networks read them, where that is not the space's.
+        """
         self.space = space
         observed_mask = space.parts.get(MASK) if isinstance(space, Group) else None
         self.mask = None if masked is None else MaskLayout(masked, observed_mask)
         self.vectors: list[VectorPart] = []
         self.images: list[ImagePart] = []
         self.vector_size = 0
-        for path, leaf in leaves(space):
+        places = {name: place for place, name in enumerate(order)}
+        for path, leaf in sorted(leaves(space), key=lambda item: places.get(_dotted(item[0]), 0)):
             if self.mask and path[:1] == (MASK,):
                 continue
             if image := _as_image(path, leaf, f"image{len(self.images)}"):
@@ -92,6 +96,11 @@ class ObservationLayout:
             self._whole_numbers = range(int(space.low), int(space.high) + 1)
         elif isinstance(space, Leaf) and space.kind == "Box" and len(space.shape) == 1 and space.size <= 128:
             self._short_shape = space.shape
+
+    @property
+    def order(self) -> list[str]:
+        """The names of the vector's parts, and then of the images."""
+        return [_dotted(part.path) for part in (*self.vectors, *self.images)]
 
     def _list_arrays(self) -> None:
         self.seen: dict[str, tuple[tuple[int, ...], np.dtype]] = {}  # the arrays that networks read
@@ -177,6 +186,10 @@ class ObservationLayout:
             if image.channels_last:
                 value = np.moveaxis(value, -1, -3)
             out[image.key][...] = value.reshape(*leading, *image.shape)
+
+
+def _dotted(path: Path) -> str:
+    return ".".join(map(str, path))
 
 
 def has_mask(space: Space) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from reverie.core.actions import BadAction
-from reverie.core.errors import InputError, describe
+from reverie.core.errors import Halt, InputError, describe
 from reverie.core.generators import OwnGenerators
 from reverie.core.masks import MASK, BadMask
 from reverie.core.observations import BadObservation, Observations, part_at
@@ -16,6 +16,7 @@ from reverie.envs import masks
 from reverie.envs.calls import MethodCall, find_method, no_such_method
 from reverie.envs.families.atari import NativeAtari
 from reverie.envs.info import Report, report_of, scalar
+from reverie.envs.sensing import find_sensing
 from reverie.envs.snapshot import Snapshot, Snapshotter
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import declares_hardware, describe_env
@@ -32,6 +33,14 @@ class Misbehaviour(Exception):
     def __init__(self, problem: str, row: int = 0) -> None:
         super().__init__(problem)
         self.row = row
+        self.is_halt = False  # the environment has asked that nothing goes on
+
+
+def raised_in(method: str, error: BaseException) -> Misbehaviour:
+    """The fault of a method that raised this."""
+    fault = Misbehaviour(f"{method} raised {describe(error)}")
+    fault.is_halt = isinstance(error, Halt)
+    return fault
 
 
 class CheckedEnv:
@@ -54,19 +63,24 @@ class CheckedEnv:
                 )
             if not source.allows_statistics:
                 refuse_statistics(self.info.statistics_keepers)
-            self.observation_layout, self.action_layout = self.info.layouts(source.action_mask)
+            self.arrange(source)
         except BaseException:
             self.close()
             raise
-        self._write = self.observation_layout.write
-        self._decode = self.action_layout.decode
-        self._mask_layout = self.observation_layout.mask
         self._ask_for_mask = find_method(self.env, masks.METHOD)
-        self._logged_keys = source.logged_keys
         self.observation: Any = None  # the latest, as the environment gave it
         self.latest_info: Any = None
         self._snapshotter = Snapshotter(self.env)
         self.generators = OwnGenerators()
+
+    def arrange(self, source: EnvSource) -> None:
+        """Follows a source that differs from its own at most in how answers are read."""
+        self.observation_layout, self.action_layout = self.info.layouts(source.action_mask, source.pairing)
+        self._write = self.observation_layout.write
+        self._decode = self.action_layout.decode
+        self._mask_layout = self.observation_layout.mask
+        self._logged_keys = (*source.logged_keys, *source.info_keys)
+        self._needed_keys = source.info_keys
 
     def reset(self, seed: int, out: Observations) -> None:
         """Starts an episode, and writes its first observation into `out`."""
@@ -78,7 +92,7 @@ class CheckedEnv:
             else:
                 result = self.env.reset(seed=seed)
         except (Exception, SystemExit) as error:
-            raise Misbehaviour(f"reset() raised {describe(error)}") from error
+            raise raised_in("reset()", error) from error
         self.observation, self.latest_info = reset_result(result)
         if self._mask_layout and is_first and not self.mask_convention():
             raise masks.no_mask(self._source.name)
@@ -122,10 +136,7 @@ class CheckedEnv:
 
     def step(self, action: np.ndarray, out: Observations) -> StepResult:
         """Takes an agent's action row, and writes the next observation into `out`."""
-        return self.step_with(self._decode(action), out)
-
-    def step_with(self, action: Any, out: Observations) -> StepResult:
-        """Like `step`, for an action that is already in the environment's own space."""
+        action = self._decode(action)
         try:
             if self.generators.are_needed:
                 with self.generators.swapped_in():
@@ -135,7 +146,7 @@ class CheckedEnv:
         except (Exception, SystemExit) as error:
             if _is_from_the_old_api(error):
                 raise wrong_length(4) from error
-            raise Misbehaviour(f"step() raised {describe(error)}") from error
+            raise raised_in("step()", error) from error
         try:
             self.observation, reward, terminated, truncated, info = result
         except (TypeError, ValueError):
@@ -155,7 +166,29 @@ class CheckedEnv:
             report = report_of(info, self._logged_keys, self.action_layout) if has_info else None
         except (BadObservation, BadMask, BadAction) as error:
             raise Misbehaviour(str(error)) from None
+        for key in self._needed_keys:
+            if not (report and key in report.logged):
+                raise Misbehaviour(f"the agent needs a finite number in each step's info['{key}'], but this has none")
         return reward, terminated, truncated, report
+
+    def can_sense(self) -> bool:
+        """Whether it has a method `sense`. Refuses a wrapper through which that cannot be called."""
+        self._sense = find_sensing(self.env)
+        return self._sense is not None
+
+    def sense(self, out: Observations) -> None:
+        """Writes a fresh observation into `out`. Call `can_sense` first."""
+        assert self._sense
+        try:
+            with self._own_generators():
+                self.observation = self._sense()
+            self._write(self.observation, out)
+            if self._mask_layout and self._mask_layout.is_in_observation:
+                out[MASK][...] = self._mask_layout.read(self._given_mask())
+        except (BadObservation, BadMask) as error:
+            raise Misbehaviour(f"after sense(), {error}") from None
+        except Exception as error:
+            raise raised_in("sense()", error) from error
 
     @property
     def frames_per_second(self) -> float | None:

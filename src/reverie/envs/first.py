@@ -1,5 +1,6 @@
 """The first environment of a run, which is made early because its spaces pick the preset."""
 
+import dataclasses
 from collections.abc import Callable
 
 from reverie.envs.batched.simulator import Simulator
@@ -55,6 +56,8 @@ class FirstEnv:
 
     def holds(self, source: EnvSource, in_worker: bool) -> bool:
         """Whether it has this very environment. A preset may have changed its arguments or its place."""
+        if isinstance(self._held, CheckedEnv) and self._source:  # it can follow these without a new connection
+            source = dataclasses.replace(source, pairing=self._source.pairing, info_keys=self._source.info_keys)
         return self._held is not None and self._source == source and isinstance(self._held, Worker) == in_worker
 
     def take(self, source: EnvSource, in_worker: bool) -> CheckedEnv | Simulator | Worker | None:
@@ -62,6 +65,8 @@ class FirstEnv:
         if not self.holds(source, in_worker):
             self.close()
         held = self._held
+        if isinstance(held, CheckedEnv):
+            held.arrange(source)
         self._held = None
         return held
 

@@ -75,7 +75,7 @@ class EnvPool(VectorEnv):
             else:
                 self._make_here(made)
             self.info = self.envs[0].info
-            self.observation_layout, self.action_layout = self.info.layouts(source.action_mask)
+            self.observation_layout, self.action_layout = self.info.layouts(source.action_mask, source.pairing)
             require_memory("Holding the observations", 2 * count * self.observation_layout.nbytes, "Lower num_envs.")
         except BaseException:
             self.close()
@@ -95,6 +95,7 @@ class EnvPool(VectorEnv):
             next_observation=self.observations,
             terminated=np.zeros(count, bool),
             truncated=np.zeros(count, bool),
+            info={key: np.zeros(count, np.float32) for key in source.info_keys},
         )
 
     def _make_in_workers(self, workers: int, made: object) -> None:
@@ -237,6 +238,8 @@ class EnvPool(VectorEnv):
         transition.lost = np.zeros(self.count, bool) if transition.lost is None else transition.lost
         transition.lost[index] = True
         transition.reward[index] = 0
+        for values in transition.info.values():
+            values[index] = 0
         transition.truncated[index] = True
         transition.any_ended = True
         self.episodes[index].has_failed = True
@@ -255,8 +258,25 @@ class EnvPool(VectorEnv):
             transition.corrected += (index,)
             episode.corrections += 1
         for key, value in report.logged.items():
-            self.info_sums[key][0] += value
-            self.info_sums[key][1] += 1
+            if sums := self.info_sums.get(key):
+                sums[0] += value
+                sums[1] += 1
+            if key in self._transition.info:
+                self._transition.info[key][index] = value
+
+    def can_sense(self) -> bool:
+        """Refuses a wrapper through which it could not."""
+        return self.envs[0].can_sense()
+
+    def sense(self, *, is_between_steps: bool = False) -> None:
+        """A fault that is survived cuts the episode short at the latest step, unless that has been handed on."""
+        try:
+            with self._watching(0, "sense()"):
+                self.envs[0].sense(self._rows[0])
+        except EnvFault as fault:
+            if is_between_steps:
+                raise
+            self._cut_short(0, fault)
 
     def _submit(self, actions: np.ndarray, chosen: set[int]) -> None:
         first = 0

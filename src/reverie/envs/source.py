@@ -11,6 +11,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from reverie.core.errors import InputError, ReverieError, describe, suggest
 from reverie.core.generators import CONSTRUCTION_SEED, seeded_globals
+from reverie.core.pairing import Pairing
 from reverie.core.user_code import (
     UNNAMED,
     absolute_name,
@@ -54,6 +55,8 @@ class EnvSource:
     wrappers: tuple[Wrapper, ...] = ()  # innermost first; each process finds a name again
     action_mask: bool = False
     logged_keys: tuple[str, ...] = ()  # of its info
+    info_keys: tuple[str, ...] = ()  # likewise, for each transition to hold
+    pairing: Pairing | None = None  # with the policy that is to act in it
     is_hardware: bool = False  # by the user's word; the environment may say so too
     allows_statistics: bool = False  # in wrappers, for a stored run that was trained with them
 

@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
+from reverie.core.pairing import Pairing
 from reverie.core.spaces import Group, Key, Leaf, Path, Space, path_name
 from reverie.envs.families.known import family_within, is_marked
 from reverie.envs.snapshot import attribute_of, layers_of
@@ -36,10 +37,12 @@ class EnvInfo:
     device: str  # where a batch keeps its tensors, if it says
     is_hardware: bool  # by its own word
 
-    def layouts(self, action_mask: bool) -> tuple[ObservationLayout, ActionLayout]:
-        """How agents see its observations and actions."""
+    def layouts(self, action_mask: bool, pairing: Pairing | None = None) -> tuple[ObservationLayout, ActionLayout]:
+        """How agents see its observations and actions. With a `pairing`, the parts come in that policy's order."""
         actions = ActionLayout(self.action_space)
-        return ObservationLayout(self.observation_space, actions if action_mask else None), actions
+        masked = actions if action_mask else None
+        order = pairing.order(ObservationLayout(self.observation_space, masked)) if pairing else ()
+        return ObservationLayout(self.observation_space, masked, order), actions
 
 
 def is_batched(env: Any) -> bool:

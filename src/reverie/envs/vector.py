@@ -33,6 +33,7 @@ class EnvFault(RunError):
         self.actions = episode.actions(action_size)
         self.calls: list[MethodCall] | None = []  # a curriculum's so far; None if the episode cannot be replayed
         self.is_of_hardware = False
+        self.is_halt = False
 
 
 class EnvHang(EnvFault):
@@ -133,6 +134,14 @@ class VectorEnv(ABC):
     def own_methods(self) -> list[str]:
         """Those that `call` could call, as far as they can be seen from this process."""
 
+    def can_sense(self) -> bool:
+        """Whether its first environment can give a fresh observation without a step."""
+        return False
+
+    def sense(self, *, is_between_steps: bool = False) -> None:
+        """Makes that the observation to act on, and the one that the latest step reached."""
+        raise NotImplementedError
+
     def describe(self) -> list[str]:
         """What there is to say of how it runs."""
         return []
@@ -177,6 +186,7 @@ class VectorEnv(ABC):
         fault = EnvHang(stall, episode, size) if stall else EnvFault(index, str(error), episode, size)
         fault.__cause__ = error
         fault.calls = self.calls
+        fault.is_halt = getattr(error, "is_halt", False)
         fault.is_of_hardware = hasattr(self, "info") and self.is_hardware
         return fault
 

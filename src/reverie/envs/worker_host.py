@@ -58,6 +58,13 @@ class _Host:
             return self._observation()
         return getattr(self, method)(slot, argument)
 
+    def can_sense(self, slot: int, _: None) -> bool:
+        return self.envs[slot].can_sense()
+
+    def sense(self, slot: int, _: None) -> list[bytes]:
+        self.envs[slot].sense(self._out)
+        return self._observation()
+
     def _observation(self) -> list[bytes]:
         return [array.tobytes() for array in self._out.values()]
 

@@ -190,6 +190,14 @@ class RemoteEnv:
         _unpack(observation, out)
         return result
 
+    def can_sense(self) -> bool:
+        """Whether it has a method `sense`."""
+        return bool(self.ask("can_sense"))
+
+    def sense(self, out: Observations) -> None:
+        """Writes a fresh observation into `out`."""
+        _unpack(self.ask("sense"), out)
+
     def snapshot(self) -> Snapshot:
         """Captures the environment's plain attributes."""
         return self.ask("snapshot")

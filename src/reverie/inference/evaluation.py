@@ -14,19 +14,12 @@ from reverie.core.errors import InputError
 from reverie.core.masks import MASK
 from reverie.core.seeds import derive_generator, derive_seed
 from reverie.envs.episode import Episode
-from reverie.envs.spaces import EnvInfo
 from reverie.envs.vector import VectorEnv
+from reverie.inference.episodes import EpisodePlayer, OnFrame, Period
 from reverie.inference.fitting import require_fit
 from reverie.inference.players import FunctionPlayer, Player, PolicyPlayer
 from reverie.nn.encoders import to_tensors
 from reverie.nn.modes import evaluating
-from reverie.storage.config import DEFAULT_STEP_CAP
-
-
-class EvaluationStopped(Exception):
-    """Raised when `should_stop` cuts an evaluation short."""
-
-    pass
 
 
 @dataclass(frozen=True)
@@ -43,11 +36,6 @@ class Evaluation:
     def mean_return(self) -> float:
         """The mean of `returns`."""
         return float(np.mean(self.returns))
-
-
-def step_cap(asked: int | None, info: EnvInfo) -> int:
-    """The most steps that an episode may take: as asked, or else the environment's time limit, or a default."""
-    return asked or info.time_limit or DEFAULT_STEP_CAP
 
 
 def can_sample(policy: PolicyModule) -> bool:
@@ -71,12 +59,15 @@ def require_sampling(policy: PolicyModule) -> None:
 
 
 @contextlib.contextmanager
-def _player_for(
-    policy: PolicyModule | Callable[..., Any], pool: VectorEnv, seed: int, sample: bool
+def player_for(
+    policy: PolicyModule | Callable[..., Any], pool: VectorEnv, seed: int, sample: bool = False
 ) -> Iterator[Player]:
+    """Refuses a policy that does not fit the pool."""
     if not isinstance(policy, PolicyModule):
         yield FunctionPlayer(policy, pool)
         return
+    if pool.is_hardware:  # limits that a simulator had no need of
+        policy.commands.keep_to_known_limits()
     require_fit(policy, pool.observation_layout, pool.action_layout, pool.source.name)
     if sample:
         require_sampling(policy)
@@ -93,37 +84,19 @@ def play_episodes(
     max_steps: int | None,
     sample: bool = False,
     should_stop: Callable[[], bool] = lambda: False,
-    on_frame: Callable[[], None] = lambda: None,  # called after each reset and each step
+    period: Period | None = None,
+    on_frame: OnFrame = lambda _: None,
 ) -> Evaluation:
     """Plays episodes on a pool of environments, with greedy actions or with `sample`d ones.
 
-    Episode k always has the same seed. They are played in rounds, each to its end, so short ones are not favoured.
+    Episode k always has the same seed.
     """
-    cap = step_cap(max_steps, pool.info)
     played: list[Episode] = []
-
-    def play_round(player: Player, count: int) -> list[Episode]:
-        if should_stop():
-            raise EvaluationStopped
-        pool.reset_all([derive_seed(seed, "evaluation", len(played) + index) for index in range(count)])
-        player.restart()
-        on_frame()
-        ended: dict[int, Episode] = {}
-        for length in range(1, cap + 1):
-            if not (running := [index for index in range(count) if index not in ended]):
-                break
-            if should_stop():
-                raise EvaluationStopped
-            player.record(pool.step(player.act(), running).action)
-            on_frame()
-            ended |= {index: pool.episode(index) for index in running if length == cap or index in pool.finished}
-            if pool.info.count:  # a batch steps its other rows too, and they need actions that fit
-                pool.reset_finished()
-        return [ended[index] for index in range(count)]
-
-    with _player_for(policy, pool, seed, sample) as player:
-        while len(played) < episodes:
-            played += play_round(player, min(pool.count, episodes - len(played)))
+    with player_for(policy, pool, seed, sample) as player:
+        playing = EpisodePlayer(player, pool, max_steps=max_steps, period=period or Period(), should_stop=should_stop)
+        for first in range(0, episodes, pool.count):
+            numbers = range(first, min(first + pool.count, episodes))
+            played += playing.play([derive_seed(seed, "evaluation", number) for number in numbers], on_frame)
     reports_success = any(episode.success is not None for episode in played)
     has_operator = any(episode.corrections for episode in played)
 

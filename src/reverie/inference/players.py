@@ -42,11 +42,11 @@ class PolicyPlayer:
         self.conversion = Conversion.between(policy.action_layout, pool.action_layout)
 
     def restart(self) -> None:
-        """See `Player`."""
+        """Clears the carried state."""
         self.memory.restart(slice(None))
 
     def act(self) -> np.ndarray:
-        """See `Player`."""
+        """Within the policy's own bounds, in the pool's units."""
         policy = self.policy
         with torch.inference_mode():
             inputs = to_tensors(self.memory.push(self.pool.observations), policy.device)
@@ -54,7 +54,7 @@ class PolicyPlayer:
         return self.conversion.apply(policy.action_layout.clipped(rows))
 
     def record(self, executed: np.ndarray) -> None:
-        """See `Player`."""
+        """Moves the carried state on."""
         self.memory.record(self.conversion.undo(executed))
 
 
@@ -74,22 +74,26 @@ class FunctionPlayer:
         if not isinstance(env, CheckedEnv):
             raise InputError(f"A function is given one observation at a time, but {pool.source.name} is a batch.")
         self.function = function
+        self.takes_mask = takes_mask(function)
         self.env = env
         self.pool = pool
 
     def restart(self) -> None:
-        """See `Player`."""
+        """Calls the function's `reset`, if it has one."""
         getattr(self.function, "reset", lambda: None)()
 
     def act(self) -> np.ndarray:
-        """See `Player`."""
+        """Refuses an action that the environment would not take."""
         layout = self.pool.observation_layout.mask
         mask = {MASK: layout.flat(self.pool.observations[MASK][0])} if layout else {}
-        action = self.function(self.env.observation, **mask)
+        action = self.function(self.env.observation, **(mask if self.takes_mask else {}))
         try:
-            return self.pool.action_layout.encode_one(action)
+            row = self.pool.action_layout.encode_one(action)
         except BadAction as error:
             raise InputError(f"The function's action {error}.") from error
+        if layout and layout.forbids(self.pool.observations[MASK], row)[0]:
+            raise InputError(f"The function's action, {action!r:.60}, is one that the mask forbids.")
+        return row
 
     def record(self, executed: np.ndarray) -> None:
-        """See `Player`."""
+        """A function keeps its own memory."""

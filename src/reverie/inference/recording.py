@@ -1,6 +1,5 @@
 """Records episodes of a trained or scripted policy as demonstrations."""
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,21 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from reverie.core.actions import BadAction
+from reverie.agents.policy import PolicyModule
 from reverie.core.errors import InputError, ReverieError, RunError, describe
-from reverie.core.generators import seeded_globals
 from reverie.core.masks import MASK
-from reverie.core.observations import BadObservation
 from reverie.core.seeds import derive_seed
 from reverie.core.signals import StopRequest, Terminated
-from reverie.core.spaces import leaves, map_leaves
+from reverie.core.transition import Transition
 from reverie.data.write import DatasetWriter, Recording, copy_parts, require_writable
-from reverie.envs.checked import CheckedEnv, Misbehaviour
 from reverie.envs.info import counts_as_success
+from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvSource
-from reverie.envs.watchdog import Supervision, Watchdog
-from reverie.inference.evaluation import step_cap
-from reverie.inference.players import takes_mask
+from reverie.inference.episodes import EpisodePlayer, Period
+from reverie.inference.evaluation import player_for
 from reverie.storage.files import writing
 
 EXPERT = "expert"
@@ -30,8 +26,7 @@ ATTEMPTS_PER_SUCCESS = 20
 
 
 def record_episodes(
-    policy: Callable[[Any], Any] | None,
-    origin: str,
+    policy: PolicyModule | Callable[..., Any] | None,
     source: EnvSource,
     out: Path,
     *,
@@ -40,6 +35,7 @@ def record_episodes(
     successes_only: bool,
     append: bool,
     max_steps: int | None,
+    period: Period,
     say: Callable[[str], None],
 ) -> None:
     """Plays episodes and writes them as a Minari dataset, each as soon as it ends.
@@ -47,27 +43,27 @@ def record_episodes(
     With no `policy`, the environment's own `expert_action` acts.
     """
     require_writable(out, append=append)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(seeded_globals(derive_seed(seed, "globals")))
-        watchdog = stack.enter_context(contextlib.closing(Watchdog(Supervision())))
-        env = stack.enter_context(contextlib.closing(CheckedEnv(source)))
-        policy = policy or _expert_of(env, source)
-        cap = step_cap(max_steps, env.info)
-        description = f"{origin} on {source.name} {source.args}"
-        writer = DatasetWriter(out, env.info.observation_space, env.info.action_space, description)
+    origin = f"a {'trained' if isinstance(policy, PolicyModule) else 'scripted'} policy on {source.name} {source.args}"
+    with EnvPool(source, 1, seed=seed) as pool, player_for(policy or _expert_of(pool), pool, seed) as player:
+        playing = EpisodePlayer(player, pool, max_steps=max_steps, period=period)
+        writer = DatasetWriter(out, pool.info.observation_space, pool.info.action_space, origin)
         successes = 0
         returns: list[float] = []
         attempts = range(episodes * (ATTEMPTS_PER_SUCCESS if successes_only else 1))
         for attempt, episode_seed in zip(attempts, _unused_seeds(seed, writer.seeds()), strict=False):
             try:
-                episode, success = _play(policy, env, watchdog, episode_seed, cap)
+                episode, success = _record(playing, pool, episode_seed)
             except (Terminated, KeyboardInterrupt):
                 say(f"Stopped. {_kept(returns, out)}")
                 raise
-            except (Misbehaviour, BadAction) as error:
-                raise RunError(
-                    f"Episode {attempt} (seed {episode_seed}) failed: {error}. {_kept(returns, out)}"
-                ) from error
+            except Exception as error:
+                cause = (
+                    str(error).rstrip(".")
+                    if isinstance(error, ReverieError)
+                    else f"the policy raised {describe(error)}"
+                )
+                where = f"Episode {attempt} (seed {episode_seed}) failed at step {pool.episode(0).length}"
+                raise RunError(f"{where}: {getattr(error, 'cause', cause)}. {_kept(returns, out)}") from error
             if success or not successes_only:
                 returns.append(sum(episode.rewards))
                 successes += success
@@ -104,51 +100,27 @@ def _kept(returns: list[float], out: Path) -> str:
     return f"The {len(returns)} recorded so far are in {out}." if returns else "Nothing was written."
 
 
-def _expert_of(env: CheckedEnv, source: EnvSource) -> Callable[[Any], Any]:
-    expert = getattr(getattr(env.env, "unwrapped", env.env), "expert_action", None)
+def _expert_of(pool: Any) -> Callable[[Any], Any]:
+    env = pool.envs[0].env
+    expert = getattr(getattr(env, "unwrapped", env), "expert_action", None)
     if expert is None:
-        raise InputError(f"{source.name} has no scripted expert. Record from a run folder or file.py:function.")
+        raise InputError(f"{pool.source.name} has no scripted expert. Record from a run folder or file.py:function.")
     return lambda observation: expert()
 
 
-def _play(policy: Any, env: CheckedEnv, watchdog: Watchdog, seed: int, cap: int) -> tuple[Recording, bool]:
-    """What is recorded is the environment's own observations and the policy's own actions, not the agents' forms."""
-    seen = env.info.observation_space
-    taken = env.info.action_space
-    kinds = {path: leaf.kind for path, leaf in leaves(taken)}
-    scratch = env.observation_layout.zeros()
-    with watchdog.watching(0, "reset()"):
-        env.reset(seed, scratch)
-    getattr(policy, "reset", lambda: None)()
-    mask_layout = env.observation_layout.mask
-    episode = Recording(copy_parts(seen, env.observation), scratch.get(MASK), seed)
-    is_masked = mask_layout is not None and takes_mask(policy)
-    reported = None
-    for step in range(cap):
-        mask = {MASK: mask_layout.flat(scratch[MASK])} if mask_layout and is_masked else {}
-        try:
-            parts = copy_parts(taken, policy(env.observation, **mask))
-        except BadObservation as error:
-            raise BadAction(f"at step {step}, {str(error).replace('observation', 'the action', 1)}") from None
-        except ReverieError:
-            raise
-        except Exception as error:
-            raise BadAction(f"at step {step}, the policy raised {describe(error)}") from error
-        row = env.action_layout.encode({path: value[None] for path, value in parts.items()}, first_step=step)
-        if mask_layout and mask_layout.forbids(scratch[MASK][None], row)[0]:
-            raise BadAction(f"at step {step}, the action is one that the mask forbids")
-        action = map_leaves(taken, {path: _as_action(value, kinds[path]) for path, value in parts.items()}.get)
-        with watchdog.watching(0, "step()"):
-            reward, terminated, truncated, report = env.step_with(action, scratch)
-        if report and report.executed is not None:
-            parts = copy_parts(taken, env.action_layout.decode(report.executed))
-        episode.add(parts, reward, copy_parts(seen, env.observation), scratch.get(MASK), terminated)
-        if report and report.success is not None:
-            reported = reported or report.success
-        if terminated or truncated:
-            break
-    return episode, counts_as_success(reported, terminated, reward)
+def _record(playing: EpisodePlayer, pool: Any, seed: int) -> tuple[Recording, bool]:
+    """What is recorded is the environment's own observations and the actions that it executed, not the agents' forms."""
+    recordings: list[Recording] = []
 
+    def note(transition: Transition | None) -> None:
+        seen = copy_parts(pool.info.observation_space, pool.envs[0].observation)
+        mask = pool.observations[MASK][0] if MASK in pool.observations else None
+        if transition is None:
+            recordings.append(Recording(seen, mask, seed))
+            return
+        taken = copy_parts(pool.info.action_space, pool.action_layout.decode(transition.action[0]))
+        recordings[0].add(taken, float(transition.reward[0]), seen, mask, bool(transition.terminated[0]))
 
-def _as_action(value: np.ndarray, kind: str) -> Any:
-    return int(value) if kind == "Discrete" else value.copy()
+    (episode,) = playing.play([seed], note)
+    (recording,) = recordings
+    return recording, counts_as_success(episode.success, recording.terminated, recording.rewards[-1])

@@ -40,7 +40,7 @@ class PolicyMirror:
             (id(layer), name): [] if isinstance(value, dict | set) and not value else self._print_of(value)
             for layer in self._layers
             for name, value in vars(layer).items()
-            if name != "training"
+            if name not in ("training", "machine")
         }
 
     def _print_of(self, value: Any, depth: int = 0) -> Any:

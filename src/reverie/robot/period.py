@@ -23,19 +23,24 @@ class PeriodLog:
         self._is_real_time = is_real_time
         self._recent: collections.deque[float] = collections.deque(maxlen=_REMEMBERED_PERIODS)
         self._were_late: collections.deque[bool] = collections.deque(maxlen=_REMEMBERED_PERIODS)
+        self._delays: collections.deque[float] = collections.deque(maxlen=_REMEMBERED_PERIODS)
         self._has_warned = False
         self._unlogged: list[float] = []
         self._overruns = 0
         self._steps = 0
         self._logged_updates: int | None = None  # unknown until any pretraining or restoring is over
 
-    def add(self, period: float | None) -> None:
-        """Takes in one step. An episode's first has no period."""
+    def add(self, period: float | None, delay: float | None = None) -> None:
+        """Takes in one step. An episode's first has no period. `delay` is the age of the observation at its command."""
         if self._logged_updates is None:
             self._logged_updates = self._agent.updates
         self._steps += 1
         if period is None:
             return
+        if delay is not None:
+            self._delays.append(delay)
+            if len(self._delays) == 1 or self._steps % _FEWEST_PERIODS == 0:
+                self._agent.policy.describe_machine(observation_delay=round(statistics.median(self._delays), 4))
         self._unlogged.append(period)
         self._recent.append(period)
         if self._period is None and len(self._recent) < _FEWEST_PERIODS:
@@ -64,6 +69,8 @@ class PeriodLog:
         row = {"overruns": self._overruns, "updates_per_step": updates / self._steps}
         if self._unlogged:
             row = {"period_mean": statistics.fmean(self._unlogged), "period_max": max(self._unlogged)} | row
+        if self._delays:
+            row["observation_delay"] = statistics.median(self._delays)
         self._unlogged = []
         self._overruns = 0
         self._steps = 0

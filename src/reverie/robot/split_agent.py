@@ -86,7 +86,7 @@ class SplitAgent:
     def abandon(self, observations: Observations) -> None:
         """As `Agent.abandon`, for the only environment."""
         self._acting.carried.restart(0)
-        self._inbox.put(functools.partial(self._agent.abandon, 0, observations))
+        self._inbox.put(functools.partial(self._agent.abandon, 0, copy.deepcopy(observations)))
 
     @contextlib.contextmanager
     def steady_policy(self) -> Iterator[PolicyModule]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from reverie.core.errors import InputError, RunError, describe
+from reverie.core.errors import Halted, InputError, RunError, describe
 from reverie.envs.calls import MethodCall
 from reverie.envs.source import EnvSource
 from reverie.envs.vector import EnvFault, EnvHang
@@ -35,8 +35,9 @@ class SavedFault:
 def report_fault(fault: EnvFault, source: EnvSource, folder: Path, step: int, role: str) -> RunError:
     """Saves the episode, and returns the error that tells the user of it."""
     where = f"At step {step}, {role} {fault.index} failed on step {fault.episode.length} of its episode"
+    kind = Halted if fault.is_halt else RunError
     if fault.calls is None:
-        return RunError(f"{where}: {fault.cause}.")
+        return kind(f"{where}: {fault.cause}.")
     earlier = (-1,) * (len(fault.calls) - len(fault.episode.call_steps))
     path = folder / f"step-{step}-env-{fault.index}.json"
     contents = {
@@ -62,7 +63,7 @@ def report_fault(fault: EnvFault, source: EnvSource, folder: Path, step: int, ro
         replay = f"Its actions are in {path}." if fault.is_of_hardware else advice
     except RunError as error:
         replay = f"The episode was not saved. {error}"
-    return RunError(f"{where} (seed {fault.episode.seed}): {fault.cause}.\n{replay}")
+    return kind(f"{where} (seed {fault.episode.seed}): {fault.cause}.\n{replay}")
 
 
 def _flags(source: EnvSource) -> list[str]:

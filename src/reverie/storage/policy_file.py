@@ -42,6 +42,7 @@ def save_policy(path: Path, kind: AgentKind, policy: PolicyModule, step: int) ->
         "config": config,
         "observation_space": space_to_json(policy.observation_layout.space),
         "action_space": space_to_json(policy.action_layout.space),
+        "observation_order": policy.observation_layout.order,
         "commands": policy.commands.to_dict(),
         "attributes": changed_attributes(policy, with_modes=False),
         "machine": dataclasses.asdict(policy.machine),
@@ -129,7 +130,9 @@ def _build(kind: AgentKind, header: dict[str, Any], arrays: dict[str, np.ndarray
         )
     actions = ActionLayout(space_from_json(header["action_space"]))
     masked = actions if header.get("action_mask") else None
-    observations = ObservationLayout(space_from_json(header["observation_space"]), masked)
+    observations = ObservationLayout(
+        space_from_json(header["observation_space"]), masked, header.get("observation_order", ())
+    )
     policy: PolicyModule = make_policy(
         kind.policy_class(), kind.config_class(**header["config"]), observations, actions, 0
     )

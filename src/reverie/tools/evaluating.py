@@ -3,17 +3,20 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from reverie.agents.policy import PolicyModule
 from reverie.core.console import Console
 from reverie.core.errors import InputError
+from reverie.core.machine import Machine
 from reverie.core.seeds import derive_seed
+from reverie.core.user_code import is_same_code
 from reverie.distributed.process import fixed_arithmetic, pick_threads
 from reverie.envs.opening import open_envs
 from reverie.envs.source import EnvLike, Wrapper, find_env
+from reverie.inference.episodes import Period, paired
 from reverie.inference.evaluation import Evaluation, can_sample, play_episodes
 from reverie.inference.players import takes_mask
 from reverie.storage.config import RunConfig
@@ -39,6 +42,8 @@ def evaluate_policy(
     sample: bool | None,
     wrappers: Sequence[Wrapper] | None,
     hardware: bool,
+    control_period: float | None,
+    observation_keys: Mapping[str, Any],
 ) -> Evaluation:
     """See `reverie.evaluate`. `folder` is the run that the policy is of, whose settings are then the defaults."""
     module = policy if isinstance(policy, PolicyModule) else None
@@ -51,7 +56,7 @@ def evaluate_policy(
         has_mask = module.observation_layout.mask is not None if module else takes_mask(policy)
         settings = RunConfig(**with_code_named({"wrappers": wrappers, "action_mask": has_mask}))
         source = wrapped(find_env(env, env_args), settings)
-    source = dataclasses.replace(source, is_hardware=source.is_hardware or hardware)
+    source, period = fitted_to_machine(source, module, settings, hardware, control_period, observation_keys)
     sample = settings.sample if sample is None else sample
     if is_best or settings.stop_at_return is not None:
         seed = derive_seed(seed, "held out")  # the run's own episodes picked this policy, and would flatter it
@@ -60,6 +65,7 @@ def evaluate_policy(
         "seed": seed,
         "max_steps": max_steps or settings.eval_max_steps,
         "sample": sample,
+        "period": period,
     }
     console = Console()
     threads = min(settings.threads or 1, pick_threads(module.observation_layout)) if module else 0
@@ -67,7 +73,7 @@ def evaluate_policy(
         if video is not None:
             result = write_episodes_video(policy, source, video, console, **options)
         else:
-            count = min(episodes, settings.num_envs) if module else 1
+            count = min(episodes, settings.num_envs) if module and not period.given else 1
             with open_envs(
                 source, count, workers=settings.workers, seed=seed, step_timeout=settings.step_timeout
             ) as pool:
@@ -78,6 +84,26 @@ def evaluate_policy(
         if hint and can_sample(module):
             console.warn(hint)
     return result
+
+
+def fitted_to_machine(
+    source: EnvSource,
+    module: PolicyModule | None,
+    run: RunConfig,
+    hardware: bool,
+    control_period: float | None,
+    observation_keys: Mapping[str, Any],
+) -> tuple[EnvSource, Period]:
+    """The environment as this policy needs it, and its period. A run's own word outranks its policy's."""
+    if observation_keys and not module:
+        raise InputError("observation_keys is for a trained policy, as a function gets the whole observation.")
+    machine = module.machine if module else Machine()
+    is_simulator = source.family is not None or (run.eval_env and is_same_code(run.eval_env, source.name))
+    is_hardware = source.is_hardware or hardware or (machine.is_hardware and not is_simulator)
+    source = dataclasses.replace(source, is_hardware=is_hardware)
+    own = None if run.eval_env and is_simulator else run.control_period
+    period = Period(control_period or own, machine.control_period)
+    return paired(source, module, observation_keys) if module else source, period
 
 
 def _training_return(folder: RunFolder) -> float | None:

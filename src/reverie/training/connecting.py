@@ -1,12 +1,15 @@
 """Opens a run's environments, and builds its session for them."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from reverie.agents.protocol import Agent
 from reverie.core.console import Console
 from reverie.core.errors import InputError
+from reverie.core.pairing import Pairing
+from reverie.core.state import State
 from reverie.distributed.ranks import Ranks
 from reverie.envs.batched.adapter import BatchedEnv
 from reverie.envs.first import FirstEnv
@@ -22,6 +25,7 @@ from reverie.storage.config import RunConfig
 from reverie.storage.hardware import settings_of_one_machine
 from reverie.storage.plan import Plan
 from reverie.storage.sources import evaluation_source
+from reverie.training.inheriting import pairing_for
 from reverie.training.session import Session
 
 
@@ -32,12 +36,13 @@ def connected(
     console: Console,
     ranks: Ranks,
     *,
-    is_new: bool,
+    saved: State | None,
     first_env: FirstEnv | None = None,
     asked: Mapping[str, Any] | None = None,
 ) -> Iterator[tuple[Session, VectorEnv]]:
-    """`asked` are the settings that a resume was given."""
+    """`saved` is the checkpoint that the session is to be restored from, and `asked` what its resume was given."""
     run = plan.run
+    source = dataclasses.replace(source, info_keys=_info_keys(plan), pairing=pairing_for(run, saved))
     _require_one_machine(run, ranks)
     with (
         contextlib.ExitStack() as stack,
@@ -65,10 +70,19 @@ def connected(
             )
         goals = stack.enter_context(goals_of(pool)) if getattr(plan.agent, "hindsight", False) else None
         layouts = (pool.observation_layout, pool.action_layout)
-        session = Session(plan, *layouts, console, is_new=is_new, ranks=ranks, env_device=pool.info.device, goals=goals)
+        session = Session(
+            plan, *layouts, console, is_new=saved is None, ranks=ranks, env_device=pool.info.device, goals=goals
+        )
         _fit_batch(session.agent, pool)
         with session.arithmetic:
             yield session, pool
+
+
+def _info_keys(plan: Plan) -> tuple[str, ...]:
+    keys = plan.kind.agent_class().info_keys
+    if isinstance(keys, str) or not all(isinstance(key, str) for key in keys):
+        raise InputError(f"info_keys must be a tuple of names, as in ('cost',), not {keys!r:.40}.")
+    return tuple(keys)
 
 
 def _require_one_machine(run: RunConfig, ranks: Ranks) -> None:
@@ -96,15 +110,21 @@ def _fit_batch(agent: Agent, pool: VectorEnv) -> None:
 def evaluated_source(session: Session, pool: VectorEnv | None) -> EnvSource | None:
     """What the run is evaluated on, if it is. Refuses what would need a second copy of something that has none."""
     run = session.plan.run
+    layout = session.agent.policy.observation_layout
     if run.sample:
         require_sampling(session.agent.policy)
     if pool is None:
         if run.eval_every and not run.eval_env:
             raise InputError("An offline run can only be evaluated on an eval_env. Name one, or leave out eval_every.")
-        return evaluation_source(find_env(run.eval_env), run) if run.eval_env else None
+        pairing = Pairing.of(layout, {} if run.init_from else run.observation_keys)
+        return (
+            dataclasses.replace(evaluation_source(find_env(run.eval_env), run), pairing=pairing)
+            if run.eval_env
+            else None
+        )
     if not run.eval_every:
         return None
-    source = evaluation_source(pool.source, run)
+    source = dataclasses.replace(evaluation_source(pool.source, run), info_keys=(), pairing=Pairing.of(layout))
     if pool.source.is_object and source.name == pool.source.name:
         raise InputError(
             "Evaluation needs an environment of its own, and an object cannot be made again. Give another as "

@@ -32,14 +32,16 @@ class FaultBudget:
         fault.index += self._pool.first
         step = self._tally.step + (fault.index + 1 if fault.episode.length else 0)
         error = report_fault(fault, self._pool.source, self._folder.faults, step, "environment")
-        return RunError(f"{error}\nThat is one more than max_faults, {self._most}.") if self._is_spent() else error
+        if self._is_spent() and not fault.is_halt:
+            return RunError(f"{error}\nThat is one more than max_faults, {self._most}.")
+        return error
 
     def _is_spent(self) -> bool:
         return 0 < self._most <= self.survived
 
     def survive(self, fault: EnvFault) -> bool:
         """Whether the pool is to go on. If so, the fault is reported as a warning."""
-        if self.survived >= self._most or (isinstance(fault, EnvHang) and fault.signal):
+        if self.survived >= self._most or fault.is_halt or (isinstance(fault, EnvHang) and fault.signal):
             return False
         if not fault.episode.length:
             time.sleep(RESET_PAUSE_SECONDS)  # or a machine that needs a moment would use up the budget at once

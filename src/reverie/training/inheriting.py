@@ -8,7 +8,8 @@ from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
-from reverie.core.state import StateMismatch
+from reverie.core.pairing import Pairing, Part
+from reverie.core.state import State, StateMismatch
 from reverie.inference.fitting import require_fit
 from reverie.storage.checkpoints import CheckpointStore
 from reverie.storage.config import RunConfig
@@ -54,3 +55,13 @@ def take_moments(plan: Plan, agent: Agent, console: Console) -> None:
         raise InputError(
             f"The optimiser in {folder.checkpoints} does not fit this run: {error}. Leave out --init-optimiser."
         ) from error
+
+
+def pairing_for(run: RunConfig, saved: State | None) -> Pairing | None:
+    """What sets the order of the observation's parts: the checkpoint that a run resumes from, or the policy it starts from."""
+    if saved:
+        parts = saved.get("observation_parts", ())
+        return Pairing(tuple(Part(*part) for part in parts)) if len(parts) > 1 else None
+    return (
+        Pairing.of(load_policy(Path(run.init_from)).observation_layout, run.observation_keys) if run.init_from else None
+    )

@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from reverie.agents.registry import AgentLike
-from reverie.core.actions import ActionLayout
 from reverie.core.console import Console
 from reverie.core.errors import InputError, suggest
-from reverie.core.observations import ObservationLayout
 from reverie.core.spaces import Space, space_from_json
+from reverie.core.state import State
 from reverie.distributed.joining import all_or_none, join_ranks
 from reverie.distributed.ranks import ALONE, Ranks
 from reverie.envs.first import FirstEnv
@@ -47,11 +46,6 @@ class Run:
         return os.fspath(self.path)
 
 
-class _Built(NamedTuple):
-    session: Session
-    pool: VectorEnv | None
-
-
 def start_run(
     agent: AgentLike | None,
     env: EnvLike | None,
@@ -69,7 +63,7 @@ def start_run(
         def head_start(session: Session, pool: VectorEnv | None) -> None:
             session.give_head_start(pool.info.family if pool else "")
 
-        building = connected(plan, source, console, ranks, is_new=True, first_env=first_env)
+        building = connected(plan, source, console, ranks, saved=None, first_env=first_env)
         return _start(building, head_start, out, ranks, callbacks, started)
 
 
@@ -90,7 +84,7 @@ def start_offline(
         _set_length(session, updates)
 
     _join(plan, console, alone=True)
-    building = _without_env(plan, spaces, console, is_new=True)
+    building = _without_env(plan, spaces, console, None)
     return _start(building, head_start, out, ALONE, callbacks, time.monotonic(), held_out=held_out)
 
 
@@ -159,12 +153,12 @@ def resume_run(
         with all_or_none(ranks):
             if latest.state and is_offline:
                 observation_space, action_space = map(space_from_json, latest.state["spaces"])
-                building: Any = _without_env(plan, (observation_space, action_space), console, is_new=False)
+                building: Any = _without_env(plan, (observation_space, action_space), console, latest.state)
             else:
                 source = training_source(saved.env_name if env is None else env, plan.run)
                 source = dataclasses.replace(source, allows_statistics=True)  # an older release's run may have them
                 plan = dataclasses.replace(plan, env_name=source.name)
-                building = connected(plan, source, console, ranks, is_new=latest.state is None, asked=changes)
+                building = connected(plan, source, console, ranks, saved=latest.state, asked=changes)
             session, pool = stack.enter_context(building)
             if "eval_env" in changes or "eval_env_args" in changes:
                 try_out(session, pool)
@@ -206,10 +200,12 @@ def _set_length(session: Session, updates: int | None) -> None:
 
 
 @contextlib.contextmanager
-def _without_env(plan: Plan, spaces: tuple[Space, Space], console: Console, *, is_new: bool) -> Iterator[_Built]:
-    session = Session(plan, ObservationLayout(spaces[0]), ActionLayout(spaces[1]), console, is_new=is_new)
+def _without_env(
+    plan: Plan, spaces: tuple[Space, Space], console: Console, saved: State | None
+) -> Iterator[tuple[Session, None]]:
+    session = Session.without_env(plan, *spaces, console, saved)
     with session.arithmetic:
-        yield _Built(session, None)
+        yield session, None
 
 
 def _join(plan: Plan, console: Console, *, alone: bool = False) -> Ranks:

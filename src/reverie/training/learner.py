@@ -13,19 +13,19 @@ import torch
 
 from reverie.agents.components.carried import CarriedState
 from reverie.agents.registry import AgentLike
-from reverie.core.actions import ActionLayout, BadAction
+from reverie.core.actions import BadAction
 from reverie.core.console import Console
 from reverie.core.entry import command
 from reverie.core.errors import InputError
 from reverie.core.masks import MASK
-from reverie.core.observations import ObservationLayout, Observations
+from reverie.core.observations import Observations
 from reverie.core.seeds import derive_generator, derive_seed
 from reverie.core.spaces import Space, space_from_json
-from reverie.core.state import Stateful, keys
+from reverie.core.state import State, Stateful, keys
 from reverie.core.transition import Transition
 from reverie.data.write import DatasetWriter, Recording, copy_parts, require_writable
 from reverie.envs.checked import Misbehaviour, as_flag, as_reward
-from reverie.envs.info import counts_as_success
+from reverie.envs.info import counts_as_success, entry_at
 from reverie.envs.source import NO_ENV
 from reverie.envs.spaces import describe_env
 from reverie.inference.policy import Inspection, inspect
@@ -64,17 +64,10 @@ def _mask_of(observations: Observations) -> np.ndarray | None:
 class Learner:
     """An agent that learns from your own loop, made by `reverie.online`. Call `act`, then `observe`, each step."""
 
-    def __init__(self, plan: Plan, observation_space: Space, action_space: Space, *, is_new: bool = True) -> None:
-        self._actions = ActionLayout(action_space)
-<<<<<<< ours
-        self._layout = ObservationLayout(observation_space, self._actions.choices if plan.run.action_mask else None)
-        self._session = Session(plan, self._layout, self._actions, Console(quiet=True), is_new=is_new)
+    def __init__(self, plan: Plan, observation_space: Space, action_space: Space, saved: State | None = None) -> None:
+        self._session = Session.without_env(plan, observation_space, action_space, Console(quiet=True), saved)
+        self._layout, self._actions = self._session.agent.setup.observations, self._session.agent.setup.actions
         self._plan, self._agent, self._arithmetic = self._session.plan, self._session.agent, self._session.arithmetic
-=======
-        self._layout = ObservationLayout(observation_space, self._actions if plan.run.action_mask else None)
-        self._plan, self._agent = build_agent(plan, self._layout, self._actions, Console(quiet=True))
-        self._arithmetic = fixed_arithmetic(self._plan.run.threads or 1)
->>>>>>> theirs
         self._current = self._layout.zeros(1)
         self._progress = _Progress(plan, CarriedState(self._agent.policy, 1), self._layout.zeros(1))
         self._pending: np.ndarray | None = None  # the action row that waits for its outcome
@@ -180,13 +173,14 @@ class Learner:
         is_correction: bool = False,
         success: bool | None = None,
         action_mask: Any = None,
+        info: Mapping[str, Any] | None = None,
     ) -> dict[str, float]:
         """Takes the outcome of the last `act`. Returns diagnostics if an update ran, and otherwise an empty dict.
 
         `action` is the one that was executed, if that was another. If it `is_correction`, CQN and SAC also take it for
         a demonstration. `success`, at an episode's end, is for CQN's imitation of its own successes; by default it is
         whether a termination was rewarded. `action_mask` is that of `next_observation`, which Rainbow needs unless the
-        episode has terminated.
+        episode has terminated. `info` is the step's, for an agent that has `info_keys`.
         """
         progress = self._progress
         agent = self._agent
@@ -205,6 +199,7 @@ class Learner:
         executed = None if action is None else self._encode(action, is_lenient=is_correction)
         if executed is not None and self._layout.mask and self._layout.mask.forbids(self._current[MASK], executed)[0]:
             raise InputError(f"action is {action!r}, which the mask that act() was given forbids.")
+        numbers = self._numbers_in(info or {})
         needs_mask = agent.reads_next_masks and not (terminated or progress.is_frozen)
         reader = Reader(self._layout, "observe()", needs_mask=needs_mask)
         progress.latest = reader.one(next_observation, action_mask, is_final=terminated or truncated)
@@ -220,7 +215,7 @@ class Learner:
             self._recording.add(taken, reward, reached, _mask_of(progress.latest), terminated)
         succeeded = (0,) if ended and counts_as_success(success, terminated, reward) else ()
         outcome = (np.array([reward]), progress.latest, np.array([terminated]), np.array([truncated]), ended, succeeded)
-        transition = Transition(self._current, rows, *outcome, corrected=(0,) if is_correction else ())
+        transition = Transition(self._current, rows, *outcome, corrected=(0,) if is_correction else (), info=numbers)
         try:
             return {} if progress.is_frozen else self._learn(transition, rows is executed)
         finally:
@@ -238,6 +233,7 @@ class Learner:
         *,
         action_mask: Any = None,
         next_action_mask: Any = None,
+        info: Mapping[str, Any] | None = None,
     ) -> dict[str, float]:
         """Learns from a step that something else chose, with no `act` before it. Returns what `observe` does.
 
@@ -252,11 +248,22 @@ class Learner:
         self.act(observation, action_mask=action_mask)
         try:
             outcome = (reward, next_observation, terminated, truncated)
-            return self.observe(*outcome, action=action, action_mask=next_action_mask)
+            return self.observe(*outcome, action=action, action_mask=next_action_mask, info=info)
         except InputError:
             self._pending = None
             self._progress.in_episode = was_in_episode
             raise
+
+    def _numbers_in(self, info: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        try:
+            return {
+                key: np.full(1, as_reward(entry_at(info, key)), np.float32)
+                for key in self._agent.info_keys * (not self.frozen)
+            }
+        except Misbehaviour:
+            raise InputError(
+                f"observe() needs info=, with a finite number for {', '.join(self._agent.info_keys)}."
+            ) from None
 
     def _learn(self, transition: Transition, is_overridden: bool) -> dict[str, float]:
         progress = self._progress
@@ -274,11 +281,6 @@ class Learner:
                 agent.update()
             metrics = agent.take_metrics() if agent.updates > updates else None
         progress.steps += 1
-        if progress.steps == self._plan.run.steps + 1 and getattr(self._plan.agent, "lr_schedule", "") == "linear":
-            agent.setup.warn(
-                f"The learning rate has fallen to 0, as steps is {progress.steps - 1:,}. "
-                "To go on learning, load a saved learner with more steps."
-            )
         return {} if metrics is None else {"step": progress.steps} | metrics
 
     def reset(self) -> None:
@@ -368,7 +370,7 @@ class Learner:
         if (state := store.load_latest(Console().warn)) is None:
             raise InputError(f"{folder.checkpoints} holds no checkpoint. Restore that folder from a copy.")
         plan = plan.with_run(steps=plan.run.steps if steps is None else steps, device=device or plan.run.device)
-        learner = cls(plan, *map(space_from_json, state["spaces"]), is_new=False)
+        learner = cls(plan, *map(space_from_json, state["spaces"]), saved=state)
         with learner._session.restoring(state, store, folder) as restored:
             learner._progress.memory.follow_policy()
             learner._progress.set_state(restored["progress"])

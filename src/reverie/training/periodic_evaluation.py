@@ -10,7 +10,8 @@ from reverie.core.seeds import derive_seed
 from reverie.envs.opening import open_envs
 from reverie.envs.source import EnvSource
 from reverie.envs.vector import EnvFault, EnvHang
-from reverie.inference.evaluation import Evaluation, EvaluationStopped, can_sample, play_episodes
+from reverie.inference.episodes import PlayingStopped
+from reverie.inference.evaluation import Evaluation, can_sample, play_episodes
 from reverie.storage.faults import report_fault
 from reverie.storage.folder import RunFolder
 from reverie.storage.logs import Logs, Row
@@ -39,7 +40,7 @@ class PeriodicEvaluator:
         tally = self.tally
         try:
             result = self._play(should_stop, on_failure)
-        except EvaluationStopped:
+        except PlayingStopped:
             return None
         except EnvFault as fault:
             if isinstance(fault, EnvHang) and fault.signal:

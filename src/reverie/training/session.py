@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from reverie.agents.building import make_agent
 from reverie.agents.components.command_limits import CommandSettings, describe_commands
@@ -18,9 +18,11 @@ from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError, diverged
 from reverie.core.goals import Goals
 from reverie.core.observations import ObservationLayout
-from reverie.core.spaces import space_to_json
+from reverie.core.pairing import parts_of
+from reverie.core.spaces import Space, space_to_json
 from reverie.core.state import State, StateMismatch
 from reverie.data.fit import Fitter, Wishes
+from reverie.data.metadata import read_metadata
 from reverie.data.read import read_demonstrations
 from reverie.distributed.process import fixed_arithmetic, pick_device, pick_threads, share_a_gpu
 from reverie.distributed.ranks import ALONE, Ranks
@@ -33,7 +35,9 @@ from reverie.storage.migrations import migrated
 from reverie.storage.plan import Plan
 from reverie.storage.policy_file import save_policy
 from reverie.training.held_out import HeldOut
-from reverie.training.inheriting import announce_parent, load_parent, take_moments
+from reverie.training.inheriting import announce_parent, load_parent, pairing_for, take_moments
+
+_RATE_TOLERANCE = 0.1
 
 
 class Session:
@@ -85,6 +89,7 @@ class Session:
         )
         with fixed_arithmetic(1):
             self.agent: Agent = make_agent(agent_class, plan.agent, setup)
+        self.agent.policy.describe_machine(is_hardware=run.hardware, control_period=run.control_period)
         self.plan = plan.with_run(
             threads=run.threads or pick_threads(observations, is_real_time=run.real_time),
             log_every=run.log_every or self.agent.log_every * ranks.size,
@@ -93,6 +98,17 @@ class Session:
             else run.eval_every,
         )
         self.arithmetic = fixed_arithmetic(self.plan.run.threads or 1)
+
+    @classmethod
+    def without_env(
+        cls, plan: Plan, observation_space: Space, action_space: Space, console: Console, saved: State | None
+    ) -> Self:
+        """For an offline run or a step-by-step learner. `saved` is the checkpoint that it is to be restored from."""
+        actions = ActionLayout(action_space)
+        masked = actions if plan.run.action_mask else None
+        pairing = pairing_for(plan.run, saved)
+        order = pairing.order(ObservationLayout(observation_space, masked)) if pairing else ()
+        return cls(plan, ObservationLayout(observation_space, masked, order), actions, console, is_new=saved is None)
 
     @property
     def backend(self) -> str:
@@ -130,7 +146,27 @@ class Session:
                 take_moments(plan, agent, self.console)
                 announce_parent(plan, agent, self.console)
             if plan.run.demos:
+                self._follow_metadata()
                 agent.learn_from(self.held_out.split_off(self._read_demos(family), held_out, agent))
+
+    def _follow_metadata(self) -> None:
+        """The rate at which the demonstrations were made is the one at which they mean what they did."""
+        run, policy = self.plan.run, self.agent.policy
+        period = run.control_period
+        for source in run.demos:
+            fps, names = read_metadata(source, run.demo_keys, self.plan.episodes)
+            if fps and period and not math.isclose(fps * period, 1, rel_tol=_RATE_TOLERANCE):
+                whose = "control_period is" if run.control_period else "the other demonstrations have"
+                raise InputError(
+                    f"{source} has {fps:g} steps a second, a period of {1 / fps:.4g} s, but {whose} {period:.4g} s. "
+                    "The same commands would move the machine at another speed. Use one period, or record again."
+                )
+            period = period or (1 / fps if fps else None)
+            if names:
+                policy.describe_machine(action_names=[name for part in sorted(names) for name in names[part]])
+        if period and (run.hardware or self.is_offline):
+            policy.describe_machine(control_period=period)
+            self.plan = self.plan if self.is_offline else self.plan.with_run(control_period=period)
 
     def _read_demos(self, family: str) -> list[Demonstration]:
         run, setup, console = self.plan.run, self.agent.setup, self.console
@@ -171,6 +207,7 @@ class Session:
         setup = self.agent.setup
         state = {"agent": self.agent.get_state(), "surroundings": setup.surroundings.get_state()}
         state |= {"held_out": self.held_out.get_state(), "machine": dataclasses.asdict(self.agent.policy.machine)}
+        state["observation_parts"] = [list(part) for part in parts_of(setup.observations)]
         spaces = [space_to_json(layout.space) for layout in (setup.observations, setup.actions)]
         return state | {"spaces": spaces} if with_spaces else state
 
@@ -183,7 +220,10 @@ class Session:
             agent.set_state(state["agent"])
             agent.setup.surroundings.set_state(state["surroundings"])
             agent.setup.backend.stay_eager(folder.eager_functions())
-            agent.policy.describe_machine(**state["machine"])
+            machine = dict(state["machine"])
+            for name in () if self.is_offline else ("is_hardware", "control_period"):  # a resume may set these
+                machine.pop(name, None)
+            agent.policy.describe_machine(**machine)
             self.held_out.restore(state["held_out"], agent)
             yield state
         except StateMismatch as error:

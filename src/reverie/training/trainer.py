@@ -3,7 +3,7 @@
 import contextlib
 import time
 
-from reverie.core.errors import RunError
+from reverie.core.errors import Halted, RunError
 from reverie.envs.source import EnvSource
 from reverie.envs.vector import EnvFault, EnvHang, VectorEnv
 from reverie.envs.watchdog import Stall
@@ -83,7 +83,7 @@ class Trainer:
         except RunError as error:
             if self.checkpointer.saved_step is None or not self.folder.path.exists():
                 raise
-            raise RunError(f"{error}\n{self._what_is_kept()}") from error
+            raise (Halted if isinstance(error, Halted) else RunError)(f"{error}\n{self._what_is_kept()}") from error
         if stopper.request.signal or not schedule.is_finished():
             reason = f" {stopper.reason}" if stopper.reason else ""
             self.console.say(f"Stopped{reason}, with a checkpoint at {unit} {schedule.position}. {self._advice()}")
@@ -123,7 +123,7 @@ class Trainer:
             self._collector.drive(self._run_ticks)
         except EnvFault as fault:
             # A simulator's steps are taken again, exactly, from the last checkpoint. One made in mid-step may not be.
-            steps_cannot_recur = run.restore_env == "reset" or run.max_faults
+            steps_cannot_recur = run.restore_env == "reset" or run.max_faults or fault.is_halt
             is_saved = (isinstance(fault, EnvHang) or steps_cannot_recur) and self._save_before_fault(fault.index)
             if not (isinstance(fault, EnvHang) and is_saved and fault.signal):
                 raise faults.report(fault) from fault

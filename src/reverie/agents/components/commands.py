@@ -69,6 +69,10 @@ class Commands(nn.Module):
         self.uses_pose = bool(self.has_pose.any()) and (self.is_relative or self.is_limited)
         self.remembers = self.is_limited and bool((is_binding & ~self.has_pose).any())
 
+    def keep_to_known_limits(self) -> None:
+        """For a policy that comes to move a machine."""
+        self.set(is_limited=self.is_limited or (self.high < UNLIMITED / 2).any())
+
     def arrays(self) -> dict[str, np.ndarray]:
         """A copy of each buffer."""
         return {name: self.get_buffer(name).cpu().numpy().copy() for name in _AT_FIRST}

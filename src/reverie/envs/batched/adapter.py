@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from reverie.core.arrays import copy_of, to_host
 from reverie.core.codec import Codec, HostCodec
+from reverie.core.errors import InputError
 from reverie.core.masks import MASK, BadMask
 from reverie.core.observations import BadObservation, Observations, part_at
 from reverie.core.state import State
@@ -203,6 +204,13 @@ class BatchedEnv(VectorEnv):
             np.copyto(self._final_successes, np.abs(successes), where=is_step & ~np.isnan(successes))
         if CORRECTION in info or IS_CORRECTED in info:
             self._cautions.setdefault(_NO_CORRECTIONS, False)
+        for key in self.source.info_keys:
+            values = columns.numbers_in(info, key, ended)
+            if not np.isfinite(np.where(is_step, np.nan if values is None else values, 0)).all():
+                raise InputError(f"The agent needs a finite number for every row in each step's info['{key}'].")
+            transition.info[key] = np.where(is_step, 0 if values is None else values, np.zeros(self.count)).astype(
+                np.float32
+            )
         for key, sums in self.info_sums.items():
             if (values := columns.numbers_in(info, key, ended)) is not None:
                 values = values[is_step & ~np.isnan(values)]

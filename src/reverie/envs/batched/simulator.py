@@ -9,9 +9,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from reverie.core.arrays import device_of, to_device
-from reverie.core.errors import InputError, describe
+from reverie.core.errors import InputError
 from reverie.envs.calls import MethodCall, find_method, no_such_method
-from reverie.envs.checked import Misbehaviour, reset_result, wrong_length
+from reverie.envs.checked import Misbehaviour, raised_in, reset_result, wrong_length
 from reverie.envs.masks import METHOD
 from reverie.envs.snapshot import attribute_of, layers_of
 from reverie.envs.source import EnvSource
@@ -34,7 +34,7 @@ class Simulator:
             self.info = describe_env(env)
             if not source.allows_statistics:
                 refuse_statistics(self.info.statistics_keepers)
-            self.observation_layout, self.action_layout = self.info.layouts(source.action_mask)
+            self.observation_layout, self.action_layout = self.info.layouts(source.action_mask, source.pairing)
             self.mode = self._reset_mode()
             self.ask_for_masks = self._mask_method()
             self._require_whole_batches()
@@ -119,7 +119,7 @@ class Simulator:
         try:
             return call()
         except (Exception, SystemExit) as error:
-            raise Misbehaviour(f"{name}() raised {describe(error)}") from error
+            raise raised_in(f"{name}()", error) from error
 
     def call(self, call: MethodCall) -> list[Any]:
         """The answer of the batch's own method, or else those of all its environments."""

@@ -40,12 +40,8 @@ class DeployedPolicy(nn.Module):
         self.leaves = {path: leaf for path, leaf in every_leaf.items() if path not in policy.critic_paths}
         self.critic_leaves = {path: every_leaf[path] for path in every_leaf.keys() - self.leaves.keys()}
         self.takes_mask = layout.mask is not None and not layout.mask.is_in_observation
-<<<<<<< ours
-        self.memory_names = [name for name in policy.whole_memory(1) if name not in policy.critic_memory]
-=======
         self.mask_columns = layout.mask.columns().tolist() if layout.mask else []
-        self.memory_names = [name for name in policy.blank_memory(1) if name not in policy.critic_memory]
->>>>>>> theirs
+        self.memory_names = [name for name in policy.whole_memory(1) if name not in policy.critic_memory]
         self.input_names = [tensor_name("observation", path) for path in self.leaves]
         self.input_names += [MASK] if self.takes_mask else []
         self.input_names += [f"memory.{name}" for name in self.memory_names]
@@ -89,19 +85,11 @@ class DeployedPolicy(nn.Module):
         memory = dict(zip(self.memory_names, tensors[len(raw) + self.takes_mask :], strict=True))
         unseen = {path: torch.zeros(tensors[0].shape[0], *leaf.shape) for path, leaf in self.critic_leaves.items()}
         observations = self.read(raw | unseen)
-<<<<<<< ours
-        if self.policy.observation_layout.mask:
-            observations[MASK] = torch.cat([mask.flatten(1).float() for mask in masks], 1) > 0
+        if self.mask_columns:
+            observations[MASK] = torch.cat([mask.flatten(1).float() for mask in masks], 1)[:, self.mask_columns] > 0
         inputs = self.policy.inputs_at(observations, memory)
         rows = self.policy.command(inputs)
         remembered = self.policy.memory_after(inputs, rows) if memory else {}
-=======
-        if self.mask_columns:
-            observations[MASK] = torch.cat([mask.flatten(1).float() for mask in masks], 1)[:, self.mask_columns] > 0
-        inputs = self.policy.recall(observations, memory)
-        rows = self.policy(inputs)
-        remembered = self.policy.remember(inputs, rows) if memory else {}
->>>>>>> theirs
         return rows, [remembered[name] for name in memory]
 
 

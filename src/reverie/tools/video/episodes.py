@@ -17,6 +17,7 @@ from reverie.envs.checked import CheckedEnv
 from reverie.envs.families.rendering import draw_without_a_display
 from reverie.envs.pool import EnvPool
 from reverie.envs.source import EnvSource
+from reverie.inference.episodes import Period, paired
 from reverie.inference.evaluation import Evaluation, play_episodes
 from reverie.nn.encoders import Tensors, to_tensors
 from reverie.tools.video.drawing import captioned, draw_observation
@@ -41,7 +42,7 @@ def write_episodes_video(
     with pool, video_writer(out, env.frames_per_second or DEFAULT_FPS, console.warn) as add:
         renders = True
 
-        def add_frame() -> None:
+        def add_frame(_: object) -> None:
             nonlocal renders
             if renders:
                 try:
@@ -72,18 +73,27 @@ def write_dream_video(
         raise InputError("Only storm has a world model to dream with. For other agents, use evaluate --video.")
     frames: list[Observations] = []
     totals: list[float] = []
-    with video_writer(out, DREAM_FPS, console.warn) as add, EnvPool(source, 1) as pool:
+    with video_writer(out, DREAM_FPS, console.warn) as add, EnvPool(paired(source, policy), 1) as pool:
 
-        def keep_frame() -> None:
+        def keep_frame(_: object) -> None:
             frames.append({key: array.copy() for key, array in pool.observations.items()})
             totals.append(pool.episodes[0].total_reward)
 
-        play_episodes(policy, pool, episodes=1, seed=seed, max_steps=steps, on_frame=keep_frame)
+        play_episodes(
+            policy,
+            pool,
+            episodes=1,
+            seed=seed,
+            max_steps=steps,
+            period=Period(None, policy.machine.control_period),
+            on_frame=keep_frame,
+        )
         episode = {key: np.concatenate([frame[key] for frame in frames]) for key in frames[0]}
         tensors = to_tensors(
             episode | {"actions": pool.episodes[0].actions(policy.action_layout.size).copy()}, policy.device
         )
-        actions = tensors.pop("actions")
+        commands = tensors.pop("actions")
+        actions = policy.commands.own(commands, {key: frames[:-1] for key, frames in tensors.items()})
         dream = predict(policy, tensors, actions, horizon or policy.config.horizon)
         for t, reward in enumerate(np.diff(totals)):
             real = captioned(_drawn(dream.real, t), [f"Real, step {t + 1}", f"reward {reward:.2f}"])

@@ -1,6 +1,7 @@
 """Steps of one machine, in turn with the learning."""
 
 import copy
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ from reverie.agents.protocol import Agent
 from reverie.core.state import State
 from reverie.envs.calls import MethodCall
 from reverie.envs.vector import VectorEnv
-from reverie.robot.control import ControlLoop, Step
+from reverie.robot.control import ControlLoop, Move
 from reverie.robot.period import PeriodLog
 from reverie.storage.config import RunConfig
 from reverie.training.collectors.collector import TICK_SECONDS, Collector
@@ -25,14 +26,15 @@ class HardwareCollector(Collector):
         self.agent = agent
         self.pool = pool
         self.stopper = stopper
-        self.control = ControlLoop(pool, run.control_period, self.must_stop)
+        self.control = ControlLoop(pool, run.control_period, self.must_stop, agent.setup.warn)
         self.periods = PeriodLog(run.control_period, agent, is_real_time=run.real_time)
+        self._has_rehearsed = False
         self.total_steps = run.steps
         self._latest = pool.observations  # what the agent's last step reached
 
     @property
     def has_ended(self) -> bool:
-        """See `Collector`."""
+        """Once the loop has closed, and the agent has every step."""
         return self.control.is_closed
 
     def must_stop(self) -> bool:
@@ -44,47 +46,51 @@ class HardwareCollector(Collector):
         self._latest = copy.deepcopy(self.pool.observations)
 
     def drive(self, run_ticks: Callable[[], None]) -> None:
-        """See `Collector`."""
+        """The environment is closed on every way out."""
         try:
             run_ticks()
         finally:
             self.control.close()
 
     def halt(self) -> None:
-        """See `Collector`."""
+        """Closes the environment."""
         self.control.close()
 
     def call(self, call: MethodCall) -> list[Any]:
-        """See `Collector`."""
+        """Between two steps."""
         return self.control.call(call)
 
     def env_state(self, failed: int | None) -> State:
-        """See `Collector`."""
+        """Without asking the machine."""
         return self.pool.state_at(self._latest)
 
     def take_metrics(self) -> dict[str, float]:
-        """See `Collector`."""
+        """Those of the period."""
         return self.periods.take()
 
     def collect(self, until: float, tick_steps: int) -> None:
-        """See `Collector`. A fault ends the tick, so that a checkpoint comes before the next move."""
+        """A fault ends the tick, so that a checkpoint comes before the next move."""
         agent = self.agent
+        if not self._has_rehearsed:
+            self._has_rehearsed = True
+            agent.rehearse_acting()
         deadline = time.monotonic() + TICK_SECONDS
-        while self.tally.step < until and (step := self.control.step(agent.act)):
+        while self.tally.step < until and (move := self.control.step(agent.act, functools.partial(agent.abandon, 0))):
+            transition = move.command.transition
             if self.must_stop() or self.tally.step + 1 >= self.total_steps:
                 self.control.close()  # the update may take long
-            if step.transition.corrected:
-                agent.override(step.transition.action)
-            agent.observe(step.transition)
-            self.count(step._replace(transition=copy.deepcopy(step.transition)))
+            if transition.corrected:
+                agent.override(transition.action)
+            agent.observe(transition)
+            self.count(copy.deepcopy(move))
             agent.update()
-            if step.transition.lost is not None or time.monotonic() >= deadline:
+            if transition.lost is not None or time.monotonic() >= deadline:
                 break
 
-    def count(self, step: Step) -> None:
+    def count(self, move: Move) -> None:
         """Takes note of a step that the agent has stored. Its arrays must not be reused."""
-        self._latest = step.transition.next_observation
+        self._latest = move.command.transition.next_observation
         self.tally.step += 1
-        self.periods.add(step.period)
-        if step.ended:
-            self.tally.add(step.ended)
+        self.periods.add(move.command.period, move.command.delay)
+        if move.ended:
+            self.tally.add(move.ended)

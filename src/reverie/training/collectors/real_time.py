@@ -39,17 +39,17 @@ class RealTimeCollector(HardwareCollector):
 
     @property
     def has_ended(self) -> bool:
-        """See `Collector`."""
+        """Once the loop has closed, and the agent has every step."""
         return self._control_has_ended.is_set() and not (self._split and self._split.backlog)
 
     def must_stop(self) -> bool:
-        """See `HardwareCollector`."""
+        """Also once the learner has ended."""
         return self._is_halting or super().must_stop()
 
     # On the main thread
 
     def drive(self, run_ticks: Callable[[], None]) -> None:
-        """See `Collector`."""
+        """The environment is closed on every way out."""
         self._learner = threading.Thread(target=self._learn, args=(run_ticks,), name="learner", daemon=True)
         first_step = self.tally.step
         with quick_turns(), self.agent.setup.surroundings.entered():  # once, for both threads
@@ -66,10 +66,11 @@ class RealTimeCollector(HardwareCollector):
         while not (self._split or self.must_stop()):
             self._answer_requests()
             time.sleep(_POLL_SECONDS)
-        while self._split and taken < self.total_steps and (step := self.control.step(self._split.act)):
+        split = self._split
+        while split and taken < self.total_steps and (move := self.control.step(split.act, split.abandon)):
             taken += 1
-            step = copy.deepcopy(step)
-            self._split.observe(step.transition, functools.partial(self.count, step))
+            move = copy.deepcopy(move)
+            split.observe(move.command.transition, functools.partial(self.count, move))
             self._answer_requests()
 
     def _answer_requests(self) -> None:
@@ -98,14 +99,14 @@ class RealTimeCollector(HardwareCollector):
             self._is_halting = True
 
     def collect(self, until: float, tick_steps: int) -> None:
-        """See `Collector`."""
+        """Stores the steps that the main thread has taken, and learns."""
         self._split = self._split or SplitAgent(self.agent)
         deadline = time.monotonic() + TICK_SECONDS
         while self.tally.step < until and not self.has_ended and time.monotonic() < deadline:
             self._split.work(most_steps=until - self.tally.step)
 
     def halt(self) -> None:
-        """See `Collector`."""
+        """Closes the environment."""
         self._is_halting = True
         self._control_has_ended.wait()
         if self._split:
