@@ -24,6 +24,9 @@ def zeros_like(tensor: onnxruntime.NodeArg) -> np.ndarray:
 class Controller:
     def __init__(self, path: str) -> None:
         self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        metadata = self.session.get_modelmeta().custom_metadata_map
+        self.period = float(metadata.get("control_period", 0)) or None
+        self.delay = float(metadata.get("observation_delay", 0))  # from sensing to the command, as in training
         self.reset()
 
     def reset(self) -> None:
@@ -48,16 +51,22 @@ def control(
     send: Callable[[Tensors], None],
     halt: Callable[[], None],
     *,
-    hertz: float,
+    hertz: float | None = None,
     steps: int,
 ) -> None:
-    """One episode, at the rate that the policy was trained at. However it ends, the robot is halted."""
+    """One episode, by default at the rate that the policy was trained at. However it ends, the robot is halted."""
+    period = 1 / hertz if hertz else controller.period
+    if period is None:
+        raise ValueError("The model does not know its control period. Give hertz.")
     controller.reset()
     due = time.monotonic()
     try:
         for _ in range(steps):
-            send(controller(sense()))
-            due = max(due + 1 / hertz, time.monotonic())  # a late step is not made up for by a burst
+            observation, sensed_at = sense(), time.monotonic()
+            action = controller(observation)
+            time.sleep(max(sensed_at + min(controller.delay, period) - time.monotonic(), 0))
+            send(action)
+            due = max(due + period, time.monotonic())  # a late step is not made up for by a burst
             time.sleep(max(due - time.monotonic(), 0))
     finally:
         halt()
@@ -67,7 +76,7 @@ def main() -> None:
     controller = Controller(sys.argv[1])
     sensors = [each for each in controller.session.get_inputs() if each.name.startswith("observation")]
     zeros = {each.name: zeros_like(each) for each in sensors}
-    control(controller, lambda: zeros, print, lambda: print("Halted."), hertz=20, steps=3)
+    control(controller, lambda: zeros, print, lambda: print("Halted."), hertz=None if controller.period else 20, steps=3)
 
 
 if __name__ == "__main__":

@@ -27,9 +27,11 @@ from reverie.storage.folder import RunFolder
 from reverie.storage.offline_plan import plan_offline
 from reverie.storage.plan import load_policy_of_run
 from reverie.storage.policy_file import load_policy, origin_of_policy
+from reverie.storage.seen_observations import seen_observations
 from reverie.storage.sources import with_code_named, wrapped
 from reverie.storage.stored_source import source_of_run
 from reverie.tools.evaluating import evaluate_policy, fitted_to_machine
+from reverie.tools.export.agreement import CHECKED_BATCHES, CHECKED_STEPS
 from reverie.tools.export.onnx_file import export_policy
 from reverie.tools.notebook import Run
 from reverie.tools.papers.protocols import Paper
@@ -297,9 +299,16 @@ def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = Fa
     for name in folder.read_outline().run.wrappers if folder.config.is_file() else ():
         if name.startswith("gymnasium.") and name.endswith(":NormalizeObservation"):  # in an older release's run
             refuse_statistics({"NormalizeObservation": "observations"})
+    if folder.config.is_file() and (period := folder.read_outline().run.control_period):
+        policy.describe_machine(control_period=period)  # an older policy file does not say
     path = Path(out).expanduser()
     with fixed_arithmetic(1):
-        Console(quiet=quiet).say(export_policy(policy, path, _origin(run, best)))
+        seen = (
+            seen_observations(folder, policy.observation_layout, CHECKED_STEPS * max(CHECKED_BATCHES))
+            if folder.config.is_file()
+            else None
+        )
+        Console(quiet=quiet).say(export_policy(policy, path, _origin(run, best), seen))
     return path
 
 

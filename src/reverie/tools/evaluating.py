@@ -15,7 +15,7 @@ from reverie.core.seeds import derive_seed
 from reverie.core.user_code import is_same_code
 from reverie.distributed.process import fixed_arithmetic, pick_threads
 from reverie.envs.opening import open_envs
-from reverie.envs.source import EnvLike, Wrapper, find_env
+from reverie.envs.source import EnvLike, EnvSource, Wrapper, find_env
 from reverie.inference.episodes import Period, paired
 from reverie.inference.evaluation import Evaluation, can_sample, play_episodes
 from reverie.inference.players import takes_mask

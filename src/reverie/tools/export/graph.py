@@ -16,8 +16,9 @@ VALID = "valid"
 
 
 def tensor_name(root: str, path: Path) -> str:
-    """The name of a model's input or output, such as `observation.arm.0`."""
-    return ".".join(map(str, (root, *path)))
+    """The name of a model's input or output, such as `observation.arm.0`. A key that begins with the root keeps it."""
+    key = ".".join(map(str, path))
+    return key if key.startswith(f"{root}.") else f"{root}.{key}".rstrip(".")
 
 
 def input_dtype(leaf: Leaf) -> np.dtype:

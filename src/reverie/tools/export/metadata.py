@@ -6,14 +6,22 @@ from typing import Any
 
 import numpy as np
 
+from reverie.agents.components.command_limits import limits_in_units
 from reverie.core.spaces import Leaf, Path, leaves
 from reverie.tools.export.graph import DeployedPolicy, tensor_name
 
 
 def metadata_of(deployed: DeployedPolicy, origin: dict[str, Any]) -> dict[str, str]:
     """ONNX metadata. `origin` has the agent, the step and the run's id, as far as they are known."""
-    return {name: str(value) for name, value in origin.items() if value is not None} | {
-        "reverie_format_version": "1",  # of the inputs and outputs
+    policy = deployed.policy
+    machine = policy.machine
+    facts = origin | {"control_period": machine.control_period, "observation_delay": machine.observation_delay}
+    if machine.action_names:
+        facts["action_names"] = json.dumps(machine.action_names)
+    if policy.commands.is_limited:
+        facts["command_limits"] = json.dumps(limits_in_units(policy.commands, policy.action_layout))
+    return {name: str(value) for name, value in facts.items() if value is not None} | {
+        "reverie_format_version": "2",  # of the inputs and outputs
         "observation_space": _described("observation", deployed.leaves.items()),
         "action_space": _described("action", leaves(deployed.policy.action_layout.space)),
     }

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from reverie.core.console import Console
-from reverie.core.errors import InputError, RunError, suggest
+from reverie.core.errors import Halted, InputError, RunError, suggest
 from reverie.core.plugins import LOADED
 from reverie.core.readings import Digests, digest_on_disk
 from reverie.core.signals import StopRequest
@@ -163,6 +163,8 @@ class _Driver:
         failures = 0
         with console.progress(0, total), contextlib.closing(self.engine.run(list(steps))) as endings:
             for ended in endings:
+                for job in (job for job in ended if job.outcome().get("is_halt")):
+                    raise Halted(f"{job.folder} was halted, so the sweep has stopped. {job.outcome()['problem']}")
                 open_jobs -= set(ended)
                 done += sum(steps[job] for job in ended)
                 failures += sum(job.outcome().get("problem") != "" for job in ended)

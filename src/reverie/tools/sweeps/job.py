@@ -10,7 +10,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from reverie.core.errors import InputError, ReverieError, describe
+from reverie.core.errors import Halted, InputError, ReverieError, describe
 from reverie.core.readings import digest_on_disk
 from reverie.core.signals import disregard, report_crashes
 from reverie.storage.config import RESUME_FIELDS
@@ -99,12 +99,15 @@ def main() -> None:
     report_crashes()
     threading.Thread(target=_stop_with_the_parent, args=(_take_stdin(),), daemon=True).start()
     job = Job(Path(sys.argv[1]), tuple(sys.argv[2:]))
+    is_halt = False
     try:
         problem = "" if _run(job) else OUT_OF_TIME
     except Exception as error:
         problem = str(error) if isinstance(error, ReverieError) else f"Unexpected {describe(error)}."
+        is_halt = isinstance(error, Halted)
         print(f"Error: {problem}", file=sys.stderr)
-    write_atomically(job.note("json"), json.dumps({"format_version": FORMAT_VERSION, "problem": problem}).encode())
+    outcome = {"format_version": FORMAT_VERSION, "problem": problem, "is_halt": is_halt}
+    write_atomically(job.note("json"), json.dumps(outcome).encode())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,18 @@
+"""The words of `check` for what it can only suspect."""
+
+
+def about_differences(names: list[str]) -> str:
+    """The warning for attributes that each copy's constructor made differently."""
+    return (
+        f"Copies of the environment differ in {', '.join(names[:5])}. If that is part of the task, evaluation meets "
+        "another task than training, and a seed does not repeat the run. Seed the constructor's generator, or draw "
+        "in reset() from self.np_random."
+    )
+
+
+def about_cut_off(names: list[str]) -> str:
+    """The warning for variables that the caller and its workers no longer agree on."""
+    return (
+        f"Each worker has its own copy of {', '.join(names[:5])}, and that now differs from this process's: what one "
+        "side writes, the other never sees. If the environment shares it with your code, use --workers 0."
+    )

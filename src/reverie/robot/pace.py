@@ -1,0 +1,96 @@
+"""Sends one machine its commands a period apart, each from an observation that is fresh."""
+
+import collections
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from reverie.core.errors import RunError
+from reverie.core.observations import Observations
+from reverie.core.transition import Transition
+from reverie.envs.vector import VectorEnv
+
+LONGEST_PAUSE = 1.0  # in seconds, beyond the period and the policy's own time
+_NAP_SECONDS = 0.05
+_REMEMBERED_STEPS = 15
+_SPARE_SECONDS = 0.001
+
+
+class Paused(RunError):
+    """The observation is seconds old, and the environment cannot sense again."""
+
+
+class Command(NamedTuple):
+    """One step of the machine."""
+
+    transition: Transition
+    period: float | None  # seconds since the command before it; None at an episode's start
+    delay: float  # seconds since the observation that it followed from
+
+
+class Pace:
+    """Where the environment has `sense()`, each step's observation is taken as late as the next command allows."""
+
+    def __init__(self, pool: VectorEnv, period: float | None, must_stop: Callable[[], bool] = lambda: False) -> None:
+        """Without a `period`, the environment sets the pace."""
+        self._pool = pool
+        self._period = period or 0.0
+        self._must_stop = must_stop
+        self._can_sense = pool.can_sense()
+        self._commanded_at: float | None = None
+        self._observed_at = 0.0
+        self._acting: collections.deque[float] = collections.deque([0.0], maxlen=2)  # the policy's latest times
+        self._work: collections.deque[float] = collections.deque([0.0], maxlen=_REMEMBERED_STEPS)  # until it was ready
+
+    def begin_episode(self) -> None:
+        """Call it right after a reset."""
+        self._commanded_at = None
+        self._observed_at = time.monotonic()
+
+    def step(self, act: Callable[[Observations], np.ndarray]) -> Command | None:
+        """None if it must stop before the command. Raises `Paused` rather than act on an old observation."""
+        while True:
+            longest = self._period + LONGEST_PAUSE + min(self._acting)
+            if self._age() > longest:
+                self._sense_again()
+            started = time.monotonic()
+            actions = act(self._pool.observations)
+            self._acting.append(time.monotonic() - started)
+            self._work.append(self._age())
+            self._wait_until(self._next_command())
+            if self._must_stop():
+                return None
+            if self._age() <= longest:
+                break
+        before, delay = self._commanded_at, self._age()
+        self._commanded_at = time.monotonic()
+        transition = self._pool.step(actions)
+        self._observed_at = time.monotonic()
+        senses_at = self._next_command() - statistics.median(self._work) - _SPARE_SECONDS
+        if self._can_sense and not self._pool.finished and senses_at > self._observed_at:
+            self._wait_until(senses_at)
+            self._pool.sense()
+            self._observed_at = time.monotonic()
+        return Command(transition, None if before is None else self._commanded_at - before, delay)
+
+    def _age(self) -> float:
+        return time.monotonic() - self._observed_at
+
+    def _next_command(self) -> float:
+        return 0.0 if self._commanded_at is None else self._commanded_at + self._period
+
+    def _sense_again(self) -> None:
+        if not self._can_sense:
+            raise Paused(
+                f"The control loop was held up for {self._age():.1f} s, and no command may follow from so old an "
+                "observation. Give the environment a method sense() that returns a fresh one."
+            )
+        self._pool.sense(is_between_steps=True)
+        self._observed_at = time.monotonic()
+
+    def _wait_until(self, due: float) -> None:
+        while (left := due - time.monotonic()) > 0 and not self._must_stop():
+            time.sleep(min(left, _NAP_SECONDS))
