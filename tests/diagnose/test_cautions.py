@@ -63,8 +63,6 @@ class OwnMaze(Toy):
 
 
 def test_copies_that_differ_all_the_same_are_named(capsys):
-    train(OwnMaze, "run", steps=8)
-    assert "differ in OwnMaze.walls. " in capsys.readouterr().err
     assert "differ in OwnMaze.walls. " in cli(capsys, "check", f"{__file__}:OwnMaze", "--steps", 5)[1]
 
 

@@ -23,7 +23,9 @@ def train(name, env=Helped, env_args=None, **settings):
             agents.append(self)
 
     env_args = suited(name)[1] | (env_args or {})
-    run = reverie.train(Kept, env, env_args=env_args, quiet=True, **SMALL[name] | {"steps": 20} | settings)
+    run = reverie.train(
+        Kept, env, env_args=env_args, quiet=True, **SMALL[name] | {"steps": 20, "compiled": False} | settings
+    )
     return run, agents[0]
 
 
@@ -35,14 +37,18 @@ def drawable(memory):
 @pytest.mark.parametrize(("form", "real_time"), [("hil-serl", False), ("lerobot", True)])
 def test_every_agent_stores_the_executed_action(name, form, real_time):
     _, agent = train(name, env_args={"form": form}, steps=10, real_time=real_time)
-    stored = agent.rollout.actions[7:9, 0, 0] if name == "ppo" else agent.replay.arrays["actions"][8:10, 0]
+    stored = (
+        agent.rollout.columns["raw_action"][7:9, 0, 0]
+        if name == "ppo"
+        else agent.replay.memory.arrays["actions"][8:10, 0]
+    )
     assert stored.tolist() == [0.75 if name in CONTINUOUS else 2] * 2
 
 
 @both_agents
 def test_corrected_steps_join_the_demonstrations_with_their_true_frames(agent):
     batch = drawable(
-        train(agent, frame_stack=2, n_steps=1, **{"cqn": {"imitate_successes": False}}.get(agent, {}))[1].demos
+        train(agent, frame_stack=2, n_steps=1, **{"cqn": {"imitate_successes": False}}.get(agent, {}))[1].replay.demos
     )
     assert set(batch.actions[:, 0]) == {0.75}
     assert {tuple(row) for row in batch.observations["vector"][:, 1::2]} == {(1, 2), (2, 3)}
@@ -59,7 +65,7 @@ def test_ppo_keeps_its_own_draws_in_the_environments_that_were_not_corrected():
     class Checked(PPO):
         def observe(self, transition):
             if transition.corrected:
-                raws.append(self.decision.notes["raw"][:, 0].copy())
+                raws.append(self.latest_step.notes["raw_action"][:, 0].copy())
             super().observe(transition)
 
     raws = []
@@ -108,10 +114,12 @@ def test_cqn_reaches_a_correction_beyond_its_demonstrations_and_keeps_the_rest()
     demos = [{"observations": [0, 1, 4, 5], "actions": [[0.2], [-0.2], [0.2]], "rewards": [1, 1, 1]}] * 5
     sizes = {"hidden_sizes": (32,), "feature_size": 16, "batch_size": 16, "demo_batch_size": 16}
     settings = {"learning_starts": 0, "pretrain_updates": 200, "imitate_successes": False, "lr_schedule": "constant"}
-    run, agent = train("cqn", Counted, demos=demos, steps=10, **sizes, **settings)
+    run, agent = train(
+        "cqn", Counted, {"declares": False}, demos=demos, steps=10, num_envs=1, eval_every=0, **sizes, **settings
+    )
     policy = reverie.load(run)
     assert [policy(t)[0] for t in range(5)] == pytest.approx([0.2, -0.2, 1.5, 1.5, 0.2], abs=0.1)
-    rows = agent.policy.to_rows(torch.from_numpy(agent.demos.arrays["actions"][:3, :1]))
+    rows = agent.policy.commands.of(torch.from_numpy(agent.replay.demos.arrays["actions"][:3, :1]), {})
     assert rows[:, 0].tolist() == pytest.approx([0.1, -0.1, 0.1], abs=1e-5)
 
 
@@ -133,4 +141,4 @@ def test_a_step_by_step_learner_takes_corrections(agent):
         learner.act([0, 0])
         learner.observe(0, [0, 1], action=[1.0 + is_correction * 1.02], is_correction=is_correction)
     learner.reset()
-    assert set(drawable(learner._agent.demos).actions[:, 0]) == {1.0}
+    assert set(drawable(learner._agent.replay.demos).actions[:, 0]) == {1.0}

@@ -35,7 +35,7 @@ def checkpoint():
 
 
 def stored_steps():
-    return np.count_nonzero(checkpoint()["agent"]["replay"]["priorities"])
+    return np.count_nonzero(checkpoint()["agent"]["replay"]["memory"]["priorities"])
 
 
 @both_loops

@@ -119,5 +119,5 @@ def test_an_export_that_differs_is_not_written(monkeypatch, capsys):
     monkeypatch.setattr(RawActions, "__call__", lambda self, rows: {(): 1 - rows[:, 0].long()})
     status, _, errors = cli(capsys, "export", run.path, "--out", "policy.onnx")
     assert (status, Path("policy.onnx").exists()) == (1, False)
-    assert "matched only 0 of" in errors
+    assert "differs from the policy in 220 of 220" in errors
     assert cli(capsys, "export", run.path, "--out", run.path / "policy.safetensors")[0] == 2

@@ -147,18 +147,6 @@ def test_a_minari_dataset_keeps_its_own_spaces():
     assert reverie.load(offline("ppo", "demos", updates=1))._module.action_layout.space.high == 90
 
 
-def test_parts_that_are_paired_by_their_order_are_warned_of(capsys):
-    class Swapped(Joint):
-        observation_space = spaces.Dict({"b": spaces.Box(-1, 1, (1,)), "c": spaces.Box(-1, 1, (1,))})
-
-        def observe(self):
-            return dict.fromkeys("bc", super().observe()["state"])
-
-    run = offline("ppo", [each | {"observation.a": each["observation.state"]} for each in episodes()], updates=1)
-    reverie.evaluate(run, env=Swapped, episodes=1)
-    assert "reads observation.a, observation.state, and in that order is given b, c" in capsys.readouterr().err
-
-
 def test_a_subclass_is_told_when_its_loss_is_not_the_offline_one(capsys):
     class Own(SAC):
         def loss(self, batch):

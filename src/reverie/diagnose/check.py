@@ -15,7 +15,6 @@ from reverie.diagnose.random_play import play_at_random
 from reverie.envs.opening import open_envs
 from reverie.envs.pool import EnvPool
 from reverie.envs.snapshot import differing
-from reverie.envs.source import EnvSource
 from reverie.envs.vector import EnvFault, VectorEnv
 from reverie.inference.fitting import spaces_of
 from reverie.storage.config import RunConfig
@@ -56,8 +55,6 @@ def check_env(env: str, run: RunConfig, critic_keys: Sequence[str], steps: int |
                 _compare_with_a_copy(pool, run.seed, generator, say)
             else:
                 say("  A resumed run will start new episodes, as for any batch, and so will not be exact.")
-            if run.workers and not pool.is_hardware:
-                _compare_with_a_worker(source, generator, say)
             if run.eval_env or run.eval_env_args or run.train_wrappers:
                 _check_evaluation(pool, run, say)
     except EnvFault as fault:
@@ -110,14 +107,6 @@ def _check_evaluation(pool: VectorEnv, run: RunConfig, say: Say) -> None:
             )
         evaluated.reset_all()
     say("  The evaluation's environment has the same spaces.")
-
-
-def _compare_with_a_worker(source: EnvSource, generator: np.random.Generator, say: Say) -> None:
-    with EnvPool(source, 1, workers=1) as pool:
-        pool.reset_all()
-        play_at_random(pool, generator, _COMPARED_STEPS, lambda _: None)
-        if names := pool.cut_off():
-            say(f"  Warning: {guesses.about_cut_off(names)}")
 
 
 def _compare_with_a_copy(pool: EnvPool, seed: int, generator: np.random.Generator, say: Say) -> None:

@@ -8,11 +8,3 @@ def about_differences(names: list[str]) -> str:
         "another task than training, and a seed does not repeat the run. Seed the constructor's generator, or draw "
         "in reset() from self.np_random."
     )
-
-
-def about_cut_off(names: list[str]) -> str:
-    """The warning for variables that the caller and its workers no longer agree on."""
-    return (
-        f"Each worker has its own copy of {', '.join(names[:5])}, and that now differs from this process's: what one "
-        "side writes, the other never sees. If the environment shares it with your code, use --workers 0."
-    )

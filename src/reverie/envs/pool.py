@@ -323,7 +323,7 @@ class EnvPool(VectorEnv):
                 found.append(env.constants())
         return found
 
-    def cut_off(self) -> list[str]:
+    def diverged_variables(self) -> list[str]:
         """See `VectorEnv`."""
         if not self._workers or self.source.family:
             return []

@@ -150,7 +150,7 @@ class VectorEnv(ABC):
         """For each of the first few environments, a digest of the numeric attributes that no call has changed."""
         return [{}]
 
-    def cut_off(self) -> list[str]:
+    def diverged_variables(self) -> list[str]:
         """The variables of the environment's code that have one value here and another in a worker."""
         return []
 

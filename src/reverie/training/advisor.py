@@ -29,6 +29,11 @@ class Advisor:
         if pool.info.missing_adapter:
             session.console.say(cautions.about_missing_adapter(pool.info.missing_adapter))
 
+    def after_a_checkpoint(self) -> None:
+        """Compares the workers' variables with this process's, which a callback may have changed."""
+        if not self._session.plan.run.controls_one_machine and (names := self._pool.diverged_variables()):
+            self._warn(cautions.about_diverged_workers(names))
+
     def after_a_row(self, row: Row, *, is_last: bool) -> None:
         """A key may be reported only at an episode's end, so it is not missed before one has ended."""
         for caution in self._pool.cautions():

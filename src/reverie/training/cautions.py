@@ -39,3 +39,11 @@ def about_greedy_returns(evaluated: float, trained: float | None) -> str | None:
         f"Greedy episodes return {evaluated:.5g}, far below training's {trained:.5g}. "
         "The policy may rely on its randomness: --sample evaluates it with sampled actions."
     )
+
+
+def about_diverged_workers(names: list[str]) -> str:
+    """The warning for variables that the caller and its workers no longer agree on."""
+    return (
+        f"Each worker has its own copy of {', '.join(names[:5])}, and that now differs from this process's: what one "
+        "side writes, the other never sees. If the environment shares it with your code, use --workers 0."
+    )

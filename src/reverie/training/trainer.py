@@ -177,6 +177,8 @@ class Trainer:
                     ending, self._stopper.reason = True, f"as its folder was moved to {self.folder.path}"
                     self._halt()
                 checkpointer.save(self._logs)
+                if self._advisor:
+                    self._advisor.after_a_checkpoint()
             self.console.advance(schedule.position, tally.wall_time, self._note())
             if ending:
                 return
