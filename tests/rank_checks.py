@@ -8,7 +8,7 @@ from helpers import SMALL, toy, train
 from real_habits import Levels, vector
 from toy_envs import Toy
 
-from reverie.agents.ppo import acting
+from reverie.extend import Noise
 from reverie.core.state import capture_module
 from reverie.training.trainer import Trainer
 
@@ -26,9 +26,9 @@ CASES["storm"] = ("storm", "Match", {"env_args": {"image": [24, 24, 1]}})
 CASES["imitation"] = ("ppo", "Toy", {"demos": "demos", "gail": True, "bc_epochs": 2, "target_kl": 1e-4})
 
 
-def without_action_noise(generator, layout, *leading):
+def without_action_noise(noise):
     """Each rank draws its own, which one process could not repeat. With these, actions follow from observations."""
-    return 0.5
+    return 0.5 + 0 * noise.uniform(noise._envs, 1)
 
 
 class Staggered(Levels):
@@ -53,11 +53,11 @@ def main():
     Trainer.run = run_and_keep
     for name, (agent, env, settings) in CASES.items():
         if name != "imitation" or Path("demos").exists():
-            train(toy(env), name, agent, steps=400, eval_every=200, **settings)
+            train(toy(env), name, agent, steps=400, eval_every=200, compiled=True, **settings)
     # Its resets fall at other steps on each rank, and only the first rank's callback runs.
     adaptive = {"lr_schedule": "adaptive", "recurrent": "gru", "on_metrics": teach, "compiled": False}
     train(lambda: vector("NEXT_STEP", Staggered, count=2), "batch", steps=400, **adaptive)
-    acting.draw_noise = without_action_noise
+    Noise.for_actions = without_action_noise
     for compiled in (True, False):
         train(Toy, f"joined-{compiled}", compiled=compiled, **JOINED)
 

@@ -134,7 +134,7 @@ def test_a_run_with_relative_actions_resumes_exactly_on_a_simulator():
 @pytest.mark.parametrize("hides_pose", [False, True])
 def test_an_exported_clone_keeps_them_and_does_the_task(hides_pose):
     runtime = pytest.importorskip("onnxruntime")
-    run = reverie.offline("ppo", scripted(40, hides_pose=hides_pose), updates=1500, quiet=True)
+    run = reverie.offline("ppo", scripted(40, hides_pose=hides_pose), updates=1500, bc_learning_rate=0.005, quiet=True)
     session = runtime.InferenceSession(reverie.export(run, out="arm.onnx", quiet=True))
     limits = json.loads(session.get_modelmeta().custom_metadata_map["command_limits"])
     env, successes = PositionArm(hides_pose), 0

@@ -28,7 +28,7 @@ def test_calls_and_settings_in_mid_episode_survive_a_resume_exactly(agent, worke
 
     settings = {"log_every": 20, "checkpoint_every": 130, "on_metrics": teach, "workers": workers, "steps": 240}
     settings |= {"env_args": {"continuous": True}} if agent in CONTINUOUS else {}
-    whole, broken = (train(Levels, out, agent, **settings) for out in ("whole", "broken"))
+    whole, broken = (train(Levels, out, agent, compiled=True, **settings) for out in ("whole", "broken"))
     assert (answers[20], answers[240]) == ([3, 3], [25, 25])
     drop_checkpoints_after(broken, 130)
     assert_same_run(whole, reverie.resume(broken, on_metrics=teach, quiet=True))

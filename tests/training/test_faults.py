@@ -58,7 +58,7 @@ def test_a_fault_replays_and_once_fixed_the_run_resumes_exactly(fault, workers, 
     Path("fixed").touch()
     status, printed, _ = cli(capsys, *replay)
     assert (status, "did not happen again" in printed) == (0, True)
-    whole = train(toy("Faulty"), "whole", env_args={"fault": fault}, **SETTINGS)
+    whole = train(toy("Faulty"), "whole", env_args={"fault": fault}, compiled=True, **SETTINGS)
     assert_same_run(whole, reverie.resume("run", workers=0, quiet=True))
 
 

@@ -148,7 +148,7 @@ def test_a_segfault_says_so_and_where():
 
 
 def test_an_agent_whose_decision_cannot_be_saved_starts_new_episodes_after_a_hang(monkeypatch, capsys):
-    monkeypatch.setattr("reverie.training.checkpointing.capture_decision", lambda agent: None)
+    monkeypatch.setattr("reverie.extend.Algorithm.step_in_flight", lambda agent: None)
     Path("hang").touch()
     with pytest.raises(reverie.RunError, match="step 60 is intact"):
         train(Hangs, "run", step_timeout=0.2, compiled=False)

@@ -48,7 +48,7 @@ def test_a_run_finishes_at_its_return_and_stays_finished(eval_every, name, colum
 def test_a_time_limit_checkpoints_and_any_limit_gets_there_in_the_end(capsys):
     settings = SMALL["ppo"] | PERIODS | {"steps": 256, "num_envs": 2}
     status, printed, _ = cli(
-        capsys, "train", "ppo", toy("Toy"), *flags(settings), "--time-limit", "0.0001m", "--out", "run"
+        capsys, "train", "ppo", toy("Toy"), *flags(settings), "--time-limit", "0.0001m", "--out", "run", "--no-compiled"
     )
     assert (status, "Stopped by the time limit" in printed, "Done" in printed) == (0, True, False)
     assert any(reverie.resume("run", quiet=True).finished for _ in range(256))

@@ -41,7 +41,7 @@ def drive(learner, env, steps, observation=None):
 @every_agent
 def test_it_ends_with_the_weights_of_train_even_if_saved_and_loaded_in_mid_episode(agent):
     env = gym.make(suited(agent)[0])
-    run = train(suited(agent)[0], "trained", agent, steps=240, num_envs=1, **settings_for(agent))
+    run = train(suited(agent)[0], "trained", agent, steps=240, num_envs=1, compiled=True, **settings_for(agent))
     learner = new_learner(agent, env)
     observation, diagnostics = drive(learner, env, 131)
     assert 0 < sum(map(bool, diagnostics)) < 131
@@ -101,10 +101,10 @@ def test_a_reset_counts_as_a_truncation(agent, after_act):
     if agent == "ppo":
         ends = told.rollout.truncated
         assert np.array_equal(cut.rollout.truncated, ends)
-        np.testing.assert_allclose(cut.rollout.final_values[ends], told.rollout.final_values[ends], atol=1e-6)
+        np.testing.assert_allclose(cut.rollout.finals["value"][ends], told.rollout.finals["value"][ends], atol=1e-6)
     else:
-        assert np.array_equal(cut.replay.arrays["endings"], told.replay.arrays["endings"])
-        assert np.array_equal(cut.replay.tree > 0, told.replay.tree > 0)
+        assert np.array_equal(cut.replay.memory.arrays["endings"], told.replay.memory.arrays["endings"])
+        assert np.array_equal(cut.replay.memory.tree > 0, told.replay.memory.tree > 0)
 
 
 @pytest.mark.parametrize("agent", ["rainbow", "cqn", "sac", "storm"])
@@ -114,7 +114,7 @@ def test_the_executed_action_is_the_one_stored(agent):
     for _ in range(30):
         learner.act(BLANK)
         learner.observe(0.0, BLANK, False, False, action=executed)
-    assert learner._agent.replay.arrays["actions"][:30, 0].tolist() == [stored] * 30
+    assert learner._agent.replay.memory.arrays["actions"][:30, 0].tolist() == [stored] * 30
 
 
 @pytest.mark.parametrize("continuous", [False, True])
@@ -219,6 +219,6 @@ def test_fed_steps_need_not_follow_each_other_and_a_bad_one_changes_nothing():
     for start in (1, 2, 7):
         learner.feed([start], 1, 1.0, [start + 1])
     learner.reset()
-    rows = learner._agent.replay.sample(np.full(3, 0.5), 0)
+    rows = learner._agent.replay.memory.sample(np.full(3, 0.5), 0)
     steps = zip(rows.observations["vector"][:, 0], rows.next_observations["vector"][:, 0], rows.returns, strict=True)
     assert list(steps) == [(1, 3, 1.5), (2, 3, 1), (7, 8, 1)]

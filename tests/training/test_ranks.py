@@ -60,7 +60,7 @@ def test_ranks_hold_the_same_weights_and_update_like_one_process_on_the_joined_b
     assert all(np.array_equal(first[key], second[key]) for key in first)
     first, second = (json.loads(Path(f"batch-{rank}.json").read_text()) for rank in "01")
     assert first == second != []
-    monkeypatch.setattr(rank_checks.acting, "draw_noise", rank_checks.without_action_noise)
+    monkeypatch.setattr(rank_checks.Noise, "for_actions", rank_checks.without_action_noise)
     alone = train(Toy, "alone", num_envs=4, **rank_checks.JOINED)
     expected = capture_module(reverie.load(alone)._module)
     for compiled in (True, False):

@@ -24,7 +24,7 @@ def test_a_run_folder_holds_its_config_record_metrics_and_events():
     assert (run.path, run.steps, run.episode_return) == (Path("run"), 256, 5)
     assert tomllib.loads(Path("run/config.toml").read_text())["gamma"] == 0.9
     record = json.loads(Path("run/run.json").read_text())
-    assert (record["format_version"], record["world_size"], record["versions"]["torch"]) == (4, 1, torch.__version__)
+    assert (record["format_version"], record["world_size"], record["versions"]["torch"]) == (5, 1, torch.__version__)
     rows = table(run)
     assert [int(row["step"]) for row in rows] == list(range(32, 257, 32))
     diagnostics = "policy_loss value_loss entropy_loss gradient_norm value_error approx_kl clip_fraction"

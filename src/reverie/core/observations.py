@@ -79,8 +79,9 @@ class ObservationLayout:
         self.vectors: list[VectorPart] = []
         self.images: list[ImagePart] = []
         self.vector_size = 0
+        self._names = _names_of(space)
         places = {name: place for place, name in enumerate(order)}
-        for path, leaf in sorted(leaves(space), key=lambda item: places.get(_dotted(item[0]), 0)):
+        for path, leaf in sorted(leaves(space), key=lambda item: places.get(self._names[item[0]], 0)):
             if self.mask and path[:1] == (MASK,):
                 continue
             if image := _as_image(path, leaf, f"image{len(self.images)}"):
@@ -100,7 +101,7 @@ class ObservationLayout:
     @property
     def order(self) -> list[str]:
         """The names of the vector's parts, and then of the images."""
-        return [_dotted(part.path) for part in (*self.vectors, *self.images)]
+        return [self._names[part.path] for part in (*self.vectors, *self.images)]
 
     def _list_arrays(self) -> None:
         self.seen: dict[str, tuple[tuple[int, ...], np.dtype]] = {}  # the arrays that networks read
@@ -188,8 +189,15 @@ class ObservationLayout:
             out[image.key][...] = value.reshape(*leading, *image.shape)
 
 
-def _dotted(path: Path) -> str:
-    return ".".join(map(str, path))
+def _names_of(space: Space) -> dict[Path, str]:
+    """Keys joined by dots. A key that has a dot itself may spell a nested one, and then the later gets a mark."""
+    names: dict[Path, str] = {}
+    for path, _ in leaves(space):
+        name = ".".join(map(str, path))
+        while name in names.values():
+            name += "'"
+        names[path] = name
+    return names
 
 
 def has_mask(space: Space) -> bool:

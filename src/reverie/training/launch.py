@@ -18,7 +18,7 @@ from reverie.core.state import State
 from reverie.distributed.joining import all_or_none, join_ranks
 from reverie.distributed.ranks import ALONE, Ranks
 from reverie.envs.first import FirstEnv
-from reverie.envs.source import OFFLINE, EnvLike
+from reverie.envs.source import NO_ENV, OFFLINE, EnvLike
 from reverie.envs.vector import VectorEnv
 from reverie.storage.config import OFFLINE_RESUME_FIELDS, RESUME_FIELDS, STAND_IN_FIELDS
 from reverie.storage.folder import RunFolder
@@ -130,6 +130,8 @@ def resume_run(
     saved = folder.read_plan()
     is_offline = saved.env_name == OFFLINE
     _require_changeable([*changes, *["env"] * (is_offline and env is not None)], is_offline=is_offline)
+    if saved.env_name == NO_ENV:
+        raise InputError(f"{folder.path} holds a step-by-step learner. To go on, use reverie.Learner.load in Python.")
     changes = with_code_named(changes)
     updates = changes.pop("updates", None)
     plan = saved.with_run(**changes)
