@@ -4,6 +4,7 @@ reverie train examples/qr_dqn.py:QRDQN CartPole-v1
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,13 +13,13 @@ from reverie.extend import Rainbow, RainbowBatch, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class QRConfig(Rainbow.config_class):
+class QRConfig(Rainbow.config_class):  # type: ignore[misc, valid-type]
     """QR-DQN: each action's n_atoms outputs are quantiles of its return."""
 
     kappa: float = setting(1.0, "The error up to which the quantile loss is quadratic.", above=0)
 
 
-class QuantilePolicy(Rainbow.policy_class):
+class QuantilePolicy(Rainbow.policy_class):  # type: ignore[misc, valid-type]
     def q_values(self, outputs: Tensor) -> Tensor:
         """Learning, acting, `inspect` and the export all go by this."""
         return outputs.mean(-1)
@@ -27,7 +28,8 @@ class QuantilePolicy(Rainbow.policy_class):
 class QRDQN(Rainbow):
     config_class = QRConfig
     policy_class = QuantilePolicy
-    defaults = {"distributional": True, "n_atoms": 32}
+    config: QRConfig
+    defaults: ClassVar = {"distributional": True, "n_atoms": 32}
 
     def loss(self, batch: RainbowBatch) -> dict[str, Tensor]:
         """Eq. 10: the quantile Huber loss of each predicted quantile to each of the target's."""

@@ -5,16 +5,17 @@ reverie offline examples/td3.py:TD3 --demos PATH     # as TD3+BC: Fujimoto and G
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from reverie.extend import MLP, Algorithm, Batch, Noise, NormalisingPolicy, Replay, Setup, TransitionConfig
-from reverie.extend import make_encoder, polyak_update, setting  # isort: skip
+from reverie import extend
+from reverie.extend import MLP, ActionLayout, Batch, Noise, ObservationLayout, Setup, polyak_update, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3Config(TransitionConfig):
+class TD3Config(extend.TransitionConfig):
     """TD3: off-policy, for continuous actions."""
 
     network_fields = ("hidden_sizes", "frame_stack", "encoder", "normalize_observations")
@@ -25,17 +26,17 @@ class TD3Config(TransitionConfig):
     policy_delay: int = setting(2, "Steps of the critics for each of the actor.", low=1)
 
 
-class TD3Policy(NormalisingPolicy):
+class TD3Policy(extend.NormalisingPolicy):
     critic_parts = ("critics",)
 
-    def __init__(self, config: TD3Config, observations, actions) -> None:
+    def __init__(self, config: TD3Config, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
         actions.require_continuous("TD3")
-        self.encoder = make_encoder(config, observations, features=64)
+        self.encoder = extend.make_encoder(config, observations, features=64)
         inputs, sizes = self.encoder.size, config.hidden_sizes
         self.actor = nn.Sequential(MLP(inputs, sizes, "relu"), nn.Linear(sizes[-1], actions.size), nn.Tanh())
-        critic = lambda: nn.Sequential(MLP(inputs + actions.size, sizes, "relu"), nn.Linear(sizes[-1], 1))  # noqa: E731
-        self.critics = nn.ModuleList([critic(), critic()])
+        critics = [nn.Sequential(MLP(inputs + actions.size, sizes, "relu"), nn.Linear(sizes[-1], 1)) for _ in range(2)]
+        self.critics = nn.ModuleList(critics)
 
     def features(self, observation: dict[str, Tensor]) -> Tensor:
         return self.encoder(self.prepare(observation))
@@ -44,14 +45,15 @@ class TD3Policy(NormalisingPolicy):
         return self.actor(self.features(observation))
 
 
-class TD3(Algorithm):
+class TD3(extend.Algorithm):
     config_class = TD3Config
     policy_class = TD3Policy
-    defaults = {"num_envs": 1, "n_steps": 1, "train_freq": 1, "batch_size": 256, "learning_rate": 1e-3}
+    policy: TD3Policy
+    defaults: ClassVar = {"num_envs": 1, "n_steps": 1, "train_freq": 1, "batch_size": 256, "learning_rate": 1e-3}
 
     def __init__(self, config: TD3Config, setup: Setup) -> None:
         super().__init__(config, setup)
-        self.replay = Replay(self)
+        self.replay = extend.Replay(self)
         self.target_actor = self.frozen_copy(self.policy.actor)
         self.target_critics = self.frozen_copy(self.policy.critics)
         self.optimiser = torch.optim.Adam(self.policy.parameters(), config.learning_rate)
@@ -72,8 +74,8 @@ class TD3(Algorithm):
             ahead = torch.cat([ahead, (self.target_actor(ahead) + smoothing).clamp(-1, 1)], 1)
             target = batch.returns + batch.discounts * torch.minimum(*(q(ahead)[:, 0] for q in self.target_critics))
         features = policy.features(batch.observation)
-        errors = [q(torch.cat([features, batch.action], 1))[:, 0] - target for q in policy.critics]
-        self.minimise({"critics": sum(error.square().mean() for error in errors)}, batch)
+        first, second = (q(torch.cat([features, batch.action], 1))[:, 0] - target for q in policy.critics)
+        self.minimise({"critics": first.square().mean() + second.square().mean()}, batch)
         if with_actor:
             action = policy.actor(features.detach())
             value = policy.critics[0](torch.cat([features.detach(), action], 1))

@@ -67,7 +67,7 @@ def survive_faults(*, real_time: bool) -> str:
             reverie.train("sac", arm, out=out, max_faults=FAULTS, real_time=real_time, n_steps=1, quiet=True)
         state = CheckpointStore(out / "checkpoints").load_latest(print)
         assert state
-        stored = np.count_nonzero(state["agent"]["replay"]["priorities"])
+        stored = np.count_nonzero(state["agent"]["replay"]["memory"]["priorities"])
     return f"{arm.faults} faults, {arm.finished_steps} finished steps, {stored} of them in the checkpoint's memory"
 
 

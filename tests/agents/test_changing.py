@@ -2,49 +2,27 @@
 
 import collections
 import copy
-import json
 import random
 import runpy
-import shutil
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, assert_same_run, collect, drop_checkpoints_after, flat_weights, make_agent, suited, table
+from helpers import SMALL, collect, flat_weights, make_agent, suited, table
+from subclasses import HEADS, STOCK, assert_resumes_exactly, backend, built, every_agent, run
 from torch import nn
-from toy_envs import Match, Toy
+from toy_envs import Match
 
 import reverie
+from reverie.agents.components.acting import Acting
 from reverie.agents.registry import AGENTS
-from reverie.extend import CQN, PPO, SAC, STORM, Rainbow, RewardModel
+from reverie.extend import PPO, RewardModel
 from reverie.nn import layers
+from reverie.robot.mirror import Twin
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-STOCK = {"ppo": PPO, "rainbow": Rainbow, "cqn": CQN, "sac": SAC, "storm": STORM}
-every_agent = pytest.mark.parametrize("name", STOCK)
-
-
-def run(agent, name, out="run", env=Toy, **settings):
-    usual = {"steps": 256, "num_envs": 2, "eval_every": 0, "log_every": 32, "quiet": True, "env_args": suited(name)[1]}
-    return reverie.train(agent, env, out=out, **usual | SMALL[name] | settings)
-
-
-def backend(folder):
-    return json.loads(Path(folder, "run.json").read_text())["backend"]
-
-
-def assert_resumes_exactly(agent, name, **settings):
-    whole = run(agent, name, "whole", checkpoint_every=100, **settings)
-    drop_checkpoints_after(shutil.copytree(whole, "broken"), 100)
-    assert_same_run(whole, reverie.resume("broken", quiet=True))
-    return whole
-
-
-def built(name, agent_class=None, **facts):
-    config = AGENTS[name].config_class(**SMALL[name])
-    return make_agent(agent_class or STOCK[name], config, lambda: Toy(**suited(name)[1]), **facts)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +37,7 @@ def test_a_raise_in_a_loss_stops_training(name, method, after):
 
     with pytest.raises(NotImplementedError, match=str(after)):
         settings = {"actor_update_every": 1} if name == "sac" else {}
-        run(type("Raising", (STOCK[name],), {method: loss}), name, **settings)
+        run(type("Raising", (STOCK[name],), {method: loss}), name, compiled=True, **settings)
 
 
 @every_agent
@@ -74,11 +52,11 @@ def test_an_added_term_is_learned_from_and_logged_and_its_changing_weight_resume
 
         def update(self):
             super().update()
-            self.strength *= 1.003
+            self.strength *= 1.005
 
-    whole = assert_resumes_exactly(Decayed, name)
+    whole = assert_resumes_exactly(Decayed, name, compiled=True)
     assert (backend(whole), "Warning" in capsys.readouterr().err) == ("tape", False)
-    rows, eager = table(whole), table(run(Decayed, name, "eager", compiled=False))
+    rows, eager = table(whole), table(run(Decayed, name, "eager"))
     assert float(rows[-1]["strength"]) > 0.65 > float(rows[2]["strength"])
     assert float(rows[-1]["loss_decay"]) == pytest.approx(float(eager[-1]["loss_decay"]), rel=1e-3)
     sizes = [flat_weights(reverie.load(each)._module).norm() for each in (whole, run(name, name, "plain"))]
@@ -89,7 +67,7 @@ def test_an_added_term_is_learned_from_and_logged_and_its_changing_weight_resume
 def test_a_subclass_that_changes_nothing_stores_what_its_parent_does(name):
     states = []
     for agent_class in (STOCK[name], type("Same", (STOCK[name],), {"__module__": __name__})):
-        agent, pool = built(name, agent_class, compiled=False)
+        agent, pool = built(name, agent_class)
         collect(agent, pool, 22, learn=True)
         states.append(agent.get_state().keys())
     assert states[0] == states[1]
@@ -109,15 +87,6 @@ def test_a_changed_activation_is_followed_by_every_back_end(name, monkeypatch):
     tape = trained(True)
     torch.testing.assert_close(tape, trained(False), rtol=0, atol=2e-5)
     assert (tape - stock).abs().max() > 2e-4
-
-
-HEADS = {
-    "ppo": "critic_head",
-    "rainbow": "network.value.output",
-    "cqn": "critic.value.head",
-    "sac": "critics.0.head",
-    "storm": "critic.head",
-}
 
 
 class Doubled(nn.Module):
@@ -141,7 +110,7 @@ def test_a_replaced_network_is_trained_resumed_and_loaded(name):
             super().__init__(*facts)
             replace_head(self, name)
 
-    whole = assert_resumes_exactly(type("Mine", (STOCK[name],), {"policy_class": MyPolicy}), name)
+    whole = assert_resumes_exactly(type("Mine", (STOCK[name],), {"policy_class": MyPolicy}), name, compiled=True)
     assert 0 < abs(reverie.load(whole)._module.get_submodule(HEADS[name]).gain - 2) < 0.2
     assert backend(whole) == "tape"
 
@@ -189,12 +158,12 @@ def test_a_reward_model_changes_what_is_stored_but_not_the_logged_return(name):
     mine = type("Mine", (STOCK[name],), {"reward_models": lambda self: {"flipped": Flipped()}})
     stored = []
     for agent_class in (STOCK[name], mine):
-        agent, pool = built(name, agent_class, compiled=False)
+        agent, pool = built(name, agent_class)
         collect(agent, pool, 1)
-        stored.append(agent.rollout.rewards[0] if name == "ppo" else agent.replay.arrays["rewards"][:3])
+        stored.append(agent.rollout.reward[0] if name == "ppo" else agent.replay.memory.arrays["rewards"][:3])
     assert stored[1] == pytest.approx(1 - stored[0])
     rows = table(assert_resumes_exactly(mine, name))
-    assert (rows[0]["episode_return"], rows[-1]["flips"]) == (table(run(name, name))[0]["episode_return"], "128")
+    assert (rows[0]["episode_return"], rows[-1]["flips"]) == (table(run(name, name))[0]["episode_return"], "80")
 
 
 class PerRollout(RewardModel):
@@ -228,7 +197,7 @@ def test_a_loss_that_falls_back_says_so_once_and_still_resumes_exactly(capsys):
             is_early = self.updates == 1 and batch.value.mean() < 99
             return super().loss(batch) | ({"early": batch.value.mean()} if is_early else {})
 
-    assert backend(assert_resumes_exactly(Branching, "ppo")) == "eager"
+    assert backend(assert_resumes_exactly(Branching, "ppo", compiled=True)) == "eager"
     assert capsys.readouterr().err.count("The update reads a tensor's value") == 2  # in the run, and in its resume
 
 
@@ -263,16 +232,14 @@ def test_optimisers_schedulers_and_containers_of_ones_own_resume_exactly():
 
 @every_agent
 def test_acting_and_learning_can_run_on_different_threads(name):
-    (agent, pool), steps = built(name), []
-    actor = type(agent.actor)(copy.deepcopy(agent.policy), agent.setup)
-    actor.is_warming_up = False
+    (agent, pool), steps = built(name, compiled=True), []
+    acting = Acting(Twin(agent, copy.deepcopy(agent.policy)).agent)
 
     def act():
         for _ in range(32):
-            decision = actor.act(pool.observations)
-            transition = pool.step(decision.action)
-            actor.observe(transition, decision)
-            steps.append(copy.deepcopy((transition, decision)))
+            step = acting.act(pool.observations)
+            acting.observe(step, pool.step(step.command))
+            steps.append(copy.deepcopy(step))
             pool.reset_finished()
 
     before, thread = flat_weights(agent.policy), threading.Thread(target=act)
@@ -282,7 +249,7 @@ def test_acting_and_learning_can_run_on_different_threads(name):
     stored, steps = steps, []
     (thread := threading.Thread(target=act)).start()
     for step in stored:
-        agent.store(*step)
+        agent.store(step)
         agent.update()
     thread.join()
     assert (len(steps), agent.setup.backend.name) == (32, "tape")

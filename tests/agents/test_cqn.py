@@ -16,8 +16,8 @@ from toy_envs import Bandit, Constant, Corridor, Handover, Match, Sampled, Toy
 import reverie
 from reverie.agents.cqn.algorithm import CQN, imitation_losses
 from reverie.agents.cqn.config import CQNConfig
-from reverie.compiler.inputs import as_tensors, prefixed
 from reverie.core.demonstration import Demonstration
+from reverie.extend import Batch
 from reverie.maths import zoom
 from reverie.nn.augmentation import random_shift
 
@@ -60,8 +60,8 @@ def test_a_shift_moves_whole_pixels_and_repeats_the_border():
     assert shifted[1].tolist() == [[[1, 2, 3, 3], [1, 2, 3, 3], [5, 6, 7, 7]]] * 2
 
 
-def agent_for(env, *, demos=(), device="cpu", kind=CQN, **settings):
-    facts = {"has_demos": bool(demos), "device": device, "compiled": kind is CQN}
+def agent_for(env, *, demos=(), device="cpu", kind=CQN, compiled=False, **settings):
+    facts = {"has_demos": bool(demos), "device": device, "compiled": compiled}
     agent, pool = make_agent(kind, CQNConfig(**(TINY | settings)), env, **facts)
     if demos:
         layout = pool.observation_layout
@@ -74,7 +74,7 @@ def agent_for(env, *, demos=(), device="cpu", kind=CQN, **settings):
 
 
 def next_batch(agent):
-    return agent._batch(as_tensors(agent.draw_inputs(), "cpu"))
+    return agent.batch_of(agent.replay.sample(agent.config.batch_size, agent.config.demo_batch_size))
 
 
 def gradients_of(agent, loss):
@@ -108,7 +108,7 @@ def test_batched_levels_equal_level_by_level_in_losses_and_gradients(seen, demos
     collect(agent, pool, 8, learn=True)
     shake(agent.policy, 0.1)
     batch = next_batch(agent)
-    twin = dataclasses.replace(batch, metrics={})
+    twin = dataclasses.replace(batch, rows=Batch({}, "cpu"))
     fast, plain = agent.loss(batch), ByLevels.loss(agent, twin)
     torch.testing.assert_close((fast, batch.metrics), (plain, twin.metrics), rtol=1e-4, atol=1e-6)
     for name in plain if demos else ["td"]:
@@ -147,15 +147,14 @@ def test_batched_levels_equal_level_by_level_in_losses_and_gradients(seen, demos
 def test_the_tape_acts_and_learns_as_level_by_level_does(demos, settings):
     seen = settings.pop("seen", ARM)
     (agent, pool), (plain, _) = (
-        agent_for(lambda: Sampled(seen, ARM), demos=demos, kind=kind, **settings) for kind in (CQN, ByLevels)
+        agent_for(lambda: Sampled(seen, ARM), demos=demos, kind=kind, compiled=kind is CQN, **settings)
+        for kind in (CQN, ByLevels)
     )
     collect(agent, pool, 8, learn=True)
     shake(agent.policy, 0.1)
     assert_same_next_update(agent, plain)
-    inputs = prefixed("now", agent.actor.carried.peek(pool.observations))
-    inputs |= {"noise": np.full((3, 3), 0.1), "tie_bins": np.zeros((agent.config.levels, 3, 3), int)}
-    plain.policy.load_state_dict(agent.policy.state_dict())
-    np.testing.assert_allclose(*(each.actor.choose(inputs)["rows"] for each in (agent, plain)), atol=1e-6)
+    plain.policy.load_state_dict(agent.policy.state_dict())  # their acting has the same state since that update
+    np.testing.assert_allclose(*(each.act(pool.observations) for each in (agent, plain)), atol=1e-6)
     assert agent.setup.backend.name == "tape"
 
 
@@ -184,8 +183,8 @@ def test_the_target_follows_by_polyak_averaging_and_only_matrices_decay():
 
 def test_actions_are_scaled_to_the_demonstrations_and_snapped():
     agent, pool = agent_for(lambda: Sampled(ARM, ARM), demos=[[[-0.5, 0.0, 1.0], [0.25, 0.0, 0.5]]])
-    assert agent.policy.action_low.tolist() == pytest.approx([-0.6, -0.05, 0.4])
-    assert agent.policy.action_high.tolist() == pytest.approx([0.3, 0.05, 1.0])
+    assert agent.policy.commands.own_low.tolist() == pytest.approx([-0.6, -0.05, 0.4])
+    assert agent.policy.commands.own_high.tolist() == pytest.approx([0.3, 0.05, 1.0])
     cells = (agent.act(pool.observations) - [-0.6, -0.05, 0.4]) / [0.9, 0.1, 0.6] * 125
     np.testing.assert_allclose(cells % 1, 0.5, atol=1e-3)
 
@@ -196,18 +195,18 @@ def test_a_success_joins_the_demonstrations_whole_with_its_termination(always_bo
         lambda: Corridor(continuous=True), demos=[[[0.5]]], n_steps=1, gamma=0.5, always_bootstrap=always_bootstrap
     )
     collect(agent, pool, 5)  # one success of three steps in each environment, and two steps more
-    demos = agent.demos.sample(np.full(10, 0.5), 0.0)
-    assert (agent.successes_added, agent.demos.tree[1]) == (3, 10)
+    demos = agent.replay.demos.sample(np.full(10, 0.5), 0.0)
+    assert (agent.successes.added, agent.replay.demos.tree[1]) == (3, 10)
     assert demos.observations["vector"][1:4].argmax(1).tolist() == [0, 1, 2]
     assert demos.discounts[:4].tolist() == ([0.5] * 4 if always_bootstrap else [0, 0.5, 0.5, 0])
     assert demos.actions[:, -1].all()
-    assert agent.replay.sample(np.full(16, 0.5), 0.0).actions[:, -1].sum() == 10
+    assert agent.replay.memory.sample(np.full(16, 0.5), 0.0).actions[:, -1].sum() == 10
 
 
 def test_a_failure_does_not_join_them():
     agent, pool = agent_for(lambda: Constant(continuous=True), demos=[[[0.5]]])
     collect(agent, pool, 12)
-    assert agent.demos.tree[1] == 1
+    assert agent.replay.demos.tree[1] == 1
 
 
 def learn(env, steps=1200, **settings):
@@ -270,7 +269,7 @@ def test_discrete_actions_are_refused_with_a_pointer():
 def test_cuda_agrees_with_the_cpu():
     results = []
     for device in ("cpu", "cuda"):
-        agent, pool = agent_for(lambda: Sampled(CAMERAS, ARM), demos=[[[0.5, 0, 0]]], device=device)
+        agent, pool = agent_for(lambda: Sampled(CAMERAS, ARM), demos=[[[0.5, 0, 0]]], device=device, compiled=True)
         collect(agent, pool, 6, learn=True)
         results.append(agent.take_metrics()["td_loss"])
     assert results[1] == pytest.approx(results[0], rel=1e-2)

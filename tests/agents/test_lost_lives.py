@@ -42,25 +42,25 @@ def played(name, steps, keeps, **settings):
 @pytest.mark.parametrize(("keeps", "stack"), [(True, [2, 3]), (False, [3, 3])])
 def test_rainbow_acts_and_learns_on_the_same_stack_after_a_lost_life(keeps, stack):
     agent, pool = played("rainbow", 3, keeps, frame_stack=2, n_steps=2, gamma=0.5)
-    assert agent.actor.carried.peek(pool.observations)["vector"].tolist() == [stack]
+    assert agent.acting.carried.peek(pool.observations)["vector"].tolist() == [stack]
     collect(agent, pool, 3)
-    rows = agent.replay.sample(np.full(6, 0.5), 0)
+    rows = agent.replay.memory.sample(np.full(6, 0.5), 0)
     assert rows.observations["vector"].tolist() == [[0, 0], [0, 1], [1, 2], stack, [3, 4], [4, 5]]
     assert (rows.returns.tolist(), rows.discounts.tolist()) == ([1.5, 1.5, 1] * 2, [0.25, 0, 0] * 2)
-    assert agent.actor.carried.peek(pool.observations)["vector"].tolist() == [[0, 0]]
+    assert agent.acting.carried.peek(pool.observations)["vector"].tolist() == [[0, 0]]
 
 
 def test_storms_context_and_windows_go_on_past_a_lost_life():
     agent, _ = played("storm", 5, True)
-    assert agent.actor.carried.arrays["length"].tolist() == [3]
-    windows = draw_windows(agent.replay, np.zeros(1), 5)
+    assert agent.acting.carried.arrays["length"].tolist() == [3]
+    windows = draw_windows(agent.replay.memory, np.zeros(1), 5)
     assert (windows.positions.tolist(), windows.terminated.tolist()) == ([[0, 1, 2, 3, 4]], [[0, 0, 1, 0, 0]])
 
 
 def test_an_episode_that_is_abandoned_at_a_lost_life_still_does_not_bootstrap():
     agent, pool = played("rainbow", 3, True, n_steps=1)
     agent.abandon(0, pool.observations)
-    assert agent.replay.sample(np.full(3, 0.5), 0).discounts.astype(bool).tolist() == [True, True, False]
+    assert agent.replay.memory.sample(np.full(3, 0.5), 0).discounts.astype(bool).tolist() == [True, True, False]
 
 
 def test_a_run_resumes_exactly_at_a_lost_life_and_ppo_refuses_the_setting():

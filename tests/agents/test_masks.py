@@ -1,18 +1,18 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import SMALL, TAXI, assert_same_run, cli, drop_checkpoints_after, plain, table
+from helpers import SMALL, TAXI, assert_same_run, cli, drop_checkpoints_after, make_agent, plain, table
 from real_habits import Scheduler
-from toy_envs import Toy
+from toy_envs import Sampled, Toy
 
 import reverie
-from reverie.agents.rainbow.algorithm import next_policy
 from reverie.core.actions import ActionLayout
 from reverie.core.masks import BadMask, MaskLayout
-from reverie.extend import PPO, Rainbow
+from reverie.extend import PPO, Batch, Rainbow
 from reverie.nn.distributions import ActionHead
 
 SCHEDULER = "real_habits:Scheduler"
@@ -42,7 +42,8 @@ def play(env, act, episodes=5):
 def test_an_environment_that_raises_survives_training_resume_evaluation_and_export(agent, convention, settings):
     env_args = {"convention": convention, "choices": [3, 4]}
     settings |= {"env_args": env_args, "compiled": True, "eval_every": 100, "checkpoint_every": 100, "sample": True}
-    whole, broken = (train(agent, out=out, **settings) for out in ("whole", "broken"))
+    whole = train(agent, out="whole", **settings)
+    broken = shutil.copytree(whole, "broken")
     drop_checkpoints_after(broken, 100)
     assert_same_run(whole, reverie.resume(broken, quiet=True))
     env, policy = Scheduler(**env_args), reverie.load(whole.path / "policy.safetensors")
@@ -118,12 +119,15 @@ def test_ppos_ratios_start_at_one_with_masks():
     assert max(gaps) < 1e-6
 
 
-@pytest.mark.parametrize("prior", [None, torch.tensor([0.2, 0.5, 0.3], dtype=torch.float64)])
-def test_a_forbidden_q_value_changes_no_target(prior):
-    beta = None if prior is None else torch.tensor(2.0, dtype=torch.float64)
-    policy, cost = next_policy(torch.tensor([[1.0, 1e6, 2.0]]), prior, beta, torch.tensor([[True, False, True]]))
-    narrowed = None if prior is None else torch.tensor([0.4, 0.6], dtype=torch.float64)
-    expected, expected_cost = next_policy(torch.tensor([[1.0, 2.0]]), narrowed, beta)
+@pytest.mark.parametrize("exploration", ["noisy", "mirl"])
+def test_a_forbidden_q_value_changes_no_target(exploration):
+    def followed(prior, q_values, allowed):
+        config = Rainbow.config_class(exploration=exploration, softmax_prior=prior if exploration == "mirl" else ())
+        agent, _ = make_agent(Rainbow, config, lambda: Sampled(Toy.observation_space, spaces.Discrete(len(prior))))
+        return agent.exploration.followed(torch.tensor([q_values]), allowed, Batch({"beta": np.float64(2)}, "cpu"))
+
+    policy, cost = followed((0.2, 0.5, 0.3), [1.0, 1e6, 2.0], torch.tensor([[True, False, True]]))
+    expected, expected_cost = followed((0.4, 0.6), [1.0, 2.0], None)
     torch.testing.assert_close((policy[:, ::2], policy[:, 1].sum(), cost), (expected, torch.tensor(0.0), expected_cost))
 
 

@@ -7,19 +7,15 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, assert_same_run, collect, flat_weights, table
-from test_changing import HEADS, STOCK, assert_resumes_exactly, backend, built, every_agent, run
+from helpers import SMALL, assert_same_run, flat_weights, table
+from subclasses import HEADS, STOCK, assert_resumes_exactly, backend, built, every_agent, learned, run
 from torch import nn, optim
 
 import reverie
 from reverie.extend import PPO, SAC, Rainbow
 from reverie.robot.split_agent import SplitAgent
 
-
-def learned(name, agent_class, steps=44, **facts):
-    agent, pool = built(name, agent_class, warn=pytest.fail, **facts)
-    collect(agent, pool, steps, learn=True)
-    return agent
+LONGER = {"steps": 256, "compiled": True}
 
 
 def assert_tape_gives_eagers_weights(name, agent_class, steps=44, tolerance=3e-5):
@@ -55,7 +51,7 @@ def test_the_optimiser_is_pytorchs_and_one_that_replaces_it_is_used(name):
 
 @pytest.mark.parametrize(("name", "make"), [("ppo", muon), ("rainbow", optim.RMSprop), ("sac", optim.NAdam)])
 def test_a_replaced_optimiser_stays_on_the_tape_and_resumes_exactly(name, make, capsys):
-    whole = assert_resumes_exactly(with_optimiser(name, make), name, lr_schedule="linear")
+    whole = assert_resumes_exactly(with_optimiser(name, make), name, lr_schedule="linear", compiled=True)
     assert (backend(whole), capsys.readouterr().err) == ("tape", "")
 
 
@@ -71,7 +67,7 @@ def test_a_scheduler_of_ones_own_sets_the_rate():
             if self.updates > before:
                 self.scheduler.step()
 
-    rows = table(assert_resumes_exactly(Scheduled, "ppo", learning_rate=0.01, lr_schedule="constant"))
+    rows = table(assert_resumes_exactly(Scheduled, "ppo", learning_rate=0.01, lr_schedule="constant", **LONGER))
     assert [float(row["learning_rate"]) for row in rows[:3]] == pytest.approx([0.01, 0.005, 0.0025])
     assert float(rows[-1]["approx_kl"]) < float(rows[0]["approx_kl"]) / 100
 
@@ -95,7 +91,7 @@ def test_an_optimiser_of_ones_own_gets_the_gradients_since_it_last_cleared_them(
 
     # Two updates of two epochs of two minibatches, each with a gradient of -1.
     assert assert_tape_gives_eagers_weights("ppo", Own, 32).offset.item() == pytest.approx(0.08)
-    assert_resumes_exactly(Own, "ppo")  # from between two of its steps
+    assert_resumes_exactly(Own, "ppo", compiled=True)  # from between two of its steps
 
 
 def hook_every_gradient(agent):
@@ -164,8 +160,10 @@ def with_dropout(name, share):
 @every_agent
 def test_dropout_works_while_an_agent_learns_and_not_while_it_acts(name):
     dropped = assert_tape_gives_eagers_weights(name, with_dropout(name, 0.9), tolerance=2e-4)
-    assert not any(layer.training for layer in dropped.policy.modules())
-    without, stock = learned(name, with_dropout(name, 0.0), compiled=False), learned(name, None, compiled=False)
+    assert (dropped.policy.dropout.training, dropped.policy.pretrained.training) == (True, False)  # as they were made
+    seen = dropped.acting.carried.peek(dropped.setup.observations.zeros(3))
+    np.testing.assert_equal(*(dropped.acting.notes_at(seen) for _ in range(2)))
+    without, stock = learned(name, with_dropout(name, 0.0)), learned(name, None)
     assert not torch.allclose(flat_weights(dropped.policy), flat_weights(without.policy))
     torch.testing.assert_close(flat_weights(without.policy), flat_weights(stock.policy))
 
@@ -182,7 +180,7 @@ def test_spectral_norm_holds_in_rainbow():
             nn.utils.parametrizations.spectral_norm(self.network.trunk.hidden[0])
 
     agent = type("Normed", (Rainbow,), {"policy_class": Spectral})
-    trained = run(agent, "rainbow", preset="dqn", learning_rate=0.02, train_freq=1)
+    trained = run(agent, "rainbow", preset="dqn", learning_rate=0.02, train_freq=1, **LONGER)
     weight = reverie.load(trained)._module.network.trunk.hidden[0].weight
     assert (backend(trained), torch.linalg.matrix_norm(weight, 2).item()) == ("tape", pytest.approx(1, abs=0.05))
 
@@ -207,11 +205,11 @@ def global_states():
 def test_the_global_generators_follow_the_seed_resume_exactly_and_are_given_back():
     np.random.randn()  # which leaves a second number waiting
     before = global_states()
-    whole = assert_resumes_exactly(Resetting, "sac")
+    whole = assert_resumes_exactly(Resetting, "sac", train_freq=4)
     assert global_states() == before
     torch.rand(1), np.random.rand(), random.random()
     drawing = lambda row: (torch.rand(1), np.random.rand(), random.random())  # noqa: E731
-    assert_same_run(whole, run(Resetting, "sac", "again", on_metrics=drawing))
+    assert_same_run(whole, run(Resetting, "sac", "again", train_freq=4, on_metrics=drawing))
 
 
 def test_a_learner_gives_the_generators_back_after_each_call_and_saves_its_own():
@@ -244,9 +242,9 @@ def test_a_run_that_falls_back_to_eager_part_way_resumes_exactly(stopped_at, cap
         def loss(self, batch):
             return super().loss(batch) | {"mine": (batch.value.abs() ** self.power).mean()}
 
-    whole = run(Moving, "ppo", "whole", steps=416, lr_schedule="constant")
+    whole = run(Moving, "ppo", "whole", steps=416, lr_schedule="constant", compiled=True)
     assert (backend(whole), "Moving.power, which keeps changing" in capsys.readouterr().err) == ("eager", True)
-    run(Moving, "ppo", "broken", steps=stopped_at, lr_schedule="constant")
+    run(Moving, "ppo", "broken", steps=stopped_at, lr_schedule="constant", compiled=True)
     assert_same_run(whole, reverie.resume("broken", steps=416, quiet=True))
 
 
@@ -267,7 +265,7 @@ def test_a_stale_trace_stops_the_run_before_a_checkpoint_and_the_resume_is_eager
             return super().loss(batch) | {"mine": hidden.weight * batch.value.square().mean()}
 
     with pytest.raises(reverie.RunError, match=r"(?s)Updates 4 to [56] may be wrong.*checkpoint at step 96 is intact"):
-        run(Unseen, "ppo", checkpoint_every=96)
+        run(Unseen, "ppo", checkpoint_every=96, **LONGER)
     hidden.weight = 0.0
     rows = table(reverie.resume("run", quiet=True))
     assert [float(row["loss_mine"]) > 0 for row in rows] == [False] * 4 + [True] * 4
@@ -299,20 +297,24 @@ def test_a_compiled_method_is_part_of_the_run():
             self.metrics.add({"fit": self.fit(self.updates), "is_eager": self.fit.backend == "eager"})
             super().update()
 
-    assert table(assert_resumes_exactly(Curious, "ppo"))[-1]["is_eager"] == "0.0"
-    assert table(run(Curious, "ppo", "eager", compiled=False))[-1]["is_eager"] == "1.0"
+    assert table(assert_resumes_exactly(Curious, "ppo", compiled=True))[-1]["is_eager"] == "0.0"
+    assert table(run(Curious, "ppo", "eager"))[-1]["is_eager"] == "1.0"
 
 
 def test_in_real_time_a_changed_attribute_of_the_policy_reaches_the_acting_copy():
     class Scaled(SAC.policy_class):
         gain, limits = 1.0, None
 
-        def to_rows(self, actions):
-            return self.gain * super().to_rows(actions) + (self.limits["shift"] if self.limits else 0)
+    class Slowed(SAC):
+        policy_class = Scaled
 
-    agent, pool = built("sac", type("Slowed", (SAC,), {"policy_class": Scaled}), num_envs=1)
-    agent.actor.is_warming_up = False
-    split, policy = SplitAgent(agent, pool.observations), agent.policy
+        def choose(self, observation, noise):
+            policy = self.policy
+            return policy.gain * super().choose(observation, noise) + (policy.limits["shift"] if policy.limits else 0)
+
+    agent, pool = built("sac", Slowed, num_envs=1, compiled=True)
+    agent.acting.is_warming_up = False
+    split, policy = SplitAgent(agent), agent.policy
     assert split.act(pool.observations).any()
     for change, expected in [
         (lambda: setattr(policy, "gain", 0.0), 0),

@@ -11,6 +11,7 @@ from helpers import (
     assert_same_next_update,
     collect,
     flat_weights,
+    kept_optimisers,
     make_agent,
     moments_of,
     needs_gpu,
@@ -22,7 +23,8 @@ from toy_envs import Constant, Match, Sampled
 
 import reverie
 from reverie.agents.ppo.config import PPOConfig
-from reverie.extend import PPO, PPOBatch
+from reverie.compiler.inputs import as_tensors
+from reverie.extend import PPO, Batch, PPOBatch
 
 SEEN = spaces.Dict(x=spaces.Box(-30, 30, (5,)), k=spaces.Discrete(3))
 BOX = spaces.Box(-2, 2, (3,))
@@ -48,9 +50,14 @@ def agent_for(actions, compiled, **settings):
     return agent, pool
 
 
+def adams(agent, key):
+    return moments_of(kept_optimisers(agent)["optimiser"], key)
+
+
 def test_the_loss_by_hand():
     log_prob = torch.tensor([1.5, 0.5, 1.5, 0.5]).log().requires_grad_()
     batch = PPOBatch(
+        rows=Batch({}, "cpu"),
         observation={},
         action=torch.zeros(4, 3),
         distribution=types.SimpleNamespace(entropy=lambda: torch.tensor([1.0, 2, 3, 6])),
@@ -72,9 +79,9 @@ def test_the_loss_by_hand():
 
 
 def test_the_kl_and_the_clipped_share_by_hand():
-    agent, pool = agent_for(BOX, True, n_epochs=1, batch_size=30)
+    agent, pool = agent_for(BOX, False, n_epochs=1, batch_size=30)
     collect(agent, pool, 10)
-    agent.rollout.log_probs -= np.log(np.repeat(np.float32([1.5, 0.5, 1, 1, 1]), 2))[:, None]
+    agent.rollout.columns["old_log_prob"] -= np.log(np.repeat(np.float32([1.5, 0.5, 1, 1, 1]), 2))[:, None]
     agent.update()
     metrics = agent.take_metrics()
     assert metrics["approx_kl"] == pytest.approx(-np.log(1.5 * 0.5) / 5, rel=1e-4)
@@ -89,8 +96,8 @@ def test_the_tape_and_eager_agree_on_actions_metrics_weights_and_gradients(case)
     collect(tape, tape_pool, 29, learn=True)
     collect(eager, eager_pool, 29, learn=True)
     assert (tape.setup.backend.name, eager.setup.backend.name) == ("tape", "eager")
-    for name in ("actions", "log_probs", "values"):
-        np.testing.assert_allclose(getattr(tape.rollout, name), getattr(eager.rollout, name), rtol=1e-3, atol=1e-3)
+    for name in ("action", "raw_action", "old_log_prob", "value"):
+        np.testing.assert_allclose(tape.rollout.columns[name], eager.rollout.columns[name], rtol=1e-3, atol=1e-3)
     assert tape.take_metrics() == pytest.approx(eager.take_metrics(), rel=1e-3, abs=1e-4)
     assert (flat_weights(tape.policy) - initial).abs().max() > 0.01
     torch.testing.assert_close(flat_weights(tape.policy), flat_weights(eager.policy), rtol=0, atol=1e-4)
@@ -111,7 +118,7 @@ def test_the_first_minibatch_has_ratio_one(compiled):
 @pytest.mark.parametrize("rescore", [True, False])
 def test_random_crops_start_at_ratio_one_only_if_rescored(rescore):
     config = PPOConfig(n_steps=8, n_epochs=1, crop_size=6, rescore_crops=rescore, clip_range=1e-5)
-    agent, pool = make_agent(PPO, config, lambda: Match(image=(12, 12, 3)))
+    agent, pool = make_agent(PPO, config, lambda: Match(image=(12, 12, 3)), compiled=False)
     collect(agent, pool, 16, learn=True)
     assert (agent.take_metrics()["clip_fraction"] == 0) == rescore
 
@@ -121,7 +128,7 @@ def test_the_actor_steps_on_every_kth_minibatch_and_at_its_own_rate(compiled):
     agent, pool = agent_for(BOX, compiled, actor_update_every=4, learning_rate=1e-6, critic_learning_rate=1e-2)
     before = [flat_weights(torso) for torso in (agent.policy.torso, agent.policy.critic_torso)]
     collect(agent, pool, 20, learn=True)
-    steps = [moments_of(agent.descend, "step")[f"{head}.bias"] for head in ("actor_head.linear", "critic_head")]
+    steps = [adams(agent, "step")[f"{head}.bias"] for head in ("actor_head.linear", "critic_head")]
     assert steps == [4, 18]  # 2 updates x 3 epochs x 3 minibatches (12 + 12 + 6 rows)
     assert 0 < (flat_weights(agent.policy.torso) - before[0]).abs().max() < 1e-5
     assert (flat_weights(agent.policy.critic_torso) - before[1]).abs().max() > 1e-2
@@ -129,24 +136,27 @@ def test_the_actor_steps_on_every_kth_minibatch_and_at_its_own_rate(compiled):
 
 def test_each_row_is_used_once_in_an_epoch():
     (agent, pool), used = agent_for(BOX, False, n_epochs=1), []
-    agent.loss = lambda batch: used.append(batch.old_value) or PPO.loss(agent, batch)
+    agent.loss = lambda batch: used.append(batch.rows.value) or PPO.loss(agent, batch)
     collect(agent, pool, 10, learn=True)
-    assert sorted(torch.cat(used).tolist()) == sorted(agent.rows["values"].tolist())
+    assert sorted(torch.cat(used).tolist()) == sorted(agent.rollout.columns["value"].ravel().tolist())
 
 
 def test_target_kl_skips_the_remaining_epochs():
-    agent, pool = agent_for(BOX, True, target_kl=1e-9, n_epochs=10)
+    agent, pool = agent_for(BOX, False, target_kl=1e-9, n_epochs=10)
     collect(agent, pool, 10, learn=True)
-    assert moments_of(agent.descend, "step")["critic_head.bias"] == 3
+    assert adams(agent, "step")["critic_head.bias"] == 3
 
 
 def test_an_abandoned_episode_counts_as_truncated():
-    agent, pool = agent_for(BOX, True)
+    agent, pool = agent_for(BOX, False)
     collect(agent, pool, 2)
     agent.abandon(1, pool.observations)
     assert agent.rollout.truncated[1].tolist() == [False, True, False]
-    alone = {key: rows[1:2] for key, rows in pool.observations.items()}  # a larger batch would round differently
-    assert agent.rollout.next_values()[1, 1] == agent._value_after({}, alone)[0] != 0
+    value = agent.policy.critic_output(agent.policy.prepare(as_tensors(pool.observations, "cpu")))[1].item()
+    pool.reset(1)
+    collect(agent, pool, 8)
+    steps = agent.rollout.take()
+    assert steps.next_value[1, 1] == value != steps.value[2, 1]
 
 
 @needs_gpu
@@ -163,7 +173,7 @@ def test_cuda_agrees_with_the_cpu():
 def test_frame_stacks_never_cross_an_episodes_start(compiled):
     config = PPOConfig(frame_stack=3)
     agent, _ = make_agent(PPO, config, lambda: Sampled(spaces.Box(0, 99, (1,)), BOX), num_envs=2, compiled=compiled)
-    carried = agent.actor.carried
+    carried = agent.acting.carried
 
     def step(first, second):
         stacks = carried.push({"vector": np.float32([[first], [second]])})
@@ -184,7 +194,7 @@ def test_the_actor_and_the_critic_can_be_clipped_apart(critics_limit, expected):
     collect(agent, pool, 10, learn=True)
     # After one step, Adam's first moment is a tenth of the clipped gradient.
     norms = [
-        10 * float(torch.cat([moments_of(agent.descend)[name].flatten() for name in group]).norm())
+        10 * float(torch.cat([adams(agent, "exp_avg")[name].flatten() for name in group]).norm())
         for group in map(agent.policy.parameter_groups().get, ("actor", "critic"))
     ]
     assert (
@@ -223,5 +233,5 @@ def test_a_feature_that_is_constant_in_the_demonstrations_is_not_blown_up():
     demos = [{"observations": np.array([[0.5, step] for step in range(9)], np.float32), "actions": np.zeros(8, int)}]
     box = spaces.Box(-10, 10, (2,))
     agent = reverie.online("ppo", box, spaces.Discrete(2), preset="robot", demos=demos, gail=True, bc_epochs=1)._agent
-    normalisers = (agent.policy.normalizer, agent.parts.reward_models["gail"].discriminator.normalizer)
+    normalisers = (agent.policy.normalizer, agent.reward_pipeline.models["gail"].discriminator.normalizer)
     assert [float(each.scale[0]) for each in normalisers] == pytest.approx([10, 10])

@@ -39,10 +39,11 @@ def assert_backends_agree(seen=VECTOR, steps=12, **settings):
     assert tape.take_metrics() == pytest.approx(eager.take_metrics(), rel=2e-3, abs=1e-5)
     shake(tape.policy, 0.02)
     assert_same_next_update(tape, eager)
-    inputs = tape.actor.carried.peek(pool.observations) | {"noise": np.full(tape.actor.noise_size, 0.5, np.float32)}
-    np.testing.assert_allclose(
-        *(agent.actor.choose(inputs)["q_values"] for agent in (tape, eager)), rtol=1e-3, atol=1e-4
-    )
+    eager.policy.load_state_dict(tape.policy.state_dict())  # their acting has the same state since that update
+    for agent in (tape, eager):
+        agent.act(pool.observations)
+    np.testing.assert_allclose(*(each.latest_step.notes["q_total"] for each in (tape, eager)), rtol=1e-3, atol=1e-4)
+    np.testing.assert_array_equal(tape.latest_step.action, eager.latest_step.action)
 
 
 def name(switches):

@@ -8,6 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from explorations import chosen_by, strategy
 from gymnasium import spaces
 from helpers import collect, flat_weights, layout_of, make_agent, table, train
 from hypothesis import given
@@ -15,11 +16,12 @@ from hypothesis import strategies as st
 from toy_envs import Constant, Match, Sampled, Toy
 
 import reverie
-from reverie.agents.rainbow.algorithm import Rainbow, RainbowBatch, next_policy
+from reverie.agents.components.support_range import RewardSurvey
+from reverie.agents.rainbow.algorithm import Rainbow, RainbowBatch
 from reverie.agents.rainbow.config import RainbowConfig
-from reverie.agents.rainbow.exploration import make_exploration
+from reverie.agents.rainbow.exploration import soft_policy
 from reverie.agents.rainbow.networks import QNetwork
-from reverie.agents.components.value_support import RewardSurvey
+from reverie.extend import Batch
 from reverie.maths.categorical import project
 from reverie.memory.replay_kernels import TRUNCATED
 from reverie.nn.noisy import NoisyLinear
@@ -51,7 +53,7 @@ def test_projection_is_a_distribution_that_keeps_the_mean(seed, reward, discount
 def loss_of(config, **fields):
     agent, _ = make_agent(Rainbow, dataclasses.replace(config, n_atoms=5), Toy)
     agent.policy.support.copy_(SUPPORT)
-    batch = RainbowBatch(observation={}, next_observation={}, **fields)
+    batch = RainbowBatch(rows=Batch({}, "cpu"), observation={}, next_observation={}, **fields)
     return agent.loss(batch)["td"], batch.priorities
 
 
@@ -63,7 +65,7 @@ def test_huber_loss_and_double_q_by_hand():
         returns=torch.tensor([1.0, 1]),
         discounts=torch.tensor([0.5, 0.25]),
         target_outputs=torch.tensor([[2.0, 100], [100, 8]])[..., None],
-        next_policy=next_policy(torch.tensor([[5.0, 1], [0, 1]]), None, None)[0],  # the online network's choice
+        next_policy=strategy("noisy").followed(torch.tensor([[5.0, 1], [0, 1]]), None, None)[0],  # the online choice
         weights=torch.tensor([1.0, 0.5]),
     )
     assert priorities.tolist() == [0.5, 3]  # |2.5 - (1 + 0.5*2)| and |0 - (1 + 0.25*8)|
@@ -86,7 +88,7 @@ def test_kl_and_cross_entropy_differ_by_the_targets_entropy_and_share_a_gradient
 @pytest.mark.parametrize("beta", [0.001, 1.0, 100.0])
 def test_mirls_policy_less_its_cost_is_the_soft_value(beta):
     q_values, prior = torch.tensor([[1.0, 0.5, -3]]), torch.tensor([0.2, 0.7, 0.1], dtype=torch.float64)
-    policy, cost = next_policy(q_values, prior, torch.tensor(beta, dtype=torch.float64))
+    policy, cost = soft_policy(q_values, prior, torch.tensor(beta, dtype=torch.float64))
     soft_value = math.log(sum(p * math.exp(beta * q) for p, q in zip(prior.tolist(), [1, 0.5, -3], strict=True))) / beta
     assert ((policy * q_values).sum() - cost).item() == pytest.approx(soft_value, abs=1e-6)
 
@@ -145,7 +147,8 @@ def test_the_target_changes_only_when_copied_and_then_makes_double_moot(settings
     )
     single.set_state(copy.deepcopy(agent.get_state()))
     for each in (agent, single):
-        each.replay.arrays["endings"][each.replay.arrays["endings"] > 0] = TRUNCATED  # so that targets bootstrap
+        endings = each.replay.memory.arrays["endings"]
+        endings[endings > 0] = TRUNCATED  # so that targets bootstrap
         each.take_metrics()
         each.learn()
     assert single.take_metrics()["loss"] == pytest.approx(agent.take_metrics()["loss"], rel=1e-4)
@@ -154,7 +157,7 @@ def test_the_target_changes_only_when_copied_and_then_makes_double_moot(settings
 @pytest.mark.parametrize(("num_envs", "train_freq", "gradient_steps"), [(1, 4, 1), (3, 4, 1), (4, 3, 2)])
 def test_the_replay_ratio_holds_for_any_number_of_environments(num_envs, train_freq, gradient_steps):
     config = RainbowConfig(**QUICK, train_freq=train_freq, gradient_steps=gradient_steps)
-    agent, pool = make_agent(Rainbow, config, Match, num_envs=num_envs)
+    agent, pool = make_agent(Rainbow, config, Match, num_envs=num_envs, compiled=False)
     collect(agent, pool, 132 // num_envs, learn=True)
     assert agent.updates == 120 * gradient_steps / train_freq
 
@@ -186,34 +189,31 @@ def test_grids_and_pictures_get_presets_of_their_own(side, preset):
     assert f'preset = "{preset}"' in (run.path / "config.toml").read_text()
 
 
-def strategy(name, envs, **settings):
-    return make_exploration(RainbowConfig(exploration=name, **settings), 3, envs)
-
-
 def test_epsilon_falls_on_time_and_sets_the_share_of_random_actions():
-    epsilon = strategy("epsilon", 30_000, exploration_final_eps=0.3)
-    assert [epsilon.epsilon(progress) for progress in (0, 0.05, 0.1, 1)] == pytest.approx([1, 0.65, 0.3, 0.3])
-    chosen = epsilon.choose(np.tile([0.0, 1, 0], (30_000, 1)), 1.0, np.random.default_rng(0))
+    epsilon = strategy("epsilon", exploration_final_eps=0.3)
+    assert [epsilon.schedule(progress) for progress in (0, 0.05, 0.1, 1)] == pytest.approx([1, 0.65, 0.3, 0.3])
+    chosen, _ = chosen_by(epsilon, np.tile([0.0, 1, 0], (30_000, 1)), 1.0)
     assert np.bincount(chosen) / 30_000 == pytest.approx([0.1, 0.8, 0.1], abs=0.01)
 
 
 def test_softmax_has_two_stages_and_charges_each_row_its_own_log_ratio():
-    softmax, generator = strategy("softmax", 30_000), np.random.default_rng(0)
-    assert [softmax.beta(p) for p in (0, 0.05, 0.1, 0.2, 0.31, 5)] == pytest.approx([0.001, 0.5005, 1, 50.5, 100, 100])
-    softmax.choose(np.full((30_000, 3), 7.0), 0.0, generator)
-    assert np.abs(softmax.penalties).max() < 1e-9
-    chosen = softmax.choose(np.tile([0.0, math.log(3), -1000], (30_000, 1)), 0.1, generator)
+    softmax = strategy("softmax")
+    betas = [softmax.schedule(progress) for progress in (0, 0.05, 0.1, 0.2, 0.31, 5)]
+    assert betas == pytest.approx([0.001, 0.5005, 1, 50.5, 100, 100])
+    _, penalties = chosen_by(softmax, np.full((30_000, 3), 7.0), 0.0)
+    assert np.abs(penalties).max() < 1e-9
+    chosen, penalties = chosen_by(softmax, np.tile([0.0, math.log(3), -1000], (30_000, 1)), 0.1)
     policy = np.array([1 / 3, 1, math.exp(-10)]) / (4 / 3 + math.exp(-10))
     assert np.bincount(chosen, minlength=3) / 30_000 == pytest.approx(policy, abs=0.01)
-    np.testing.assert_allclose(softmax.penalties, np.log(3 * policy[chosen]))
+    np.testing.assert_allclose(penalties, np.log(3 * policy[chosen]))
 
 
 def test_mirls_prior_follows_its_policy_and_rewards_pay_nothing():
-    mirl = strategy("mirl", 1, mirl_prior_rate=0.5)
-    mirl.choose(np.log([[1.0, 1, 4]]), 0.1, np.random.default_rng(0))
-    assert mirl.prior == pytest.approx([0.25, 0.25, 0.5])  # halfway from thirds to (1/6, 1/6, 4/6)
-    assert mirl.probabilities(np.log([[2.0, 1, 1]]), 1.0)[0] == pytest.approx([0.4, 0.2, 0.4])
-    assert not mirl.penalties.any()
+    mirl = strategy("mirl", mirl_prior_rate=0.5)
+    _, penalties = chosen_by(mirl, np.log([[1.0, 1, 4]]), 0.1)
+    assert mirl.prior.tolist() == pytest.approx([0.25, 0.25, 0.5])  # halfway from thirds to (1/6, 1/6, 4/6)
+    assert mirl.probabilities(torch.tensor([[2.0, 1, 1]]).log(), 1.0)[0].tolist() == pytest.approx([0.4, 0.2, 0.4])
+    assert penalties is None
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def test_the_support_is_derived_from_the_rewards_seen(rewards, terminal, bonus, 
 
 @pytest.mark.parametrize(("ends", "warnings"), [({"v_min": -1, "v_max": 1}, 1), ({}, 0)])
 def test_targets_beyond_the_support_are_warned_of_once(ends, warnings, capsys):
-    run = train(Constant, "run", "rainbow", steps=1000, **ends)
+    run = train(Constant, "run", "rainbow", steps=1000, compiled=True, **ends)
     assert capsys.readouterr().err.count("piling up at an edge of the value support [-1, 1]") == warnings
     assert (float(table(run)[-1]["edge_share"]) > 0.5) == bool(warnings)
 
@@ -248,7 +248,7 @@ def test_targets_beyond_the_support_are_warned_of_once(ends, warnings, capsys):
 def test_rnd_scores_what_it_has_seen_below_what_it_has_not_and_never_changes_its_target():
     agent, _ = make_agent(Rainbow, RainbowConfig(rnd=True, rnd_learning_rate=1e-3), lambda: Match(image=(9, 9, 1)))
     rnd, images = (
-        agent.parts.reward_models["rnd"],
+        agent.reward_pipeline.models["rnd"],
         np.random.default_rng(0).integers(256, size=(8, 1, 9, 9), dtype=np.uint8),
     )
     target = {name: tensor.clone() for name, tensor in rnd.target.state_dict().items()}
@@ -274,7 +274,7 @@ def test_rnds_bonus_adds_to_the_clipped_reward_and_survives_softmax():
         "softmax_beta_middle": 1e5,
         "softmax_beta_end": 1e5,
     }
-    row = table(train(Loud, "run", "rainbow", **settings))[-1]
+    row = table(train(Loud, "run", "rainbow", train_freq=16, **settings))[-1]
     assert (float(row["episode_return"]), float(row["clipped_return"])) == (7, 1)
     assert float(row["rnd_bonus"]) > 0.1
     assert float(row["shaped_return"]) == pytest.approx(1 + float(row["rnd_bonus"]), abs=1e-4)

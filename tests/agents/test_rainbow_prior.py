@@ -2,16 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
+from explorations import chosen_by, strategy
 from helpers import cli
 
 import reverie
-from reverie.agents.rainbow.config import RainbowConfig
-from reverie.agents.rainbow.exploration import make_exploration
 
 
 def exploration(kind):
-    config = RainbowConfig(exploration=kind, softmax_prior=[6, 3, 1], softmax_beta_start=2, mirl_prior_rate=0)
-    return make_exploration(config, 3, 200)
+    return strategy(kind, softmax_prior=[6, 3, 1], softmax_beta_start=2, mirl_prior_rate=0)
 
 
 @pytest.mark.parametrize(
@@ -19,13 +18,12 @@ def exploration(kind):
     [([0, 0, 0], [1 / 3 / 0.6, 1 / 3 / 0.3, 1 / 3 / 0.1]), ([-np.inf, 0, 0], [np.nan, 0.5 / 0.75, 0.5 / 0.25])],
 )
 def test_softmax_pays_for_leaving_the_prior(q_values, ratios):
-    softmax = exploration("softmax")
-    chosen = softmax.choose(np.tile(q_values, (200, 1)), 0, np.random.default_rng(0))
-    np.testing.assert_allclose(softmax.penalties, np.log(ratios)[chosen] / 2)
+    chosen, penalties = chosen_by(exploration("softmax"), np.tile(q_values, (200, 1)), 0)
+    np.testing.assert_allclose(penalties, np.log(ratios)[chosen] / 2)
 
 
 def test_mirl_starts_from_the_prior():
-    np.testing.assert_allclose(exploration("mirl").probabilities(np.zeros((1, 3)), 2), [[0.6, 0.3, 0.1]])
+    np.testing.assert_allclose(exploration("mirl").probabilities(torch.zeros(1, 3), 2), [[0.6, 0.3, 0.1]])
 
 
 def test_a_prior_is_a_flag_that_is_stored_and_checked(capsys):

@@ -9,7 +9,6 @@ from toy_envs import Match, Toy
 
 import reverie
 from reverie.agents.ppo.config import PPOConfig
-from reverie.agents.ppo.minibatches import Minibatches
 from reverie.core.generators import seeded_globals
 from reverie.extend import PPO
 from reverie.nn.recurrent import CELLS
@@ -41,10 +40,11 @@ def test_a_sequence_equals_pytorchs_own_cell_a_step_at_a_time_and_forgets_at_epi
 
 
 def test_minibatches_hold_every_row_once_as_runs_of_consecutive_steps():
-    batching = Minibatches(PPOConfig(recurrent="gru", n_steps=12, batch_size=8), envs=3)
-    rows = batching.draw(np.random.default_rng(0))
-    assert (batching.length, batching.sizes, sorted(rows)) == (4, [8, 8, 8, 8, 4], list(range(36)))
-    for minibatch in np.split(rows, np.cumsum(batching.sizes)[:-1]):
+    agent, pool = make_agent(PPO, PPOConfig(recurrent="gru", n_steps=12, batch_size=8), Toy, compiled=False)
+    collect(agent, pool, 12)
+    minibatches = [rows for each in agent.minibatches_of(agent.rollout.take()) for rows in each.columns["rows"]]
+    assert ([*map(len, minibatches)], sorted(np.concatenate(minibatches))) == ([8, 8, 8, 8, 4], list(range(36)))
+    for minibatch in minibatches:
         assert (np.diff(minibatch.reshape(4, -1), axis=0) == 3).all()
 
 
@@ -99,16 +99,16 @@ def test_a_time_out_is_valued_with_the_state_before_it_is_cleared_and_that_step_
         return agent.policy.critic_output(inputs | {"has_begun": torch.ones(len(observations)).bool()})[-1].item()
 
     assert agent.rollout.truncated[19, 0]
-    assert agent.rollout.final_values[19, 0] == pytest.approx(last_value([*seen[:20], finals[19]]), abs=1e-5)
-    assert agent.rollout.final_values[23, 0] == pytest.approx(last_value([*seen[20:], finals[23]]), abs=1e-5)
+    assert agent.rollout.finals["value"][19, 0] == pytest.approx(last_value([*seen[:20], finals[19]]), abs=1e-5)
+    assert agent.rollout.finals["value"][23, 0] == pytest.approx(last_value([*seen[20:], finals[23]]), abs=1e-5)
     agent.act(pool.observations)
-    assert agent.decision.notes["value"][0] == pytest.approx(agent.rollout.final_values[23, 0], abs=1e-5)
+    assert agent.latest_step.notes["value"][0] == pytest.approx(agent.rollout.finals["value"][23, 0], abs=1e-5)
 
 
 @both_cells
 def test_it_learns_a_cue_on_the_tape_and_the_loaded_policy_remembers_it(cell, capsys):
     settings = {"recurrent_size": 16, "n_steps": 16, "batch_size": 64, "learning_rate": 1e-2, "num_envs": 8}
-    run = train(Cue, "run", recurrent=cell, steps=4000, n_epochs=4, sequence_length=8, **settings)
+    run = train(Cue, "run", recurrent=cell, steps=4000, n_epochs=4, sequence_length=8, compiled=True, **settings)
     assert '"backend": "tape"' in (run.path / "run.json").read_text()
     assert not capsys.readouterr().err
     assert reverie.evaluate(run, episodes=20).mean_return == 1
@@ -137,7 +137,7 @@ def test_a_clone_learns_what_only_memory_tells():
     run = train(Cue, "run", recurrent="gru", recurrent_size=8, demos="demos", steps=0, **settings)
     assert float(table(run, "cloning.csv")[-1]["error_0"]) == 0
     assert reverie.evaluate(run, episodes=20).mean_return == 1
-    assert train(Cue, "on", init_from=run, steps=32, compiled=False).finished
+    assert train(Cue, "on", init_from=run, steps=32).finished
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,26 @@
 """SAC's density, targets and switches against the maths, and what it learns on known environments."""
 
 import copy
+import dataclasses
 import math
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import SMALL, assert_same_next_update, collect, make_agent, shake, table, train
+from helpers import (
+    SMALL,
+    assert_same_next_update,
+    collect,
+    flat_weights,
+    kept_optimisers,
+    make_agent,
+    moments_of,
+    shake,
+    table,
+    train,
+)
+from subclasses import assert_resumes_exactly, backend
 from torch import distributions, nn
 from toy_envs import Bandit, Constant, Corridor, Handover, Match, Sampled, Toy
 
@@ -15,19 +28,21 @@ import reverie
 from reverie.agents.sac.algorithm import SAC, SACActorBatch, SACBatch
 from reverie.agents.sac.config import SACConfig
 from reverie.agents.sac.networks import squashed_sample
-from reverie.agents.sac.reward_scale import RewardScale
 from reverie.core.demonstration import Demonstration
+from reverie.core.generators import seeded_globals
 from reverie.core.transition import Transition
+from reverie.extend import Batch, Step
 from reverie.nn.batch_norm import EPS, MOMENTUM, BatchNorm, Statistics
 
 PLAIN = {"norm": "none", "unit_weights": False, "distributional": False, "reward_scaling": "none"}
 RECIPES = {"default": {}, "batch": {"norm": "batch"}, "plain": PLAIN}
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 QUICK = {"batch_size": 32, "train_freq": 1, "n_atoms": 51, "tau": 0.1, "learning_rate": 5e-3, "final_rate_share": 0}
+QUICK |= {"compiled": True}  # over so many updates, tracing pays
 
 
-def built(settings=None, env=Bandit, **facts):
-    return make_agent(SAC, SACConfig(**SMALL["sac"] | (settings or {})), env, **facts)
+def built(settings=None, env=Bandit, kind=SAC, compiled=False, **facts):
+    return make_agent(kind, SACConfig(**SMALL["sac"] | (settings or {})), env, compiled=compiled, **facts)
 
 
 def test_the_density_is_a_squashed_gaussians_and_stays_finite_far_out():
@@ -62,6 +77,7 @@ def test_the_target_is_the_soft_value_of_the_lower_critic(distributional):
         ahead = [torch.tensor(values)[:, None] for values in ([1.0, 3, 4], [2.0, -1, 4])]
     outputs = [torch.zeros_like(each, requires_grad=True) for each in ahead]
     batch = SACBatch(
+        rows=Batch({}, "cpu"),
         observation={},
         action=torch.zeros(3, 2),
         returns=torch.tensor([0.5, 1, -2]),
@@ -82,6 +98,7 @@ def test_the_temperature_rises_while_the_entropy_is_below_its_aim(entropy, rises
     agent, _ = built()
     rows = torch.zeros(1, 2)
     batch = SACActorBatch(
+        rows=Batch({}, "cpu"),
         observation={},
         features=rows,
         stored_action=rows,
@@ -121,13 +138,12 @@ def test_weights_keep_length_1_and_acting_neither_mixes_rows_nor_moves_a_statist
 
 @pytest.mark.parametrize(("kind", "returns"), [("std", [8, 12, 8, 8]), ("peak", [8, 12, 14, 8])])
 def test_the_reward_scale_by_hand(kind, returns):
-    scale = RewardScale(SACConfig(gamma=0.5, reward_scaling=kind), 1)
+    scale = built({"gamma": 0.5, "reward_scaling": kind}, num_envs=1)[0].reward_scale
     assert scale.divisor == 1
     for ending in ("", "truncated", "terminated", ""):
         flags = [np.array([ending == name]) for name in ("terminated", "truncated")]
-        scale.add_step(
-            Transition({}, np.zeros((1, 1)), np.zeros(1), {}, *flags, any_ended=bool(ending)), np.full(1, 8.0)
-        )
+        transition = Transition({}, None, np.zeros(1), {}, *flags, any_ended=bool(ending))
+        scale.store(Step({}, None, None, {}, transition=transition, reward=np.full(1, 8.0)))
     assert scale.divisor == pytest.approx(np.std(returns) if kind == "std" else 14 / 5)
 
 
@@ -145,7 +161,7 @@ def test_half_of_each_batch_is_demonstrated_however_long_the_run():
     agent.learn_from([shown])
     assert agent.reward_scale.divisor == pytest.approx(24.75)
     collect(agent, pool, 100)
-    assert (agent.draw_inputs()["actions"] == 0.25).all(1).tolist() == [False] * 4 + [True] * 4
+    assert (agent.replay.sample().action == 0.25).all(1).tolist() == [False] * 4 + [True] * 4
 
 
 @every_recipe
@@ -200,6 +216,7 @@ def test_the_cloning_term_counts_only_demonstrated_rows():
     agent, _ = built({"bc_weight": 3})
     rows = torch.zeros(2, 2)
     batch = SACActorBatch(
+        rows=Batch({}, "cpu"),
         observation={},
         features=rows,
         stored_action=torch.tensor([[1.0, 1], [0.5, 0]]),
@@ -211,3 +228,69 @@ def test_the_cloning_term_counts_only_demonstrated_rows():
         q_value=torch.tensor([-1.0, 3]),
     )
     assert agent.actor_loss(batch)["cloning"].item() == pytest.approx(3 * 2 * 0.125)
+
+
+class OneMoreCritic(SAC.policy_class):
+    def __init__(self, *facts):
+        super().__init__(*facts)
+        self.critics.append(copy.deepcopy(self.critics[0]))
+        shake(self.critics[2], 0.1)
+
+
+class ThreeCritics(SAC):
+    policy_class = OneMoreCritic
+
+
+@pytest.mark.parametrize(("kind", "setting", "count"), [(SAC, 1, 1), (SAC, 2, 2), (SAC, 5, 5), (ThreeCritics, 2, 3)])
+def test_any_number_of_critics_is_trained_followed_and_valued(kind, setting, count):
+    agent, pool = built({"n_critics": setting, "tau": 1.0, "learning_rate": 0.05}, kind=kind)
+    policy, before = agent.policy, [*map(flat_weights, agent.policy.critics)]
+    collect(agent, pool, 22, learn=True)
+    assert len(agent.target) == count
+    for old, critic, target in zip(before, policy.critics, agent.target, strict=True):
+        assert (flat_weights(critic) - old).abs().max() > 0.05
+        torch.testing.assert_close(flat_weights(target), flat_weights(critic))
+    seen = {"vector": torch.tensor([[0.1, 0.2], [-0.5, 0.9]])}
+    rows = torch.cat([policy.features(seen), policy(seen)], 1)
+    values = torch.stack([critic(rows).softmax(1) @ policy.support for critic in policy.critics]) * policy.reward_scale
+    found = policy.inspect(seen)
+    torch.testing.assert_close(found["value"], values.amin(0) if count <= 2 else values.mean(0))
+    torch.testing.assert_close(found["return_probabilities"] @ found["support"], found["value"])
+
+
+@pytest.mark.parametrize(("count", "shares"), [(1, [1]), (2, [1, 0]), (5, [0.4, 0.3, 0.2, 0.1, 0])])
+def test_the_target_takes_the_lower_of_a_random_pair(count, shares):
+    """Of the ten pairs of five, the lowest is in four, the next is the lower in three, and so on."""
+    policy = built(PLAIN | {"n_critics": count})[0].policy
+    outputs = list(torch.arange(float(count)).view(count, 1, 1))
+    with seeded_globals(0):
+        lower = [int(policy.lower_outputs(*policy.random_pair(outputs))) for _ in range(1000)]
+    assert np.bincount(lower, minlength=count) / 1000 == pytest.approx(shares, abs=0.04)
+
+
+@pytest.mark.parametrize(("kind", "setting"), [(SAC, 1), (SAC, 5), (ThreeCritics, 2)])
+def test_other_numbers_of_critics_run_on_the_tape_and_resume_exactly(kind, setting):
+    whole = assert_resumes_exactly(kind, "sac", n_critics=setting, actor_update_every=1, compiled=True)
+    assert backend(whole) == "tape"
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_catching_up_with_a_wider_range_trains_the_actor_as_usual_and_costs_no_later_update(every, monkeypatch):
+    monkeypatch.setattr("reverie.agents.components.update_clock.CATCH_UP_UPDATES", 12)
+    agent, pool = built({"actor_update_every": every, "learning_starts": 8}, num_envs=1)
+    agent.policy.commands.set(own_low=-0.2, own_high=0.2)
+
+    def steps_of_critic_and_actor():
+        steps = moments_of(kept_optimisers(agent)["optimiser"], "step")
+        return [steps[f"{name}.head.bias"].item() for name in ("critics.0", "actor")]
+
+    collect(agent, pool, 20, learn=True)  # an update after every fourth step
+    assert steps_of_critic_and_actor() == [3, 3 / every]
+    agent.act(pool.observations)
+    agent.override(correction := np.float32([[0.9, 0]]))
+    agent.observe(dataclasses.replace(pool.step(correction), corrected=(0,)))
+    pool.reset_finished()
+    assert agent.policy.commands.own_high[0] >= 0.9
+    assert steps_of_critic_and_actor() == [15, 15 / every]
+    collect(agent, pool, 11, learn=True)
+    assert steps_of_critic_and_actor() == [18, 18 / every]

@@ -29,6 +29,7 @@ QUICK = {
     "ent_coef": 0.02,
     "tau": 0.2,
     "gamma": 0.5,
+    "compiled": True,  # over so many updates, tracing pays
 }
 
 

@@ -5,24 +5,26 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import SMALL, assert_same_next_update, collect, make_agent, moments_of, shake
+from helpers import SMALL, assert_same_next_update, collect, kept_optimisers, make_agent, moments_of, shake, train
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Aim, Corridor, Sampled, Toy
 
 import reverie
 from reverie.agents.storm.actor_critic import _return_scale
-from reverie.agents.storm.algorithm import STORM, balanced_kl, recall_loss
+from reverie.agents.storm.algorithm import STORM
 from reverie.agents.storm.config import STORMConfig
-from reverie.agents.storm.imagination import Noise, Rollouts, imagine
+from reverie.agents.storm.imagination import Draws, Rollouts, imagine
 from reverie.agents.storm.layers import Latents
 from reverie.agents.storm.transformer import CachedPass, Transformer, context_positions
+from reverie.agents.storm.world_losses import balanced_kl, recall_loss
 from reverie.core.generators import seeded_globals
 from reverie.distributed.ranks import ALONE
+from reverie.extend import Batch
 from reverie.maths import two_hot
 from reverie.maths.returns import lambda_returns
 from reverie.memory.sequences import draw_contexts, draw_windows
-from reverie.nn.encoders import to_tensors
+from reverie.nn.modes import evaluating
 
 CONFIG = STORMConfig(**SMALL["storm"] | {"layers": 2})
 EVERY_KIND = spaces.Dict(
@@ -39,8 +41,10 @@ def seeded():
         yield
 
 
-def on_cpu(arrays):
-    return to_tensors(arrays, "cpu")
+def rows_of_contexts(agent):
+    rows = Batch({"actor_factor": np.float32(1)}, "cpu")
+    rows.contexts = agent.replay.contexts(agent.config.imagination_context, agent.config.imagination_batch_size, 0)
+    return rows
 
 
 def trained(env=lambda: Sampled(EVERY_KIND, Aim.action_space), steps=60, **changes):
@@ -114,7 +118,7 @@ def test_a_summary_must_recall_the_mean_posterior_of_its_own_episode_so_far():
 @pytest.mark.parametrize(("free_bits", "is_trained"), [(0.0, True), (100.0, False)])
 def test_free_bits_stop_the_priors_gradient(free_bits, is_trained):
     agent = trained(Toy, free_bits=free_bits)
-    assert bool(moments_of(agent.descend_world)["world.prior.weight"].any()) == is_trained
+    assert bool(moments_of(kept_optimisers(agent)["world_optimiser"])["world.prior.weight"].any()) == is_trained
 
 
 def test_a_token_changes_only_later_outputs_of_its_own_episode():
@@ -159,7 +163,7 @@ def imagine_plainly(policy, contexts, noise):
 
 def agent_terms(agent, rollouts):
     agent.percentiles.zero_()
-    batch = agent.imagined_batch(rollouts)
+    batch = agent.imagined_batch(Batch({}, "cpu"), rollouts)
     return agent.loss(batch), batch.metrics
 
 
@@ -181,10 +185,11 @@ def test_the_tape_and_eager_agree_on_an_update(env, settings):
 @pytest.mark.parametrize("rows", [1, 40])
 def test_fast_imagination_and_its_gradients_equal_the_reference(act_on, rows):
     agent = trained(act_on=act_on, imagination_batch_size=rows, learning_rate=0.01)
-    policy, contexts = agent.policy, on_cpu(agent.draw_contexts())
-    noise, results = Noise.draw(policy, rows), []
+    policy, contexts = agent.policy, rows_of_contexts(agent).contexts
+    noise, results = Draws.for_rollouts(policy, rows), []
     for function in (imagine, imagine_plainly):
-        rollouts = function(policy, contexts, noise)
+        with evaluating(policy):
+            rollouts = function(policy, contexts, noise)
         terms, metrics = agent_terms(agent, rollouts)
         trained_ones = [*policy.actor.body.parameters(), *policy.critic.parameters()]
         one_hot = policy.world.latents.one_hot(rollouts.latents) if function is imagine else rollouts.latents
@@ -194,7 +199,7 @@ def test_fast_imagination_and_its_gradients_equal_the_reference(act_on, rows):
 
 def test_steps_after_an_imagined_end_have_no_weight():
     agent = trained(Toy)
-    rollouts = imagine(agent.policy, on_cpu(agent.draw_contexts()), Noise.draw(agent.policy, 4))
+    rollouts = imagine(agent.policy, rows_of_contexts(agent).contexts, Draws.for_rollouts(agent.policy, 4))
     rollouts.going_on[0] = 0
     other = rollouts._replace(rewards=torch.cat([rollouts.rewards[:1], rollouts.rewards[1:] + 50]))
     (first, metrics), (second, _) = (agent_terms(agent, each) for each in (rollouts, other))
@@ -214,7 +219,7 @@ def test_an_agent_update_leaves_the_world_model_alone_and_moves_the_slow_critic(
         {k: v.clone() for k, v in agent.policy.world.state_dict().items()},
         agent.slow_critic.head.bias.clone(),
     )
-    agent.update_agent(on_cpu(agent.draw_contexts()), torch.ones(()))
+    agent.update_agent(rows_of_contexts(agent))
     torch.testing.assert_close(agent.policy.world.state_dict(), before, atol=0, rtol=0)
     torch.testing.assert_close(agent.slow_critic.head.bias, 0.98 * slow + 0.02 * agent.policy.critic.head.bias)
 
@@ -222,7 +227,9 @@ def test_an_agent_update_leaves_the_world_model_alone_and_moves_the_slow_critic(
 def test_bfloat16_gives_nearly_the_same_losses():
     stats = []
     for precision in ("float32", "bfloat16"):
-        agent, pool = make_agent(STORM, CONFIG, lambda: Sampled(EVERY_KIND, Aim.action_space), precision=precision)
+        agent, pool = make_agent(
+            STORM, CONFIG, lambda: Sampled(EVERY_KIND, Aim.action_space), precision=precision, compiled=False
+        )
         collect(agent, pool, 13)
         agent.learn()
         stats.append(
@@ -246,7 +253,10 @@ class Numbered(Toy):
 
 @pytest.mark.parametrize("steps", [1, 7, 44, 130])  # the rings wrap near 40
 def test_windows_and_contexts_never_join_steps_that_were_not_consecutive(steps):
-    replay, uniform = trained(Numbered, steps, learning_starts=10**6).replay, np.random.default_rng(0).random(300)
+    replay, uniform = (
+        trained(Numbered, steps, learning_starts=10**6).replay.memory,
+        np.random.default_rng(0).random(300),
+    )
     windows = draw_windows(replay, uniform, 9)
     number, t = np.moveaxis(windows.observations["vector"], -1, 0)
     follows = (number[:, 1:] == number[:, :-1]) & (t[:, 1:] == t[:, :-1] + 1)
@@ -257,14 +267,17 @@ def test_windows_and_contexts_never_join_steps_that_were_not_consecutive(steps):
     assert np.array_equal(windows.rewards, (number + t + 1) * windows.has_step)
     assert np.array_equal(windows.terminated, (t == number % 7) & (number % 2 == 1) & windows.has_step)
     contexts = draw_contexts(replay, uniform, 3)
+    stored = set(map(tuple, replay.frames["vector"].tolist()))
     for (number, t), length in zip(contexts["vector"].transpose(0, 2, 1), contexts["length"], strict=True):
         assert (number == number[-1]).all()
         assert t[3 - length :].tolist() == list(np.arange(t[-1] - length, t[-1] + 1))
-        assert length == min(t[-1], 3) or steps > 40
+        # It reaches back to its episode's start, or to the oldest step that the ring has not overwritten.
+        assert length == sum((number[-1], t[-1] - back) in stored for back in (1, 2, 3))
+    assert (contexts["length"] < contexts["vector"][:, -1, 1].clip(max=3)).any() == (steps > 40)
 
 
 def test_a_policy_keeps_its_own_context_until_it_is_reset():
-    run = reverie.train("storm", Corridor, steps=100, quiet=True, eval_every=0, **SMALL["storm"])
+    run = train(Corridor, "run", "storm", steps=100)
     policy = reverie.load(run)
     fresh = policy.inspect(1).hidden
     policy(0)
@@ -275,7 +288,7 @@ def test_a_policy_keeps_its_own_context_until_it_is_reset():
 
 @pytest.mark.parametrize("act_on", ["posterior", "prior"])
 def test_only_the_posterior_sees_the_newest_observation(act_on):
-    run = reverie.train("storm", Corridor, steps=100, quiet=True, eval_every=0, act_on=act_on, **SMALL["storm"])
+    run = train(Corridor, "run", "storm", steps=100, act_on=act_on)
     hidden = reverie.load(run).inspect([0, 1, 2]).hidden
     assert np.allclose(hidden, hidden[0], atol=1e-6) == (act_on == "prior")
 

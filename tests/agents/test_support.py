@@ -9,8 +9,8 @@ from torch import nn
 from toy_envs import Match
 
 import reverie
+from reverie.agents.components.support_range import AtomMap, widened
 from reverie.agents.registry import AGENTS
-from reverie.agents.components.value_support import AtomMap, widened
 
 both_agents = pytest.mark.parametrize("name", ["rainbow", "cqn"])
 CUES = {"vector": torch.tensor([[-1.0, 0], [1, 0]])}
@@ -55,9 +55,9 @@ def test_widening_keeps_the_values_of_the_network_and_of_its_target(name):
         agent = trained(name)
     before = agent.policy.inspect(CUES)["value"]
     assert before.tolist() == pytest.approx([1, 1], abs=0.1)
-    online, target = agent.critics()
+    online, target = agent.value_support.critics()
     target.load_state_dict(online.state_dict())
-    agent.widen_support(agent.support_ends()[0], 4)
+    agent.value_support.widen(agent.value_support.ends()[0], 4)
     # A certain return is the hardest kind to keep. Stretched with the support, it would become 3.6.
     assert agent.policy.inspect(CUES)["value"].tolist() == pytest.approx(before.tolist(), abs=0.2)
     assert agent.policy(CUES).flatten().gt(0).tolist() == [False, True]
@@ -69,16 +69,17 @@ def test_with_a_last_layer_of_the_users_own_widening_keeps_the_policy():
     stream = agent.policy.network.advantage
     stream.output = nn.ModuleList([stream.output])
     stream.output.forward = stream.output[0].forward
-    before = agent.policy.q_values(CUES)
-    low, high = agent.support_ends()
-    agent.widen_support(low, 2 * high - low)
-    torch.testing.assert_close(agent.policy.q_values(CUES), 2 * before - low)
+    q_values = lambda: agent.q_values(agent.policy.network(agent.policy.prepare(CUES)))  # noqa: E731
+    before = q_values()
+    low, high = agent.value_support.ends()
+    agent.value_support.widen(low, 2 * high - low)
+    torch.testing.assert_close(q_values(), 2 * before - low)
 
 
 @both_agents
 @pytest.mark.parametrize("scale", [50.0, -50.0])
 def test_rewards_that_outgrow_the_warm_ups_are_learned_at_their_size(name, scale, capsys):
-    run = train(Raise, "run", name, steps=1600, env_args={"scale": scale}, **QUICK)
+    run = train(Raise, "run", name, steps=1600, compiled=True, env_args={"scale": scale}, **QUICK)
     values = reverie.load(run).inspect(CUES["vector"].numpy()).value
     assert values.tolist() == pytest.approx([max(scale, scale / 2)] * 2, rel=0.2)
     assert "piling up" not in capsys.readouterr().err
@@ -86,7 +87,7 @@ def test_rewards_that_outgrow_the_warm_ups_are_learned_at_their_size(name, scale
 
 @both_agents
 def test_an_end_that_was_given_stays_and_is_warned_of(name, capsys):
-    run = train(Raise, "run", name, steps=400, env_args={"scale": 50.0}, v_max=2)
+    run = train(Raise, "run", name, steps=400, env_args={"scale": 50.0}, v_max=2, train_freq=8)
     assert float(table(run)[-1]["v_max"]) == 2
     assert "piling up" in capsys.readouterr().err
 
@@ -94,7 +95,9 @@ def test_an_end_that_was_given_stays_and_is_warned_of(name, capsys):
 @both_agents
 @pytest.mark.parametrize("step", [150, 300])
 def test_resume_is_exact_before_and_after_a_widening(name, step):
-    run = train(Raise, "run", name, steps=400, checkpoint_every=150, log_every=100, env_args={"scale": 50.0})
+    run = train(
+        Raise, "run", name, steps=400, checkpoint_every=150, log_every=100, train_freq=8, env_args={"scale": 50.0}
+    )
     assert float(table(run)[0]["v_max"]) < 1 < 50 < float(table(run)[-1]["v_max"])
     drop_checkpoints_after(shutil.copytree(run, "broken"), step)
     assert_same_run(run, reverie.resume("broken", quiet=True))
@@ -114,8 +117,8 @@ def test_where_rewards_are_costs_untried_actions_start_near_a_return_of_zero(due
     agent, pool = make_agent(kind.agent_class(), config, Toll, total_steps=900)
     collect(agent, pool, 20, learn=False)
     agent.start_learning()
-    low, high = agent.support_ends()
+    low, high = agent.value_support.ends()
     assert (low + high) / 2 < -40
     with torch.no_grad():
-        for critic in agent.critics():
+        for critic in agent.value_support.critics():
             assert agent.q_values(critic(CUES)).abs().max() < 2

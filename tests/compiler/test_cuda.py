@@ -10,8 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import COMMAND, CONTINUOUS, SMALL, assert_same_run, collect, flags, needs_gpu, table, toy, train, weights
-from test_devices import build, trained_with_calls
-from test_ranks import outcomes, ranks
+from test_devices import build, functions_of, trained_with_calls
 from test_resume import EVERYTHING, broken_copy
 from toy_envs import Match, Sampled
 
@@ -46,16 +45,17 @@ def test_an_updates_gradients_agree_with_the_cpus(name, precision, tolerance, mo
     """From the same trained state, batch and random numbers. The CPU is in float32."""
     for draw in (torch.rand, torch.randn):
         monkeypatch.setattr(torch, draw.__name__, lambda *shape, device="cpu", draw=draw: draw(*shape).to(device))
+    monkeypatch.setattr(torch, "randn_like", lambda like: torch.randn(like.shape, device=like.device))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    settings = {"storm": {"dropout": 0.0}, "ppo": {"rescore_crops": False}}.get(name)
-    trained, calls = trained_with_calls(name, settings)
+    settings = {"storm": {"dropout": 0.0}, "ppo": {"rescore_crops": False}}.get(name, {})
+    trained, calls = trained_with_calls(name, **settings)
     (inputs, *options), gradients = calls["The update"], []
     for facts in ({"device": "cpu"}, {"device": "cuda", "precision": precision}):
         agent, _ = build(name, settings, **facts)
         agent.set_state(trained.get_state())
-        agent.rows = as_tensors(getattr(trained, "rows", {}), facts["device"])
+        update, _ = functions_of(agent, trained)
         torch.manual_seed(0)
-        agent.minimise.__wrapped__(as_tensors(inputs, facts["device"]), *options)
+        update.__wrapped__(as_tensors(inputs, facts["device"]), *options)
         gradients.append(
             [torch.cat([each.grad.cpu().flatten() for each in agent.policy.parameters() if each.grad is not None])]
         )
@@ -66,7 +66,7 @@ def test_an_updates_gradients_agree_with_the_cpus(name, precision, tolerance, mo
 @every_agent
 @pytest.mark.parametrize("env_args", [{}, CAMERA])
 def test_resume_is_exact(name, env_args, capsys):
-    settings = EVERYTHING[name] | {"device": "cuda", "env_args": env_args}
+    settings = EVERYTHING[name] | {"device": "cuda", "compiled": True, "env_args": env_args}
     if name == "rainbow" and env_args:
         settings |= {"image_encoder": "impala", "impala_width": 1, "impala_pooling": 3}
     run = broken_copy(toy("Match" if env_args else "Toy"), name, **settings)
@@ -76,7 +76,7 @@ def test_resume_is_exact(name, env_args, capsys):
 
 @every_agent
 def test_a_checkpoint_moves_between_devices(name):
-    run = train(Match, "run", name, env_args=CAMERA)
+    run = train(Match, "run", name, env_args=CAMERA, compiled=True)
     assert torch.cuda.get_device_name() in (run.path / "run.json").read_text()
     assert reverie.resume(shutil.copytree(run, "moved"), steps=400, device="cpu", quiet=True).finished
     assert reverie.resume("moved", steps=600, device="cuda", quiet=True).finished
@@ -89,7 +89,7 @@ def test_demonstrations_are_learned_from(name):
     expert = (lambda _: np.zeros(1, np.float32)) if name in CONTINUOUS else (lambda _: 1)
     demos = reverie.record(expert, env=Match, env_args=env_args, episodes=20, out="demos", quiet=True)
     settings = {"gail": True, "bc_epochs": 2} if name == "ppo" else {}
-    run = broken_copy(toy("Match"), name, demos=demos, device="cuda", env_args=env_args, **settings)
+    run = broken_copy(toy("Match"), name, demos=demos, device="cuda", compiled=True, env_args=env_args, **settings)
     assert_same_run(run, reverie.resume("broken"))
 
 
@@ -152,6 +152,8 @@ def test_what_cannot_be_recorded_runs_eagerly_after_one_warning():
 
 @pytest.mark.parametrize("name", ["ppo", "storm"])
 def test_two_ranks_train_on_the_gpus_that_there_are(name):
+    from test_ranks import outcomes, ranks
+
     settings = SMALL[name] | {"steps": 256, "num_envs": 2, "eval_every": 0, "device": "cuda"}
     for error, status in outcomes(ranks(*COMMAND, "train", name, "CartPole-v1", *flags(settings), "--out", "run")):
         assert status == 0, error
@@ -162,6 +164,7 @@ def test_two_ranks_train_on_the_gpus_that_there_are(name):
 def test_torch_compile_changes_only_rounding_and_keeps_resume_exact(name, capsys):
     settings = {
         "device": "cuda",
+        "compiled": True,
         "env_args": CAMERA,
         "precision": "float32",
         "eval_every": 0,

@@ -46,28 +46,38 @@ def build(name, settings=None, **facts):
     return make_agent(kind.agent_class(), config, env, total_steps=200, **facts)
 
 
-def trained_with_calls(name, settings=None):
+@functools.cache
+def trained_with_calls(name, **settings):
     """An eager agent, and the latest arguments of its update and of its acting."""
     (agent, pool), calls = build(name, settings, compiled=False), {}
-    for function in (agent.minimise, agent.actor.choose):
+    collect(agent, pool, 21, learn=True)
+    for function in agent.setup.backend.functions:
 
         def note(*arguments, function=function, call=function.__wrapped__):
             calls[function.label] = copy.deepcopy(arguments)
             return call(*arguments)
 
         function.__wrapped__ = note
-    collect(agent, pool, 34, learn=True)
+    collect(agent, pool, 13, learn=True)
     return agent, calls
+
+
+def functions_of(agent, trained):
+    """The update and the acting of an agent that has not run, ready for the arguments that the trained one had."""
+    gather = dict
+    if hasattr(agent, "rollout"):
+        agent.rollout._rows = as_tensors(trained.rollout._rows, agent.setup.device)
+        gather = agent.rollout._gather
+    agent.acting.noise.set_state(trained.acting.noise.get_state())
+    return agent._traces._add("update", agent.gradient_step, gather, eager=False), agent.acting.function
 
 
 @every_agent
 def test_acting_and_updates_read_nothing_on_the_host_and_send_nothing_from_it(name):
     source, calls = trained_with_calls(name)
-    agent, _ = build(name)
-    agent.rows = getattr(source, "rows", {})
-    for function in (agent.minimise, agent.actor.choose):
+    for function in functions_of(build(name)[0], source):
         (inputs, *options), roots = calls[function.label], {"it": function.__wrapped__}
-        call = functools.partial(function._invoke, inputs, *options)
+        call = functools.partial(function._invoke, dict(inputs), *options)
         trace = rehearse(
             call, roots, {id(each): (each, None) for each in inputs.values()}, (), lambda: Recorder(None)
         ).trace
@@ -76,26 +86,26 @@ def test_acting_and_updates_read_nothing_on_the_host_and_send_nothing_from_it(na
 
 
 @every_agent
-def test_an_update_keeps_to_its_device(name, monkeypatch):
+def test_acting_and_updates_keep_to_their_device(name, monkeypatch):
     """The meta device holds no values, and refuses to meet a tensor from the CPU."""
     source, calls = trained_with_calls(name)
-    monkeypatch.setattr("reverie.agents.q_learning.QLearningAgent.support_ends", lambda _: (0, 1))
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros(tensor.shape, dtype=tensor.dtype))
-    agent, _ = build(name, device="meta")
+    agent, _ = build(name, device="meta", is_new=False)
     monkeypatch.setattr(torch.Tensor, "item", lambda _: 0.001)  # the learning rate
     monkeypatch.setattr(
         torch, "_fused_adamw_", lambda *parts, **_: [sum(each) for each in zip(*parts[:4], strict=True)]
     )
     monkeypatch.setattr("reverie.agents.storm.algorithm.autocast", lambda *_: torch.enable_grad())
-    agent.rows = as_tensors(getattr(source, "rows", {}), "meta")
-    inputs, *options = calls["The update"]
-    assert all(result.is_meta for result in agent.minimise.__wrapped__(as_tensors(inputs, "meta"), *options).values())
+    for function in functions_of(agent, source):
+        inputs, *options = calls[function.label]
+        results = function.__wrapped__(as_tensors(inputs, "meta"), *options)
+        assert {result.device.type for result in results.values()} == {"meta"}
 
 
 @pytest.mark.parametrize("name", ["rainbow", "cqn", "storm"])
 def test_frames_on_the_device_give_the_same_run_also_after_a_resume(name, monkeypatch):
-    settings = {"env_args": {"image": [8, 8, 2]}, "compiled": False, "checkpoint_every": 100}
-    settings |= {} if name == "storm" else {"frame_stack": 2, "train_freq": 8}
+    settings = {"env_args": {"image": [8, 8, 2]}, "checkpoint_every": 100, "train_freq": 20}
+    settings |= {} if name == "storm" else {"frame_stack": 2}
     plain = train(Match, "plain", name, **settings)
     asked = []
     monkeypatch.setattr(device_frames, "fits", lambda *facts: asked.append(facts) or True)

@@ -123,7 +123,9 @@ def test_a_python_value_that_changes_takes_effect_at_once(name, fast):
                 function(X)["y"], read(owner, torch.tensor(X["x"])).detach(), rtol=1e-5, atol=1e-6
             )
         change(owner, value)
-    assert [("keeps changing" in line, "\n" in line) for line in warnings] == ([] if is_input else [(True, False)])
+    # A new layer does the same work as the old, so such changes are judged together, after 32 calls.
+    reason = "keeps being replaced" if name == "layer" else "keeps changing"
+    assert [(reason in line, "\n" in line) for line in warnings] == ([] if is_input else [(True, False)])
 
 
 def test_a_closures_value_takes_effect(fast):

@@ -1,6 +1,5 @@
 """Each operation on the tape against PyTorch, forwards and backwards. A warning of a fall-back fails a test."""
 
-import types
 from unittest import mock
 
 import numpy as np
@@ -16,7 +15,6 @@ from torch.nn import functional as fn
 from reverie.agents.components.descent import Descent
 from reverie.core.errors import RunError
 from reverie.core.generators import seeded_globals
-from reverie.distributed.ranks import ALONE
 from reverie.maths.categorical import project
 from reverie.nn.chosen import chosen_linear
 from reverie.nn.noisy import NoisyLinear
@@ -300,12 +298,11 @@ def test_the_stock_optimiser_follows_pytorchs_with_clipping_and_decay(backend):
             layers = nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last), nn.Flatten(), nn.Linear(12, 1)
         networks.append(nn.Sequential(*layers))
     ours, theirs = networks
-    owner = types.SimpleNamespace(optimiser=AdamW(ours.parameters(), 0.02, eps=1e-5, weight_decay=0.1))
-    descend = Descent(owner, "optimiser", lambda: dict(ours.named_parameters()), 0.02, ALONE)
-    step = function_on(backend, lambda inputs: {"norm": descend(ours(inputs["x"]).square().sum(), inputs["rate"], 0.5)})
+    descend = Descent(AdamW(ours.parameters(), 0.02, eps=1e-5, weight_decay=0.1))
+    step = function_on(backend, lambda inputs: {"norm": descend(ours(inputs["x"]).square().sum(), inputs["part"], 0.5)})
     reference = torch.optim.AdamW(theirs.parameters(), 0.01, eps=1e-5, weight_decay=0.1)
     batches = normal(0, 6, 4, 2, 3, 3)
-    stretches = step.repeat({"x": batches, "rate": np.full(6, 0.01, np.float32)})
+    stretches = step.repeat({"x": batches, "part": np.full(6, 0.5, np.float32)})
     for x, norm in zip(batches, np.concatenate([each["norm"] for each in stretches]), strict=True):
         reference.zero_grad()
         theirs(torch.from_numpy(x)).square().sum().backward()

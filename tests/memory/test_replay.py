@@ -162,15 +162,14 @@ def test_a_memory_that_cannot_fit_is_refused_with_both_sizes():
 def paged_run(monkeypatch):
     """Pages of 20 rows; the ring has wrapped by the last checkpoints."""
     monkeypatch.setattr(replay_module, "PAGE_BYTES", 20 * replay_bytes(layout_of(Match.observation_space), 1, 1))
-    return lambda out: train(
-        "toy_envs:Toy", out, "rainbow", steps=500, buffer_size=400, checkpoint_every=30, frame_stack=2, n_steps=3
-    )
+    settings = {"steps": 500, "buffer_size": 400, "frame_stack": 2, "n_steps": 3, "train_freq": 25}
+    return lambda out: train("toy_envs:Toy", out, "rainbow", checkpoint_every=30, **settings)
 
 
 def test_checkpoints_write_only_the_pages_that_changed(paged_run):
     whole, broken = paged_run("whole"), paged_run("broken")
     store = CheckpointStore(whole.path / "checkpoints")
-    pages = store.load_latest(pytest.fail)["agent"]["replay"]["pages"]
+    pages = store.load_latest(pytest.fail)["agent"]["replay"]["memory"]["pages"]
     assert len(pages) == 20
     assert len(list(store.folder.glob("*.safetensors"))) <= 20 + 3 + 2 * 3  # the states, and 3 newer pages twice
     drop_checkpoints_after(broken, 450)
@@ -186,5 +185,5 @@ def test_damage_to_a_page_that_every_checkpoint_shares_costs_only_its_rows(paged
     printed = capsys.readouterr()
     assert "Resuming from step 500" in printed.out
     assert "1 of the memory's 20 pages are damaged" in printed.err
-    state = store.load_latest(pytest.fail)
-    assert 330 < np.count_nonzero(state["agent"]["replay"]["priorities"]) < 365  # of 379 in an undamaged ring
+    saved = store.load_latest(pytest.fail)["agent"]["replay"]["memory"]
+    assert 330 < np.count_nonzero(saved["priorities"]) < 365  # of 379 in an undamaged ring

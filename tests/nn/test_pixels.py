@@ -45,7 +45,7 @@ def test_rainbow_learns_from_a_faint_grid():
 
 @pytest.mark.parametrize("agent", SMALL)
 def test_every_agent_stretches_it_saves_that_and_resumes_exactly(agent):
-    run = train(Faint, "whole", agent, checkpoint_every=100, compiled=False)
+    run = train(Faint, "whole", agent, steps=128, checkpoint_every=100)
     scales = [layer for layer in reverie.load(run)._module.modules() if isinstance(layer, PixelScale)]
     assert {(scale(torch.tensor(2)) - scale(torch.tensor(1))).item() for scale in scales} == {1}
     drop_checkpoints_after(shutil.copytree(run, "broken"), 100)

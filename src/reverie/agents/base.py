@@ -39,21 +39,20 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 class Algorithm(Agent):
-    """Builds `policy_class` from a `config_class`, and passes each event of a run on to the components that it holds."""
+    """Builds `policy_class` from a `config_class`, and passes each event of a run on to its components."""
 
     # The networks come before the acting, whose carried state depends on the policy's commands.
     stored_keys = keys("policy", "_networks", "acting", "generator", "metrics", "steps", "updates", "reward_pipeline")
     transient: ClassVar[tuple[str, ...]] = (
-        *("optimiser", "components", "latest_step", "acting_networks", "_clock", "_stores", "_traces", "_first_config"),
+        *("optimiser", "components", "latest_step", "acting_networks"),
+        *("_clock", "_stores", "_traces", "_first_config"),
     )
     takes_idle_rows = True
 
     config_class: ClassVar[type[Config]] = Config
     policy_class: ClassVar[type[PolicyModule]]
     defaults: ClassVar[Mapping[str, Any]] = {}  # of a run's settings too, as in {"num_envs": 1}
-    optimiser_names: ClassVar[tuple[str, ...]] = (
-        "optimiser",
-    )  # these also train what the agent keeps beside its policy
+    optimiser_names: ClassVar[tuple[str, ...]] = ("optimiser",)  # they also train what it keeps beside its policy
     logged_terms: ClassVar[tuple[str, ...]] = ()  # of its losses; the others are logged as `loss_NAME`
     config: Any
     optimiser: Optimisers
@@ -287,8 +286,8 @@ class Algorithm(Agent):
 
     def resume_step(self, saved: State) -> np.ndarray:
         """The reverse of `step_in_flight`."""
-        inputs, command = saved["inputs"], saved["command"]
-        self.latest_step = Step(inputs, command, self.acting.own_actions(command, inputs), saved["notes"])
+        inputs, command, notes = saved["inputs"], saved["command"], saved["notes"]
+        self.latest_step = Step(inputs, command, self.acting.own_actions(command, inputs), notes, is_random=not notes)
         self.acting.carried.inputs = inputs
         return command
 

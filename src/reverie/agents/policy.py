@@ -124,8 +124,8 @@ class PolicyModule(nn.Module, ABC):
 
     def describe_machine(self, **facts: Any) -> None:
         """Sets these fields of its `machine`."""
-        names = tuple(facts.get("action_names", self.machine.action_names))
-        self.machine = dataclasses.replace(self.machine, **(facts | {"action_names": names}))
+        facts["action_names"] = tuple(facts.get("action_names", self.machine.action_names))
+        self.machine = dataclasses.replace(self.machine, **facts)
 
     def parameter_counts(self) -> dict[str, int]:
         """How many trained numbers each of its parts has."""

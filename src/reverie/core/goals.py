@@ -31,11 +31,6 @@ class Goals:
         self._compute_reward = compute_reward
         self._compute_terminated = compute_terminated
 
-    @property
-    def can_terminate(self) -> bool:
-        """Whether the environment can say if a step would have ended the episode, had its goal been another."""
-        return self._compute_terminated is not None
-
     def rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         """[rows]. No info is stored, so each row's is empty."""
         infos = np.full(len(achieved), {})

@@ -1,4 +1,4 @@
-"""What `state_dict` leaves out of a network, yet a run may change: its layers' plain attributes, and which are frozen."""
+"""What `state_dict` leaves out, yet a run may change: the layers' plain attributes, and which are frozen."""
 
 import weakref
 from collections.abc import Mapping

@@ -30,4 +30,6 @@ def _asks_for_its_mode(kind: type) -> bool:
 def depends_on_mode(network: nn.Module) -> bool:
     """Whether it may compute something else in `eval()` mode, as it does with dropout or batch statistics."""
     layers = [layer for layer in network.modules() if layer.training]
-    return any(_asks_for_its_mode(type(layer)) or layer._forward_pre_hooks or layer._forward_hooks for layer in layers)
+    kinds: set[type] = {type(layer) for layer in layers}
+    has_hooks = any(layer._forward_pre_hooks or layer._forward_hooks for layer in layers)
+    return has_hooks or any(map(_asks_for_its_mode, kinds))

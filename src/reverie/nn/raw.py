@@ -97,7 +97,7 @@ class DeviceCodec:
         self._parts = observations.parts
 
     def observations(self, raw: Any, count: int) -> Any:
-        """See `Codec`. Anything unusual is left to the host, which can say what is wrong."""
+        """Converted on the device. Anything unusual is left to the host, which can say what is wrong."""
         given = {part.path: part_at(raw, part.path) for part in self._parts}
         if all(_is_usual(given[part.path], part.leaf, count) for part in self._parts):
             given = {path: tensor.detach().to(self._device) for path, tensor in given.items()}
@@ -114,11 +114,11 @@ class DeviceCodec:
         return not verdicts or bool(torch.stack(verdicts).all())
 
     def actions(self, rows: Any) -> Any:
-        """See `Codec`."""
+        """The rows in the space's own form and units, as tensors."""
         return map_leaves(self._actions.layout.space, self._actions(torch.as_tensor(rows, device=self._device)).get)
 
     def adopt(self, array: np.ndarray) -> Tensor:
-        """See `Codec`."""
+        """A tensor on its device."""
         return torch.as_tensor(array, device=self._device)
 
 

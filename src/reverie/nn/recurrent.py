@@ -67,7 +67,7 @@ class GRU(Cell):
         self.state_size = size
 
     def step(self, projected: Tensor, parts: list[Tensor]) -> list[Tensor]:
-        """See `Cell`."""
+        """The state has one part."""
         (hidden,) = parts
         widths = [2 * self.size, self.size]
         input_gates, input_candidate = projected.split(widths, 1)
@@ -89,7 +89,7 @@ class LSTM(Cell):
             self.from_input.bias[:size] = -self.from_input.bias[size : 2 * size]
 
     def step(self, projected: Tensor, parts: list[Tensor]) -> list[Tensor]:
-        """See `Cell`."""
+        """The state has two parts."""
         hidden, cell = parts
         write, forget, candidate, show = torch.addmm(projected, hidden, self.from_hidden.weight.T).chunk(4, 1)
         cell = forget.sigmoid() * cell + write.sigmoid() * candidate.tanh()

@@ -79,10 +79,10 @@ class Acting(Stateful):
         action = self.setup.actions.random(self.generator, self.setup.num_envs, inputs.get(MASK))
         commands = self.agent.policy.commands
         if commands.changes_nothing:
-            return Step(inputs, action, action, {})
+            return Step(inputs, action, action, {}, is_random=True)
         tensors = as_tensors({**inputs, _ACTION: action}, self.setup.device)
         command = to_host(commands.of(tensors[_ACTION], tensors))
-        return Step(inputs, command, self.own_actions(command, inputs), {})
+        return Step(inputs, command, self.own_actions(command, inputs), {}, is_random=True)
 
     def _first_choice(self, inputs: Observations, progress: float) -> Outputs:
         """It is made eagerly, and shows how much noise a step takes."""

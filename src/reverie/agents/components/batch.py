@@ -11,6 +11,8 @@ from torch import Tensor
 from reverie.compiler.inputs import prefixed, under
 from reverie.core.errors import suggest
 
+_ARRAYS = (np.ndarray, np.generic)  # a tuple, as `torch.compile` cannot follow their union
+
 
 class Batch:
     """Named columns of tensors, such as `batch.action`. An observation is a dict of them.
@@ -44,7 +46,7 @@ class Batch:
             self.columns.update(prefixed(name, value) if isinstance(value, dict) else {name: value})
 
     def _as_tensor(self, column: Any) -> Any:
-        return torch.as_tensor(column, device=self.device) if isinstance(column, np.ndarray | np.generic) else column
+        return torch.as_tensor(column, device=self.device) if isinstance(column, _ARRAYS) else column
 
     def get(self, name: str) -> Any:
         """A column, or None if there is none of that name."""

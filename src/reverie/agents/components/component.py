@@ -26,6 +26,7 @@ class Step:
     command: np.ndarray  # the action rows that the environments get
     action: np.ndarray  # the same, as the policy's own actions
     notes: dict[str, np.ndarray]  # whatever else `choose` gave
+    is_random: bool = False  # it is of the warm-up, so `choose` was not asked
     # Once the step has been taken:
     transition: Transition = _NOT_YET
     memory: Observations = _NOT_YET  # the carried state that it left, before any episode restarted

@@ -62,9 +62,11 @@ class Hindsight(Component):
         achieved = transition.next_observation[VECTOR][:, goals.achieved]
         self.achieved[...] = achieved[:1]
         judged = goals.rewards(achieved, transition.observation[VECTOR][:, goals.desired])[is_real]
-        self._learn_endings(judged, transition.terminated[is_real])
+        agrees = np.isclose(judged, transition.reward[is_real], rtol=1e-3, atol=1e-4)
+        # One step that only rounding brings within its goal would otherwise rule such endings out for good.
+        self._learn_endings(judged[agrees], transition.terminated[is_real][agrees])
         self.judged += len(judged)
-        self.misjudged += int((~np.isclose(judged, transition.reward[is_real], rtol=1e-3, atol=1e-4)).sum())
+        self.misjudged += int((~agrees).sum())
         if self.misjudged >= _TELLING_MISJUDGEMENTS + _TELLING_SHARE * self.judged:
             raise InputError(
                 "step() pays other rewards than compute_reward() gives, so hindsight would mix two tasks. Make them "
@@ -95,7 +97,7 @@ class Hindsight(Component):
         return float(rewards[0]), bool(self._ends(achieved, achieved, rewards)[0])
 
     def relabel(self, drawn: Drawn, memory: ReplayMemory) -> None:
-        """In place, gives a share of the rows goals that their episodes achieved later, with new rewards and endings."""
+        """In place, gives some rows goals that their episodes achieved later, with new rewards and endings."""
         goals, generator = self.goals, self.agent.generator
         chosen = np.flatnonzero(generator.random(len(drawn.rows)) < self.agent.config.hindsight_share)
         if not len(chosen):

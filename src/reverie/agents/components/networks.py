@@ -30,6 +30,7 @@ class Networks(Component):
         self.pixel_ranges = PixelRanges(agent.setup.observations.images)
         self.optimisers: dict[str, KeptOptimiser] = {}
         self._structure = structure_of(agent.policy)
+        self._config = agent.config
         self._all: list[str] = []  # the attributes that hold modules
         self._own: list[str] = []  # those that hold a subclass's own modules or parameters
         self._others: list[Optimizer] = []  # those that are not kept by name
@@ -118,9 +119,20 @@ class Networks(Component):
         agent = self.agent
         self.follow_optimisers()
         attributes = {name: changed_attributes(getattr(agent, name)) for name in self._all}
-        config = None if agent.config is agent.policy.config else dataclasses.asdict(agent.config)
-        changes = {"commands": agent.policy.commands.to_dict(), "attributes": attributes, "config": config}
+        changes = {
+            "commands": agent.policy.commands.to_dict(),
+            "attributes": attributes,
+            "config": self._replaced_settings(agent.config),
+            "policy_config": self._replaced_settings(agent.policy.config),
+        }
         return super().get_state() | {"changes": described(changes, "changes")}
+
+    def _replaced_settings(self, config: Any) -> dict[str, Any] | None:
+        """Only those that differ, so that a resume can still be given others."""
+        if config is self._config:
+            return None
+        names = [field.name for field in dataclasses.fields(config)]
+        return {name: getattr(config, name) for name in names if getattr(config, name) != getattr(self._config, name)}
 
     def set_state(self, state: State) -> None:
         """The reverse of `get_state`."""
@@ -128,8 +140,9 @@ class Networks(Component):
         agent.policy.commands.load(changes["commands"])
         for name in self._all:
             set_attributes(getattr(agent, name), changes["attributes"].get(name, {}))
-        if changes["config"]:
-            agent.config = dataclasses.replace(agent.config, **changes["config"])
+        for owner, key in ((agent, "config"), (agent.policy, "policy_config")):
+            if changes.get(key) is not None:
+                owner.config = dataclasses.replace(self._config, **changes[key])
         super().set_state({key: state[key] for key in state if key != "changes"})
 
 

@@ -40,11 +40,9 @@ class Noise:
         """[envs, action size], as `ActionDistribution.sample` takes it: uniform for each choice, then normal."""
         choices = self.uniform(self._envs, len(self._layout.choices))
         values = self.normal(self._envs, self._layout.continuous_size)
-        return (
-            torch.cat([choices, values], 1)
-            if choices.numel() and values.numel()
-            else max(choices, values, key=Tensor.numel)
-        )
+        if choices.numel() and values.numel():
+            return torch.cat([choices, values], 1)
+        return choices if choices.numel() else values
 
 
 class NoiseSupply(Stateful):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
 
 DEMONSTRATED = "demonstrated"
-_OWN_COLUMNS = ("observation", "next_observation", "action", "returns", "discounts", "weights")
+_OWN_COLUMNS = ("observation", "next_observation", "action", "returns", "discounts", "weights", DEMONSTRATED)
 
 
 class _Memories(Component):
@@ -88,12 +88,14 @@ class Replay(_Memories):
         self.encode = encode or (lambda actions: actions)
         self.action_width = self.encode(np.zeros((1, setup.actions.size), np.float32)).shape[1]
         widths = dict(notes) if isinstance(notes, Mapping) else dict.fromkeys(notes, 0)
+        self._note_shapes = {name: (width,) if width else () for name, width in widths.items()}
+        for name in (*widths, *agent.info_keys):
+            if name in _OWN_COLUMNS or (name in widths and name in agent.info_keys):
+                raise InputError(f"A replay has another column called {name}. Give the note or the key another name.")
         widths |= dict.fromkeys([*agent.info_keys, *[DEMONSTRATED] * (demonstrations == "both")], 0)
         self.columns: dict[str, Any] = {}  # each one's place in a stored row, after the action
         self.width = self.action_width
         for name, width in widths.items():
-            if name in _OWN_COLUMNS:
-                raise InputError(f"A replay has another column called {name}. Give the note or the key another name.")
             self.columns[name] = slice(self.width, self.width + width) if width else self.width
             self.width += width or 1
         self.memory = self._new_memory(config.buffer_size, setup.num_envs, priority_alpha)
@@ -142,27 +144,29 @@ class Replay(_Memories):
 
     def store(self, step: Step) -> None:
         """Adds the step, with the rewards that are to be learned from."""
-        transition, columns = step.transition, step.notes
-        if self.columns:
-            columns = (
-                columns
-                | transition.info
-                | {
-                    DEMONSTRATED: np.isin(np.arange(len(step.reward)), transition.corrected)
-                    if transition.corrected
-                    else 0
-                }
-            )
-            if step.notes and (missing := self.columns.keys() - columns.keys()):
-                raise InputError(f"The replay keeps the note '{missing.pop()}', which choose does not give.")
-        corrections = (
-            self.corrections if self.corrections and (transition.corrected or self.corrections.is_open) else None
-        )
+        transition = step.transition
+        corrections = self.corrections
+        if corrections and not (transition.corrected or corrections.is_open):
+            corrections = None
         if corrections and corrections.end_those_not_in(transition.corrected):  # the range is another now
             step.action = self.agent.acting.own_actions(step.command, step.inputs)
+        columns = self._columns_of(step) if self.columns else step.notes
         self.memory.add(transition, self._rows(step.action, columns), step.reward)
         if corrections:
             corrections.add(step)
+
+    def _columns_of(self, step: Step) -> dict[str, Any]:
+        for name, shape in () if step.is_random else self._note_shapes.items():
+            if name not in step.notes:
+                raise InputError(f"The replay keeps the note '{name}', which choose does not give.")
+            if (given := step.notes[name].shape[1:]) != shape:
+                raise InputError(
+                    f"The replay keeps the note '{name}' with shape {shape} for each environment, but choose gives "
+                    f"{given}. Give a row of numbers its width, as in notes={{'{name}': 3}}."
+                )
+        corrected = step.transition.corrected
+        is_corrected = np.isin(np.arange(len(step.reward)), corrected) if corrected else 0
+        return {**step.notes, **step.transition.info, DEMONSTRATED: is_corrected}
 
     def abandon(self, env: int, observations: Observations) -> None:
         """Any correction ends with it."""
@@ -173,9 +177,9 @@ class Replay(_Memories):
     def sample(self, size: int | None = None, demo_size: int | None = None, *, beta: float = 0.0) -> Batch:
         """`size` rows, by default `batch_size`. Half are demonstrations, or `demo_size` more are, if there are any.
 
-        The batch has `observation`, `action`, `returns` (the discounted rewards of up to n steps), `discounts` (γⁿ, or 0
-        after a termination), `next_observation`, `weights` (for priorities, to the power `beta`), and the first step's
-        notes and info. With demonstrations, `demonstrated` is 1 or 0.
+        The batch has `observation`, `action`, `returns` (the discounted rewards of up to n steps), `discounts` (γⁿ,
+        or 0 after a termination), `next_observation`, `weights` (for priorities, to the power `beta`), and the first
+        step's notes and info. With demonstrations, `demonstrated` is 1 or 0.
         """
         size = self.agent.config.batch_size if size is None else size
         if demo_size is None:

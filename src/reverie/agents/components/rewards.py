@@ -1,4 +1,4 @@
-"""The rewards that an agent learns from: the environment's, clipped if its config says so, through its reward models."""
+"""The rewards that an agent learns from: the environment's, perhaps clipped, through its reward models."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -106,7 +106,8 @@ class Rollout(Clock):
             self._note_finals(transition.next_observation, step.memory, slice(None), step)
 
     def _add_column(self, name: str, row: Any, step: Step) -> None:
-        if (name in _OWN_COLUMNS and row is not step.action) or name in step.notes.keys() & step.transition.info.keys():
+        names = [*_OWN_COLUMNS, *(f"next_{each}" for each in self.values), *step.notes, *step.transition.info]
+        if names.count(name) > 1:
             raise InputError(f"A rollout has another column called {name}. Give the note or the key another name.")
         self.columns[name] = self._zeros(row) if name not in step.transition.info else np.zeros(self.shape, np.float32)
 
@@ -187,7 +188,7 @@ class Rollout(Clock):
         per_sequence: Collection[str] = (),
         singly: bool = False,
     ) -> Iterator[Minibatches]:
-        """One epoch: every row once, in minibatches of `size` rows. They come together, unless they are asked for `singly`.
+        """One epoch: every row once, in minibatches of `size` rows, which come together unless `singly` is set.
 
         A minibatch is made of sequences of consecutive steps, as [steps × sequences] rows. Of the observation's keys
         that are `per_sequence`, it has only each sequence's first row.
@@ -213,18 +214,20 @@ class Rollout(Clock):
         flat: dict[str, Any] = {}
         for name, column in vars(steps).items():
             flat |= prefixed(name, column) if isinstance(column, dict) else {name: column}
+        for name in self._rows.keys() - flat.keys():  # only an earlier rollout had it
+            del self._rows[name]
         for name, column in flat.items():
             if np.shape(column)[:2] != self.shape:
                 raise InputError(
                     f"steps.{name} must begin with [steps, envs], here {self.shape}, not {np.shape(column)}."
                 )
-            if self._has_loaded and any(column is each for each in self.observations.values()):
+            is_ours = any(column is each for each in self.observations.values())
+            if self._has_loaded and is_ours and name in self._rows:
                 continue
             rows = torch.as_tensor(merge_steps(column)).detach()
             if name in self._rows:
                 self._rows[name].copy_(rows)
             else:
-                is_ours = any(column is each for each in self.observations.values())
                 dtype = torch.float32 if rows.dtype == torch.float64 else rows.dtype
                 self._rows[name] = rows.to(self.agent.setup.device, dtype, copy=not is_ours)
         self._has_loaded = True

@@ -94,9 +94,8 @@ def _call(
     results = method(batch, *switches)
     if not isinstance(results, dict | None):
         raise InputError(f"A traced method must return a dict of tensors or nothing, not {results!r:.40}.")
-    return {name: _scalar(f"The metric '{name}'", each, device) for name, each in batch.metrics.items()} | (
-        results or {}
-    )
+    metrics = {name: _scalar(f"The metric '{name}'", each, device) for name, each in batch.metrics.items()}
+    return metrics | (results or {})
 
 
 def _require_finite(total: Any) -> None:

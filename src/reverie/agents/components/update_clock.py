@@ -56,8 +56,9 @@ class UpdateClock(Clock):
         """Those that the steps so far have earned."""
         agent, config = self.agent, self.agent.config
         if self.learning_since is None:
-            is_ready = lambda: self.can_sample() and self.may_start()  # noqa: E731
-            if agent.steps < config.learning_starts or not all(agent.setup.ranks.gather(is_ready())):
+            if agent.steps < config.learning_starts:
+                return 0
+            if not all(agent.setup.ranks.gather(self.can_sample() and self.may_start())):
                 return 0
             self._start()
         owed = self.owed_updates
@@ -104,16 +105,13 @@ class UpdateClock(Clock):
         """A hundred calls of the agent's `learn_offline`."""
         agent = self.agent
         self._start()
-        for _ in range(
-            min(
-                UPDATES_IN_AN_EPOCH - agent.updates % UPDATES_IN_AN_EPOCH, agent.config.pretrain_updates - agent.updates
-            )
-        ):
+        left_in_the_epoch = UPDATES_IN_AN_EPOCH - agent.updates % UPDATES_IN_AN_EPOCH
+        for _ in range(min(left_in_the_epoch, agent.config.pretrain_updates - agent.updates)):
             agent.make_update(agent.learn_offline)
         return agent.metrics.take()
 
     def catch_up(self) -> None:
-        """For when the networks' actions have come to stand for other commands. They learn that before they act again."""
+        """For when actions have come to stand for other commands. The networks learn that before they act again."""
         if self.agent.acting.is_warming_up or not self.can_sample():
             return
         self._start()

@@ -133,8 +133,6 @@ class ValueSupport(Component):
 
     def take_metrics(self) -> dict[str, float]:
         """Its ends, once they are known."""
-        return (
-            dict(zip(self.metric_names, self.ends(), strict=True))
-            if self.replay.clock.has_started and self.metric_names
-            else {}
-        )
+        if not (self.replay.clock.has_started and self.metric_names):
+            return {}
+        return dict(zip(self.metric_names, self.ends(), strict=True))

@@ -176,7 +176,7 @@ class CQNPolicy(NormalisingPolicy):
         return centres_along(code, self.config.bins)[-1], q_values
 
     def forward(self, observations: Tensors) -> Tensor:
-        """See `PolicyModule`."""
+        """The centre of the best cell. Where bins tie, the middle one is taken."""
         return self.greedy(observations)[0]
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
@@ -186,7 +186,7 @@ class CQNPolicy(NormalisingPolicy):
         return snap(actions + noise * self.commands.noise_scale(), config.levels, config.bins)
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
-        """See `PolicyModule`."""
+        """The Q-values are of every bin on the greedy path. The value is the finest level's best, over dimensions."""
         actor = self.actor
         projected = actor.project(self.features(observations))
         code, q_values = actor.search(projected, self.support)
@@ -200,5 +200,5 @@ class CQNPolicy(NormalisingPolicy):
         }
 
     def describe(self) -> list[str]:
-        """See `PolicyModule`."""
+        """The encoder that each key of the observation has."""
         return self.encoder.describe()

@@ -1,5 +1,6 @@
 """Proximal Policy Optimization: Schulman et al. (2017), arXiv:1707.06347."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from reverie.agents.base import Algorithm
-from reverie.agents.components.batch import Batch, LossBatch
+from reverie.agents.components.batch import Batch, LossBatch, Minibatches
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.rollout import Rollout, Steps, minibatch_size
 from reverie.agents.ppo.config import PPOConfig
@@ -132,12 +133,9 @@ class PPO(Algorithm):
             self.old_policy.load_state_dict(self.policy.state_dict())
         clip_range = config.clip_range * schedule_factor(config.clip_schedule, self.progress)
         acts_otherwise = depends_on_mode(self.policy)
-        sequences = {"sequence_length": config.steps_in_a_sequence, "per_sequence": (ACTOR_STATE, CRITIC_STATE)}
         for _ in range(config.n_epochs):
             divergences = []
-            for each in self.rollout.minibatches(
-                steps, self.minibatch_size, **sequences, singly=config.actor_update_every > 1
-            ):  # type: ignore[arg-type]
+            for each in self.minibatches_of(steps):
                 each.add(clip_range=clip_range)
                 self.step_sizes.add_to(each)
                 with_actor = each.first % config.actor_update_every == 0
@@ -197,6 +195,16 @@ class PPO(Algorithm):
         raw = distribution.unsquash(action)
         log_prob = distribution.log_prob(raw).maximum(-distribution.entropy() - _LARGEST_SURPRISE)
         return {"raw_action": raw, "old_log_prob": log_prob}
+
+    def minibatches_of(self, steps: Steps) -> Iterator[Minibatches]:
+        """One epoch's."""
+        return self.rollout.minibatches(
+            steps,
+            self.minibatch_size,
+            sequence_length=self.config.steps_in_a_sequence,
+            per_sequence=(ACTOR_STATE, CRITIC_STATE),
+            singly=self.config.actor_update_every > 1,
+        )
 
     @property
     def minibatch_size(self) -> int:

@@ -80,7 +80,7 @@ class Imitation(Component):
         return self.cloning.train_epoch()
 
     def actors_share_of_rate(self) -> float:
-        """A fresh critic's advantages are noise, which would undo a clone. So its actor waits, and then learns slowly."""
+        """A fresh critic's advantages are noise that would undo a clone. So the actor waits, then learns slowly."""
         config = self.agent.config
         if not self.cloning:
             return 1.0

@@ -104,7 +104,7 @@ class ActorCritic(NormalisingPolicy):
         self.register_buffer("actor_columns", is_seen.flatten().nonzero()[:, 0], persistent=False)
 
     def finish_building(self) -> None:
-        """See `PolicyModule`."""
+        """Refuses a subclass that has replaced a torso with a recurrent cell."""
         torsos = (self.torso, self.critic_torso or self.torso)
         if self.config.recurrent != "none" and not all(isinstance(torso, Torso) for torso in torsos):
             raise InputError(
@@ -140,7 +140,7 @@ class ActorCritic(NormalisingPolicy):
         return inputs
 
     def remember(self, inputs: Tensors, actions: Tensor) -> Tensors:
-        """See `PolicyModule`."""
+        """With the states that `recall` has worked out."""
         states = {name: inputs[AFTER + name] for name in (ACTOR_STATE, CRITIC_STATE) if AFTER + name in inputs}
         return super().remember(inputs, actions) | states
 
@@ -202,18 +202,18 @@ class ActorCritic(NormalisingPolicy):
         return self.distribution_from(hidden, inputs), self.critic_head(critic_hidden).squeeze(1)
 
     def forward(self, observations: Tensors) -> Tensor:
-        """See `PolicyModule`."""
+        """The distribution's mode."""
         distribution = self.distribution(self.prepare(observations))
         return distribution.squash(distribution.mode())
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
-        """See `PolicyModule`."""
+        """A draw from the distribution."""
         distribution = self.distribution(self.prepare(observations))
         noise = torch.from_numpy(draw_noise(generator, self.action_layout, len(distribution.mean)))
         return distribution.squash(distribution.sample(noise.to(self.device)))
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
-        """See `PolicyModule`."""
+        """The value is in units of return, and the hidden layer is the actor's."""
         inputs = self.prepare(observations)
         hidden = self.torso(self.actor_inputs(inputs))
         found = {"value": self.value_scale(self.critic_output(inputs)), "hidden": hidden}
@@ -222,7 +222,7 @@ class ActorCritic(NormalisingPolicy):
         return found
 
     def describe(self) -> list[str]:
-        """See `PolicyModule`."""
+        """The encoders, the keys that only the critic sees, and any recurrent cell."""
         config = self.config
         lines = self.torso.encoder.describe()
         lines += [

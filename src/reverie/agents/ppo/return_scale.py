@@ -20,7 +20,7 @@ INHERITED_ROLLOUTS = 10
 
 
 class ReturnScale(Component):
-    """Moves the policy's `value_scale`. Sums are taken in float64 and in units of return, so any size of reward is safe."""
+    """Moves the policy's `value_scale`. Sums are in float64 and in units of return, so any size of reward is safe."""
 
     stored_keys = keys("discounted_return", "return_moments", "target_moments")
 

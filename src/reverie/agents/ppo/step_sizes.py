@@ -1,4 +1,4 @@
-"""PPO's learning rates: the actor's and the critic's, on a schedule, or following the KL as in rsl_rl (arXiv:2109.11978)."""
+"""The rates of PPO's actor and critic: on a schedule, or following the KL as in rsl_rl (arXiv:2109.11978)."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING

@@ -192,7 +192,7 @@ class Rainbow(Algorithm):
     def start_learning(self) -> None:
         """A derived support starts at a return of 0."""
         super().start_learning()
-        if self.config.distributional:
+        if self.policy.gives_logits:
             self.value_support.start_at_no_return()
 
     def notes_for(self, observation: Tensors, action: Tensor) -> Tensors:
@@ -216,11 +216,17 @@ class Rainbow(Algorithm):
     def _priority_beta(self) -> float:
         return ramp(self.config.priority_beta, 1.0, self.progress, 1.0) if self.config.prioritized else 0.0
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         if cls.q_values is not Rainbow.q_values:
             cls.policy_class = valuing_as(cls)
 
+    def finish_building(self) -> None:
+        """Refuses a `q_values` that a saved policy could not repeat."""
+        super().finish_building()
+        require_one_valuation(self)
+
     def get_state(self) -> State:
-        """Refuses a `q_values` that the saved policy could not repeat."""
+        """Likewise, as it may have come to depend on the agent since."""
         require_one_valuation(self)
         return super().get_state()

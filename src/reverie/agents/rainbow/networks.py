@@ -125,6 +125,12 @@ class QPolicy(NormalisingPolicy):
         """The `q_values` that it acts by: its own, or those of an agent that overrides them."""
         return self.q_values(outputs)
 
+    @property
+    def gives_logits(self) -> bool:
+        """Whether its outputs are logits over the support. Under another `q_values` they may be anything."""
+        is_stock = (type(self).q_values, type(self).option_values) == (QPolicy.q_values, QPolicy.option_values)
+        return self.config.distributional and is_stock
+
     def allowed(self, observations: Tensors) -> Tensor | None:
         """[batch, options]: those whose every choice the mask allows. None in a run without masks."""
         mask = observations.get(MASK)
@@ -137,18 +143,17 @@ class QPolicy(NormalisingPolicy):
         return self.option_rows[among(self.allowed(observations), q_values).argmax(1)]
 
     def forward(self, observations: Tensors) -> Tensor:
-        """See `PolicyModule`."""
+        """The best option that is allowed, by the mean weights."""
         return self._best_rows(observations)
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
         """With noise on any noisy layers, and ε-greedy at `sample_eps`."""
         size = self.network.noise_size
-        noise = (
-            noise_factors(torch.from_numpy(generator.standard_normal(size, np.float32))).to(self.device)
-            if size
-            else None
-        )
-        rows = self._best_rows(observations, noise) if size else self(observations)
+        if size:
+            normal = torch.from_numpy(generator.standard_normal(size, np.float32))
+            rows = self._best_rows(observations, noise_factors(normal).to(self.device))
+        else:
+            rows = self(observations)
         usual_epsilon = 0.0 if size else self.config.exploration_final_eps
         epsilon = usual_epsilon if self.config.sample_eps is None else self.config.sample_eps
         allowed = self.allowed(observations)
@@ -161,22 +166,20 @@ class QPolicy(NormalisingPolicy):
         """[rows, 1]: the index of each action row's option."""
         if rows.shape[1] == 1:
             return rows
-        return np.ravel_multi_index(tuple(rows.T.astype(np.int64)), self.action_layout.choices)[:, None].astype(
-            np.float32
-        )
+        options = np.ravel_multi_index(tuple(rows.T.astype(np.int64)), self.action_layout.choices)
+        return options[:, None].astype(np.float32)
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
-        """See `PolicyModule`."""
+        """Options that are not allowed have a Q-value of minus infinity."""
         network, inputs = self.network, self.prepare(observations)
         outputs = network(inputs)
         q_values = among(self.allowed(observations), self.option_values(outputs))
         hidden = network.advantage.last_hidden(network.trunk(network.encoder(inputs), None), None)
         found = {"value": q_values.amax(1), "q_values": q_values, "hidden": hidden}
-        are_logits = (type(self).q_values, type(self).option_values) == (QPolicy.q_values, QPolicy.option_values)
-        if self.config.distributional and are_logits:
+        if self.gives_logits:
             found |= {"return_probabilities": outputs.softmax(-1), "support": self.support}
         return found
 
     def describe(self) -> list[str]:
-        """See `PolicyModule`."""
+        """The encoder that each key of the observation has."""
         return self.network.encoder.describe()

@@ -1,4 +1,4 @@
-"""Has the policy of a subclass value its options by that subclass's `q_values`, also once it is loaded without its agent."""
+"""Has a policy value its options by its agent's `q_values`, also once it is loaded without that agent."""
 
 from typing import Any
 
@@ -30,12 +30,15 @@ def require_one_valuation(agent: Any) -> None:
     if type(policy).option_values is QPolicy.option_values:
         return
     outputs = torch.arange(2 * network.options * network.atoms, device=policy.device).sin().view(2, network.options, -1)
+    values = agent.q_values(outputs)
     try:
-        if torch.allclose(policy.option_values(outputs), agent.q_values(outputs), equal_nan=True):
+        if torch.allclose(policy.option_values(outputs), values, equal_nan=True):
             return
-    except AttributeError:
-        pass
+        # The policy has found the class's attribute of that name, or its own config.
+        names = [name for name in type(agent).q_values.__code__.co_names if name in vars(agent) and name != "policy"]
+    except AttributeError as error:
+        names = [error.name]
     raise InputError(
-        f"{type(agent).__name__}.q_values depends on an attribute of the agent, which a saved policy would lack. Make "
-        "that a setting, or move q_values and the attribute into a policy_class of your own."
+        f"{type(agent).__name__}.q_values depends on {' or '.join(f'self.{name}' for name in names) or 'the agent'}, "
+        "which a saved policy would lack. Make that a setting, or move it and q_values into a policy_class of your own."
     )

@@ -1,5 +1,6 @@
 """Soft actor-critic: Haarnoja et al. (2018), arXiv:1812.05905, with the switches of XQC (arXiv:2509.25174)."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
@@ -70,7 +71,7 @@ class SAC(Algorithm):
         super().__init__(config, setup)
         critics = self.policy.critics
         self.require_batch_memory(config.batch_size, 6 * len(critics) * (sum(config.hidden_sizes) + config.n_atoms))
-        self.target = self.frozen_copy(critics).train()  # dropout works in the targets too, as in DroQ
+        self.target = copy.deepcopy(critics).requires_grad_(False)  # in their modes: dropout works here too (DroQ)
         self.iql_value = value_network(self, SAC) if config.pretrain_updates else None
         self.optimiser = AdamW(self.named_parameters().values(), config.learning_rate)
         self.replay = Replay(self)

@@ -114,7 +114,7 @@ class SACPolicy(NormalisingPolicy):
         return outputs.softmax(-1) @ self.support if self.config.distributional else outputs[:, 0]
 
     def value_of(self, features: Tensor, actions: Tensor) -> Tensor:
-        """The lower of two critics' values, or the mean of more (REDQ, arXiv:2101.05982), by their running statistics."""
+        """The lower of two critics' values, or the mean of more (REDQ, arXiv:2101.05982), by running statistics."""
         rows = torch.cat([features, actions], 1)
         values = [self.q_value(critic(rows)) for critic in self.critics]
         return functools.reduce(torch.minimum, values) if len(values) <= 2 else torch.stack(values).mean(0)
@@ -134,11 +134,11 @@ class SACPolicy(NormalisingPolicy):
         return outputs[:, : self.action_layout.size].tanh()
 
     def forward(self, observations: Tensors) -> Tensor:
-        """See `PolicyModule`."""
+        """The squashed mean."""
         return self.greedy(self.actor(self.features(observations)))
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
-        """See `PolicyModule`."""
+        """A draw from the squashed Gaussian."""
         outputs = self.actor(self.features(observations))
         noise = generator.standard_normal((len(outputs), self.action_layout.size), np.float32)
         return squashed_sample(outputs, torch.from_numpy(noise).to(self.device))[0]
@@ -153,7 +153,9 @@ class SACPolicy(NormalisingPolicy):
         }
         if self.config.distributional:
             rows = torch.cat([features, actions], 1)
-            found["return_probabilities"] = self.lower_outputs(*(critic(rows) for critic in self.critics)).softmax(-1)
+            outputs = [critic(rows) for critic in self.critics]
+            counted = [self.lower_outputs(*outputs)] if len(outputs) <= 2 else outputs
+            found["return_probabilities"] = torch.stack(counted).softmax(-1).mean(0)
             found["support"] = self.support * self.reward_scale
         return found
 
@@ -164,5 +166,5 @@ class SACPolicy(NormalisingPolicy):
         return lowest
 
     def describe(self) -> list[str]:
-        """See `PolicyModule`."""
+        """The encoder that each key of the observation has."""
         return self.encoder.describe()

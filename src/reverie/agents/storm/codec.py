@@ -165,7 +165,7 @@ class Codec(nn.Module):
         return decoded | {key: decoded[key].sigmoid() for key, grid in self.grids.items() if is_binary(grid)}
 
     def describe(self) -> list[str]:
-        """See `PolicyModule`."""
+        """A line for each key of the observation, with the way that it is encoded."""
 
         def route(image: ImagePart) -> str:
             if image.key in self.grids:

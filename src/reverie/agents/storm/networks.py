@@ -88,12 +88,12 @@ class STORMPolicy(PolicyModule):
         return to_tensors(frames | {"actions": actions, "length": length}, self.device)
 
     def recall(self, observations: Tensors, memory: Tensors) -> Tensors:
-        """See `PolicyModule`."""
+        """Each context, with the new observation at its end."""
         seen = self.observation_layout.seen
         return memory | observations | {key: torch.cat([memory[key], observations[key][:, None]], 1) for key in seen}
 
     def remember(self, inputs: Tensors, actions: Tensor) -> Tensors:
-        """See `PolicyModule`."""
+        """Each context moves on by a step."""
         return {key: inputs[key][:, 1:] for key in self.observation_layout.seen} | {
             "actions": torch.cat([inputs["actions"][:, 1:], actions[:, None]], 1),
             "length": (inputs["length"] + 1).clamp(max=self.config.acting_context),
@@ -128,7 +128,7 @@ class STORMPolicy(PolicyModule):
         return self.actor(latent[:, -1], summary, *([contexts[MASK]] if MASK in contexts else []))
 
     def forward(self, observations: Tensors) -> Tensor:
-        """See `PolicyModule`."""
+        """The actor's most likely action, at the most likely latents."""
         latent, summary = self.read(observations)
         return self._distribution(latent, summary, observations).mode()
 
@@ -143,12 +143,12 @@ class STORMPolicy(PolicyModule):
         return self.actor.clip(self._distribution(latent, summary, contexts).sample(noise))
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:
-        """See `PolicyModule`."""
+        """Both the latents and the action are drawn."""
         draws = self.draws(generator, len(observations["length"]))
         return self.sample_with(observations, **to_tensors(draws, self.device))
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
-        """See `PolicyModule`."""
+        """The critic's value and distribution, and the actor's hidden layer, at the most likely latents."""
         latent, summary = self.read(observations)
         logits = self.critic(latent[:, -1], summary)
         found = {
@@ -162,5 +162,5 @@ class STORMPolicy(PolicyModule):
         return found
 
     def describe(self) -> list[str]:
-        """See `PolicyModule`."""
+        """The encoder that each key of the observation has."""
         return self.world.codec.describe()
