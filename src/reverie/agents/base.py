@@ -102,6 +102,10 @@ class Algorithm(Agent):
         """One update from the demonstrations alone."""
         self.learn()
 
+    def choose_at_random(self, drawn: np.ndarray) -> np.ndarray:
+        """The warm-up's actions, from those that were drawn uniformly."""
+        return drawn
+
     def notes_for(self, observation: Tensors, action: Tensor) -> Tensors:
         """The notes that are to differ from those of `choose`, where this action was executed instead."""
         return {}

@@ -76,7 +76,8 @@ class Acting(Stateful):
         return Step(inputs, command, found.pop(_ACTION, command), found)
 
     def _at_random(self, inputs: Observations) -> Step:
-        action = self.setup.actions.random(self.generator, self.setup.num_envs, inputs.get(MASK))
+        drawn = self.setup.actions.random(self.generator, self.setup.num_envs, inputs.get(MASK))
+        action = self.agent.choose_at_random(drawn)
         commands = self.agent.policy.commands
         if commands.changes_nothing:
             return Step(inputs, action, action, {}, is_random=True)

@@ -1,7 +1,6 @@
 """A distributional critic's support, in units of return: derived from the warm-up's rewards, and widened as needed."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -119,7 +118,8 @@ class ValueSupport(Component):
         wider = torch.linspace(low, high, len(support)).to(support)
         atom_map = AtomMap(support, wider)
         support.copy_(wider)
-        layers, optimisers = itertools.chain.from_iterable(self._logit_layers()), self.agent.descent().optimisers
+        layers = [layer for layers in self._logit_layers() for layer in layers]
+        optimisers = self.agent.descent().optimisers if layers else ()
         for name, parameter in (each for layer in layers for each in layer.named_parameters()):
             atom_map.apply(parameter, is_bias=name == "bias")
             for kept in (each for optimiser in optimisers for each in optimiser.state.get(parameter, {}).values()):

@@ -86,6 +86,10 @@ class CQN(Algorithm):
         action = zoom.snap(greedy + spread * noise.normal(*shape), config.levels, config.bins)
         return action, {"q_total": q_values.sum((0, 2, 3))}
 
+    def choose_at_random(self, drawn: np.ndarray) -> np.ndarray:
+        """Snapped too, as the critic values only those cells."""
+        return zoom.snap(torch.from_numpy(drawn), self.config.levels, self.config.bins).numpy()
+
     def loss(self, batch: CQNBatch) -> dict[str, Tensor]:
         """For each level and dimension, the cross-entropy to the projected R + Γ Z', in which the online critic picks
         the next bins and the target values them. Demonstrated rows add `imitation_losses`.
