@@ -1,11 +1,8 @@
 """Finds agents by name or by class. The stock agents' configs import without torch, and the rest on demand."""
 
-import dataclasses
-import fnmatch
 import importlib
 import inspect
 import sys
-import tomllib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from importlib import resources
@@ -17,37 +14,13 @@ from reverie.agents.rainbow.config import RainbowConfig
 from reverie.agents.sac.config import SACConfig
 from reverie.agents.storm.config import STORMConfig
 from reverie.config.fields import Config
+from reverie.config.presets import Preset, read_presets
 from reverie.core.errors import InputError, suggest
 from reverie.core.user_code import UNNAMED, absolute_name, find_function, importable_name, short_name
 
 AgentLike = str | type
 
 _WHAT_AN_AGENT_IS = "Subclass Algorithm, or PPO, Rainbow, CQN, SAC or STORM, from reverie.extend."
-
-
-@dataclass(frozen=True)
-class Preset:
-    """A named set of settings that suits one kind of environment."""
-
-    name: str
-    description: str
-    values: dict[str, Any]
-    chosen_for: list[dict[str, str]]  # it is the default where all traits of one entry hold
-    extends_default: bool  # it goes on top of the environment's default preset
-
-    def values_for(self, env_name: str) -> dict[str, Any]:
-        """With the entries of its `by_env` table whose patterns match that id, in their order."""
-        values = dict(self.values)
-        for patterns, changes in values.pop("by_env", {}).items():
-            if any(fnmatch.fnmatchcase(env_name.rpartition(":")[2], pattern) for pattern in patterns.split()):
-                values = _overlaid(values, changes)
-        return values
-
-
-def _overlaid(lower: Any, upper: Any) -> Any:
-    if not (isinstance(lower, dict) and isinstance(upper, dict)):
-        return upper
-    return lower | {key: _overlaid(lower.get(key), value) for key, value in upper.items()}
 
 
 @dataclass(frozen=True)
@@ -97,32 +70,22 @@ class AgentKind:
         return len(ours & theirs) > 1 or type(config) is self.config_class
 
     def presets(self) -> dict[str, Preset]:
-        """The agent's presets by name, each with the values that it inherits filled in."""
-        text = (resources.files(f"reverie.agents.{self.name}") / "presets.toml").read_text("utf-8")
-        presets: dict[str, Preset] = {}
-        for name, table in tomllib.loads(text).items():
-            description = table.pop("description")
-            chosen_for = table.pop("chosen_for", [])
-            parent = table.pop("extends", None)
-            base = {} if parent in (None, "auto") else presets[parent].values
-            presets[name] = Preset(name, description, base | table, chosen_for, parent == "auto")
-        return presets
+        """The agent's presets by name. One that does not derive from a stock agent has a single, empty one."""
+        if self.base.name not in BUILT_IN:
+            return {"default": Preset("default", "The agent's own defaults.", {}, [{}], False)}
+        return read_presets((resources.files(f"reverie.agents.{self.base.name}") / "presets.toml").read_text("utf-8"))
+
+    def own_defaults(self) -> dict[str, Any]:
+        """The `defaults` of a user's agent, which go on top of any preset."""
+        return {}
 
     def preset(self, name: str) -> Preset:
         """The preset of that name, in any case and with either dashes or underscores."""
         presets = self.presets()
         key = name.lower().replace("_", "-")
         if key not in presets:
-            raise InputError(f"Unknown {self.name} preset '{name}'.{suggest(key, presets)} See: reverie presets")
+            raise InputError(f"Unknown {self.label} preset '{name}'.{suggest(key, presets)} See: reverie presets")
         return presets[key]
-
-    def default_preset(self, traits: dict[str, str]) -> Preset:
-        """The first preset in the file that is meant for these traits."""
-        return next(
-            preset
-            for preset in self.presets().values()
-            if any(wanted.items() <= traits.items() for wanted in preset.chosen_for)
-        )
 
 
 @dataclass(frozen=True)
@@ -145,9 +108,9 @@ class CustomKind(AgentKind):
         """The registered policy class."""
         return self.policy
 
-    def presets(self) -> dict[str, Preset]:
-        """One preset, which holds the defaults that were registered."""
-        return {"default": Preset("default", "The agent's own defaults.", self.defaults, [{}], False)}
+    def own_defaults(self) -> dict[str, Any]:
+        """The class's, and those that were registered."""
+        return {**getattr(self.agent, "defaults", {}), **self.defaults}
 
 
 @dataclass(frozen=True)
@@ -161,10 +124,6 @@ class _Root(AgentKind):
     def policy_class(self) -> Any:
         """Any policy will do."""
         return importlib.import_module("reverie.agents.policy").PolicyModule
-
-    def presets(self) -> dict[str, Preset]:
-        """One, which is empty."""
-        return {"default": Preset("default", "The agent's own defaults.", {}, [{}], False)}
 
 
 @dataclass(frozen=True)
@@ -187,13 +146,9 @@ class SubclassKind(AgentKind):
         """The subclass's own `policy_class`, or else its parent's."""
         return _own(self.agent, self.parent, "policy_class") or self.parent.policy_class()
 
-    def presets(self) -> dict[str, Preset]:
-        """Its parent's presets, with its own `defaults` on top of each."""
-        defaults = dict(getattr(self.agent, "defaults", {}))
-        return {
-            name: dataclasses.replace(each, values=each.values | defaults)
-            for name, each in self.parent.presets().items()
-        }
+    def own_defaults(self) -> dict[str, Any]:
+        """Its parent's, and the subclass's on top of them."""
+        return {**self.parent.own_defaults(), **(_own(self.agent, self.parent, "defaults") or {})}
 
 
 AGENTS = {

@@ -12,23 +12,22 @@ from pathlib import Path
 import reverie
 from reverie.agents.registry import AGENTS, AgentKind, find_agent
 from reverie.cli.flags import Parser
+from reverie.config.conditions import facts_of, first_unmet
 from reverie.config.fields import Field, Rule, coerce, fields_of
 from reverie.core.signals import closing_on_signals
-from reverie.storage.config import OFFLINE_FIELDS, RESUME_FIELDS, STAND_IN_FIELDS, RunConfig, agent_fields
+from reverie.storage.config import RESUME_FIELDS, RUN_FIELDS, STAND_IN_FIELDS, RunConfig, all_fields
 from reverie.storage.config_file import read_config_file
 
-_RUN_FIELDS = fields_of(RunConfig)
 _ENV_HELP = "A Gymnasium id, module:Id-v0, or file.py:factory."
 _MOVED_ENV_HELP = "Stands in for the run's own environment, if that has moved or has no name."
 _BEST_HELP = "Use the best evaluated policy, not the latest."
-_FLAGS_WITH_TEXT = (
-    *("--out", "--preset", "--config", "--demos", "--demo-key", "--init-from", "--env-arg", "--wandb"),
-    *("--wrapper", "--train-wrapper", "--eval-env", "--eval-env-arg", "--log-info"),
-)
+_FLAGS_WITH_TEXT = {"--out", "--preset", "--config"} | {
+    field.flag for field in RUN_FIELDS.values() if field.is_table or str in (field.kind, field.item)
+}
 _CHECKED_FIELDS = (
-    *("env_args", "wrappers", "train_wrappers", "action_mask", "log_info", "eval_env", "eval_env_args", "hardware"),
+    *("env_args", "wrappers", "train_wrappers", "action_mask", "log_info", "eval_env", "eval_env_args"),
+    *("workers", "hardware"),
 )
-_QUIET_HELP = "Print only warnings and errors."
 
 
 def train(words: Sequence[str]) -> None:
@@ -47,9 +46,7 @@ def train(words: Sequence[str]) -> None:
     parser.add_argument("--out", metavar="DIR", help="A new folder for the run. By default, one under runs/.")
     parser.add_argument("--preset", metavar="NAME", help="By default, one is picked for the environment.")
     parser.add_argument("--config", metavar="FILE.toml", help="Settings, with the flags' names as keys.")
-    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
-    parser.add_fields("run", _RUN_FIELDS.values())
-    _add_agent_fields(parser, kind)
+    _add_settings(parser, "train", kind)
     options = parser.read(words)
     reverie.train(**options)
 
@@ -59,26 +56,32 @@ def offline(words: Sequence[str]) -> None:
     kind = _agent_named_in(words)
     parser = Parser(
         "reverie offline",
-        f"{offline.__doc__} ppo clones, sac uses IQL, and cqn its own losses.",
+        f"{offline.__doc__} ppo clones, sac uses IQL, and the others their own losses.",
         usage="reverie offline AGENT --demos PATH [flags]",
     )
-    parser.add_argument("agent", metavar="AGENT", help="ppo, sac or cqn; or a subclass of one, as file.py:Class.")
+    names = ", ".join(name for name, each in AGENTS.items() if each.config_class.learns_offline)
+    parser.add_argument("agent", metavar="AGENT", help=f"One of: {names}; or a subclass, as file.py:Class.")
     parser.add_argument("--updates", metavar="N", help="How many. By default 10k, or for ppo 100 epochs.")
     parser.add_argument("--held-out", metavar="SHARE", help="Of the steps, that only measures the loss. [0.1]")
     parser.add_argument("--image-size", metavar="N", help="Resize pictures. By default only those beyond 128, to 84.")
     parser.add_argument("--out", metavar="DIR", help="A new folder for the run. By default, one under runs/.")
     parser.add_argument("--preset", metavar="NAME", help="By default, one is picked for the data.")
-    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
-    parser.add_fields("run", [_RUN_FIELDS[name] for name in OFFLINE_FIELDS])
-    _add_agent_fields(parser, kind)
+    _add_settings(parser, "offline", kind)
     options = parser.read(words)
     reverie.offline(demos=options.pop("demos", ()), **options)
 
 
-def _add_agent_fields(parser: Parser, kind: AgentKind | None) -> None:
+def _add_settings(parser: Parser, command: str, kind: AgentKind | None) -> None:
+    """Those that the command has no use for are hidden. They are still read, so that a refusal can say why."""
+    fields = all_fields(kind) if kind else RUN_FIELDS
+    facts = facts_of(command, kind.config_class if kind else None)
+    hidden = [name for name, field in fields.items() if first_unmet(field, fields, facts)]
+    parser.add_fields("run", RUN_FIELDS.values(), hidden=hidden)
     if kind:
-        own = inspect.get_annotations(kind.config_class) | inspect.get_annotations(kind.base.config_class)
-        parser.add_fields(kind.label, sorted(agent_fields(kind).values(), key=lambda field: field.name not in own))
+        first = inspect.get_annotations(kind.config_class) | inspect.get_annotations(kind.base.config_class)
+        taken = ("--updates", "--held-out", "--image-size") if command == "offline" else ()
+        own = [field for field in fields_of(kind.config_class).values() if field.flag not in taken]
+        parser.add_fields(kind.label, sorted(own, key=lambda field: field.name not in first), hidden=hidden)
 
 
 def _description_of(kind: AgentKind) -> str | None:
@@ -106,9 +109,9 @@ def resume(words: Sequence[str]) -> None:
     parser = Parser("reverie resume", f"{resume.__doc__} --steps is the new total; schedules stretch to it.")
     parser.add_argument("run", metavar="DIR", help="The run folder.")
     parser.add_argument("--env", metavar="ENV", help=_MOVED_ENV_HELP)
-    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
+    parser.add_argument("--updates", metavar="N", help="The new total of an offline run.")
     parser.add_fields(
-        "changes to the run", [_RUN_FIELDS[name] for name in RESUME_FIELDS + STAND_IN_FIELDS], defaults=False
+        "changes to the run", [RUN_FIELDS[name] for name in RESUME_FIELDS + STAND_IN_FIELDS], defaults=False
     )
     options = parser.read(words)
     reverie.resume(**options)
@@ -116,9 +119,9 @@ def resume(words: Sequence[str]) -> None:
 
 def evaluate(words: Sequence[str]) -> None:
     """Play episodes with a run's policy."""
-    parser = Parser("reverie evaluate", evaluate.__doc__)
+    parser = Parser("reverie evaluate", evaluate.__doc__, has_quiet=False)
     parser.add_argument("run", metavar="DIR", help="The run folder, or a policy file.")
-    _add_episode_flags(parser, "hardware")
+    _add_episode_flags(parser)
     parser.add_argument(
         "--sample",
         action=argparse.BooleanOptionalAction,
@@ -159,7 +162,6 @@ def dream(words: Sequence[str]) -> None:
     parser.add_argument("--seed", metavar="S", help="Determines the episode. [0]")
     parser.add_argument("--best", action="store_true", help=_BEST_HELP)
     parser.add_argument("--env", metavar="ENV", help=_MOVED_ENV_HELP)
-    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     options = parser.read(words)
     reverie.dream(**options)
 
@@ -170,7 +172,6 @@ def export(words: Sequence[str]) -> None:
     parser.add_argument("run", metavar="DIR", help="The run folder, or a policy file.")
     parser.add_argument("--out", metavar="FILE.onnx", required=True, help="The model.")
     parser.add_argument("--best", action="store_true", help=_BEST_HELP)
-    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     options = parser.read(words)
     reverie.export(**options)
 
@@ -181,7 +182,6 @@ def sweep(words: Sequence[str]) -> None:
     parser.add_argument("file", metavar="FILE.toml", help="A config file with a [grid], [variants] or [search].")
     _add_engine_flags(parser)
     parser.add_argument("--out", metavar="DIR", help="Stands in for the file's out.")
-    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     options = parser.read(words)
     from reverie.tools.sweeps.driver import require_success
 
@@ -206,8 +206,7 @@ def reproduce(words: Sequence[str]) -> None:
     parser.add_argument("--config", metavar="FILE.toml", help="Changes to the sweep, such as a [slurm] table.")
     _add_engine_flags(parser)
     parser.add_argument("--out", metavar="DIR", help="The sweep's folder. By default, runs/PAPER.")
-    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
-    changes = [_RUN_FIELDS[name] for name in ("steps", "device", "threads", "time_limit")]
+    changes = [RUN_FIELDS[name] for name in ("steps", "device", "threads", "time_limit")]
     parser.add_fields("changes to each run", changes, defaults=False)
     options = parser.read(words)
     from reverie.tools.sweeps.driver import require_success
@@ -261,7 +260,6 @@ def report(words: Sequence[str]) -> None:
         help="Published scores, with the columns env, label and score.",
     )
     parser.add_argument("--tidy", metavar="FILE.csv", help="Also write a row for each run and logged step.")
-    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     options = parser.read(words)
     from reverie.tools.reports.report import FIGURES, require_an_out
 
@@ -281,7 +279,6 @@ def record(words: Sequence[str]) -> None:
     parser.add_argument("--env", metavar="ENV", help=f"{_ENV_HELP} By default the run's own.")
     _add_episode_flags(parser, "action_mask")
     parser.add_argument("--successes-only", action="store_true", help="Play on until that many have succeeded.")
-    parser.add_argument("--quiet", action="store_true", help=_QUIET_HELP)
     options = parser.read(words)
     reverie.record(**options)
 
@@ -290,18 +287,19 @@ def _add_episode_flags(parser: Parser, *others: str) -> None:
     parser.add_argument("--episodes", metavar="N", help="How many. [10]")
     parser.add_argument("--seed", metavar="S", help="Determines the episodes. [0]")
     parser.add_argument("--best", action="store_true", help=_BEST_HELP)
-    parser.add_argument("--max-episode-steps", metavar="N", help=_RUN_FIELDS["eval_max_steps"].rule.help)
-    parser.add_fields("environment", [_RUN_FIELDS[name] for name in ("env_args", "wrappers", *others)])
+    parser.add_argument("--max-episode-steps", metavar="N", help=RUN_FIELDS["eval_max_steps"].rule.help)
+    names = ("env_args", "wrappers", "hardware", "control_period", "observation_keys", *others)
+    parser.add_fields("environment", [RUN_FIELDS[name] for name in names])
 
 
 def check(words: Sequence[str]) -> None:
     """Is this environment fit to train on?"""
-    parser = Parser("reverie check", check.__doc__)
+    parser = Parser("reverie check", check.__doc__, has_quiet=False)
     parser.add_argument("env", metavar="ENV", help=_ENV_HELP)
     parser.add_argument("--replay", metavar="FAULT", help="Replay an episode from a run's faults folder.")
     parser.add_argument("--steps", metavar="N", help="Random steps to take. By default 1000, or on hardware none.")
     parser.add_argument("--seed", metavar="S", default=0, help="Determines those steps. [0]")
-    parser.add_fields("environment", [_RUN_FIELDS[name] for name in _CHECKED_FIELDS])
+    parser.add_fields("environment", [RUN_FIELDS[name] for name in _CHECKED_FIELDS])
     parser.add_fields("ppo", [fields_of(AGENTS["ppo"].config_class)["critic_keys"]])
     options = parser.read(words)
     from reverie.diagnose.check import check_env, replay_fault
@@ -319,7 +317,7 @@ def check(words: Sequence[str]) -> None:
 
 def presets(words: Sequence[str]) -> None:
     """List the presets, or show what one sets."""
-    parser = Parser("reverie presets", presets.__doc__)
+    parser = Parser("reverie presets", presets.__doc__, has_quiet=False)
     parser.add_argument("agent", nargs="?", metavar="AGENT", help="Only this agent's.")
     parser.add_argument("name", nargs="?", metavar="NAME", help="Show this one's settings.")
     options = parser.read(words)
@@ -327,7 +325,7 @@ def presets(words: Sequence[str]) -> None:
     if "name" in options:
         import tomli_w
 
-        print(tomli_w.dumps(kinds[0].preset(options["name"]).values), end="")
+        print(tomli_w.dumps(kinds[0].preset(options["name"]).values | kinds[0].own_defaults()), end="")
         return
     width = max((len(name) for kind in kinds for name in kind.presets()), default=0)
     for kind in kinds:

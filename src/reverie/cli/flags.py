@@ -3,7 +3,7 @@
 import argparse
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 from reverie.config.fields import Field
@@ -15,10 +15,12 @@ _NEGATIVE_NUMBER = re.compile(r"-(\d|\.\d|inf$)")
 class Parser(argparse.ArgumentParser):
     """Reports mistakes as one `InputError`, and leaves out of the result the flags that were not given."""
 
-    def __init__(self, prog: str, description: str | None, **options: Any) -> None:
+    def __init__(self, prog: str, description: str | None, *, has_quiet: bool = True, **options: Any) -> None:
         super().__init__(
             prog, description=description, allow_abbrev=False, argument_default=argparse.SUPPRESS, **options
         )
+        if has_quiet:
+            self.add_argument("--quiet", action="store_true", help="Print only warnings and errors.")
         self.add_argument("--debug", action="store_true", help="Show the traceback of an error.")
         self.add_argument("--plugin", metavar="FILE.py", help="Import this first, for your own encoders and agents.")
 
@@ -46,29 +48,27 @@ class Parser(argparse.ArgumentParser):
         options.pop("debug", None)
         return {name: value for name, value in options.items() if value is not None}
 
-    def add_fields(self, title: str, fields: Iterable[Field], *, defaults: bool = True) -> None:
-        """Adds a group with a flag for each config field."""
+    def add_fields(
+        self, title: str, fields: Iterable[Field], *, defaults: bool = True, hidden: Collection[str] = ()
+    ) -> None:
+        """Adds a group with a flag for each config field. Those that are `hidden` stay out of the help."""
         group = self.add_argument_group(title)
         for field in fields:
-            flag = "--" + (field.rule.flag or field.name.replace("_", "-"))
-            text = field.rule.help.replace("%", "%%")
-            if defaults and field.default not in (None, {}, "", ()):
-                shown = " ".join(map(str, field.default)) if field.is_list else str(field.default).lower()
-                text += f" [{shown}]"
-            if field.is_table:
-                single = flag if field.rule.flag else flag[:-1]
-                group.add_argument(single, dest=field.name, action=_KeyValue, metavar="KEY=VALUE", help=text)
-            elif field.holds_names and field.rule.flag:
-                group.add_argument(flag, dest=field.name, action="append", metavar="NAME", help=text)
-            elif field.holds_names:
-                group.add_argument(flag, action="extend", nargs="+", metavar="NAME", help=text)
-            elif field.kind is bool:
-                group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-            elif field.is_list:
-                group.add_argument(flag, nargs="*", metavar="X" if field.holds_reals else "N", help=text)
-            else:
-                metavar = "|".join(field.choices) or {int: "N", float: "X"}.get(field.kind, "TEXT")
-                group.add_argument(flag, metavar="TIME" if field.rule.is_duration else metavar, help=text)
+            text = field.rule.help + (f" [{field.shown_default}]" if defaults and field.shown_default else "")
+            shown = argparse.SUPPRESS if field.name in hidden else text.replace("%", "%%")
+            group.add_argument(field.flag, dest=field.name, help=shown, **_how_to_read(field))
+
+
+def _how_to_read(field: Field) -> dict[str, Any]:
+    if field.kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if field.is_table:
+        named = re.match(r"[A-Z]+=[A-Z]+", field.rule.help)
+        return {"action": _KeyValue, "metavar": named[0] if named else "KEY=VALUE"}
+    if field.item is str:
+        return {"metavar": "NAME"} | ({"action": "append"} if field.rule.flag else {"action": "extend", "nargs": "+"})
+    metavar = "|".join(field.choices) or {int: "N", float: "X"}.get(field.item or field.kind, "TEXT")
+    return {"metavar": "TIME" if field.rule.is_duration else metavar, "nargs": "*" if field.is_list else None}
 
 
 class _KeyValue(argparse.Action):

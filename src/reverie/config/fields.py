@@ -1,37 +1,40 @@
-"""Frozen dataclasses whose fields carry their own help and range, and are checked when made.
+"""Frozen dataclasses whose fields declare their own help, their range and what they depend on.
 
 Flags, config files and Python arguments all pass through `coerce`, so they accept the same spellings.
 """
 
 import dataclasses
+import enum
 import functools
+import inspect
 import math
-import numbers
+import operator
 import os
-import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any, ClassVar, Literal
 
+from reverie.config.spellings import misfit, parse_count, parse_seconds, split_numbers
 from reverie.core.errors import InputError, suggest
 
 MAX_COUNT = 10**15
-MAX_LIST_LENGTH = 16
-MAX_NAMES = 256
-MAX_REALS = 4096
-_COUNT = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,3})?)([km]?)")
-_SWITCH_WORDS = {"true": True, "yes": True, "on": True, "1": True}
-_SWITCH_WORDS |= {"false": False, "no": False, "off": False, "0": False}
+_LONGEST_LISTS = {int: 16, float: 4096, str: 256}
+_WANTED = {bool: "true or false", float: "a finite number", str: "text", dict[str, Any]: "a table of names and values"}
+
+Condition = str | Callable[[Any], Any]  # as config/conditions.py reads it
+Conditions = Condition | tuple[Condition, ...]  # all of which must hold
 
 
 @dataclass(frozen=True)
 class Rule:
-    """What a field means and which values it takes."""
+    """What a field means, which values it takes, and how it goes with the other settings.
 
-    help: str
+    A value in `implies`, `when` or `default_when` may be a function of the settings.
+    """
+
+    help: str = ""
     low: float | None = None
     high: float | None = None
     above: float | None = None
@@ -39,6 +42,14 @@ class Rule:
     is_duration: bool = False  # in seconds, which may be written as 90m, 2h or 1:30:00
     flag: str = ""  # for a list or table that is given one item at a time, as in --wrapper
     can_change: bool = False  # a callback may set it during the run
+    on_resume: bool = False  # a resume may change it, as it does not alter the state that was saved
+    needs: Conditions = ()  # without which it has no effect
+    hint: str = ""  # what to use instead, where it has none
+    replaced_by: str = ""  # a setting that takes its place, and that giving this one turns off
+    excludes: str = ""  # a setting that must be off while this one is on, and that this one turns off
+    implies: Mapping[str, Any] | None = None  # the values that it sets for other settings, unless it is off
+    when: Mapping[Conditions, Any] | None = None  # its value under each condition, whatever the preset says
+    default_when: Mapping[Conditions, Any] | None = None  # likewise, unless the preset has one
 
     def allows(self, value: float) -> bool:
         """Whether a number lies in the range."""
@@ -49,16 +60,21 @@ class Rule:
         )
 
     def range_text(self) -> str:
-        """The range in words, for an error message."""
+        """The range in words, or nothing if there is none."""
+        if self.low is None and self.above is None:
+            return "" if self.high is None else f"at most {self.high}"
         if self.high is None:
             return f"at least {self.low}" if self.above is None else f"greater than {self.above}"
         return f"in [{self.low}, {self.high}]" if self.above is None else f"in ({self.above}, {self.high}]"
 
 
-def setting(default: Any, help: str, **limits: Any) -> Any:
-    """Declares a config field with its default, its help text and the limits of `Rule`."""
-    metadata = {"rule": Rule(help, **limits)}
-    if isinstance(default, dict):
+def setting(default: Any, help: str = "", **limits: Any) -> Any:
+    """Declares a config field with its default, its help text, its range and what it depends on.
+
+    Without a help text, it amends the field of that name which the class inherits.
+    """
+    metadata = {"rule": Rule(help, **limits), "limits": limits}
+    if isinstance(default, dict | list | set):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -71,31 +87,48 @@ class Field:
     kind: Any  # the annotation, less any `| None`
     default: Any
     rule: Rule
+    is_optional: bool = False  # it takes None, even if that is not its default
 
     @property
-    def choices(self) -> tuple[str, ...]:
-        """The words that the field takes, or none if it is not a `Literal`."""
-        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+    def choices(self) -> dict[str, Any]:
+        """The values of a `Literal` or an enum, each by the word for it."""
+        return _choices(self.kind)
+
+    @functools.cached_property
+    def item(self) -> Any:
+        """The type of a list's items, or None if the field is no list of one type."""
+        kinds = set(typing.get_args(self.kind)) - {...}
+        is_list = typing.get_origin(self.kind) in (tuple, list, Sequence)
+        return kinds.pop() if is_list and len(kinds) == 1 else None
 
     @property
     def is_list(self) -> bool:
-        """Whether the field holds several numbers, or several names."""
-        return typing.get_origin(self.kind) is tuple
-
-    @property
-    def holds_names(self) -> bool:
-        """Whether the field is a list of texts."""
-        return self.is_list and typing.get_args(self.kind)[0] is str
-
-    @property
-    def holds_reals(self) -> bool:
-        """Whether the field is a list of numbers that need not be whole."""
-        return self.is_list and typing.get_args(self.kind)[0] is float
+        """Whether the field holds several values of one type."""
+        return self.item is not None
 
     @property
     def is_table(self) -> bool:
         """Whether the field holds a table of names and values."""
-        return typing.get_origin(self.kind) is dict
+        return dict in (self.kind, typing.get_origin(self.kind))
+
+    @property
+    def flag(self) -> str:
+        """A table is filled one item at a time, so its flag is singular."""
+        name = self.name.removesuffix("s") if self.is_table else self.name
+        return "--" + (self.rule.flag or name.replace("_", "-"))
+
+    @property
+    def shown_default(self) -> str:
+        """Its default as a user would type it, or nothing if that is empty."""
+        if self.default in (None, dataclasses.MISSING, {}):
+            return ""
+        items = self.default if self.is_list else [self.default]
+        return " ".join(str(item).lower() if isinstance(item, bool) else str(plain(item)) for item in items)
+
+    @property
+    def off(self) -> Any:
+        """The value that turns it off."""
+        return None if self.is_optional else "none" if self.choices else self.kind()
 
 
 def fields_of(config_class: type) -> dict[str, Field]:
@@ -105,24 +138,28 @@ def fields_of(config_class: type) -> dict[str, Field]:
 
 @functools.cache
 def _read_fields(config_class: type) -> dict[str, Field]:
-    hints = typing.get_type_hints(config_class)
+    hints = typing.get_type_hints(config_class, include_extras=True)
     found = {}
     for field in dataclasses.fields(config_class):
-        kind = hints[field.name]
-        if isinstance(kind, types.UnionType):
-            kind = typing.get_args(kind)[0]
-        default = {} if field.default is dataclasses.MISSING else field.default
-        found[field.name] = Field(field.name, kind, default, _rule_of(config_class, field.name))
+        hint = hints[field.name]
+        kinds = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+        kind = functools.reduce(operator.or_, (each for each in kinds if each is not types.NoneType))
+        default = field.default_factory() if callable(field.default_factory) else field.default
+        found[field.name] = Field(
+            field.name, kind, default, _rule_of(config_class, field.name), types.NoneType in kinds
+        )
     return found
 
 
 def _rule_of(config_class: type, name: str) -> Rule:
     """A field's rule. A subclass that only changes the default keeps its parent's, and a plain field has no limits."""
-    for each in config_class.__mro__:
-        field = vars(each).get("__dataclass_fields__", {}).get(name)
-        if field and "rule" in field.metadata:
-            return field.metadata["rule"]
-    return Rule("")
+    rule = Rule()
+    for each in reversed(config_class.__mro__):
+        if name in inspect.get_annotations(each) and name in vars(each).get("__dataclass_fields__", ()):
+            declared = vars(each)["__dataclass_fields__"][name].metadata
+            is_new = "rule" in declared and declared["rule"].help
+            rule = declared["rule"] if is_new else dataclasses.replace(rule, **declared.get("limits", {}))
+    return rule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,129 +170,132 @@ class Config:
     critic_fields: ClassVar[tuple[str, ...]] = ()  # and these too, if it takes over the critic
     usually_keeps_critic: ClassVar[bool] = True
     can_pretrain: ClassVar[bool] = False  # so a run of no steps makes sense
+    learns_offline: ClassVar[bool] = False
+    keeps_demos_apart: ClassVar[bool] = True  # in a memory of their own
+    uses_torch_compile: ClassVar[bool] = False  # its agent calls `Setup.compiled`
+    uses_bfloat16: ClassVar[bool] = False  # for more than its convolutions
 
     def __post_init__(self) -> None:
         for name, field in fields_of(type(self)).items():
             object.__setattr__(self, name, coerce(field, getattr(self, name)))
 
-    @classmethod
-    def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
-        """A preset's values, adjusted to what the user has `given`, and to a `count` of environments; 0 is its own."""
-        return preset
-
-    @classmethod
-    def offline_settings(
-        cls, given: Mapping[str, Any], *, updates: int | None, held_out: float, frames: int
-    ) -> dict[str, Any] | None:
-        """What is `given`, with all that learning from so many frames alone implies. None if its agent cannot."""
-        return None
-
     def to_dict(self) -> dict[str, Any]:
-        """The fields that have a value; TOML has no way to write None."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        """The fields as TOML can hold them. It has no None, so that is left out where it is the default."""
+        return {
+            name: "none" if value is None else plain(value)
+            for name, field in fields_of(type(self)).items()
+            if (value := getattr(self, name)) is not None or field.default is not None
+        }
+
+
+def built(config_class: Any, values: Mapping[str, Any]) -> Any:
+    """A config from those of the values that are its own."""
+    fields = fields_of(config_class)
+    return config_class(**{name: values.get(name, field.default) for name, field in fields.items()})
+
+
+def plain(value: Any) -> Any:
+    """With enums as their values, paths as text, and so on. A table may hold dates, which TOML has too."""
+    if type(value) in (bool, int, float, str) or type(value).__module__ == "datetime":
+        return value
+    if isinstance(value, dict):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(plain, value))
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value)
 
 
 def coerce(field: Field, value: Any) -> Any:
     """`value` as the field's type, or an `InputError` that says what the field takes."""
-    if value is None or (isinstance(value, str) and value.lower() == "none" and field.kind is not str):
-        if field.default is None:
+    if value is dataclasses.MISSING:
+        raise InputError(f"{field.name} has no default. Give it a value.")
+    is_word = (field.kind is str and not field.is_optional) or "none" in field.choices
+    if value is None or (isinstance(value, str) and value.lower() == "none" and not is_word):
+        if field.is_optional or field.default is None:
             return None
         if field.rule.zero_is_off or field.default == "":
             return field.kind()
-    if field.choices:
-        return _choice(field, value)
-    if field.holds_names:
-        return _names(field, value)
-    if field.is_list:
-        return _numbers(field, value)
-    if field.is_table:
-        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-            return dict(value)
-        raise InputError(f"{field.name} must be a table of names and values, got {_shown(value)}.")
-    if field.kind is bool:
-        if str(value).lower() in _SWITCH_WORDS:
-            return _SWITCH_WORDS[str(value).lower()]
-        raise InputError(f"{field.name} must be true or false, got {_shown(value)}.")
-    if field.kind is str:
-        if isinstance(value, str | os.PathLike):
-            return os.fspath(value)
-        raise InputError(f"{field.name} must be text, got {_shown(value)}.")
-    if field.rule.is_duration and isinstance(value, str):
-        value = _seconds(field, value)
-    return _in_range(field, parse_count(field.name, value) if field.kind is int else _real(field, value))
+    if not field.is_list:
+        return _one(field, field.kind, value)
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if field.item in (int, float):
+        items = split_numbers(items)
+    elif field.item is str and (value is None or (isinstance(value, str) and not value)):
+        items = []
+    if len(items) > (most := _LONGEST_LISTS.get(field.item, math.inf)):
+        raise InputError(f"{field.name} takes at most {most} items, got {len(items)}.")
+    items = [_one(field, field.item, item) for item in items]
+    if "" in items:
+        raise misfit(field.name, "a list of names", value)
+    return tuple(items) if ... in typing.get_args(field.kind) else _validated(field, field.kind, items)
 
 
-def parse_count(name: str, value: Any) -> int:
-    """A whole number, written as 100000, 100_000, 1e5, 100k or 0.1M."""
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    text = str(value).strip().lower().replace("_", "") if is_number or isinstance(value, str) else ""
-    if match := _COUNT.fullmatch(text):
-        count = Decimal(match[1]) * {"": 1, "k": 10**3, "m": 10**6}[match[2]]
-        if count == count.to_integral_value():
-            return int(count)
-    raise InputError(f"{name} must be a whole number, such as 100000, 1e5 or 100k, got {_shown(value)}.")
+def _one(field: Field, kind: Any, value: Any) -> Any:
+    """Our own spellings come first, then pydantic, then the range."""
+    name, rule = field.name, field.rule
+    if choices := _choices(kind):
+        return _choice(name, choices, value)
+    if kind is str and isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if rule.is_duration and isinstance(value, str):
+        value = parse_seconds(name, value)
+    value = parse_count(name, value) if kind is int else _validated(field, kind, value)
+    if isinstance(value, int | float) and not rule.allows(value):
+        raise misfit(name, rule.range_text(), value)
+    if kind is int and rule.high is None and value > MAX_COUNT:
+        raise misfit(name, f"at most {MAX_COUNT:.0e}", value)
+    return value
 
 
-def _seconds(field: Field, text: str) -> float:
-    if match := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text.strip()):
-        return 3600.0 * float(match[1]) + 60 * int(match[2]) + int(match[3])
-    if match := re.fullmatch(r"(\d*\.?\d+(?:e\d)?) ?([smhd]?)", text.strip().lower()):
-        return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2]]
-    raise InputError(f"{field.name} must be a length of time, such as 600, 90m, 2h or 1:30:00, got {_shown(text)}.")
+def _choices(kind: Any) -> dict[str, Any]:
+    if isinstance(kind, enum.EnumType):
+        members: Mapping[str, Any] = kind.__members__
+        return {name.lower(): each for name, each in members.items()}
+    return {str(each): each for each in typing.get_args(kind)} if typing.get_origin(kind) is Literal else {}
 
 
-def _real(field: Field, value: Any) -> float:
+def _choice(name: str, choices: dict[str, Any], value: Any) -> Any:
+    def folded(each: Any) -> str:
+        return str(plain(each) if isinstance(each, enum.Enum) else each).strip().lower().replace("-", "_")
+
+    if str(value) in choices:
+        return choices[str(value)]
+    for word, choice in choices.items():
+        if folded(value) in (folded(word), folded(choice)):
+            return choice
+    hint = suggest(folded(value), choices)
+    raise misfit(name, f"one of {', '.join(choices)}", value, hint if "Did you mean" in hint else "")
+
+
+def _validated(field: Field, kind: Any, value: Any) -> Any:
+    validator = _validator(kind)
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number):
-        rule = field.rule
-        bounded = rule.low is not None or rule.above is not None
-        wanted = f"a finite number {rule.range_text()}" if bounded else "a finite number"
-        raise InputError(f"{field.name} must be {wanted}, got {_shown(value)}.")
-    return number
+        # pydantic would take true for 1.0.
+        return validator.validate_python(str(value) if kind is float and isinstance(value, bool) else value)
+    except ValueError as error:
+        wanted = _WANTED.get(kind, f"of type {kind.__name__ if isinstance(kind, type) else kind}")
+        detail = "" if kind in _WANTED else f" {error.errors()[0]['msg']}."  # type: ignore[attr-defined]
+        raise misfit(field.name, f"{wanted} {field.rule.range_text()}".strip(), value, detail) from None
 
 
-def _in_range(field: Field, number: float) -> float:
-    if not field.rule.allows(number):
-        raise InputError(f"{field.name} must be {field.rule.range_text()}, got {_shown(number)}.")
-    if isinstance(number, int) and field.rule.high is None and number > MAX_COUNT:
-        raise InputError(f"{field.name} must be at most {MAX_COUNT:.0e}, got {_shown(number)}.")
-    return number
+@functools.cache
+def _validator(kind: Any) -> Any:
+    """The stock settings need only pydantic's core, which is imported in a third of the time."""
+    from pydantic_core import SchemaValidator, core_schema
 
+    schemas = {
+        bool: core_schema.bool_schema(),
+        float: core_schema.float_schema(allow_inf_nan=False),
+        str: core_schema.str_schema(),
+        dict[str, Any]: core_schema.dict_schema(core_schema.str_schema()),
+    }
+    if kind in schemas:
+        return SchemaValidator(schemas[kind])
+    import pydantic
 
-def _choice(field: Field, value: Any) -> str:
-    word = str(value).strip().lower().replace("-", "_")
-    if word not in field.choices:
-        hint = suggest(word, field.choices)
-        raise InputError(
-            f"{field.name} must be one of {', '.join(field.choices)}, got {_shown(value)}."
-            + (hint if "Did you mean" in hint else "")
-        )
-    return word
-
-
-def _names(field: Field, value: Any) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [] if value is None or value == "" else [value]
-    items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
-    if not all(isinstance(item, str) and item for item in items):
-        raise InputError(f"{field.name} must be a list of names, got {_shown(value)}.")
-    if len(items) > MAX_NAMES:
-        raise InputError(f"{field.name} takes at most {MAX_NAMES} names, got {len(items)}.")
-    return tuple(items)
-
-
-def _numbers(field: Field, value: Any) -> tuple[float, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
-    words = [word for item in items for word in re.split(r"[\s,()\[\]]+", str(item)) if word]
-    most = MAX_REALS if field.holds_reals else MAX_LIST_LENGTH
-    if len(words) > most:
-        raise InputError(f"{field.name} takes at most {most} numbers, got {len(words)}.")
-    read = (_real(field, word) if field.holds_reals else parse_count(field.name, word) for word in words)
-    return tuple(_in_range(field, number) for number in read)
-
-
-def _shown(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    try:
+        return pydantic.TypeAdapter(kind)
+    except pydantic.PydanticUserError:
+        raise InputError(f"A setting cannot be a {kind}, as config.toml could not hold it. Use a Literal.") from None

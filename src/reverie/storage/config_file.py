@@ -10,7 +10,9 @@ import chardet
 
 from reverie.core.errors import InputError
 
+CONFIG_NAME = "config.toml"
 MAX_BYTES = 1_000_000
+_SINGULAR_FLAGS = ("env_arg", "eval_env_arg", "demo_key", "observation_key", "wrapper", "train_wrapper")
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _NO_BREAK_PADDING = re.compile("^\xa0+|\xa0(?==)|(?<==)\xa0|\xa0$", re.MULTILINE)
 
@@ -45,7 +47,7 @@ def with_plain_keys(values: Mapping[str, Any], where: str = "") -> dict[str, Any
     plain = {}
     for key, value in values.items():
         name = key.strip().lower().replace("-", "_")
-        name = f"{name}s" if name in ("env_arg", "demo_key") else name
+        name = f"{name}s" if name in _SINGULAR_FLAGS else name
         if name in plain:
             raise InputError(f"{name} is given twice{where}. Remove one.")
         plain[name] = value

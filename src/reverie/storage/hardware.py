@@ -1,34 +1,51 @@
-"""What follows for a run's settings when it controls one machine."""
+"""What follows for a run's settings from what it steps: one machine, an object or a batch."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from reverie.config.layers import Layer, Level, Settings
 from reverie.core.errors import InputError
+from reverie.envs.source import EnvSource
 from reverie.envs.spaces import EnvInfo
+from reverie.storage.config import RUN_FIELDS
 
-_SWITCHES = ("hardware", "real_time", "control_period")
+SWITCHES = ("hardware", "real_time", "control_period")
+
+
+def machine_layer(settings: Mapping[str, Any], info: EnvInfo) -> Layer:
+    """What `hardware`, `real_time` or `control_period` imply. It is empty if the run has none of those."""
+    settings = {**settings, "hardware": settings.get("hardware") or info.is_hardware}
+    for name in (*SWITCHES, "max_faults"):
+        if settings.get(name) and info.count:
+            raise InputError(f"{name} needs a single environment, but this is a batch, which resets by itself.")
+    implied: dict[str, tuple[Any, str]] = {}
+    if switch := next((name for name in SWITCHES if settings.get(name)), ""):
+        implied["num_envs"] = 1, "one machine is controlled"
+        implied["restore_env"] = "reset", "no command is ever replayed"
+    if settings["hardware"]:
+        implied["hardware"] = True, "the environment's metadata cannot be overruled"
+        if not settings.get("eval_env"):
+            implied["eval_every"] = 0, "there is no second copy to evaluate on, unless eval_env names a simulator"
+    values = {name: value for name, (value, _) in implied.items()}
+    reasons = {name: f"with {switch}, {reason}. Leave {name} out" for name, (_, reason) in implied.items()}
+    return Layer(Level.IMPLIED, " for this machine", values, reasons)
 
 
 def settings_of_one_machine(settings: Mapping[str, Any], asked: Mapping[str, Any], info: EnvInfo) -> dict[str, Any]:
-    """The values that `hardware`, `real_time` or `control_period` imply, or none if the run has none of those.
+    """The values of that layer. A setting that the user has just `asked` for is refused if it contradicts them."""
+    layer = machine_layer(settings, info)
+    Settings(
+        RUN_FIELDS, {}, [layer, Layer(Level.GIVEN, "", {name: settings.get(name) for name in asked})]
+    ).require_consistent()
+    return dict(layer.values)
 
-    `asked` are the settings that the user has just given. One that contradicts those values is refused.
-    """
-    settings = {**settings, "hardware": settings.get("hardware") or info.is_hardware}
-    for name in (*_SWITCHES, "max_faults"):
-        if settings.get(name) and info.count:
-            raise InputError(f"{name} needs a single environment, but this is a batch, which resets by itself.")
-    if not (switch := next((name for name in _SWITCHES if settings.get(name)), "")):
-        return {}
-    implied: dict[str, Any] = {"num_envs": 1, "restore_env": "reset"}
-    reasons = {"num_envs": "one machine is controlled", "restore_env": "no command is ever replayed"}
-    if settings["hardware"]:
-        implied["hardware"] = True
-        reasons["hardware"] = "the environment's metadata cannot be overruled"
-        if not (settings.get("eval_env") or settings.get("eval_env_args")):
-            implied["eval_every"] = 0
-            reasons["eval_every"] = "there is no second copy to evaluate on, unless eval_env names a simulator"
-    for name, value in implied.items():
-        if asked.get(name, value) != value:
-            raise InputError(f"{name} is {asked[name]}, but with {switch}, {reasons[name]}. Leave {name} out.")
-    return implied
+
+def ready_made_layer(settings: Settings, source: EnvSource, info: EnvInfo) -> Layer:
+    """What an object or a batch settles by itself."""
+    count = info.count or 1
+    fix = "size the batch where it is made, as by --env-arg" if info.count else "give a function that makes one"
+    # An object cannot be made again, and a simulator of tensors often cannot be made twice in a process.
+    is_alone = (source.is_object or info.device) and not (settings["eval_env"] or settings["eval_env_args"])
+    values = {"num_envs": count} | ({"eval_every": 0} if is_alone else {})
+    reasons = {"num_envs": f"the environment has {count}. Leave that out, or {fix}"}
+    return Layer(Level.IMPLIED, " for an environment that cannot be made again", values, reasons)

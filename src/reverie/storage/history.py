@@ -5,7 +5,7 @@ from typing import Any
 
 from reverie.config.fields import fields_of
 from reverie.core.user_code import is_same_code, short_name
-from reverie.storage.config import RESUME_FIELDS, RunConfig
+from reverie.storage.config import RESUME_FIELDS, RUN_FIELDS
 from reverie.storage.plan import Plan
 
 Settings = dict[str, Any]
@@ -14,7 +14,7 @@ Settings = dict[str, Any]
 def settings_of(plan: Plan) -> Settings:
     """Every setting as JSON holds it, those with no value included."""
     settings = plan.to_dict()
-    settings |= dict.fromkeys(sorted((fields_of(RunConfig) | fields_of(type(plan.agent))).keys() - settings.keys()))
+    settings |= dict.fromkeys(sorted((RUN_FIELDS | fields_of(type(plan.agent))).keys() - settings.keys()))
     return json.loads(json.dumps(settings, default=str))
 
 

@@ -1,9 +1,9 @@
 """The settings of the agents that learn from replay."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
+from reverie.config.conditions import ACTS, IMITATES
 from reverie.config.fields import Config, setting
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
@@ -11,6 +11,8 @@ from reverie.maths.schedules import Schedule
 USUAL_PRETRAINING = 1000
 USUAL_OFFLINE_UPDATES = 10_000
 _SPARE_FRAMES = 2500  # a memory must hold a few of the longest windows
+_TO_HOLD_THE_DATA = {"is_offline": lambda settings: settings["offline_frames"] + _SPARE_FRAMES}
+_STARTS_FROM_DEMOS = ("demos", "not learning_starts", "not init_from")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,50 +22,61 @@ class ReplayConfig(Config):
     learning_rate: float = setting(5e-4, "Adam's step size.", above=0, can_change=True)
     lr_schedule: Schedule = setting("constant", "linear falls to 0; step halves after each fifth of the run.")
     batch_size: int = setting(64, "Rows that an update draws from the replay memory.", low=1, high=65_536)
-    buffer_size: int = setting(100_000, "Frames in the replay memory.", low=1)
-    learning_starts: int = setting(1000, "Random steps before the first update.", low=0)
-    train_freq: int = setting(2, "Environment steps for each gradient_steps updates.", low=1)
-    gradient_steps: int = setting(1, "Updates for each train_freq steps.", low=1, high=1000)
-    demo_buffer_size: int = setting(100_000, "Frames in the memory of demonstrations.", low=1)
-    pretrain_updates: int = setting(
-        0, f"Updates on the demos alone, before the first step. With no warm-up, {USUAL_PRETRAINING} by default.", low=0
+    buffer_size: int = setting(100_000, "Frames in the replay memory.", low=1, needs=ACTS, when=_TO_HOLD_THE_DATA)
+    learning_starts: int = setting(
+        1000,
+        "Random steps before the first update.",
+        low=0,
+        needs=ACTS,
+        excludes="pretrain_updates",
+        when={"is_offline": 0, ("demos", "hardware"): 0},
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.pretrain_updates and self.learning_starts:
-            raise InputError("pretrain_updates takes the place of the random warm-up. Set learning_starts to 0.")
-
-    @classmethod
-    def fitted(cls, preset: dict[str, Any], given: Mapping[str, Any], count: int) -> dict[str, Any]:
-        """On hardware, demonstrations take the place of random moves."""
-        if given.get("demos") and (given.get("hardware") or given.get("pretrain_updates")):
-            preset = preset | {"learning_starts": 0}
-        has_warm_up = given.get("learning_starts", preset.get("learning_starts", cls.learning_starts))
-        pretrains = given.get("demos") and not (has_warm_up or given.get("init_from"))
-        return {"pretrain_updates": USUAL_PRETRAINING} | preset if pretrains else preset
+    train_freq: int = setting(2, "Environment steps for each gradient_steps updates.", low=1, needs=ACTS)
+    gradient_steps: int = setting(1, "Updates for each train_freq steps.", low=1, high=1000, needs=ACTS)
+    demo_buffer_size: int = setting(
+        100_000,
+        "Frames in the memory of demonstrations.",
+        low=1,
+        needs=("keeps_demos_apart", ACTS, IMITATES),
+        when=_TO_HOLD_THE_DATA,
+    )
+    pretrain_updates: int = setting(
+        0,
+        f"Updates on the demos alone, before the first step. With no warm-up, {USUAL_PRETRAINING} by default.",
+        low=0,
+        needs=(ACTS, "demos"),
+        excludes="learning_starts",
+        default_when={_STARTS_FROM_DEMOS: USUAL_PRETRAINING},
+        when={
+            # Without them, its first move would be a random one.
+            (*_STARTS_FROM_DEMOS, "hardware"): lambda settings: settings["pretrain_updates"] or USUAL_PRETRAINING,
+            "is_offline": lambda settings: settings["offline_updates"] or USUAL_OFFLINE_UPDATES,
+        },
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransitionConfig(ReplayConfig):
     """The fields that a `Replay` reads."""
 
+    learns_offline: ClassVar[bool] = True
+
     gamma: float = setting(0.99, "Weight of a reward one step later.", low=0, high=1)
     n_steps: int = setting(3, "Rewards summed before bootstrapping; 1 is off.", low=1, high=1000)
-    normalize_observations: bool = setting(True, "Standardise non-image observations, and clip them to ±10.")
-    least_spread: float = setting(0.0, "Standardising divides by at least this, so jitter is not blown up.", low=0)
+    normalize_observations: bool = setting(
+        True, "Standardise non-image observations, and clip them to ±10.", needs="has_vectors"
+    )
+    least_spread: float = setting(
+        0.0, "Standardising divides by at least this, so jitter is not blown up.", low=0, needs="normalize_observations"
+    )
     frame_stack: int = setting(1, "How many of the latest observations the policy sees.", low=1, high=64)
     encoder: str = setting("", "An encoder of your own, by the name that it was registered under.")
-    hindsight: bool = setting(False, "Also learn each step as if its goal had been one that the episode reached.")
-    hindsight_share: float = setting(0.8, "The share of drawn rows that get such a goal.", above=0, high=1)
-
-    @classmethod
-    def offline_settings(
-        cls, given: Mapping[str, Any], *, updates: int | None, held_out: float, frames: int
-    ) -> dict[str, Any]:
-        """Its memories hold just the data."""
-        sizes = dict.fromkeys(("buffer_size", "demo_buffer_size"), frames + _SPARE_FRAMES)
-        return sizes | dict(given) | {"pretrain_updates": updates or USUAL_OFFLINE_UPDATES, "learning_starts": 0}
+    hindsight: bool = setting(
+        False, "Also learn each step as if its goal had been one that the episode reached.", needs="has_env"
+    )
+    hindsight_share: float = setting(
+        0.8, "The share of drawn rows that get such a goal.", above=0, high=1, needs="hindsight"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

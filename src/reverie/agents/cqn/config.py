@@ -1,13 +1,22 @@
 """CQN's settings."""
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from reverie.agents.components.replay_config import SupportConfig
+from reverie.config.conditions import ACTS, IMITATES
 from reverie.config.fields import setting
+from reverie.config.layers import Settings
 from reverie.core.errors import InputError
 
 MAX_CELLS = 1_000_000
+
+_of_imitation = functools.partial(setting, needs=IMITATES)
+
+
+def _noise_std_start_to_differ_from_its_end(settings: Settings) -> bool:
+    return settings["noise_std_start"] != settings["noise_std_end"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +27,7 @@ class CQNConfig(SupportConfig):
         *("levels", "bins", "n_atoms", "v_min", "v_max", "normalize_observations", "least_spread"),
         *("frame_stack", "encoder", "image_encoder", "feature_size", "hidden_sizes"),
     )
+    uses_torch_compile: ClassVar[bool] = True
 
     levels: int = setting(3, "How many times each action dimension is subdivided.", low=1, high=8)
     bins: int = setting(5, "Parts in each subdivision.", low=2, high=256)
@@ -27,28 +37,42 @@ class CQNConfig(SupportConfig):
     act_with_target: bool = setting(False, "Act with the target critic rather than the online one.")
 
     noise_std_start: float = setting(
-        0.5, "Starting std of the exploration noise; 1 is half a range.", low=0, can_change=True
+        0.5, "Starting std of the exploration noise; 1 is half a range.", low=0, can_change=True, needs=ACTS
     )
-    noise_std_end: float = setting(0.1, "Its final std.", low=0, can_change=True)
-    noise_fraction: float = setting(0.3, "Share of the run over which it falls.", low=0, high=1)
+    noise_std_end: float = setting(0.1, "Its final std.", low=0, can_change=True, needs=f"{ACTS} or sample")
+    noise_fraction: float = setting(
+        0.3,
+        "Share of the run over which it falls.",
+        low=0,
+        high=1,
+        needs=(ACTS, _noise_std_start_to_differ_from_its_end),
+    )
 
-    demo_batch_size: int = setting(64, "Rows that an update adds from the demonstrations.", low=1, high=65_536)
-    demo_buffer_size: int = setting(50_000, "Frames in the memory of demonstrations and successes.", low=1)
-    imitate_successes: bool = setting(True, "With demos, the agent's own successful episodes join them.")
-    scale_actions_to_demos: bool = setting(True, "Subdivide the range that the demos use, widened by a fifth.")
+    demo_batch_size: int = _of_imitation(64, "Rows that an update adds from the demonstrations.", low=1, high=65_536)
+    demo_buffer_size: int = 50_000
+    imitate_successes: bool = setting(
+        True, "With demos, the agent's own successful episodes join them.", needs=(ACTS, IMITATES)
+    )
+    scale_actions_to_demos: bool = setting(
+        True, "Subdivide the range that the demos use, widened by a fifth.", needs=("demos", "not init_from")
+    )
     td_weight: float = setting(1.0, "Weight of the temporal-difference loss.", low=0)
-    dominance_weight: float = setting(
+    dominance_weight: float = _of_imitation(
         1.0, "Weight of the stochastic-dominance loss on demonstrations.", low=0, can_change=True
     )
-    margin_weight: float = setting(1.0, "Weight of the margin loss on demonstrations.", low=0, can_change=True)
-    margin: float = setting(0.01, "How far a demonstrated bin's Q-value should lead the others.", low=0)
-    relative_margin: bool = setting(False, "The margin loss measures Q-values as if the support were the paper's ±2.")
+    margin_weight: float = _of_imitation(1.0, "Weight of the margin loss on demonstrations.", low=0, can_change=True)
+    margin: float = _of_imitation(0.01, "How far a demonstrated bin's Q-value should lead the others.", low=0)
+    relative_margin: bool = _of_imitation(
+        True, "The margin loss measures Q-values as if the support were the paper's ±2."
+    )
 
     image_encoder: Literal["auto", "control", "manipulation"] = setting(
-        "auto", "The CNN for each camera: a small one for any size, or either of the paper's."
+        "auto",
+        "The CNN for each camera: a small one for any size, or either of the paper's.",
+        needs=("has_images", "not encoder"),
     )
     shift_pixels: int = setting(
-        4, "Shift images by up to this much in updates; 0 is off.", low=0, high=64, zero_is_off=True
+        4, "Shift images by up to this much in updates; 0 is off.", low=0, high=64, zero_is_off=True, needs="has_images"
     )
     feature_size: int = setting(64, "Width of the projections of the cameras and of the state.", low=2, high=8192)
     hidden_sizes: tuple[int, ...] = setting((128, 128), "Hidden layers of each stream.", low=2, high=8192)

@@ -1,11 +1,17 @@
 """SAC's settings."""
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from reverie.agents.components.replay_config import TransitionConfig
+from reverie.config.conditions import ACTS, IMITATES
 from reverie.config.fields import setting
 from reverie.core.errors import InputError
+from reverie.maths.schedules import Schedule
+
+_of_iql = functools.partial(setting, needs="pretrain_updates or is_offline")
+_of_cameras = functools.partial(setting, needs=("has_images", "not encoder"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,33 +23,47 @@ class SACConfig(TransitionConfig):
         *("normalize_observations", "least_spread", "frame_stack", "encoder", "image_encoder", "image_features"),
     )
     critic_fields: ClassVar[tuple[str, ...]] = (
-        "distributional",
-        "n_atoms",
-        "reward_scaling",
-        "n_critics",
-        "hidden_sizes",
+        *("distributional", "n_atoms", "reward_scaling", "n_critics", "hidden_sizes"),
     )
 
-    n_steps: int = setting(1, "Rewards summed before bootstrapping; 1 is off.", low=1, high=1000)
+    n_steps: int = 1
     batch_size: int = setting(256, "Rows in an update; with demos, half of them are theirs.", low=2, high=65_536)
-    train_freq: int = setting(1, "Environment steps for each gradient_steps updates.", low=1)
-    final_rate_share: float = setting(0.5, "The share of learning_rate that lr_schedule ends on.", low=0, high=1)
+    train_freq: int = 1
+    buffer_size: int = 1_000_000
+    learning_rate: float = 1e-3
+    lr_schedule: Schedule = "linear"
+    final_rate_share: float = setting(
+        0.5, "The share of learning_rate that lr_schedule ends on.", low=0, high=1, needs="not lr_schedule=constant"
+    )
     tau: float = setting(0.02, "How far each update moves the target critics to the online ones.", above=0, high=1)
-    actor_update_every: int = setting(3, "Critic updates for each of the actor and the temperature.", low=1, high=1000)
-    initial_temperature: float = setting(0.01, "The entropy's weight at the start; it is then learned.", above=0)
+    actor_update_every: int = setting(
+        3, "Critic updates for each of the actor and the temperature.", low=1, high=1000, needs=ACTS
+    )
+    initial_temperature: float = setting(
+        0.01, "The entropy's weight at the start; it is then learned.", above=0, needs=(ACTS, "not init_from")
+    )
     entropy_per_dimension: float = setting(
-        -0.5, "The entropy to aim for, for each dimension of the action.", low=-10, high=0.69, can_change=True
+        -0.5,
+        "The entropy to aim for, for each dimension of the action.",
+        low=-10,
+        high=0.69,
+        can_change=True,
+        needs=ACTS,
     )
     bc_weight: float = setting(
-        0.0, "Pulls the actor towards the demonstrated actions, relative to the mean |Q|.", low=0, can_change=True
+        0.0,
+        "Pulls the actor towards the demonstrated actions, relative to the mean |Q|.",
+        low=0,
+        can_change=True,
+        needs=(ACTS, IMITATES),
     )
-    expectile: float = setting(0.7, "Before the first step: IQL's value is this expectile of Q.", low=0.5, high=0.999)
-    advantage_weight: float = setting(10.0, "IQL's β: how much better actions are favoured; 0 is cloning.", low=0)
+    expectile: float = _of_iql(0.7, "Before the first step: IQL's value is this expectile of Q.", low=0.5, high=0.999)
+    advantage_weight: float = _of_iql(10.0, "IQL's β: how much better actions are favoured; 0 is cloning.", low=0)
 
     norm: Literal["batch", "layer", "none"] = setting("layer", "The normalisation in each hidden layer.")
     unit_weights: bool = setting(True, "Keep each unit's incoming weights at length 1.")
     distributional: bool = setting(True, "The critics learn a distribution over atoms from -5 to 5.")
-    n_atoms: int = setting(101, "Atoms in that distribution.", low=2, high=1024)
+    n_atoms: int = setting(101, "Atoms in that distribution.", low=2, high=1024, needs="distributional")
     reward_scaling: Literal["peak", "std", "none"] = setting(
         "peak", "Divide rewards by the spread of discounted returns; peak also keeps the largest within ±5."
     )
@@ -53,12 +73,12 @@ class SACConfig(TransitionConfig):
     )
     hidden_sizes: tuple[int, ...] = setting((128, 128), "Hidden layers of each critic.", low=2, high=8192)
     actor_sizes: tuple[int, ...] = setting((128, 128), "Hidden layers of the actor.", low=2, high=8192)
-    image_encoder: Literal["auto", "nature", "robot", "small", "grid", "flatten"] = setting(
+    image_encoder: Literal["auto", "nature", "robot", "small", "grid", "flatten"] = _of_cameras(
         "auto", "The CNN for each image; auto picks by its size."
     )
-    image_features: int = setting(64, "Width of the projection of all cameras.", low=1, high=8192)
+    image_features: int = _of_cameras(64, "Width of the projection of all cameras.", low=1, high=8192)
     shift_pixels: int = setting(
-        4, "Shift images by up to this much in updates; 0 is off.", low=0, high=64, zero_is_off=True
+        4, "Shift images by up to this much in updates; 0 is off.", low=0, high=64, zero_is_off=True, needs="has_images"
     )
 
     def __post_init__(self) -> None:

@@ -18,8 +18,10 @@ class STORMConfig(ReplayConfig):
         *("width", "layers", "heads", "sequence_length", "recall_weight", "acting_context", "act_on"),
         *("hidden_sizes", "codec_sizes", "image_size", "cnn_channels", "n_bins"),
     )
+    uses_torch_compile: ClassVar[bool] = True
+    uses_bfloat16: ClassVar[bool] = True
 
-    train_freq: int = setting(4, "Environment steps for each gradient_steps updates.", low=1)
+    train_freq: int = 4
 
     batch_size: int = setting(16, "Windows in an update of the world model.", low=1, high=65_536)
     sequence_length: int = setting(
@@ -28,13 +30,17 @@ class STORMConfig(ReplayConfig):
     learning_rate: float = setting(1e-3, "Adam's step size for the world model.", above=0, can_change=True)
     lr_schedule: Schedule = setting("constant", "Of both step sizes. linear falls to 0; step halves after each fifth.")
     max_grad_norm: float = setting(1000.0, "Limit on the world model's gradient; 0 is off.", low=0, zero_is_off=True)
-    vector_weight: float = setting(10.0, "Weight of the squared error on non-image observations.", low=0)
+    vector_weight: float = setting(
+        10.0, "Weight of the squared error on non-image observations.", low=0, needs="has_vectors"
+    )
     dynamics_weight: float = setting(0.5, "Weight of the KL term that trains the prior.", low=0)
     representation_weight: float = setting(0.1, "Weight of the KL term that trains the encoder.", low=0)
     sharpness_weight: float = setting(0.0, "Weight of the posterior's entropy, which blurs every token.", low=0)
     recall_weight: float = setting(0.0, "Weight of recalling the earlier latents from each summary.", low=0)
     free_bits: float = setting(1.0, "A mean KL below this many nats is not trained.", low=0)
-    normalize_observations: bool = setting(True, "Standardise non-image observations, and clip them to ±10.")
+    normalize_observations: bool = setting(
+        True, "Standardise non-image observations, and clip them to ±10.", needs="has_vectors"
+    )
 
     latent_variables: int = setting(16, "Categorical variables that describe one observation.", low=1, high=256)
     latent_classes: int = setting(16, "Classes of each variable.", low=2, high=256)
@@ -48,10 +54,18 @@ class STORMConfig(ReplayConfig):
         (128,), "Hidden layers of the reward and termination heads, the actor and the critic.", low=1, high=8192
     )
     codec_sizes: tuple[int, ...] = setting(
-        (128, 128), "Hidden layers that encode vectors and grids; reversed, they decode.", low=1, high=8192
+        (128, 128),
+        "Hidden layers that encode vectors and grids; reversed, they decode.",
+        low=1,
+        high=8192,
+        needs="has_vectors or has_grids",
     )
-    image_size: int = setting(64, "Pictures are resized to this side: 8, 16, 32, 64 or 128.", low=8, high=128)
-    cnn_channels: int = setting(32, "Of the first convolution; each later one doubles them.", low=1, high=256)
+    image_size: int = setting(
+        64, "Pictures are resized to this side: 8, 16, 32, 64 or 128.", low=8, high=128, needs="has_pictures"
+    )
+    cnn_channels: int = setting(
+        32, "Of the first convolution; each later one doubles them.", low=1, high=256, needs="has_pictures"
+    )
     n_bins: int = setting(255, "Bins in which rewards and values are predicted.", low=3, high=4096)
 
     imagination_batch_size: int = setting(128, "Rollouts imagined for an update of the agent.", low=1, high=65_536)
@@ -72,8 +86,13 @@ class STORMConfig(ReplayConfig):
         "posterior", "The newest observation's latent, or the model's prediction of it."
     )
 
-    demo_batch_size: int = setting(4, "Windows of demonstrations added to each batch.", low=0, high=65_536)
-    demo_imagination_batch_size: int = setting(32, "Rollouts added that start from demonstrations.", low=0, high=65_536)
+    demo_buffer_size: int = setting(100_000, needs="demos")
+    demo_batch_size: int = setting(
+        4, "Windows of demonstrations added to each batch.", low=0, high=65_536, needs="demos"
+    )
+    demo_imagination_batch_size: int = setting(
+        32, "Rollouts added that start from demonstrations.", low=0, high=65_536, needs="demos"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
