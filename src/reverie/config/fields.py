@@ -296,6 +296,8 @@ def _validator(kind: Any) -> Any:
     import pydantic
 
     try:
-        return pydantic.TypeAdapter(kind)
+        adapter = pydantic.TypeAdapter(kind)
+        adapter.json_schema()  # only what can be written down has one
     except pydantic.PydanticUserError:
         raise InputError(f"A setting cannot be a {kind}, as config.toml could not hold it. Use a Literal.") from None
+    return adapter

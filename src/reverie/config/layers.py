@@ -2,12 +2,12 @@
 
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reverie.config.conditions import each_of, first_unmet, holds, in_words, is_on, names_in
-from reverie.config.fields import Condition, Field
+from reverie.config.fields import Condition, Config, Field
 from reverie.core.errors import InputError
 
 
@@ -157,11 +157,18 @@ class Settings:
         return f"{name} is {list(self[name]) if isinstance(self[name], tuple) else self[name]}{self.origin(name)}"
 
 
-def refuse_unused(unused: Mapping[str, Unused], warn: Callable[[str], None]) -> None:
-    """Raises an `InputError` for the first that is refused. If none is, it warns of the others."""
+def after_changes(
+    fields: Mapping[str, Field], facts: Mapping[str, Any], config: Config, changes: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A running config's values, with these changes and what they imply. One that would have no effect is refused."""
+    layers = [Layer(Level.PARENT, " in this run", vars(config)), Layer(Level.GIVEN, "", changes)]
+    settings = Settings(fields, facts, layers)
+    refuse_unused(settings.unused())
+    return settings.values
+
+
+def refuse_unused(unused: Mapping[str, Unused]) -> None:
+    """Raises an `InputError` for the first of them that is refused."""
     for each in unused.values():
         if each.is_refused:
             raise InputError(each.message)
-    for each in unused.values():
-        if each.message:
-            warn(each.message)

@@ -15,7 +15,7 @@ from reverie.agents.policy import PolicyModule
 from reverie.agents.registry import AgentKind, AgentLike, find_agent, find_stored_agent
 from reverie.config.conditions import facts_of
 from reverie.config.fields import Config, built
-from reverie.config.layers import GIVEN_LEVELS, Layer, Level, Settings, Unused, refuse_unused
+from reverie.config.layers import GIVEN_LEVELS, Layer, Level, Settings, Unused, after_changes, refuse_unused
 from reverie.core.console import Console
 from reverie.core.errors import InputError
 from reverie.data.read import InMemory
@@ -53,10 +53,8 @@ class Plan:
     def resumed_with(self, changes: Mapping[str, Any]) -> "Plan":
         """Likewise, for changes that a user gives. One that would have no effect is refused."""
         facts = facts_of("offline" if self.env_name == OFFLINE else "train", self.kind.config_class)
-        before = Layer(Level.PARENT, " in this run", vars(self.run))
-        settings = Settings(RUN_FIELDS, facts, [before, Layer(Level.GIVEN, "", coerced(RUN_FIELDS, changes, ""))])
-        refuse_unused(settings.unused(), Console().warn)
-        return self.with_run(**{**settings.values, **changes})  # a table is replaced, not merged
+        values = after_changes(RUN_FIELDS, facts, self.run, coerced(RUN_FIELDS, changes, ""))
+        return self.with_run(**{**values, **changes})  # a table is replaced, not merged
 
     def to_dict(self) -> dict[str, Any]:
         """All the settings in one flat dict."""
@@ -109,7 +107,7 @@ def plan_new_run(
     # Until the environment shows otherwise, the child of a hardware run is taken for one.
     settings = _with_parents_hardware(asked, parent, source)
     source = dataclasses.replace(source, is_hardware=settings["hardware"])
-    refuse_unused(settings.unused(["eval_env_args"]), lambda _: None)  # before the first connection
+    refuse_unused(settings.unused(["eval_env_args"]))  # before the first connection
     in_worker = bool(settings["workers"]) and not settings["hardware"]
     describe = describe or functools.partial(describe_source, first_env=first_env, in_worker=in_worker)
     info = functools.cache(functools.partial(describe, source))
@@ -127,7 +125,9 @@ def plan_new_run(
         info = functools.cache(functools.partial(describe, source))
     plan = _resolved(kind, source.name, preset, settings, info, parent, episodes)
     if not is_one_of_many:
-        refuse_unused(plan.unused, Console().warn)
+        refuse_unused(plan.unused)
+        for message in filter(None, (each.message for each in plan.unused.values())):
+            Console().warn(message)
     source = dataclasses.replace(source, is_hardware=source.is_hardware and plan.run.hardware)
     return plan, source, None if out is None else os.fspath(out)
 
@@ -155,7 +155,7 @@ def plan_without_env(kind: AgentKind, env_name: str, info: EnvInfo, asked: Setti
     asked = asked.plus(Layer(Level.IMPLIED, " without an environment", {"num_envs": 1}))
     preset, settings = with_preset(kind, asked, EnvSource(env_name), lambda: info, parent)
     plan = _resolved(kind, env_name, preset, settings, lambda: info, parent, episodes)
-    refuse_unused(plan.unused, Console().warn)
+    refuse_unused(plan.unused)
     return plan
 
 

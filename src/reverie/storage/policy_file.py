@@ -23,6 +23,7 @@ from reverie.core.state import StateMismatch, capture_module, restore_module
 from reverie.core.user_code import short_name
 from reverie.nn.attributes import changed_attributes, set_attributes
 from reverie.storage.checkpoints import contiguous
+from reverie.storage.config_migrations import migrated_agent_settings
 from reverie.storage.files import FORMAT_VERSION, check_version, write_atomically
 from reverie.storage.migrations import migrated_policy
 
@@ -133,9 +134,8 @@ def _build(kind: AgentKind, header: dict[str, Any], arrays: dict[str, np.ndarray
     observations = ObservationLayout(
         space_from_json(header["observation_space"]), masked, header.get("observation_order", ())
     )
-    policy: PolicyModule = make_policy(
-        kind.policy_class(), kind.config_class(**header["config"]), observations, actions, 0
-    )
+    config = kind.config_class(**migrated_agent_settings(header["config"], kind.base.name))
+    policy: PolicyModule = make_policy(kind.policy_class(), config, observations, actions, 0)
     header, arrays = migrated_policy(header, arrays, policy)
     try:
         restore_module(policy, arrays)

@@ -5,6 +5,7 @@ from typing import Any
 
 from reverie.agents.protocol import Agent
 from reverie.config.fields import coerce, fields_of
+from reverie.config.layers import after_changes
 from reverie.core.errors import InputError, suggest
 from reverie.envs.calls import MethodCall
 from reverie.inference.policy import Policy
@@ -82,7 +83,9 @@ class Curriculum:
                 f"A callback cannot set '{fixed[0]}'.{hint if 'Did you mean' in hint else ''} "
                 f"It can set: {', '.join(changeable) or 'nothing of this agent'}."
             )
-        for name, value in {name: coerce(fields[name], value) for name, value in settings.items()}.items():
+        values = {name: coerce(fields[name], value) for name, value in settings.items()}
+        after_changes(fields, {}, self._changes.config, values)
+        for name, value in values.items():
             if value != self.get(name):
                 self._changes.make({"setting": name, "to": value})
 

@@ -132,7 +132,7 @@ def resume_run(
     _require_changeable([*changes, *["env"] * (is_offline and env is not None)], is_offline=is_offline)
     changes = with_code_named(changes)
     updates = changes.pop("updates", None)
-    plan = saved.with_run(**changes)
+    plan = saved.resumed_with(changes)
     ranks = _join(plan, console, alone=is_offline)
     with contextlib.ExitStack() as stack:
         with all_or_none(ranks):
@@ -162,7 +162,6 @@ def resume_run(
             session, pool = stack.enter_context(building)
             if "eval_env" in changes or "eval_env_args" in changes:
                 try_out(session, pool)
-        _evaluate_by_default(session, changes)
         trainer = Trainer(session, pool, evaluated_source(session, pool), folder, callbacks, started)
         if latest.state:
             trainer.checkpointer.restore(latest, trainer.schedule, pool)
@@ -181,13 +180,6 @@ def _require_changeable(names: list[str], *, is_offline: bool) -> None:
     allowed = OFFLINE_RESUME_FIELDS if is_offline else RESUME_FIELDS + STAND_IN_FIELDS
     for name in (name for name in names if name not in allowed):
         raise InputError(f"resume cannot change '{name}'{' of an offline run' * is_offline}.{suggest(name, allowed)}")
-
-
-def _evaluate_by_default(session: Session, changes: Mapping[str, Any]) -> None:
-    """A run that had nothing to be evaluated on is evaluated once it is given something."""
-    run = session.plan.run
-    if changes.get("eval_env") and not run.eval_every and "eval_every" not in changes:
-        session.plan = session.plan.with_run(eval_every=None if session.is_offline else max(run.steps // 10, 10_000))
 
 
 def _set_length(session: Session, updates: int | None) -> None:

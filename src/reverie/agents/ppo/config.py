@@ -58,7 +58,7 @@ class PPOConfig(RNDConfig, ImitationConfig):
         "Steps taken in each environment between updates.",
         low=1,
         needs=_IN_SEQUENCES,
-        when={"preset_envs": _longer_rollout},
+        when={(ACTS, "preset_envs"): _longer_rollout},
     )
     batch_size: int = setting(
         128,

@@ -12,6 +12,7 @@ import numpy as np
 from reverie.core.errors import InputError
 from reverie.storage.code_record import CodeRecord
 from reverie.storage.config_file import decode_text, read_config_file
+from reverie.storage.config_migrations import migrated_config
 from reverie.storage.files import check_version
 from reverie.tools.reports.digest import Digest
 
@@ -149,6 +150,7 @@ def read_settings(path: Path) -> RunSettings:
         raise InputError(f"{path / 'config.toml'} does not name an agent and an env")
     if not isinstance(config.get("steps", 1), int | float):
         raise InputError(f"steps in {path / 'config.toml'} is not a number")
+    config = migrated_config(config, config["agent"], path / "config.toml")
     try:
         record = json.loads(decode_text((path / "run.json").read_bytes()))
         check_version(record, path / "run.json")

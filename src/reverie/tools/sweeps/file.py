@@ -16,6 +16,7 @@ import numpy as np
 
 from reverie.agents.registry import find_agent
 from reverie.config.fields import Field, Rule, coerce, fields_of
+from reverie.config.layers import Unused
 from reverie.core.errors import InputError
 from reverie.core.user_code import UNNAMED
 from reverie.envs.source import EnvSource, name_of
@@ -41,6 +42,7 @@ class Sweep:
     search: dict[str, Any]
     slurm: dict[str, Any]
     ignore_edits: bool  # its runs may differ in the user's code
+    _uses: dict[tuple[str, str], set[Unused | None]] = dataclasses.field(default_factory=dict)  # by variant and key
     _infos: dict[str, EnvInfo] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -106,15 +108,15 @@ class Sweep:
             for variant in self.variants or [""]
             for values in itertools.product(*self.grid.values())
         ]
-        settings = [
-            _layered(self.shared, chosen or {}, self.variants.get(variant, {}), cell) for variant, cell in cells
-        ]
+        shared = _layered({"threads": 1}, self.shared)
+        varied = [_layered(chosen or {}, self.variants.get(variant, {}), cell) for variant, cell in cells]
         plans = {}
         label = ""
         try:
-            own = {name: _fields_of_agent(name) for name in {str(values.get("agent", "")) for values in settings}}
+            own = {name: _fields_of_agent(name) for name in {str((shared | each).get("agent", "")) for each in varied}}
             known = set().union(*own.values())
-            for (variant, cell), values in zip(cells, settings, strict=True):
+            for (variant, cell), changes in zip(cells, varied, strict=True):
+                values = shared | changes
                 foreign = known - own[str(values["agent"])]
                 parts = [
                     prefix,
@@ -122,15 +124,27 @@ class Sweep:
                     *(f"{key}={_shown(value)}" for key, value in cell.items() if key not in foreign),
                 ]
                 label = ",".join(filter(None, parts))
-                given = {"threads": 1} | {key: value for key, value in values.items() if key not in foreign}
-                agent = given.pop("agent")
-                env = given.pop("env", None)
-                if env is None:
+                if "env" not in values:
                     raise InputError('It names no env. Add a line such as env = "CartPole-v1".')
-                plans[_folder_name(label)] = plan_new_run(str(agent), env, None, given, self._cached_info)[0]  # type: ignore[arg-type]
+                config, given = ({key: each[key] for key in each if key not in foreign} for each in (shared, changes))
+                plan, _, _ = plan_new_run(
+                    str(values["agent"]), values["env"], config, given, self._cached_info, is_one_of_many=True
+                )
+                plans[_folder_name(label)] = plan
+                for key in (*config, *given):
+                    table = variant if key in self.variants.get(variant, {}) else ""
+                    self._uses.setdefault((table, key), set()).add(plan.unused.get(key))
         except InputError as error:
             raise InputError(f"In {self.name}{f', run {label}' if label else ''}: {error}") from None
+        if not self.search:
+            self.require_all_used()
         return _without_repeats(plans)
+
+    def require_all_used(self) -> None:
+        """Refuses a setting that has no effect on any of the runs that were planned with it."""
+        for (variant, _), uses in self._uses.items():
+            for message in sorted(each.message for each in uses if each and each.is_refused and None not in uses):
+                raise InputError(f"In {self.name}{f', variant {variant}' if variant else ''}: {message}")
 
     def _cached_info(self, source: EnvSource) -> EnvInfo:
         key = f"{source.name}{source.args}{source.wrappers}{source.action_mask}"
@@ -206,6 +220,6 @@ def _folder_name(label: str) -> str:
 
 def _without_repeats(plans: dict[str, Plan]) -> dict[str, Plan]:
     """A run counted twice would pass for two independent seeds."""
-    first_names = {plan.to_toml(): name for name, plan in reversed(plans.items())}
+    first_names = {repr(plan.to_dict() | dict.fromkeys(plan.unused)): name for name, plan in reversed(plans.items())}
     kept = set(first_names.values())
     return {name: plan for name, plan in plans.items() if name in kept}

@@ -38,6 +38,7 @@ class Search:
         }
         for index in range(max(map(len, extremes.values()))):
             sweep.plans("[search]", {name: values[index % len(values)] for name, values in extremes.items()})
+        sweep.require_all_used()
 
     def _distribution(self, name: str, given: Any) -> Any:
         kinds = self.optuna.distributions
