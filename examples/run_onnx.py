@@ -76,7 +76,9 @@ def main() -> None:
     controller = Controller(sys.argv[1])
     sensors = [each for each in controller.session.get_inputs() if each.name.startswith("observation")]
     zeros = {each.name: zeros_like(each) for each in sensors}
-    control(controller, lambda: zeros, print, lambda: print("Halted."), hertz=None if controller.period else 20, steps=3)
+    control(
+        controller, lambda: zeros, print, lambda: print("Halted."), hertz=None if controller.period else 20, steps=3
+    )
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from helpers import SMALL, toy, train
 from real_habits import Levels, vector
 from toy_envs import Toy
 
-from reverie.extend import Noise
 from reverie.core.state import capture_module
+from reverie.extend import Noise
 from reverie.training.trainer import Trainer
 
 # One minibatch holds the whole rollout, so that two ranks' and one process's hold the same rows.

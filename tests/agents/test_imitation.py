@@ -11,8 +11,8 @@ from helpers import assert_same_run, drop_checkpoints_after, table, train, weigh
 from toy_envs import Aim, Bandit, Match, Reach, Sampled, Toy, reach_expert
 
 import reverie
-from reverie.agents.ppo.gail import REWARDS, discriminator_losses
 from reverie.agents.ppo.config import PPOConfig
+from reverie.agents.ppo.gail import REWARDS, discriminator_losses
 from reverie.core.demonstration import Demonstration
 from reverie.memory.demonstrations import DemonstratedSteps
 

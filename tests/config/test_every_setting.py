@@ -1,18 +1,16 @@
 """Every setting takes effect or is refused by name. The cases come from the fields' own declarations."""
 
 import itertools
-from pathlib import Path
 
 import pytest
-from helpers import SMALL, cli
+from helpers import cli
 from planning import FIXTURES, Camera, episodes_of, plan_in, suited, with_defaults
-from safetensors.numpy import load_file
 
 import reverie
 from reverie.agents.registry import AGENTS, BUILT_IN
 from reverie.config.conditions import ACTS, names_in, needs_of
 from reverie.config.fields import coerce, fields_of
-from reverie.storage.config import RUN_FIELDS, all_fields
+from reverie.storage.config import all_fields
 
 # Where a value cannot be made up from the field's type and range.
 VALUES = {
@@ -63,7 +61,11 @@ def switch_settings(agent, field, env):
     for name in (name for each in conditions for name in names_in(each) if name in fields):
         switch = fields[name]
         on = episodes_of(env()) if name == "demos" else other_value(agent, switch, switch.off)
-        options[name] = list(switch.choices) or [switch.default, on, *[switch.off] * (switch.is_list or switch.rule.allows(0))]
+        options[name] = list(switch.choices) or [
+            switch.default,
+            on,
+            *[switch.off] * (switch.is_list or switch.rule.allows(0)),
+        ]
     if any(map(callable, conditions)):
         options["noise_std_start"] = [0.5, 0.1]
     return (dict(zip(options, values, strict=True)) for values in itertools.product(*options.values()))
@@ -75,7 +77,11 @@ def outcomes(agent, field):
     commands = ["train", "online", *["offline"] * AGENTS[agent].config_class.learns_offline]
     for command, env in itertools.product(commands, envs):
         for switches in switch_settings(agent, field, env):
-            given = {name: switches.pop(name) for name in ("demos", "init_from", field.rule.replaced_by) if switches.get(name)}
+            given = {
+                name: switches.pop(name)
+                for name in ("demos", "init_from", field.rule.replaced_by)
+                if switches.get(name)
+            }
             kind = with_defaults(agent, **switches)
             try:
                 before = plan_in(command, kind, env, **given).to_dict()

@@ -31,7 +31,12 @@ def test_tables_are_merged_by_key():
     ("agent", "config", "given", "message"),
     [
         ("ppo", "rnd_coef = 2", {}, "^rnd_coef in mine.toml needs rnd to be on"),
-        ("ppo", None, {"desired_kl": 0.5}, "to be adaptive, but lr_schedule is linear in the preset classic-continuous"),
+        (
+            "ppo",
+            None,
+            {"desired_kl": 0.5},
+            "to be adaptive, but lr_schedule is linear in the preset classic-continuous",
+        ),
         ("ppo", None, {"recurrent_size": 8}, "needs recurrent to be on, but recurrent is none by default"),
         ("ppo", None, {"n_minibatches": 2, "batch_size": 8}, "batch_size needs n_minibatches to be off"),
         ("ppo", None, {"critic_keys": "a", "shared_network": True}, "exclude each other"),

@@ -28,7 +28,9 @@ def test_no_default_reaches_a_released_run(path):
     """This fails for a new setting, or one that is no longer None by default, until the migration has it."""
     agent = path.parent.name
     values = migrated_config(tomllib.loads(path.read_text()), agent, path)
-    assert not [name for name, field in all_fields(AGENTS[agent]).items() if name not in values and field.default is not None]
+    assert not [
+        name for name, field in all_fields(AGENTS[agent]).items() if name not in values and field.default is not None
+    ]
 
 
 @every_release

@@ -74,7 +74,10 @@ class ImitationConfig(Config):
     )
 
     gail: bool = setting(
-        False, "Learn from a discriminator's reward for looking like the demos.", needs=(ACTS, "demos"), when={"is_offline": False}
+        False,
+        "Learn from a discriminator's reward for looking like the demos.",
+        needs=(ACTS, "demos"),
+        when={"is_offline": False},
     )
     gail_actions: bool = _of_gail(True, "The discriminator sees actions as well as observations.")
     gail_reward: Literal["vanilla", "logit", "negative"] = _of_gail(
