@@ -11,7 +11,19 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor, nn
 
-from reverie.extend import MLP, PPO, Noise, PPOBatch, Setup, Steps, gae, make_encoder, setting
+from reverie.extend import (
+    MLP,
+    PPO,
+    ActionLayout,
+    Noise,
+    ObservationLayout,
+    PPOBatch,
+    Setup,
+    Steps,
+    gae,
+    make_encoder,
+    setting,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +38,7 @@ class LagrangianConfig(PPO.config_class):
 class WithCostCritic(PPO.policy_class):
     critic_parts = (*PPO.policy_class.critic_parts, "cost_critic")
 
-    def __init__(self, config: LagrangianConfig, observations, actions) -> None:
+    def __init__(self, config: LagrangianConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
         encoder = make_encoder(config, observations, crop=config.crop_size, features=config.image_features)
         hidden = MLP(encoder.size, config.hidden_sizes, config.activation)

@@ -57,7 +57,7 @@ def test_a_preset_may_change_or_go(change, monkeypatch):
 
 
 def test_a_newer_config_is_refused():
-    with pytest.raises(reverie.InputError, match="format version 99.*Upgrade"):
+    with pytest.raises(reverie.InputError, match=r"format version 99.*Upgrade"):
         plan("ppo", config="format_version = 99")
 
 

@@ -72,7 +72,7 @@ class ArrayFunction(Function):
         The results come in stretches, each with an axis for its calls.
         """
         count = len(next(iter(inputs.values())))  # type: ignore[arg-type]
-        stretches = []
+        stretches: list[Any] = []
         for index in range(count):
             row = row_of(inputs, index)
             program = self._find(row, options)

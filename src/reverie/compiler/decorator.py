@@ -51,7 +51,7 @@ class _Identity:
 
 def _kind_of(leaf: Any) -> Hashable:
     """What must be the same of an argument for the same trace to serve."""
-    kind = type(leaf)
+    kind: Any = type(leaf)
     if kind is Tensor and not leaf.requires_grad:
         return _TENSOR, leaf.shape, leaf.dtype, leaf.device, leaf.stride()
     if kind is np.ndarray and leaf.dtype.kind in "biuf" and leaf.dtype.isnative:

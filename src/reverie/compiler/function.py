@@ -306,9 +306,9 @@ class Function(ABC):
             return
         self.history.obstacle = f"{cause}, so it runs in plain PyTorch, which is slower."
         self._programs.clear()
-        error = StaleTrace(
+        stale = StaleTrace(
             f"{self.label} {cause}, and went on with its old trace. {self.unit} {program.verified_at + 1:,} to "
             f"{max(self.clock(), program.verified_at + 1):,} may be wrong. From here on it runs in plain PyTorch."
         )
-        error.obstacles = {self.label: self.history.obstacle}
-        raise error
+        stale.obstacles = {self.label: self.history.obstacle}
+        raise stale

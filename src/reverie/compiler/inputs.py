@@ -115,7 +115,9 @@ class DeviceSlots(Slots):
         other.tensors = {
             name: each.clone()
             if name not in self._offsets
-            else each.new_empty(0).set_(other._packed.untyped_storage(), each.storage_offset(), each.shape)
+            else each.new_empty(0).set_(
+                other._packed.untyped_storage(), each.storage_offset(), each.shape, each.stride()
+            )
             for name, each in self.tensors.items()
         }
         return other

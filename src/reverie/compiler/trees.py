@@ -20,7 +20,7 @@ def _is_record(value: Any) -> bool:
 
 def flatten(tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | None = None) -> Shape:
     """Adds the tree's leaves to the list, and returns its shape."""
-    kind = type(tree)
+    kind: Any = type(tree)
     if kind is Tensor or (is_leaf and is_leaf(tree)):
         children = None
     elif kind is list or issubclass(kind, tuple):

@@ -101,7 +101,8 @@ class ObservationLayout:
     @property
     def order(self) -> list[str]:
         """The names of the vector's parts, and then of the images."""
-        return [self._names[part.path] for part in (*self.vectors, *self.images)]
+        parts: list[VectorPart | ImagePart] = [*self.vectors, *self.images]
+        return [self._names[part.path] for part in parts]
 
     def _list_arrays(self) -> None:
         self.seen: dict[str, tuple[tuple[int, ...], np.dtype]] = {}  # the arrays that networks read

@@ -60,7 +60,8 @@ class Pairing:
         for sides in pairs:
             if len({(sum(part.size for part in side), sum(not part.size for part in side)) for side in sides}) > 1:
                 raise InputError(
-                    f"The policy's {_listed(sides[0])} cannot be the environment's {_listed(sides[1])}. Give both the same spaces."
+                    f"The policy's {_listed(sides[0])} cannot be the environment's {_listed(sides[1])}. "
+                    "Give both the same spaces."
                 )
         return ["" if part.name == WHOLE and len(theirs) == 1 else part.name for part in ours]
 

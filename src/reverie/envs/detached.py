@@ -75,7 +75,8 @@ class Detacher:
 
     def _object_like(self, original: Any) -> Any:
         """Neither its constructor nor its finaliser runs. Raises `TypeError` unless its class is written in Python."""
-        kind, own = type(original), set()
+        kind: Any = type(original)
+        own = set()
 
         def get(made: Any, name: str) -> Any:
             is_slot = isinstance(getattr(kind, name, None), types.MemberDescriptorType)

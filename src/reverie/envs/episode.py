@@ -36,6 +36,12 @@ class Env(Protocol):
     def step(self, action: np.ndarray, out: Observations) -> StepResult:
         """Takes an agent's action row, and writes the next observation into `out`."""
 
+    def can_sense(self) -> bool:
+        """Whether the environment offers `sense()`."""
+
+    def sense(self, out: Observations) -> None:
+        """Writes a fresh observation into `out`."""
+
     def call(self, call: MethodCall) -> Any:
         """Calls a method of the environment or of a wrapper, and returns its answer."""
 

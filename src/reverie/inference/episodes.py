@@ -40,7 +40,7 @@ def paired(source: EnvSource, policy: PolicyModule, keys: Mapping[str, Any] | No
 
 
 class EpisodePlayer:
-    """With a `period` that is given, or on hardware, it keeps the pace of a control loop, and the pool must hold one environment."""
+    """With a `period`, or on hardware, it keeps a control loop's pace, and the pool must hold one environment."""
 
     def __init__(
         self,

@@ -109,7 +109,7 @@ def _expert_of(pool: Any) -> Callable[[Any], Any]:
 
 
 def _record(playing: EpisodePlayer, pool: Any, seed: int) -> tuple[Recording, bool]:
-    """What is recorded is the environment's own observations and the actions that it executed, not the agents' forms."""
+    """Records the environment's own observations and the actions that it executed, not the agents' forms."""
     recordings: list[Recording] = []
 
     def note(transition: Transition | None) -> None:

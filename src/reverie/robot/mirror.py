@@ -86,7 +86,7 @@ class PolicyMirror:
         """Makes those changes, and copies every tensor."""
         for attributes, name, value in changes:
             if isinstance(value, Config):  # in place, as an actor's parts hold it too
-                vars(attributes[name]).update(vars(value))
+                attributes[name].__dict__.update(vars(value))
             else:
                 attributes[name] = value
         if changes:

@@ -34,7 +34,7 @@ def announce_parent(plan: Plan, agent: Agent, console: Console) -> None:
 
 
 def take_moments(plan: Plan, agent: Agent, console: Console) -> None:
-    """With `init_optimiser`, the state for the parameters that were taken over, from the checkpoint beside the policy."""
+    """With `init_optimiser`, the inherited parameters' state, from the checkpoint beside the policy."""
     if not plan.run.init_optimiser:
         return
     path, setup = Path(plan.run.init_from), agent.setup
@@ -58,7 +58,7 @@ def take_moments(plan: Plan, agent: Agent, console: Console) -> None:
 
 
 def pairing_for(run: RunConfig, saved: State | None) -> Pairing | None:
-    """What sets the order of the observation's parts: the checkpoint that a run resumes from, or the policy it starts from."""
+    """The order of the observation's parts, from the checkpoint that a run resumes or the policy it starts from."""
     if saved:
         parts = saved.get("observation_parts", ())
         return Pairing(tuple(Part(*part) for part in parts)) if len(parts) > 1 else None

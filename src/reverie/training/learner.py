@@ -370,7 +370,8 @@ class Learner:
         if (state := store.load_latest(Console().warn)) is None:
             raise InputError(f"{folder.checkpoints} holds no checkpoint. Restore that folder from a copy.")
         plan = plan.with_run(steps=plan.run.steps if steps is None else steps, device=device or plan.run.device)
-        learner = cls(plan, *map(space_from_json, state["spaces"]), saved=state)
+        observation_space, action_space = map(space_from_json, state["spaces"])
+        learner = cls(plan, observation_space, action_space, state)
         with learner._session.restoring(state, store, folder) as restored:
             learner._progress.memory.follow_policy()
             learner._progress.set_state(restored["progress"])

@@ -7,7 +7,7 @@ from reverie.training.tally import Tally
 
 
 class Schedule:
-    """Says what is due. It goes by the step count, or offline by the epochs, so a resume does each thing at the same."""
+    """Says what is due. It goes by steps, or offline by epochs, so a resumed run does each thing on the same one."""
 
     def __init__(self, session: Session, tally: Tally) -> None:
         self._session = session

@@ -205,7 +205,7 @@ class Session:
         """A checkpoint's entries for the agent. A run without an environment needs its spaces there too."""
         self.require_sound()
         setup = self.agent.setup
-        state = {"agent": self.agent.get_state(), "surroundings": setup.surroundings.get_state()}
+        state: State = {"agent": self.agent.get_state(), "surroundings": setup.surroundings.get_state()}
         state |= {"held_out": self.held_out.get_state(), "machine": dataclasses.asdict(self.agent.policy.machine)}
         state["observation_parts"] = [list(part) for part in parts_of(setup.observations)]
         spaces = [space_to_json(layout.space) for layout in (setup.observations, setup.actions)]
@@ -213,7 +213,7 @@ class Session:
 
     @contextlib.contextmanager
     def restoring(self, saved: State, store: CheckpointStore, folder: RunFolder) -> Iterator[State]:
-        """Restores the agent from what the store has loaded. The block gets all of that in today's format, for the rest."""
+        """Restores the agent from what the store has loaded. The block gets it all, in today's format, for the rest."""
         agent = self.agent
         try:
             state = migrated(saved, store.loaded_version, self.plan.kind.name, agent)

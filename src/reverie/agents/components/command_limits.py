@@ -53,7 +53,7 @@ def fit_commands(
     is_new: bool,
     narrows: bool = False,
 ) -> None:
-    """For a policy that `is_new`, it also sets what its own actions stand for. If it `narrows`, that is the demos' range."""
+    """For a policy that `is_new`, it also sets what its actions stand for: if it `narrows`, the demos' range."""
     spaces = _Spaces(observations, actions)
     if not actions.continuous_size:
         if settings.max_change or settings.relative_to not in ("", NO_POSE):

@@ -93,7 +93,7 @@ class Numbers:
         on_tensors = _ON_TENSORS[function]
         result = functools.reduce(on_tensors, tensors) if tensors[1:] else on_tensors(*tensors)
         if function in _MAY_RAISE or (function is operator.truediv and type(operands[1]) is Number):
-            torch._is_all_true(result.isfinite() | ~sum(tensors).isfinite())  # type: ignore[attr-defined]
+            torch._is_all_true(result.isfinite() | ~functools.reduce(torch.add, tensors).isfinite())
         return self.from_trace(result, value)
 
 

@@ -292,7 +292,9 @@ class _Rehearsal:
         followed = {self.watcher.seen[key]: label for key, label in self.stand_ins.tensors.items()}
         dense = {tensor: label for tensor, label in followed.items() if tensor.layout == torch.strided}
         lasting = {tensor: label for tensor, label in dense.items() if tensor.untyped_storage() in used}
-        summed = [each for each in gradients.read if each.grad is not None and each.grad.untyped_storage() in used]
+        summed: list[Any] = [
+            each for each in gradients.read if each.grad is not None and each.grad.untyped_storage() in used
+        ]
         known = slots | {each.untyped_storage() for each in (*lasting, *(each.grad for each in summed))}
         constants: dict[Buffer, bytes] = trace.constants
         known |= {buffer.storage for buffer in constants}

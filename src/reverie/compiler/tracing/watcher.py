@@ -48,7 +48,7 @@ OUTSIDE = "do that outside the function, and pass in the result"
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("__getattribute__", "__setattr__", "__delattr__")
-_VIEWS = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _WRAPPERS = (types.MethodType, functools.partial, property, staticmethod, classmethod)
 _CALLED_IN_C = (types.BuiltinFunctionType, types.MethodWrapperType)
 

@@ -1,4 +1,4 @@
-"""The functions that `import reverie` offers."""
+"""The functions that use a trained policy."""
 
 import dataclasses
 import os
@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from reverie.agents.policy import PolicyModule
-from reverie.agents.registry import AgentLike
 from reverie.config.fields import Field, Rule, coerce, fields_of
 from reverie.core.console import Console
 from reverie.core.entry import command
@@ -22,9 +21,7 @@ from reverie.inference.evaluation import Evaluation
 from reverie.inference.policy import Policy
 from reverie.inference.recording import EXPERT, record_episodes
 from reverie.storage.config import RunConfig
-from reverie.storage.config_file import read_config_file
 from reverie.storage.folder import RunFolder
-from reverie.storage.offline_plan import plan_offline
 from reverie.storage.plan import load_policy_of_run
 from reverie.storage.policy_file import load_policy, origin_of_policy
 from reverie.storage.seen_observations import seen_observations
@@ -33,151 +30,9 @@ from reverie.storage.stored_source import source_of_run
 from reverie.tools.evaluating import evaluate_policy, fitted_to_machine
 from reverie.tools.export.agreement import CHECKED_BATCHES, CHECKED_STEPS
 from reverie.tools.export.onnx_file import export_policy
-from reverie.tools.notebook import Run
-from reverie.tools.papers.protocols import Paper
-from reverie.tools.papers.reproduce import reproduce_paper
-from reverie.tools.sweeps.driver import SweepResult, run_sweep
-from reverie.tools.sweeps.file import Sweep
 from reverie.tools.video.episodes import MAX_DREAM_STEPS, write_dream_video
-from reverie.training.curriculum import Curriculum
-from reverie.training.hooks import Callback, Callbacks
-from reverie.training.launch import resume_run, start_offline, start_run
-from reverie.training.learner import Learner
-
-__all__ = [
-    "Curriculum",
-    "Learner",
-    "Policy",
-    "Run",
-    "dream",
-    "evaluate",
-    "export",
-    "load",
-    "make_env",
-    "offline",
-    "online",
-    "record",
-    "reproduce",
-    "resume",
-    "sweep",
-    "train",
-]
 
 PathLike = str | os.PathLike[str]
-_UPDATES = Field("updates", int, None, Rule("", low=1))
-_JOBS = Field("jobs", int, None, Rule("", low=1, high=10_000))
-
-
-@command
-@closing_on_signals()
-def train(
-    agent: AgentLike | None = None,
-    env: EnvLike | None = None,
-    *,
-    out: PathLike | None = None,
-    preset: str | None = None,
-    config: PathLike | None = None,
-    quiet: bool = False,
-    on_metrics: Callback | None = None,
-    on_evaluation: Callback | None = None,
-    **settings: Any,
-) -> Run:
-    """Trains `agent` on `env`: an id, `module:Id-v0`, `file.py:factory`, a function that makes one, or an object.
-
-    An object, or what a function makes, may be a batch, such as a Gymnasium vector environment.
-
-    `agent` is a name such as "ppo", a subclass of a stock agent, or such a class as `file.py:Class`.
-    `settings` are the flags of `reverie train AGENT --help`, such as `steps=50_000` or `gamma=0.9`.
-    They override the `config` file, which overrides the `preset`. The file may name the agent and env.
-    `on_metrics` and `on_evaluation` are given each row of those logs as a dict, and return True to stop early.
-    One that has a second parameter is also given the run's `Curriculum`.
-    """
-    named = {name: value for name, value in {"out": out, "preset": preset}.items() if value is not None}
-    run = start_run(
-        agent,
-        env,
-        None if config is None else Path(config),
-        settings | named,
-        Console(quiet=quiet),
-        Callbacks(on_metrics, on_evaluation),
-    )
-    return Run.of(run)
-
-
-@command
-@closing_on_signals()
-def resume(
-    run: PathLike,
-    *,
-    steps: int | str | None = None,
-    env: EnvLike | None = None,
-    quiet: bool = False,
-    on_metrics: Callback | None = None,
-    on_evaluation: Callback | None = None,
-    **settings: Any,
-) -> Run:
-    """Continues a run from its latest checkpoint, up to `steps` in all if that is given.
-
-    `env` stands in for an environment that has moved or has no name. `settings` are the other
-    flags of `reverie resume --help`.
-    """
-    changes = settings if steps is None else settings | {"steps": steps}
-    if "updates" in changes:
-        changes = changes | {"updates": coerce(_UPDATES, changes["updates"])}
-    return Run.of(resume_run(RunFolder(run), env, changes, Console(quiet=quiet), Callbacks(on_metrics, on_evaluation)))
-
-
-@command
-@closing_on_signals()
-def offline(
-    agent: AgentLike,
-    demos: Any,
-    *,
-    updates: int | str | None = None,
-    out: PathLike | None = None,
-    preset: str | None = None,
-    held_out: float = 0.1,
-    image_size: int | None = None,
-    quiet: bool = False,
-    on_metrics: Callback | None = None,
-    on_evaluation: Callback | None = None,
-    **settings: Any,
-) -> Run:
-    """Learns from `demos` alone, with no environment: ppo clones, sac uses IQL, and cqn its own losses.
-
-    The policy takes the data's own keys, and answers in its units. `held_out` is the share of the steps that only
-    measures the loss. Pictures are resized to `image_size` a side; by default only those beyond 128 are, to 84.
-    `on_metrics` is given each epoch's row, and with an `eval_env`, `on_evaluation` each evaluation's, as in `train`.
-    `settings` are the other flags of `reverie offline AGENT --help`.
-    """
-    held_out = coerce(Field("held_out", float, 0.1, Rule("", low=0, high=0.9)), held_out)
-    count = coerce(_UPDATES, updates)
-    plan, info = plan_offline(
-        agent,
-        settings | {"demos": demos} | ({"preset": preset} if preset else {}),
-        updates=count,
-        held_out=held_out,
-        image_size=coerce(Field("image_size", int, None, Rule("", low=8, high=1024)), image_size),
-    )
-    spaces = (info.observation_space, info.action_space)
-    folder = None if out is None else os.fspath(out)
-    callbacks = Callbacks(on_metrics, on_evaluation)
-    return Run.of(
-        start_offline(plan, spaces, Console(quiet=quiet), callbacks, updates=count, held_out=held_out, out=folder)
-    )
-
-
-@command
-def online(
-    agent: AgentLike, observation_space: Any, action_space: Any, *, preset: str | None = None, **settings: Any
-) -> Learner:
-    """Makes an agent that you drive one step at a time, from a loop of your own.
-
-    `agent` is a name or a subclass, as for `train`. `settings` are its fields, `seed`, and `steps`, the length of its
-    schedules. `demos`, `demo_keys`, `demo_rewards`, `init_from`, `init_critic`, `init_optimiser`, `action_mask`,
-    `device`, `threads`, `precision`, `compiled`, `torch_compile` and `real_time` work as for `train`.
-    """
-    return Learner._start(agent, observation_space, action_space, settings | ({"preset": preset} if preset else {}))
 
 
 @command
@@ -310,60 +165,6 @@ def export(run: PathLike, *, out: PathLike, best: bool = False, quiet: bool = Fa
         )
         Console(quiet=quiet).say(export_policy(policy, path, _origin(run, best), seen))
     return path
-
-
-@command
-def sweep(
-    file: PathLike | Mapping[str, Any],
-    *,
-    engine: str = "local",
-    jobs: int | None = None,
-    out: PathLike | None = None,
-    quiet: bool = False,
-) -> SweepResult:
-    """Runs what is left of a sweep's runs, `jobs` at a time. `file` is a sweep file, or a dict of what one holds.
-
-    `out` stands in for the file's. The result has `path`, `finished`, `failed` (why, by folder), and for a search its
-    `best` settings and its Optuna `study`.
-    """
-    folder = None if out is None else Path(out)
-    if isinstance(file, Mapping):
-        described = Sweep.of(file, "the sweep", folder)
-    elif isinstance(file, str | os.PathLike):
-        described = Sweep.read(Path(file).expanduser(), folder)
-    else:
-        raise InputError(f"sweep takes the path of a sweep file or a dict, not a {type(file).__name__}.")
-    return run_sweep(described, engine.lower(), coerce(_JOBS, jobs), Console(quiet=quiet))
-
-
-@command
-def reproduce(
-    paper: str,
-    *,
-    envs: str | Sequence[str] = (),
-    seeds: int | None = None,
-    config: PathLike | None = None,
-    engine: str = "local",
-    jobs: int | None = None,
-    out: PathLike | None = None,
-    quiet: bool = False,
-    **settings: Any,
-) -> SweepResult:
-    """Runs a paper's protocol as a sweep, and writes a report beside the published scores into its folder.
-
-    `reverie reproduce --help` lists the papers. `envs` picks some of the tasks, and `seeds` says how many runs each
-    gets. `settings`, and those in the `config` file, change the sweep, as in `slurm={"partition": "gpu"}`.
-    """
-    return reproduce_paper(
-        Paper.named(paper),
-        envs=[envs] if isinstance(envs, str) else envs,
-        seeds=coerce(Field("seeds", int, None, Rule("", low=1, high=1000)), seeds),
-        changes=(read_config_file(Path(config).expanduser()) if config else {}) | settings,
-        out=None if out is None else Path(out),
-        engine=engine.lower(),
-        jobs=coerce(_JOBS, jobs),
-        console=Console(quiet=quiet),
-    )
 
 
 @command
