@@ -14,8 +14,15 @@ nav:
   - index.md
   - Start:
       - tutorial.md
-      - guide.md
+      - install.md
       - from-sb3.md
+  - Runs:
+      - guide.md
+      - configuring.md
+      - recipes.md
+      - resuming.md
+      - scaling.md
+      - faults.md
   - Agents:
       - ppo.md
       - rainbow.md
@@ -23,6 +30,7 @@ nav:
       - cqn.md
       - storm.md
       - extending.md
+      - own-agent.md
       - compile.md
       - online.md
   - Environments and robots:
