@@ -31,7 +31,7 @@ TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"  # in the oldest Gy
 needs_gpu = pytest.mark.gpu
 CONTINUOUS = ("cqn", "sac")  # the agents that take no other actions
 SMALL = {
-    "ppo": {"n_steps": 16, "batch_size": 24, "n_epochs": 2, "hidden_sizes": (16,), "image_features": 8},
+    "ppo": {"n_steps": 16, "batch_size": 24, "n_epochs": 2, "hidden_sizes": (16,)},
     "rainbow": {
         "learning_starts": 40,
         "batch_size": 8,
@@ -54,7 +54,6 @@ SMALL = {
         "buffer_size": 150,
         "hidden_sizes": (16,),
         "actor_sizes": (8,),
-        "image_features": 8,
         "n_atoms": 11,
         "train_freq": 4,
     },
@@ -73,9 +72,12 @@ SMALL = {
         "codec_sizes": (8,),
         "latent_variables": 3,
         "latent_classes": 4,
-        "cnn_channels": 2,
-        "image_size": 16,
     },
+}
+SMALL_FOR_IMAGES = {
+    "ppo": {"image_features": 8},
+    "sac": {"image_features": 8},
+    "storm": {"cnn_channels": 2, "image_size": 16},
 }
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from gymnasium.vector import SyncVectorEnv
 from helpers import make_agent
 from torch import nn
 from toy_envs import Toy
@@ -170,3 +171,32 @@ def noting(*names):
 def test_a_column_that_would_be_lost_or_mixed_up_is_refused(kind, members, message):
     with pytest.raises(reverie.InputError, match=message):
         play(*built(type("Mine", (kind,), members), num_envs=2), 8)
+
+
+class Costly(Toy):
+    def step(self, action):
+        return *super().step(action)[:4], {"cost": float(self.t)}
+
+
+class Counting(OnPolicy):
+    costs = []
+
+    def learn(self):
+        self.costs.append(self.rollout.take().cost.copy())
+
+
+@pytest.mark.parametrize("way", ["here", "workers", "batch", "online"])
+def test_a_key_of_the_info_arrives_however_the_steps_are_collected(way):
+    Counting.costs.clear()
+    if way == "online":
+        learner, env = reverie.online(Counting, Toy.observation_space, Toy.action_space), Costly()
+        observation, _ = env.reset()
+        for _ in range(8):
+            observation, reward, _, _, info = env.step(learner.act(observation))
+            learner.observe(reward, observation, info=info)
+    elif way == "batch":
+        reverie.train(Counting, lambda: SyncVectorEnv([Costly] * 2), steps=16, eval_every=0, quiet=True)
+    else:
+        workers = int(way == "workers")
+        reverie.train(Counting, Costly, steps=16, num_envs=2, workers=workers, eval_every=0, quiet=True)
+    assert (Counting.costs[0] == np.arange(1, 9)[:, None]).all()

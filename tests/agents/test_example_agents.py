@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_run, drop_checkpoints_after
+from helpers import assert_same_run, drop_checkpoints_after, table
 from subclasses import backend
 from toy_envs import Bandit, Toy
 
@@ -47,3 +47,28 @@ def test_qr_dqn_learns_the_quantiles_of_a_gamble(capsys):
     assert policy.inspect([0, 0]).q_values == pytest.approx([-2, -1], abs=0.5)
     safe, risky = policy._module.network({"vector": torch.zeros(1, 2)})[0].tolist()
     assert [*safe, *risky[:3], *risky[5:]] == pytest.approx([-2] * 8 + [-4] * 3 + [2] * 3, abs=0.4)
+
+
+class Speeding(Toy):
+    """Action 1 costs 1, and pays between 0 and 2, as the observation shows. An episode has 20 steps."""
+
+    def observe(self):
+        self.seen = super().observe()
+        return self.seen
+
+    def step(self, action):
+        gain = action * (1 + float(self.seen[0]))
+        observation, _, *endings, _ = super().step(action)
+        return observation, gain, *endings, {"cost": float(action)}
+
+
+def test_the_lagrangian_holds_a_cost_limit_that_plain_ppo_breaks(capsys):
+    usual = {"steps": 40_960, "checkpoint_every": 30_000, "eval_every": 0, "log_info": ["cost"], "quiet": True}
+    plain = reverie.train("ppo", Speeding, **usual)
+    whole = reverie.train(f"{EXAMPLES}/ppo_lagrangian.py:Lagrangian", Speeding, cost_limit=5, out="whole", **usual)
+    drop_checkpoints_after(shutil.copytree(whole, "broken"), 35_000)
+    assert_same_run(whole, reverie.resume("broken", quiet=True))
+    assert (backend(whole), backend("broken"), capsys.readouterr().err) == ("tape", "tape", "")
+    assert 20 * float(table(plain)[-1]["info/cost"]) > 19
+    assert 20 * np.mean([float(row["info/cost"]) for row in table(whole)[-4:]]) == pytest.approx(5, abs=0.7)
+    assert [reverie.load(whole)([gain, 0]) for gain in (0, 0.9)] == [0, 1]

@@ -66,16 +66,24 @@ def test_a_folder_without_checkpoints_is_not_trained_over(keeps_best, capsys):
     assert contents(run) == before
 
 
-@pytest.mark.parametrize(
-    ("move", "place"), [(lambda: Path("run").rename("new"), "new"), (lambda: os.chdir("whole"), "run")]
-)
-def test_a_run_follows_its_folder(move, place, tmp_path):
+def test_a_renamed_folder_stops_the_run_with_a_checkpoint_there(capsys):
+    def rename(row):
+        if row["step"] == 64:
+            Path("run").rename("new")
+
+    settings = {"steps": 256, "log_every": 32, "eval_every": 64}
+    train(Toy, "whole", **settings)
+    assert not train(Toy, "run", on_metrics=rename, **settings | {"quiet": False}).finished
+    assert "its folder was moved to" in "".join(capsys.readouterr())
+    assert not Path("run").exists()
+    assert_same_run("whole", reverie.resume("new", quiet=True))
+
+
+def test_a_change_of_the_working_folder_changes_nothing(tmp_path):
     settings = {"steps": 128, "checkpoint_every": 32, "eval_every": 64}
     train(Toy, "whole", **settings)
-    run = train(Toy, "run", on_metrics=lambda row: row["step"] == 64 and move(), **settings)
-    assert run.path == tmp_path / place
-    assert not Path("run").exists()
-    assert not (run.path / ".lock-holder").exists()
+    run = train(Toy, "run", on_metrics=lambda row: row["step"] == 64 and os.chdir("whole"), **settings)
+    assert run.path == tmp_path / "run"
     assert_same_run(tmp_path / "whole", run)
 
 

@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import runpy
@@ -14,6 +15,8 @@ from toy_envs import Aim, Sampled, Toy
 
 import reverie
 from reverie.nn.raw import RawActions
+from reverie.tools.export import onnx_file
+from reverie.tools.export.graph import DeployedPolicy
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 runtime = pytest.importorskip("onnxruntime")
@@ -121,3 +124,40 @@ def test_an_export_that_differs_is_not_written(monkeypatch, capsys):
     assert (status, Path("policy.onnx").exists()) == (1, False)
     assert "differs from the policy in 220 of 220" in errors
     assert cli(capsys, "export", run.path, "--out", run.path / "policy.safetensors")[0] == 2
+
+
+def test_one_wrong_action_where_only_the_run_has_been_is_found(monkeypatch, capsys):
+    class Far(Toy):
+        observation_space = spaces.Box(-np.inf, np.inf, (2,))
+
+        def observe(self):
+            return super().observe() + (1000 if self.t == 3 else 0)
+
+    run, forward = train(Far, "run", "rainbow"), DeployedPolicy.forward
+
+    def wrong_far_out(self, given):
+        (action, *others) = forward(self, given)
+        return [action.where(given[0][:, 0] < 900, 1 - action), *others]
+
+    monkeypatch.setattr(DeployedPolicy, "forward", wrong_far_out)
+    status, _, errors = cli(capsys, "export", run.path, "--out", "policy.onnx")
+    assert (status, "differs from the policy" in errors) == (1, True)
+
+
+def test_a_true_tie_may_fall_either_way_and_a_runtime_can_check_itself(monkeypatch):
+    policy = reverie.load(train(Toy, "run")).module
+    for parameter in policy.actor_head.parameters():
+        parameter.data.fill_(0.1)
+    convert = onnx_file._convert
+
+    def with_other_rounding(deployed, metadata):
+        other = copy.deepcopy(deployed)
+        for parameter in other.policy.actor_head.parameters():
+            parameter.data[1] *= 1 + 2e-7
+        return convert(other, metadata)
+
+    monkeypatch.setattr(onnx_file, "_convert", with_other_rounding)
+    assert "are ties" in onnx_file.export_policy(policy, Path("policy.onnx"), {})
+    recorded = np.load("policy.check.npz")
+    (actions,) = runtime.InferenceSession("policy.onnx").run(["action"], {"observation": recorded["observation"]})
+    assert np.array_equal(actions, recorded["action"])

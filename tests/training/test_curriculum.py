@@ -4,6 +4,7 @@ import shlex
 import pytest
 from helpers import CONTINUOUS, assert_same_run, cli, drop_checkpoints_after, table, train
 from real_habits import Levels, vector
+from toy_envs import Toy
 
 import reverie
 
@@ -110,3 +111,17 @@ def test_a_fault_that_a_call_caused_is_replayed_with_it(capsys):
     command = str(caught.value).partition("episode: reverie ")[2].splitlines()[0]
     status, _, errors = cli(capsys, *shlex.split(command))
     assert (status, "Reproduced the fault on step 17" in errors, "--wrapper" in command) == (1, True, True)
+
+
+@pytest.mark.parametrize("agent", SETTINGS)
+def test_a_callback_reaches_the_current_policy_and_changes_nothing_by_using_it(agent):
+    values = []
+
+    def look(row, curriculum):
+        curriculum.policy([0.5, 0.5], greedy=False)
+        curriculum.policy.reset()
+        values.append(curriculum.policy.inspect([0.5, 0.5]).value)
+
+    run = train(Toy, "watched", agent, steps=128, log_every=64, on_metrics=look)
+    assert values[0] != values[-1] == pytest.approx(reverie.load(run).inspect([0.5, 0.5]).value)
+    assert_same_run(run, train(Toy, "alone", agent, steps=128, log_every=64))

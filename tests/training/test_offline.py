@@ -200,3 +200,28 @@ def test_a_run_that_starts_from_a_policy_never_acts_at_random_and_keeps_its_valu
     before, after = (reverie.load(run).inspect({"state": [1]}) for run in (first, second))
     assert after.support == pytest.approx(before.support)
     assert after.value == pytest.approx(before.value, rel=0.2)
+
+
+@every_agent
+def test_callbacks_see_each_epoch_and_each_evaluation_and_can_stop_the_run(agent):
+    rows, scores = [], []
+
+    def watch(row, curriculum):
+        rows.append(curriculum.policy.inspect({"observation.state": [1]}).value)
+
+    run = offline(agent, eval_env=Joint, eval_episodes=1, on_metrics=watch, on_evaluation=scores.append)
+    assert len(rows) == len(table(run, "cloning.csv"))
+    assert rows[0] != rows[-1] == pytest.approx(reverie.load(run).inspect({"observation.state": [1]}).value)
+    assert len(scores) == len(table(run, "evaluations.csv")) > 1
+    assert reverie.load(run, best=True)
+    assert len(table(offline(agent, on_metrics=lambda row: True), "cloning.csv")) == 1
+
+
+@every_agent
+def test_a_resume_adds_updates_and_an_environment_to_be_evaluated_on(agent):
+    run = offline(agent, updates=20)
+    rows, before = table(run, "cloning.csv"), weights(run)
+    assert reverie.resume(run, updates=400, eval_env="test_offline:Joint", quiet=True).finished
+    assert table(run, "cloning.csv")[: len(rows)] == rows
+    assert weights(run) != before
+    assert float(table(run, "evaluations.csv")[-1]["mean_return"]) > 8

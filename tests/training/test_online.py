@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import CONTINUOUS, SMALL, cli, suited, train, weights
+from helpers import CONTINUOUS, SMALL, cli, flat_weights, suited, train, weights
 from toy_envs import Constant, Habits, Sampled, Toy
 
 import reverie
@@ -222,3 +222,15 @@ def test_fed_steps_need_not_follow_each_other_and_a_bad_one_changes_nothing():
     rows = learner._agent.replay.memory.sample(np.full(3, 0.5), 0)
     steps = zip(rows.observations["vector"][:, 0], rows.next_observations["vector"][:, 0], rows.returns, strict=True)
     assert list(steps) == [(1, 3, 1.5), (2, 3, 1), (7, 8, 1)]
+
+
+@every_agent
+def test_it_goes_on_learning_past_the_end_of_its_schedules(agent):
+    env = Toy(continuous=agent in CONTINUOUS)
+    learner = new_learner(agent, env, steps=64, compiled=False)
+    observation, _ = drive(learner, env, 130)
+    learner.save("before")
+    drive(learner, env, 130, observation)
+    learner.save("after")
+    before, after = (flat_weights(reverie.load(name).module) for name in ("before", "after"))
+    assert (before != after).float().mean() > 0.3
