@@ -2,7 +2,7 @@
 """Sets reverie up in .venv on first use, then runs it. Needs only Python 3.11 or later.
 
 python3 run.py train ppo CartPole-v1    any reverie command. An extra is installed when it is first needed
-python3 run.py test                     the tests; further words go to pytest
+python3 run.py test                     the tests; further words go to pytest. --quick leaves out the slow ones
 python3 run.py benchmark learning ppo   a script of benchmarks/, with its arguments
 python3 run.py setup                    only install, with every extra and the development tools
 python3 run.py setup mujoco report      only install, with these extras

@@ -27,7 +27,7 @@ def resumed(agent, env, capsys, **settings):
 
 
 def test_td3_finds_a_bandits_best_action(capsys):
-    policy = resumed("td3.py:TD3", Bandit, capsys, noise_std=0.3)
+    policy = resumed("td3.py:TD3", Bandit, capsys, noise_std=0.3, steps=3000, learning_rate=1e-3)
     assert np.abs((policy([0, 0]) - Bandit.best) / [4, 0.5]).max() < 0.1
 
 
@@ -69,6 +69,6 @@ def test_the_lagrangian_holds_a_cost_limit_that_plain_ppo_breaks(capsys):
     drop_checkpoints_after(shutil.copytree(whole, "broken"), 35_000)
     assert_same_run(whole, reverie.resume("broken", quiet=True))
     assert (backend(whole), backend("broken"), capsys.readouterr().err) == ("tape", "tape", "")
-    assert 20 * float(table(plain)[-1]["info/cost"]) > 19
-    assert 20 * np.mean([float(row["info/cost"]) for row in table(whole)[-4:]]) == pytest.approx(5, abs=0.7)
+    assert 20 * float(table(plain)[-1]["info_cost"]) > 19
+    assert 20 * np.mean([float(row["info_cost"]) for row in table(whole)[-4:]]) == pytest.approx(5, abs=0.7)
     assert [reverie.load(whole)([gain, 0]) for gain in (0, 0.9)] == [0, 1]

@@ -199,5 +199,5 @@ def test_what_hindsight_cannot_do_is_refused(env, settings, message):
 
 
 def test_a_learner_without_an_environment_refuses_it():
-    with pytest.raises(reverie.InputError, match="only with train"):
+    with pytest.raises(reverie.InputError, match="only train has"):
         reverie.online("rainbow", Count.observation_space, Count.action_space, hindsight=True, **SMALL["rainbow"])

@@ -176,9 +176,9 @@ def test_a_cut_off_or_foreign_file_is_refused(monkeypatch):
     ("agent", "settings", "message"),
     [
         ("ppo", {"bc_epochs": 0}, "no use for demos"),
-        ("cqn", {"demos": None, "demo_rewards": "final"}, "demo_rewards need demonstrations"),
+        ("cqn", {"demos": None, "demo_rewards": "final"}, "demo_rewards needs demonstrations"),
         ("cqn", {"demos": None, "pretrain_updates": 5, "learning_starts": 0}, "pretrain_updates needs demonstrations"),
-        ("cqn", {"pretrain_updates": 5, "learning_starts": 5}, "Set learning_starts to 0"),
+        ("cqn", {"pretrain_updates": 5, "learning_starts": 5}, "exclude each other"),
         ("cqn", {"demos": "nowhere"}, "no demonstrations at nowhere"),
         ("cqn", {"demo_buffer_size": 8, "n_steps": 1}, "demo_buffer_size must be at least 9"),
     ],
@@ -268,8 +268,8 @@ def test_a_run_is_recorded_and_failures_can_be_left_out():
 @pytest.mark.parametrize(
     ("policy", "options", "message"),
     [
-        (lambda _: 7, {}, "actions holds 7 at step 0"),
-        (lambda _: [0, 1], {}, r"the action has shape \(2,\)"),
+        (lambda _: 7, {}, "step 0.*but 7 does not"),
+        (lambda _: [0, 1], {}, r"but \[0, 1\] does not"),
         (lambda _: 1 / 0, {}, "the policy raised ZeroDivisionError"),
         (lambda _: 0, {"successes_only": True}, "Only 0 of 20 episodes succeeded"),
         ("expert", {}, "has no scripted expert"),
@@ -284,15 +284,11 @@ def test_a_recording_that_fails_says_why(policy, options, message):
 
 def test_cqn_solves_a_sparse_task_only_with_demonstrations():
     reverie.record(reach_expert, env=Reach, episodes=60, out="demos")
-    small = {
-        "steps": 600,
-        "hidden_sizes": (64,),
-        "feature_size": 32,
-        "batch_size": 32,
-        "demo_batch_size": 32,
-    }
+    small = {"steps": 600, "hidden_sizes": (64,), "feature_size": 32, "batch_size": 32}
     small |= {"learning_rate": 3e-3, "preset": "demos", "eval_every": 0, "quiet": True}
-    taught = reverie.train("cqn", Reach, demos="demos", pretrain_updates=500, checkpoint_every=1000, **small)
+    taught = reverie.train(
+        "cqn", Reach, demos="demos", demo_batch_size=32, pretrain_updates=500, checkpoint_every=1000, **small
+    )
     alone = reverie.train("cqn", Reach, **small)
     assert float(table(taught)[0]["episode_return"]) >= 0.7  # from its first episodes
     assert reverie.evaluate(taught, episodes=20).mean_return >= 0.8

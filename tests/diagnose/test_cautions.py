@@ -19,10 +19,10 @@ from reverie.agents.registry import AGENTS
 
 @pytest.mark.parametrize("agent", SMALL)
 def test_global_generators_give_one_run_for_a_seed_and_an_exact_resume(agent, capsys):
-    settings = {"steps": 100, "checkpoint_every": 50, "eval_every": 40, "eval_episodes": 1, "compiled": False}
-    first = train(Careless, "first", agent, **settings)
+    settings = {"steps": 100, "checkpoint_every": 50, "compiled": False}
+    first = train(Careless, "first", agent, eval_every=40, eval_episodes=1, **settings)
     np.random.random(), random.random()
-    assert weights(first) == weights(train(Careless, "second", agent, **settings | {"eval_every": 0}))
+    assert weights(first) == weights(train(Careless, "second", agent, **settings))
     drop_checkpoints_after(shutil.copytree(first, "broken"), 50)
     assert_same_run(first, reverie.resume("broken", quiet=True))
     assert "differ" not in capsys.readouterr().err

@@ -83,7 +83,7 @@ def test_no_stored_step_joins_two_episodes_or_bootstraps_from_a_guess(make):
             agents.append(self)
 
     run = train(Kept, make, n_steps=1, gamma=0.5, learning_starts=1000, steps=60)
-    rows = agents[0].replay.sample(np.full(500, 0.5), 0.0)
+    rows = agents[0].replay.memory.sample(np.full(500, 0.5), 0.0)
     now, reached = rows.observations["vector"], rows.next_observations["vector"]
     bootstraps = rows.discounts > 0
     assert np.array_equal((reached - now)[bootstraps], np.tile([0, 0, 1], (bootstraps.sum(), 1)))

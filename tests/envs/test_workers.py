@@ -110,11 +110,11 @@ def test_a_value_that_only_one_side_has_changed_is_named():
 
     with EnvPool(find_env(Shares), 1, workers=1) as pool:
         pool.reset(0)
-        assert pool.cut_off() == []
+        assert pool.diverged_variables() == []
         level["size"] = 2
-        assert pool.cut_off() == ["level"]
+        assert pool.diverged_variables() == ["level"]
         pool.step(np.zeros((1, 1)))
-        assert pool.cut_off() == ["level", "visits"]
+        assert pool.diverged_variables() == ["level", "visits"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGUSR2, signal.SIGTERM])

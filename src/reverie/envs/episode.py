@@ -55,6 +55,9 @@ class Env(Protocol):
         """A digest of each numeric attribute that still has the value that the constructor gave it."""
 
 
+_STORED = ("seed", "length", "total_reward", "success", "final_success", "corrections")
+
+
 @dataclass(slots=True)
 class Episode:
     """An episode's seed, totals and actions so far, from which it can be replayed."""
@@ -73,6 +76,17 @@ class Episode:
     def actions(self, action_size: int) -> np.ndarray:
         """The logged action rows, as [steps, action size]."""
         return np.frombuffer(bytes(self.log), np.float32).reshape(-1, action_size)
+
+    def get_state(self, action_size: int) -> dict[str, Any]:
+        """What a checkpoint holds of it."""
+        totals = {name: getattr(self, name) for name in _STORED} | {"total_reward": float(self.total_reward)}
+        return totals | {"actions": self.actions(action_size), "call_steps": list(self.call_steps)}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Episode":
+        """The reverse of `get_state`."""
+        log = bytearray(state["actions"].tobytes())
+        return cls(**{name: state[name] for name in _STORED}, log=log, call_steps=tuple(state["call_steps"]))
 
     def before_its_last_step(self, action_size: int) -> "Episode":
         """A copy without the latest step."""
@@ -175,7 +189,7 @@ def _replays(
     env: CheckedEnv, episode: Episode, actions: np.ndarray, calls: _TimedCalls, out: Observations
 ) -> Generator[None, None, bool]:
     env.reset(episode.seed, out)
-    if len(actions) < episode.length:
+    if len(actions) < episode.length or env.native:  # whose seed is not its generator, even if the screens agree
         return False
     total_reward = 0.0
     for length, action in enumerate(actions):

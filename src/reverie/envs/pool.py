@@ -361,18 +361,8 @@ class EnvPool(VectorEnv):
 
     def _state_of(self, observations: Observations, episodes: list[Episode]) -> State:
         saved = [
-            {
-                "episodes_begun": self._episodes_begun[index],
-                "seed": episode.seed,
-                "length": episode.length,
-                "total_reward": float(episode.total_reward),
-                "success": episode.success,
-                "final_success": episode.final_success,
-                "corrections": episode.corrections,
-                "actions": episode.actions(self._action_size),
-                "call_steps": list(episode.call_steps),
-                "snapshot": self._snapshots[index],
-            }
+            episode.get_state(self._action_size)
+            | {"episodes_begun": self._episodes_begun[index], "snapshot": self._snapshots[index]}
             for index, episode in enumerate(episodes)
         ]
         return {"observations": observations, "envs": saved, "calls": [list(call) for call in self.calls]}
@@ -390,12 +380,7 @@ class EnvPool(VectorEnv):
         for index, saved in enumerate(state["envs"]):
             self._episodes_begun[index] = saved["episodes_begun"]
             self._snapshots[index] = saved["snapshot"]
-            log = bytearray(saved["actions"].tobytes())
-            episode = Episode(saved["seed"], saved["length"], saved["total_reward"], saved["success"], log)
-            episode.call_steps = tuple(saved["call_steps"])
-            episode.final_success = saved["final_success"]
-            episode.corrections = saved["corrections"]
-            self.episodes[index] = episode
+            self.episodes[index] = episode = Episode.from_state(saved)
             wanted[index] = SavedEnv(episode, self._rows[index], saved["snapshot"], are_older, self.calls)
         restored = replay_all(self.envs, wanted, self._watching, on_progress) if replay else set()
         lost = [index for index in wanted if index not in restored and index not in state.get("ended", ())]
