@@ -31,7 +31,7 @@ class LagrangianConfig(PPO.config_class):
     """PPO with a limit on each episode's cost."""
 
     cost_limit: float = setting(25.0, "The mean cost that an episode may have.", low=0, can_change=True)
-    multiplier_rate: float = setting(0.05, "How far an update moves the multiplier, for a cost twice the limit.", low=0)
+    multiplier_rate: float = setting(0.2, "How far an update moves the multiplier, for a cost twice the limit.", low=0)
     multiplier_gain: float = setting(0.5, "What such a cost adds to the multiplier while it lasts.", low=0)
 
 

@@ -8,6 +8,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from reverie import Halt
+
 CALLS = []
 
 
@@ -74,3 +76,10 @@ class Helped(Arm):
         if self.form == "lerobot":
             return info | {"is_intervention": takes_over, "teleop_action": self.correction}
         return info | ({"intervene_action": self.correction} if takes_over else {})
+
+
+class Guarded(Arm):
+    def step(self, action):
+        if self.commands == 3:
+            raise Halt("protective stop")
+        return super().step(action)

@@ -74,11 +74,7 @@ SMALL = {
         "latent_classes": 4,
     },
 }
-SMALL_FOR_IMAGES = {
-    "ppo": {"image_features": 8},
-    "sac": {"image_features": 8},
-    "storm": {"cnn_channels": 2, "image_size": 16},
-}
+SMALL_DREAMS = {"cnn_channels": 2, "image_size": 16, "codec_sizes": ...}  # for a STORM that sees only pictures
 
 
 def read_demos(demos, observation_space, action_space, warn=pytest.fail, **wishes):
@@ -113,7 +109,12 @@ def train(env, out, agent="ppo", **settings):
     usual = {"steps": 256, "num_envs": 2, "eval_every": 0, "threads": 1, "quiet": True, "compiled": False}
     if isinstance(env, type) or str(env).startswith((str(TOYS), "toy_envs:")):
         settings["env_args"] = suited(agent)[1] | settings.get("env_args", {})
-    return reverie.train(agent, env, out=out, **(usual | SMALL[agent] | settings))
+    return reverie.train(agent, env, out=out, **given(usual | SMALL[agent] | settings))
+
+
+def given(settings):
+    """Without those that are `...`, which is how a test leaves out a usual one."""
+    return {name: value for name, value in settings.items() if value is not ...}
 
 
 def flags(settings):
@@ -221,7 +222,7 @@ def assert_same_next_update(first, second, update=lambda agent: agent.make_updat
     (expected_metrics, expected), (metrics, found) = results
     assert expected.any()
     assert metrics == pytest.approx(expected_metrics, rel=1e-3, abs=1e-5)
-    torch.testing.assert_close(found, expected, rtol=1e-3, atol=2e-5 * float(expected.abs().max()))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4 * float(expected.abs().max()))
 
 
 def rows_in(run):

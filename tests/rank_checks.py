@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from helpers import SMALL, toy, train
+from helpers import SMALL, SMALL_DREAMS, toy, train
 from real_habits import Levels, vector
 from toy_envs import Toy
 
@@ -22,7 +22,7 @@ JOINED = {
     "normalize_rewards": True,
 }
 CASES = {agent: (agent, "Toy", {"rnd": True} if agent in ("ppo", "rainbow") else {}) for agent in SMALL}
-CASES["storm"] = ("storm", "Match", {"env_args": {"image": [24, 24, 1]}})
+CASES["storm"] = ("storm", "Match", {"env_args": {"image": [24, 24, 1]}} | SMALL_DREAMS)
 CASES["imitation"] = ("ppo", "Toy", {"demos": "demos", "gail": True, "bc_epochs": 2, "target_kl": 1e-4})
 
 

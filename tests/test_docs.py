@@ -86,8 +86,10 @@ def test_every_flag_and_link_in_the_docs_exists(page, capsys):
     flag, text = r"(?<![\w-])--[a-z][a-z0-9-]+", page.read_text()
     assert set(re.findall(flag, text)) <= {
         *re.findall(flag, capsys.readouterr().out),
+        "--epsilon",  # of the agent that a page defines
         "--logdir",
         "--no-",
         "--nproc-per-node",
+        "--quick",
     }
     assert all((page.parent / link).exists() for link in re.findall(r"\]\(([^)#:]+)[#)]", text))

@@ -1,5 +1,6 @@
 """Agents outside a run, for the benchmarks that time single updates."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ from reverie.core.console import Console
 from reverie.envs.opening import open_envs
 from reverie.envs.vector import VectorEnv
 from reverie.storage.plan import plan_new_run
-from reverie.training.building import build_agent
+from reverie.training.session import Session
 
 WARM_UP = 500
 
@@ -17,14 +18,15 @@ def new_agent(name: str, env: str, settings: dict[str, Any], device: str = "cpu"
     plan, source, _ = plan_new_run(name, env, None, settings | {"device": device})
     pool = open_envs(source, plan.run.num_envs)
     pool.reset_all()
-    return build_agent(plan, pool.observation_layout, pool.action_layout, Console())[1], pool
+    return Session(plan, pool.observation_layout, pool.action_layout, Console(), is_new=True).agent, pool
 
 
 def step(agent: Any, pool: VectorEnv, times: int) -> None:
-    for _ in range(times):
-        agent.observe(pool.step(agent.act(pool.observations)))
-        pool.reset_finished()
-        agent.update()
+    with agent.setup.surroundings.entered():
+        for _ in range(times):
+            agent.observe(pool.step(agent.act(pool.observations)))
+            pool.reset_finished()
+            agent.update()
 
 
 def ready_update(
@@ -42,4 +44,5 @@ def ready_update(
         agent.rollout.filled, agent.updates = agent.config.n_steps, 0
         agent.update()
 
-    return agent, update_on_the_same_rollout if name == "ppo" else agent.learn, time.time() - started
+    update = update_on_the_same_rollout if name == "ppo" else functools.partial(agent.make_update, agent.learn)
+    return agent, update, time.time() - started

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import SyncVectorEnv
-from helpers import make_agent
+from helpers import SMALL, make_agent, table
 from torch import nn
 from toy_envs import Toy
 
 import reverie
-from reverie.extend import Algorithm, Demonstration, PolicyModule, Replay, Rollout, TransitionConfig
+from reverie.extend import STORM, Algorithm, Demonstration, PolicyModule, Replay, Rollout, TransitionConfig
 
 
 class Idle(PolicyModule):
@@ -200,3 +200,23 @@ def test_a_key_of_the_info_arrives_however_the_steps_are_collected(way):
         workers = int(way == "workers")
         reverie.train(Counting, Costly, steps=16, num_envs=2, workers=workers, eval_every=0, quiet=True)
     assert (Counting.costs[0] == np.arange(1, 9)[:, None]).all()
+
+
+def test_storms_world_loss_gets_it_beside_its_step():
+    class Checking(STORM):
+        info_keys = ("cost",)
+
+        def world_loss(self, batch):
+            is_first = batch.has_step & batch.windows["is_first"]
+            batch.metrics["first_cost"] = (batch.cost * is_first).sum() - is_first.sum()
+            batch.metrics["cost"] = batch.cost.mean()
+            return super().world_loss(batch)
+
+    run = reverie.train(Checking, Costly, steps=200, eval_every=0, compiled=False, quiet=True, **SMALL["storm"])
+    assert (float(table(run)[-1]["first_cost"]), float(table(run)[-1]["cost"]) > 5) == (0, True)
+
+
+def test_demonstrations_that_no_component_takes_are_refused():
+    demos = [{"obs": np.zeros((4, 2)), "actions": np.zeros(3, int), "rewards": np.ones(3)}]
+    with pytest.raises(reverie.InputError, match="OnPolicy has no use for demos"):
+        reverie.train(OnPolicy, Costly, demos=demos, quiet=True)

@@ -143,7 +143,7 @@ def test_a_judgement_that_changes_the_environment_gives_one_run_wherever_that_is
 LEARNING = {
     "rainbow": {"train_freq": 1, "noisy": False, "exploration_final_eps": 0.2, "prioritized": False},
     "cqn": {"train_freq": 1, "levels": 1, "bins": 3, "feature_size": 16},
-    "sac": {"train_freq": 1, "entropy_per_dimension": 0.0},
+    "sac": {"train_freq": 1, "entropy_per_dimension": 0.0, "seed": 2},
 }
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import assert_same_run, drop_checkpoints_after, table, train, weights
-from planning import episodes_of, plan
 from toy_envs import Aim, Bandit, Match, Reach, Sampled, Toy, reach_expert
 
 import reverie
@@ -139,11 +138,6 @@ def test_a_clone_stays_as_it_is_while_the_fresh_critic_learns(shared_network):
     assert np.array_equal(waited(observation)["force"], clone(observation)["force"])
     moved = reverie.load(reverie.resume(run, steps=128, quiet=True))
     assert not np.array_equal(moved(observation)["force"], clone(observation)["force"])
-
-
-@pytest.mark.parametrize(("given", "wait"), [({"steps": 400}, 100), ({"steps": 10**6}, 25_000), ({"gail": True}, 0)])
-def test_a_clone_waits_for_a_quarter_of_a_short_run(given, wait):
-    assert plan("ppo", Toy, demos=episodes_of(Toy()), **given).agent.bc_critic_steps == wait
 
 
 def test_cloning_then_gail_resume_exactly_from_any_checkpoint_without_the_file(monkeypatch):

@@ -41,8 +41,8 @@ def test_the_critics_keys_change_its_value_but_no_action_and_a_policy_does_witho
     [
         ("--critic-keys critc", "no such key. Did you mean 'critic'"),
         ("--critic-keys critic policy", "names the whole observation"),
-        ("--critic-keys critic.pay --shared-network", "Turn shared_network off"),
-        ("--n-minibatches 2 --batch-size 7", "Leave out one of the two"),
+        ("--critic-keys critic.pay --shared-network", "exclude each other"),
+        ("--n-minibatches 2 --batch-size 7", "batch_size needs n_minibatches to be off"),
     ],
 )
 def test_settings_that_clash_are_refused(words, message, capsys):

@@ -171,18 +171,6 @@ def test_with_tau_the_target_follows_at_each_update():
     assert agent.setup.backend.name == "tape"
 
 
-@pytest.mark.parametrize(
-    ("given", "fitted"),
-    [
-        ({}, {"tau": 0.02, "noisy": False}),
-        ({"target_update_interval": 50}, {"tau": 0, "noisy": False}),
-        ({"noisy_sigma": 0.3}, {"tau": 0.02, "noisy": True}),
-    ],
-)
-def test_a_preset_gives_way_where_it_would_make_a_given_setting_moot(given, fitted):
-    assert RainbowConfig.fitted({"tau": 0.02, "noisy": False}, given, 0) == fitted
-
-
 @pytest.mark.parametrize(("side", "preset"), [(10, "grid"), (40, "image")])
 def test_grids_and_pictures_get_presets_of_their_own(side, preset):
     run = train(lambda: Match(image=(side, side, 1)), "run", "rainbow", steps=8)

@@ -144,7 +144,7 @@ def test_a_clone_learns_what_only_memory_tells():
     ("settings", "message"),
     [
         ({"recurrent": "gru", "sequence_length": 16}, r"must divide n_steps \(16\) and batch_size \(24\)"),
-        ({"sequence_length": 8}, "is for a recurrent cell"),
+        ({"sequence_length": 8}, "needs recurrent to be on"),
     ],
 )
 def test_a_sequence_length_that_cannot_be_used_is_refused(settings, message):

@@ -38,6 +38,12 @@ PLAIN = {"norm": "none", "unit_weights": False, "distributional": False, "reward
 RECIPES = {"default": {}, "batch": {"norm": "batch"}, "plain": PLAIN}
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 QUICK = {"batch_size": 32, "train_freq": 1, "n_atoms": 51, "tau": 0.1, "learning_rate": 5e-3, "final_rate_share": 0}
+
+
+def quick(settings):
+    return QUICK | settings | ({} if settings.get("distributional", True) else {"n_atoms": ...})
+
+
 QUICK |= {"compiled": True}  # over so many updates, tracing pays
 
 
@@ -166,7 +172,7 @@ def test_half_of_each_batch_is_demonstrated_however_long_the_run():
 
 @every_recipe
 def test_it_finds_a_bandits_best_action(recipe):
-    run = train(Bandit, "run", "sac", steps=3000, env_args={"continuous": False}, **QUICK | RECIPES[recipe])
+    run = train(Bandit, "run", "sac", steps=3000, env_args={"continuous": False}, **quick(RECIPES[recipe]))
     assert reverie.load(run)([0, 0]) == pytest.approx(Bandit.best, rel=0.05, abs=0.1)
     assert float(table(run)[-1]["entropy"]) == pytest.approx(-1, abs=0.4)
 
@@ -176,7 +182,7 @@ def test_it_finds_a_bandits_best_action(recipe):
     [(Handover, {}, [1, 2]), (Handover, PLAIN, [1, 2]), (Corridor, {"n_steps": 2}, [0.25, 0.5, 1])],
 )
 def test_its_values_bootstrap_through_a_time_limit_and_stop_at_a_termination(env, settings, values):
-    options = QUICK | {"gamma": 0.5, "initial_temperature": 1e-6} | settings
+    options = quick({"gamma": 0.5, "initial_temperature": 1e-6} | settings)
     policy = reverie.load(train(env, "run", "sac", steps=900, **options))
     assert [policy.inspect(state).value for state in range(len(values))] == pytest.approx(values, abs=0.08)
 

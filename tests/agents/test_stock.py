@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import SMALL, train
+from helpers import SMALL, SMALL_DREAMS, train
 from toy_envs import Match, Toy
 
 import reverie
@@ -11,7 +11,7 @@ import reverie
 @pytest.mark.parametrize("agent", SMALL)
 def test_a_batch_that_cannot_fit_is_refused_at_the_start(agent, monkeypatch):
     monkeypatch.setattr("reverie.core.limits.machine_memory", lambda: 10**9)
-    settings = {"n_steps": 32_768} if agent == "ppo" else {}
+    settings = {"ppo": {"n_steps": 32_768}, "storm": SMALL_DREAMS}.get(agent, {})
     with pytest.raises(reverie.InputError, match="Lower batch_size"):
         train(Match, "run", agent, batch_size=65_536, env_args={"image": [40, 40, 3]}, **settings)
 

@@ -71,7 +71,7 @@ def test_it_solves_a_task_that_needs_memory():
 
 def test_it_learns_from_pictures():
     gently = {"steps": 1000, "learning_rate": 0.003, "actor_learning_rate": 0.003}
-    run = learn(Match, env_args={"image": [24, 24, 1]}, image_size=8, cnn_channels=4, **gently)
+    run = learn(Match, env_args={"image": [24, 24, 1]}, image_size=8, cnn_channels=4, codec_sizes=..., **gently)
     assert reverie.evaluate(run, episodes=20).mean_return == 1
 
 

@@ -82,14 +82,14 @@ def test_flags_override_the_file_which_overrides_the_preset(capsys):
         "--no-normalize-rewards",
         "--hidden-sizes",
         "8,4",
-        "--log-std-init",
-        "-1e-1",
+        "--ent-coef",
+        "1e-1",
     ]
     status, printed, _ = cli(capsys, *TRAIN, *TINY, *words)
     assert (status, "with preset mujoco" in printed, "\x1b" in printed) == (0, True, False)
     assert "step 64/64 | " in printed
     expected = {"gae_lambda": 0.95, "vf_coef": 0.25, "batch_size": 7, "gamma": 0.6, "normalize_rewards": False}
-    assert saved_config().items() >= (expected | {"hidden_sizes": [8, 4], "log_std_init": -0.1}).items()
+    assert saved_config().items() >= (expected | {"hidden_sizes": [8, 4], "ent_coef": 0.1}).items()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])

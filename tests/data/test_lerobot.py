@@ -248,7 +248,7 @@ def test_the_offline_page_takes_a_folder_to_an_exported_policy_and_onto_the_robo
     assert [main(words + ["--bc-epochs", "1"] * ("ppo" in words)) for words in commands] == [0] * 5
     inputs = {TOP: picture(1)[None], "observation.wrist": picture(1)[None], "observation.state": np.float32([[1, 0]])}
     model = runtime.InferenceSession("pick.onnx")
-    memory = {"memory.length": np.zeros(1, np.int64), "memory.command": np.zeros((1, 2), np.float32)}
+    memory = {"memory.length": np.zeros(1, np.int64), "memory.command": np.zeros((1, 1), np.float32)}
     (action,) = model.run(["action"], inputs | memory)
     expected = reverie.load("runs/pick")({key: array[0] for key, array in inputs.items()})
     assert action[0] == pytest.approx(expected, abs=1e-4)

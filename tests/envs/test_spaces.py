@@ -80,7 +80,8 @@ def test_actions_always_lie_in_their_space(space, scale):
 @settings(max_examples=40)
 @given(nested(LEAVES | IMAGES), nested(LEAVES), st.sampled_from(["gaussian", "tanh"]), COMPILED)
 def test_ppo_trains_and_acts_in_any_spaces(observation_space, action_space, distribution, compiled):
-    options = {"steps": 32, "distribution": distribution, "compiled": compiled}
+    is_continuous = ActionLayout(plain(action_space)).continuous_size
+    options = {"steps": 32, "distribution": distribution if is_continuous else ..., "compiled": compiled}
     with tempfile.TemporaryDirectory() as out:
         run = train(lambda: Sampled(observation_space, action_space), out, **options)
         policy = reverie.load(run)

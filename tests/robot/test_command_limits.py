@@ -174,3 +174,15 @@ def test_a_clone_never_leaves_its_datas_range(settings):
     reverie.train("ppo", init_from=run, steps=40, compiled=False, quiet=True, **env)
     commands, *_ = take_moves()
     assert 0.1 <= commands.min() < commands.max() <= 0.3
+
+
+@pytest.mark.parametrize("switch", ["hardware", "real_time"])
+def test_a_step_by_step_learner_keeps_them_on_a_machine(switch):
+    env, settings = PositionArm(), QUICK["sac"] | {"demos": scripted(), "compiled": False, switch: True}
+    with reverie.online("sac", env.observation_space, env.action_space, **settings) as learner:
+        observation, _ = env.reset(seed=0)
+        for _ in range(20):
+            observation, reward, *_ = env.step(learner.act(observation))
+            learner.observe(reward, observation)
+        assert learner._agent.policy.commands.is_limited
+    assert_within_limits()

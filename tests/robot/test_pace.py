@@ -2,6 +2,7 @@
 
 import time
 
+import arm
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -76,6 +77,24 @@ def test_a_datasets_rate_is_the_period_on_hardware_and_must_agree_with_one_that_
     assert not TIMES
 
 
+def test_a_policy_brings_the_period_of_its_data_to_hardware_and_a_recording_keeps_it():
+    pytest.importorskip("minari")
+    demos = demos_at(1 / PERIOD)["demos"]
+    clone = reverie.offline("ppo", demos, demo_keys={}, bc_epochs=1, compiled=False, quiet=True)
+    simulated = reverie.resume(train(env_args={"declares": False}, **demos_at(1 / PERIOD)), steps=20, quiet=True)
+    assert [reverie.load(run).module.machine.control_period for run in (clone, simulated)] == [PERIOD] * 2
+    TIMES.clear()
+    run = train(init_from=simulated, learning_starts=0)
+    assert take_periods().min() > 0.9 * PERIOD
+    reverie.record(run, env=Timed, episodes=1, out="recorded", quiet=True)
+    with pytest.raises(reverie.InputError, match="recorded has 50 steps a second"):
+        train(demos="recorded", control_period=3 * PERIOD)
+    with pytest.raises(reverie.InputError, match=r"period of 0\.02 s"):
+        reverie.record(run, env=Timed, episodes=1, out="recorded", append=True, control_period=3 * PERIOD)
+    with pytest.raises(reverie.InputError, match=r"the policy to start from has 0\.02 s"):
+        train(init_from=simulated, **demos_at(30))
+
+
 @pytest.mark.parametrize("real_time", [False, True])
 def test_an_environment_that_can_sense_again_does_so_after_the_wait(real_time):
     seen = []
@@ -122,23 +141,16 @@ def test_after_a_pause_no_command_follows_from_an_observation_before_it(agent, e
     assert ("held up for" in capsys.readouterr().err) == (env is Timed)
 
 
-class Guarded(Arm):
-    def step(self, action):
-        if self.commands == 3:
-            raise reverie.Halt("protective stop")
-        return super().step(action)
-
-
 @pytest.mark.parametrize("settings", [{}, {"real_time": True}, {"workers": 1}])
 def test_a_halt_stops_the_run_whatever_faults_it_may_survive(settings):
     with pytest.raises(reverie.RunError, match=r"(?s)Halt: protective stop.*checkpoint at step 3 is intact"):
-        train(f"{__file__}:Guarded", max_faults=10, **settings)
+        train(f"{arm.__file__}:Guarded", max_faults=10, **settings)
     assert "workers" in settings or CALLS == ["connect", "reset", "step", "step", "step", "close"]
 
 
 @pytest.mark.slow
 def test_a_halt_stops_a_sweep_too(tmp_path):
-    sweep = {"agent": "ppo", "env": f"{__file__}:Guarded", "grid": {"seed": [1, 2]}, "steps": 10, "compiled": False}
+    sweep = {"agent": "ppo", "env": f"{arm.__file__}:Guarded", "grid": {"seed": [1, 2]}, "steps": 10, "compiled": False}
     with pytest.raises(reverie.RunError, match="the sweep has stopped"):
         reverie.sweep(sweep, out="sweep", quiet=True)
     assert len(list(tmp_path.glob("sweep/**/faults"))) == 1

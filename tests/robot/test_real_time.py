@@ -121,10 +121,10 @@ def test_a_step_by_step_learner_saves_every_step_and_goes_on(agent):
         learner.save("saved")
     assert threading.active_count() == threads
     with reverie.Learner.load("saved") as loaded:
-        assert loaded._agent.acting.steps == loaded.steps == learner.steps
+        assert loaded._agent.steps == loaded.steps == learner.steps
         drive(loaded, env, 5)
         loaded.freeze()
-        assert loaded._agent.actor.steps == learner.steps + 5
+        assert loaded._agent.steps == learner.steps + 5
         assert drive(loaded, env, 2) == [{}, {}]
 
 

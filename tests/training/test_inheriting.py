@@ -107,7 +107,7 @@ def test_what_cannot_be_taken_over_is_refused(sources):
         ("rainbow", {"dueling": False}, "dueling is False, but"),
         ("sac", {"hidden_sizes": (4,)}, "or pass --no-init-critic"),
         ("storm", {"init_from": sources["ppo"]}, "its own kind"),
-        ("ppo", {"init_from": "", "init_optimiser": True}, "need a run to start from"),
+        ("ppo", {"init_from": "", "init_optimiser": True}, "needs a run to start from"),
         (
             "ppo",
             {"init_from": shutil.copy(sources["ppo"].path / "policy.safetensors", "."), "init_optimiser": True},

@@ -7,7 +7,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.wrappers import TransformReward
-from helpers import CONTINUOUS, SMALL, cli, drop_checkpoints_after, layout_of, plain, table, weights
+from helpers import CONTINUOUS, SMALL, cli, drop_checkpoints_after, flat_weights, layout_of, plain, table, weights
 from toy_envs import Toy
 
 import reverie
@@ -174,7 +174,7 @@ def test_sac_learns_from_demonstrations_before_its_first_move():
         ("storm --demos a.npz", "cannot learn offline"),
         ("sac", "--demos PATH"),
         ("sac --demos a.npz", "--demo-rewards final"),
-        ("ppo --demos a.npz --gail", "does not apply offline"),
+        ("ppo --demos a.npz --gail", "which an offline run does not take"),
         ("ppo --demos a.npz --demo-key arm=nothing", "the columns are obs, actions"),
         ("ppo --demos a.npz --demos b.npz", "earlier ones have (1,)"),
         ("ppo --demos c.npz", "--demo-key action=COLUMN"),
@@ -207,11 +207,11 @@ def test_callbacks_see_each_epoch_and_each_evaluation_and_can_stop_the_run(agent
     rows, scores = [], []
 
     def watch(row, curriculum):
-        rows.append(curriculum.policy.inspect({"observation.state": [1]}).value)
+        rows.append(float(flat_weights(curriculum.policy.module).sum()))
 
     run = offline(agent, eval_env=Joint, eval_episodes=1, on_metrics=watch, on_evaluation=scores.append)
     assert len(rows) == len(table(run, "cloning.csv"))
-    assert rows[0] != rows[-1] == pytest.approx(reverie.load(run).inspect({"observation.state": [1]}).value)
+    assert rows[0] != rows[-1] == float(flat_weights(reverie.load(run).module).sum())
     assert len(scores) == len(table(run, "evaluations.csv")) > 1
     assert reverie.load(run, best=True)
     assert len(table(offline(agent, on_metrics=lambda row: True), "cloning.csv")) == 1

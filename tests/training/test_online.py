@@ -119,7 +119,9 @@ def test_the_executed_action_is_the_one_stored(agent):
 
 @pytest.mark.parametrize("continuous", [False, True])
 def test_ppo_learns_from_forced_trials_alone(continuous):
-    learner = new_learner("ppo", Toy(continuous), learning_rate=0.01, steps=640, distribution="tanh")
+    learner = new_learner(
+        "ppo", Toy(continuous), learning_rate=0.01, steps=640, **{"distribution": "tanh"} if continuous else {}
+    )
     options = ([-3.0], [3.0]) if continuous else (0, 1)
     for trial in range(640):
         learner.act(BLANK)
@@ -142,7 +144,7 @@ def test_wrong_calls_are_refused_and_change_nothing():
         (lambda: learner.observe(BLANK, 0.0, False, False), "must be one number"),
         (lambda: learner.observe(0.0, [0, np.nan], False, False), "NaN"),
         (lambda: learner.observe(0.0, BLANK, False, False, action=2), "action space"),
-        (lambda: new_learner("ppo", Toy(), num_envs=4), "is for train"),
+        (lambda: new_learner("ppo", Toy(), num_envs=4), "only train has"),
         (lambda: new_learner("cqn", Toy()), "continuous"),
     ]:
         with pytest.raises(reverie.InputError, match=message):

@@ -65,7 +65,7 @@ def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(agent):
         assert child.returncode == -signal.SIGKILL
         words = ["resume", "killed"]
     reverie.resume("killed", quiet=True)
-    assert_same_run(train(suited(agent)[0], "whole", agent, **settings), "killed")
+    assert_same_run(train(suited(agent)[0], "whole", agent, compiled=True, **settings), "killed")
     assert weights("whole", "best.safetensors") == weights("killed", "best.safetensors")
 
 
@@ -105,7 +105,7 @@ def test_a_signal_checkpoints_first_and_a_running_run_has_one_writer(number, cap
     assert f"Stopped, with a checkpoint at step {step}" in printed
     assert step >= int(table("run")[-1]["step"])
     total = step + 100
-    whole = train(toy("Toy"), "whole", steps=total, lr_schedule="constant")
+    whole = train(toy("Toy"), "whole", steps=total, lr_schedule="constant", compiled=True)
     assert_same_run(reverie.resume("run", steps=total, quiet=True), whole)
 
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import SMALL, assert_same_run, drop_checkpoints_after, table, toy, train, weights
+from helpers import SMALL, SMALL_DREAMS, assert_same_run, drop_checkpoints_after, table, toy, train, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Toy
 
@@ -48,7 +48,7 @@ def test_resume_is_exact(agent, env, settings, capsys):
     if agent == "ppo" and env == "Match":
         settings = settings | {"crop_size": 8}
     if agent == "storm" and env == "Match":
-        settings = {"env_args": {"image": [24, 30, 3]}}
+        settings = {"env_args": {"image": [24, 30, 3]}} | SMALL_DREAMS
     if agent == "rainbow" and env == "Match":
         settings = settings | {"image_encoder": "impala", "impala_width": 1}
     run = broken_copy(toy(env), agent, **EVERYTHING[agent], **settings)

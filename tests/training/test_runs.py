@@ -142,5 +142,5 @@ def test_a_run_from_a_newer_release_is_refused():
     ("agent", "preset"), [(name, preset) for name, kind in AGENTS.items() for preset in kind.presets()]
 )
 def test_every_preset_trains(agent, preset):
-    run = train(suited(agent)[0], "run", agent, preset=preset)
+    run = train(suited(agent)[0], "run", agent, preset=preset, **{"n_atoms": ...} if preset == "plain" else {})
     assert table(run)[-1]["world_gradient_norm" if agent == "storm" else "gradient_norm"]

@@ -196,7 +196,7 @@ main()
     assert Path("starts").read_text() == "x"
 
 
-def test_of_two_classes_with_one_name_a_resume_takes_the_one_that_trained():
+def test_of_two_classes_with_one_name_a_resume_takes_the_latest():
     def define(value):
         class Twice(PPO):
             def take_metrics(self):
@@ -205,11 +205,9 @@ def test_of_two_classes_with_one_name_a_resume_takes_the_one_that_trained():
         return Twice
 
     run = train_quickly(define(1), "run", steps=32)
-    later = define(2)
+    _kept = define(2)
     reverie.resume(run, steps=64, quiet=True)
-    train_quickly(later, "other", steps=32)
-    reverie.resume(run, steps=96, quiet=True)
-    assert [row["which"] for row in table(run)] == ["1", "1", "2"]
+    assert [row["which"] for row in table(run)] == ["1", "2"]
 
 
 def test_a_subclass_learns_step_by_step_and_loads_again():

@@ -27,6 +27,7 @@ from reverie.agents.setup import Setup
 from reverie.compiler.inputs import Outputs
 from reverie.config.fields import Config
 from reverie.core.demonstration import Demonstration
+from reverie.core.errors import InputError
 from reverie.core.limits import require_memory
 from reverie.core.observations import Observations
 from reverie.core.seeds import derive_seed
@@ -36,6 +37,10 @@ from reverie.maths.schedules import schedule_factor
 from reverie.nn.encoders import Tensors
 
 Network = TypeVar("Network", bound=nn.Module)
+
+
+def _takes_demonstrations(component: Component) -> bool:
+    return type(component).take_demonstrations is not Component.take_demonstrations
 
 
 class Algorithm(Agent):
@@ -207,6 +212,11 @@ class Algorithm(Agent):
 
     def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
         """They shape the policy's commands, and then go to the components, with the policy's own actions."""
+        if type(self).learn_from is Algorithm.learn_from and not any(map(_takes_demonstrations, self.components)):
+            raise InputError(
+                f"{type(self).__name__} has no use for demos, as none of its components takes them. Leave them out, "
+                "give it a Replay, or override learn_from."
+            )
         self._fit_commands(demonstrations)
         episodes = [
             dataclasses.replace(

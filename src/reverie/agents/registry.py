@@ -214,7 +214,7 @@ def find_stored_agent(name: str, settings: Collection[str] = ()) -> AgentKind:
 def find_loaded_agent(name: str, settings: Collection[str] = ()) -> AgentKind | None:
     """The subclass of that name among the classes that are already loaded, or None. It imports nothing.
 
-    Of several, it prefers one that has all of `settings`, then one from the same file, then the one that
+    Of several, it prefers one that has all of `settings`, then one from the same file or function, then the one that
     its module has under that name, then the latest defined.
     """
     wanted = short_name(name)
@@ -226,7 +226,7 @@ def find_loaded_agent(name: str, settings: Collection[str] = ()) -> AgentKind | 
         parent = _parent_of(agent)
         config_class = _own(agent, parent, "config_class") or parent.config_class
         fits = all(setting in getattr(config_class, "__dataclass_fields__", ()) for setting in settings)
-        return fits, importable_name(agent) == name, is_bound(agent)
+        return fits, name in (importable_name(agent), UNNAMED + agent.__qualname__), is_bound(agent)
 
     roots = [root for kind in (*AGENTS.values(), _ALGORITHM) if (root := kind.loaded_class())]
     loaded = dict.fromkeys(_with_subclasses(roots))
@@ -277,7 +277,7 @@ def _subclass_kind(agent: type, name: str) -> SubclassKind:
         *["policy_class"] * (parent is _ALGORITHM and not hasattr(agent, "policy_class")),
     ]:
         raise InputError(
-            f"{agent.__name__} lacks {' and '.join(missing)}. See docs/extending.md for what an agent needs."
+            f"{agent.__name__} lacks {' and '.join(missing)}. See docs/own-agent.md for what an agent needs."
         )
     for attribute, stock in (("config_class", parent.config_class), ("policy_class", parent.policy_class())):
         own = _own(agent, parent, attribute)

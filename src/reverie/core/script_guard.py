@@ -21,7 +21,7 @@ _importing: ContextVar[Path | None] = ContextVar("importing", default=None)
 def guarding(file: Path | None) -> Iterator[None]:
     """For the block that imports a file of the user's."""
     for function in _functions_called(tree_of(text_of(file))) if file else ():
-        _refuse(function, file)
+        _refuse(function, file, "")
     token = _importing.set(file or _importing.get())
     try:
         yield
@@ -36,13 +36,13 @@ def is_importing() -> bool:
 
 def refuse_during_import(function: str) -> None:
     """Raises if reverie's function of that name would train or record because a file is being imported."""
-    _refuse(function, _importing.get())
+    _refuse(function, _importing.get(), ", itself or through a file that it imports")
 
 
-def _refuse(function: str, file: Path | None) -> None:
+def _refuse(function: str, file: Path | None, how: str) -> None:
     if file and function not in _HARMLESS:
         raise InputError(
-            f"{file} calls reverie.{function}() when it is imported, so importing it would do that again. "
+            f"{file} calls reverie.{function}() when it is imported{how}, so importing it would do that again. "
             'Put that part of the script under: if __name__ == "__main__":'
         )
 

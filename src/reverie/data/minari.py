@@ -41,7 +41,9 @@ def episodes_in_folder(folder: Path) -> Episodes:
     metadata = read_metadata(folder)
     if metadata.get("data_format", "hdf5") == "hdf5":
         listed = metadata.get("total_episodes", 0)
-        yield from episodes_in_file(folder / _DATA_FILE, listed, has_sorted_masks=FORMAT_KEY in metadata)
+        yield from episodes_in_file(
+            folder / _DATA_FILE, listed, metadata.get("fps"), has_sorted_masks=FORMAT_KEY in metadata
+        )
         return
     if not {"observation_space", "action_space"} <= metadata.keys():
         raise Misfit("its metadata does not give the spaces")
@@ -50,14 +52,15 @@ def episodes_in_folder(folder: Path) -> Episodes:
         yield f"episode_{episode.id}", functools.partial(StoredEpisode, columns_of(vars(episode)), True)
 
 
-def episodes_in_file(path: Path, listed: int = 0, **facts: Any) -> Episodes:
+def episodes_in_file(path: Path, listed: int = 0, fps: float | None = None, **facts: Any) -> Episodes:
     """Those in an HDF5 file, of which there must be as many as are `listed`. `facts` hold for each.
 
     robomimic's lie under `data`. A file with no group for each episode, such as D4RL's, has them end to end.
     """
     with import_extra("h5py", "demos").File(path, "r") as file:
         group = file["data"] if isinstance(file.get("data"), Mapping) else file
-        episodes = list(numbered_episodes(group, has_last_observation=group is file, fps=_control_rate(group), **facts))
+        facts |= {"has_last_observation": group is file, "fps": fps or _control_rate(group)}
+        episodes = list(numbered_episodes(group, **facts))
         if len(episodes) < listed:
             raise Misfit(f"it holds {len(episodes)} of the {listed} episodes that it lists")
         if not episodes and len(group):

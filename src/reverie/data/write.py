@@ -63,7 +63,11 @@ def _is_taken(folder: Path) -> bool:
 class DatasetWriter:
     """Adds episodes to the dataset in a folder. If there is none, the first episode creates it."""
 
-    def __init__(self, folder: Path, observation_space: Space, action_space: Space, origin: str) -> None:
+    def __init__(
+        self, folder: Path, observation_space: Space, action_space: Space, origin: str, period: float | None = None
+    ) -> None:
+        """`period` is the time between the steps, where one is kept."""
+        self._fps = 1 / period if period else None
         self.folder = folder.resolve()  # Minari cannot measure a dataset at a relative path
         self._observation_space = observation_space
         self._action_space = action_space
@@ -99,6 +103,11 @@ class DatasetWriter:
                 f"{self.folder} holds episodes with the spaces {found}, but these have {self._spaces}. "
                 "Record into another folder."
             )
+        if (fps := metadata.get("fps")) and self._fps != fps:
+            raise InputError(
+                f"{self.folder} holds episodes with a period of {1 / fps:.4g} s. "
+                "Give that control_period, or record into another folder."
+            )
         return storage
 
     def _create(self) -> Any:
@@ -115,6 +124,7 @@ class DatasetWriter:
                 "algorithm_name": self._origin,
                 FORMAT_KEY: FORMAT_VERSION,
             }
+            | ({"fps": self._fps} if self._fps else {})
         )
         return storage
 

@@ -55,8 +55,8 @@ class EpisodePlayer:
         self._pool = pool
         self._cap = step_cap(max_steps, pool.info)
         self._should_stop = should_stop
-        seconds = period.given or (period.on_hardware if pool.is_hardware else None)
-        self._pace = Pace(pool, seconds, should_stop) if seconds or pool.is_hardware else None
+        self.period = period.given or (period.on_hardware if pool.is_hardware else None)
+        self._pace = Pace(pool, self.period, should_stop) if self.period or pool.is_hardware else None
 
     def play(self, seeds: Sequence[int], on_frame: OnFrame = lambda _: None) -> list[Episode]:
         """An episode for each seed, side by side. Each is played to its end, so short ones are not favoured."""

@@ -46,7 +46,7 @@ def record_episodes(
     origin = f"a {'trained' if isinstance(policy, PolicyModule) else 'scripted'} policy on {source.name} {source.args}"
     with EnvPool(source, 1, seed=seed) as pool, player_for(policy or _expert_of(pool), pool, seed) as player:
         playing = EpisodePlayer(player, pool, max_steps=max_steps, period=period)
-        writer = DatasetWriter(out, pool.info.observation_space, pool.info.action_space, origin)
+        writer = DatasetWriter(out, pool.info.observation_space, pool.info.action_space, origin, playing.period)
         successes = 0
         returns: list[float] = []
         attempts = range(episodes * (ATTEMPTS_PER_SUCCESS if successes_only else 1))

@@ -149,8 +149,8 @@ class RunConfig(Config):
     step_timeout: float | None = _resumable_of_env(
         None, "A step or a reset that takes longer, as in 30 or 2m, is a fault.", above=0, is_duration=True
     )
-    hardware: bool = _resumable_of_env(
-        False, "A real machine: one connection, no replayed command, and no move after a stop."
+    hardware: bool = _resumable(
+        False, "A real machine: command limits, one connection, no replayed command, no move after a stop.", needs=ACTS
     )
     real_time: bool = _resumable(False, "Learn beside the control loop, not inside it.", needs=ACTS)
     control_period: float | None = _resumable_of_env(

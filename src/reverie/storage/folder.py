@@ -41,6 +41,7 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._descriptor: int | None = None  # of the folder itself, while it is pinned
         self._home = Path()  # where it was then
+        self._is_renamed = False
         self._point_at(Path(path).expanduser())
 
     def _point_at(self, path: Path) -> None:
@@ -147,14 +148,15 @@ class RunFolder:
     def follow(self) -> bool:
         """Points the paths at where a pinned folder is now, and returns whether it was renamed. A run then stops."""
         if self._descriptor is None or _is_at(self._descriptor, self.path):
-            return False
+            return self._is_renamed
         found = Path(os.path.realpath(f"/proc/self/fd/{self._descriptor}"))
         if not _is_at(self._descriptor, found):
             raise RunError(
                 f"{self.path} was deleted or moved while the run was writing it. If it was moved, resume it there."
             )
         self._point_at(found)
-        return found != self._home
+        self._is_renamed = found != self._home
+        return self._is_renamed
 
     def has_results(self) -> bool:
         """Whether the folder holds a policy or a logged row, which training from the start would overwrite."""

@@ -240,7 +240,7 @@ def _train(trainer: Trainer) -> Run:
     if schedule.has_reached_its_return():
         say(f"Reached a return of {plan.run.stop_at_return:g}. To train on, resume with --stop-at-return none")
     if schedule.is_finished():
-        unit = "epochs" if session.is_offline else "steps"
+        unit = ("epoch" if session.is_offline else "step") + "s" * (schedule.position != 1)
         say(f"Done: {schedule.position:,} {unit} in {tally.wall_time:,.1f} s. The run is in {folder.path}")
     return Run(folder.path, tally.step, tally.episode_return, schedule.is_finished())
 

@@ -27,7 +27,7 @@ from reverie.data.read import read_demonstrations
 from reverie.distributed.process import fixed_arithmetic, pick_device, pick_threads, share_a_gpu
 from reverie.distributed.ranks import ALONE, Ranks
 from reverie.envs.families.known import adapter_of_stored
-from reverie.envs.source import OFFLINE
+from reverie.envs.source import NO_ENV, OFFLINE
 from reverie.storage.checkpoints import CheckpointStore
 from reverie.storage.folder import RunFolder
 from reverie.storage.inheritance import keeps_critic
@@ -65,6 +65,8 @@ class Session:
         agent_class = plan.kind.agent_class()  # first, so that the limits reach the libraries that it loads
         if run.life_loss_keeps_memory and not agent_class.takes_lost_lives:
             raise InputError("Only rainbow and storm can keep their memory past a lost life. Leave out that setting.")
+        # A loop of the user's own that has to keep real time is a machine's.
+        may_move_a_machine = run.hardware or self.is_offline or (run.real_time and plan.env_name == NO_ENV)
         device = pick_device(run.device, observations, env_device)
         setup = Setup(
             observations=observations,
@@ -81,7 +83,7 @@ class Session:
             inherits=bool(run.init_from),
             parent=load_parent(run, observations, actions) if is_new and run.init_from else None,
             keeps_critic=keeps_critic(plan.agent, run.init_critic),
-            commands=CommandSettings(run.relative_to, run.max_change, run.hardware or self.is_offline),
+            commands=CommandSettings(run.relative_to, run.max_change, may_move_a_machine),
             goals=goals,
             keeps_tensors=agent_class.takes_tensors and share_a_gpu(device, env_device),
             warn=(lambda _: None) if ranks.rank else functools.cache(console.warn),  # each only once
@@ -145,28 +147,30 @@ class Session:
             if plan.run.init_from:
                 take_moments(plan, agent, self.console)
                 announce_parent(plan, agent, self.console)
+            self._settle_period()
             if plan.run.demos:
-                self._follow_metadata()
                 agent.learn_from(self.held_out.split_off(self._read_demos(family), held_out, agent))
 
-    def _follow_metadata(self) -> None:
-        """The rate at which the demonstrations were made is the one at which they mean what they did."""
-        run, policy = self.plan.run, self.agent.policy
-        period = run.control_period
+    def _settle_period(self) -> None:
+        """Demonstrations and an inherited policy mean what they did only at the rate that they were made for."""
+        run, policy, parent = self.plan.run, self.agent.policy, self.agent.setup.parent
+        period, whose = run.control_period, "control_period is"
+        if not period and parent and parent.machine.control_period:
+            period, whose = parent.machine.control_period, "the policy to start from has"
         for source in run.demos:
             fps, names = read_metadata(source, run.demo_keys, self.plan.episodes)
             if fps and period and not math.isclose(fps * period, 1, rel_tol=_RATE_TOLERANCE):
-                whose = "control_period is" if run.control_period else "the other demonstrations have"
                 raise InputError(
                     f"{source} has {fps:g} steps a second, a period of {1 / fps:.4g} s, but {whose} {period:.4g} s. "
                     "The same commands would move the machine at another speed. Use one period, or record again."
                 )
-            period = period or (1 / fps if fps else None)
+            if fps and not period:
+                period, whose = 1 / fps, "the other demonstrations have"
             if names:
                 policy.describe_machine(action_names=[name for part in sorted(names) for name in names[part]])
-        if period and (run.hardware or self.is_offline):
-            policy.describe_machine(control_period=period)
-            self.plan = self.plan if self.is_offline else self.plan.with_run(control_period=period)
+        policy.describe_machine(control_period=period)
+        if period and run.hardware and self.plan.env_name != NO_ENV:
+            self.plan = self.plan.with_run(control_period=period)
 
     def _read_demos(self, family: str) -> list[Demonstration]:
         run, setup, console = self.plan.run, self.agent.setup, self.console
@@ -220,10 +224,9 @@ class Session:
             agent.set_state(state["agent"])
             agent.setup.surroundings.set_state(state["surroundings"])
             agent.setup.backend.stay_eager(folder.eager_functions())
-            machine = dict(state["machine"])
-            for name in () if self.is_offline else ("is_hardware", "control_period"):  # a resume may set these
-                machine.pop(name, None)
-            agent.policy.describe_machine(**machine)
+            run = self.plan.run  # a resume may have changed these
+            period = run.control_period or state["machine"].get("control_period")
+            agent.policy.describe_machine(**state["machine"] | {"is_hardware": run.hardware, "control_period": period})
             self.held_out.restore(state["held_out"], agent)
             yield state
         except StateMismatch as error:
@@ -234,6 +237,7 @@ class Session:
 
     def save_policy(self, folder: RunFolder, step: int, *, as_best: bool = False) -> None:
         """Writes the run's latest policy file, or its best."""
+        folder.follow()  # an evaluation or a callback may have taken long
         save_policy(folder.best_policy if as_best else folder.policy, self.plan.kind, self.agent.policy, step)
 
 

@@ -18,7 +18,7 @@ from reverie.core.errors import InputError
 from reverie.core.observations import Observations
 from reverie.core.state import State, keys
 from reverie.memory.replay import ReplayMemory, warm_up_replay
-from reverie.memory.sequences import draw_contexts, draw_windows
+from reverie.memory.sequences import Windows, draw_contexts, draw_windows
 from reverie.nn.encoders import join_batches
 
 if TYPE_CHECKING:
@@ -229,30 +229,40 @@ class SequenceReplay(_Memories):
 
     def __init__(self, agent: "Algorithm") -> None:
         super().__init__(agent)
+        for name in {*Windows._fields, "length", *agent.setup.observations.arrays} & {*agent.info_keys}:
+            raise InputError(f"A replay has another column called {name}. Give the key another name.")
         self.memory = self._new_memory(agent.config.buffer_size, agent.setup.num_envs)
         self.demos = self._new_memory(agent.config.demo_buffer_size, 1) if agent.setup.has_demos else None
 
     def _new_memory(self, capacity: int, envs: int) -> ReplayMemory:
         setup = self.agent.setup
         single_steps: dict[str, Any] = {"stack": 1, "n_steps": 1, "gamma": 1.0, "alpha": 0.0}
-        sizes = {"action_size": setup.actions.size, "capacity": capacity, "envs": envs}
+        sizes = {"action_size": setup.actions.size + len(self.agent.info_keys), "capacity": capacity, "envs": envs}
         return ReplayMemory(setup.observations, **sizes, **single_steps, device=setup.device)
 
     def take_demonstrations(self, episodes: Sequence[Demonstration]) -> None:
         """They are never overwritten."""
         assert self.demos
-        self.demos.preload(episodes, "demo_buffer_size")
+        blanks = ((0, 0), (0, len(self.agent.info_keys)))
+        stored = [dataclasses.replace(each, actions=np.pad(each.actions, blanks)) for each in episodes]
+        self.demos.preload(stored, "demo_buffer_size")
 
     def store(self, step: Step) -> None:
-        """Adds the step, with the rewards that are to be learned from."""
-        self.memory.add(step.transition, step.action, step.reward)
+        """Adds the step, with the rewards that are to be learned from. The info's numbers follow its action."""
+        info = [step.transition.info[key] for key in self.agent.info_keys]
+        self.memory.add(step.transition, np.column_stack([step.action, *info]) if info else step.action, step.reward)
+
+    def _with_info_apart(self, drawn: dict[str, Any]) -> dict[str, Any]:
+        size, rows = self.agent.setup.actions.size, drawn["actions"]
+        info = {key: rows[..., size + index] for index, key in enumerate(self.agent.info_keys)}
+        return drawn | info | {"actions": rows[..., :size]} if info else drawn
 
     def windows(self, length: int, size: int, demo_size: int) -> dict[str, Any]:
-        """The fields of `memory.sequences.Windows`, with the observations' keys among them."""
+        """The fields of `memory.sequences.Windows`, with the observations' keys and the `info_keys` among them."""
         parts = []
         for memory, rows in self._shares(size, demo_size):
             fields = draw_windows(memory, self.agent.generator.random(rows), length)._asdict()
-            parts.append(fields.pop("observations") | fields)
+            parts.append(self._with_info_apart(fields.pop("observations") | fields))
         windows = join_batches(parts, self.agent.setup.device)
         self.agent.fit_pixels(windows)
         return windows
@@ -261,4 +271,4 @@ class SequenceReplay(_Memories):
         """Observations with up to `length` earlier steps, as `memory.sequences.draw_contexts` gives them."""
         shares, generator = self._shares(size, demo_size), self.agent.generator
         parts = [draw_contexts(memory, generator.random(rows), length) for memory, rows in shares]
-        return join_batches(parts, self.agent.setup.device)
+        return join_batches(list(map(self._with_info_apart, parts)), self.agent.setup.device)

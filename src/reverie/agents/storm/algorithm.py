@@ -73,7 +73,8 @@ class STORM(Algorithm):
         """One step of the world model on real windows, and one of the agent on what it imagines after real contexts."""
         config, replay = self.config, self.replay
         rows = Batch({}, self.setup.device)
-        rows.windows = replay.windows(config.sequence_length, config.batch_size, config.demo_batch_size)
+        rows.windows = windows = replay.windows(config.sequence_length, config.batch_size, config.demo_batch_size)
+        rows.columns |= {key: windows[key] for key in self.info_keys}
         sizes = (config.imagination_batch_size, config.demo_imagination_batch_size)
         rows.contexts = replay.contexts(config.imagination_context, *sizes)
         rows.actor_factor = np.float32(self.rate_factor("actor_learning_rate"))
