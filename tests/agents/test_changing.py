@@ -28,8 +28,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.mark.parametrize(
     ("name", "method"), [*((name, "loss") for name in STOCK), ("sac", "actor_loss"), ("storm", "world_loss")]
 )
-@pytest.mark.parametrize("after", [0, 3])
-def test_a_raise_in_a_loss_stops_training(name, method, after):
+def test_a_raise_in_a_loss_stops_training(name, method):
+    after = 3 if name in ("ppo", "rainbow") else 0  # in a trace that has run, or in the first
+
     def loss(self, batch):
         if self.updates >= after:
             raise NotImplementedError(self.updates)

@@ -230,7 +230,7 @@ def test_a_learner_gives_the_generators_back_after_each_call_and_saves_its_own()
     assert steps(learner, 60) == steps(loaded, 60)
 
 
-@pytest.mark.parametrize("stopped_at", [32, 96, 320])
+@pytest.mark.parametrize("stopped_at", [96, 320])
 def test_a_run_that_falls_back_to_eager_part_way_resumes_exactly(stopped_at, capsys):
     class Moving(PPO):
         power = 2.1

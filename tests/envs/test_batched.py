@@ -276,7 +276,12 @@ def test_ppo_keeps_a_simulators_observations_and_actions_as_tensors(settings, mo
 
     monkeypatch.setattr("reverie.envs.batched.adapter.to_host", lambda tensor: to_numpy(tensor))
     kept = train(Watched, make, "kept", **settings)
-    assert {shape for shape in read if 0 not in shape} <= {(), (5,), (16, 5), (80,)}  # diagnostics; rewards and flags; a rollout's values and targets
+    assert {shape for shape in read if 0 not in shape} <= {
+        (),
+        (5,),
+        (16, 5),
+        (80,),
+    }  # diagnostics; rewards and flags; a rollout's values and targets
     assert weights(kept) == weights(on_host)
     assert reverie.resume(kept, steps=300, quiet=True).steps == 300
 

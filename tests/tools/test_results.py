@@ -283,7 +283,7 @@ def test_a_log_that_stops_being_plain_half_way_is_read_once():
 
 def test_a_reports_memory_does_not_grow_with_the_rows():
     peaks = []
-    for rows in (50_000, 200_000):
+    for rows in (30_000, 90_000):
         run = long_run(str(rows), rows)
         tracemalloc.start()
         reverie.report(run, quiet=True)

@@ -1,5 +1,7 @@
 import json
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 from helpers import CONTINUOUS, assert_same_run, cli, drop_checkpoints_after, table, train
@@ -29,12 +31,13 @@ def test_calls_and_settings_in_mid_episode_survive_a_resume_exactly(agent, worke
 
     settings = {"log_every": 20, "checkpoint_every": 130, "on_metrics": teach, "workers": workers, "steps": 240}
     settings |= {"env_args": {"continuous": True}} if agent in CONTINUOUS else {}
-    whole, broken = (train(Levels, out, agent, compiled=True, **settings) for out in ("whole", "broken"))
+    whole = train(Levels, "whole", agent, compiled=True, **settings)
+    broken = shutil.copytree(whole, Path("broken"))
     assert (answers[20], answers[240]) == ([3, 3], [25, 25])
     drop_checkpoints_after(broken, 130)
     assert_same_run(whole, reverie.resume(broken, on_metrics=teach, quiet=True))
     assert not capsys.readouterr().err
-    record = json.loads((broken.path / "run.json").read_text())
+    record = json.loads((broken / "run.json").read_text())
     assert (record["backend"], len(record["curriculum"])) == ("tape", 24)
     assert record["curriculum"][:2] == [
         {"step": 20, "call": "raise_level", "arguments": [], "keywords": {"by": 2}},

@@ -21,7 +21,10 @@ def settings_for(agent):
 
 def new_learner(agent, env, **settings):
     return reverie.online(
-        agent, env.observation_space, env.action_space, **settings_for(agent) | {"steps": 240} | settings
+        agent,
+        env.observation_space,
+        env.action_space,
+        **settings_for(agent) | {"steps": 240, "compiled": False} | settings,
     )
 
 
@@ -42,7 +45,7 @@ def drive(learner, env, steps, observation=None):
 def test_it_ends_with_the_weights_of_train_even_if_saved_and_loaded_in_mid_episode(agent):
     env = gym.make(suited(agent)[0])
     run = train(suited(agent)[0], "trained", agent, steps=240, num_envs=1, compiled=True, **settings_for(agent))
-    learner = new_learner(agent, env)
+    learner = new_learner(agent, env, compiled=True)
     observation, diagnostics = drive(learner, env, 131)
     assert 0 < sum(map(bool, diagnostics)) < 131
     assert any("loss" in name for name in next(filter(None, diagnostics)))
@@ -62,7 +65,7 @@ def test_one_environment_collects_the_rollout_of_the_presets_eight_if_the_run_ha
 
 
 def test_it_takes_the_fast_path():
-    assert new_learner("ppo", Toy())._agent.setup.backend.name == "tape"
+    assert reverie.online("ppo", Toy.observation_space, Toy.action_space)._agent.setup.backend.name == "tape"
 
 
 @every_agent

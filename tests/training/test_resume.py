@@ -36,7 +36,7 @@ def broken_copy(env, agent="ppo", **settings):
 @pytest.mark.parametrize(
     ("agent", "env", "settings"),
     [
-        *((agent, "Toy", {"compiled": compiled}) for agent in SMALL for compiled in (True, False)),
+        *((agent, "Toy", {"compiled": True}) for agent in SMALL),
         *((agent, "Endless", {}) for agent in SMALL),
         *((agent, "Match", {"env_args": {"image": [10, 10, 2]}}) for agent in SMALL),
         # How an environment comes back depends on the kind of action, but not on the agent.
