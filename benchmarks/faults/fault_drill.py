@@ -61,7 +61,7 @@ def kill_at_random(whole: Path, kills: int, chance: random.Random) -> None:
     out = whole.with_name("killed")
     while kills:
         pid = forked(lambda: go_on(whole, out))
-        time.sleep(chance.uniform(0, 0.8))
+        time.sleep(chance.uniform(0, 3))  # tracing takes the first second or so
         os.kill(pid, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         assert status in (0, -signal.SIGKILL)
@@ -179,7 +179,7 @@ def main() -> None:
                 "eval_every": steps // 4,
                 "eval_max_steps": 20,
             }
-            whole = train(suited(agent)[0], Path(folder, "whole"), agent, steps=steps, **periods).path
+            whole = train(suited(agent)[0], Path(folder, "whole"), agent, steps=steps, compiled=True, **periods).path
             kill_at_random(whole, options.kills, chance)
             fill_the_disk(whole, options.small_disk, chance.randrange(steps // 2))
             for _ in range(DAMAGES):

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import reverie
-from benchmarks.shared import TASKS_FILE
+from benchmarks.shared import ROOT, TASKS_FILE
 from benchmarks.speed.speed_rows import ROWS
 
 EVALUATION_SEED = 1000
@@ -68,6 +68,8 @@ TASKS = {
     "sac-fetch": Task(
         "sac", f"{TASKS_FILE}:fetch_reach", 20_000, {"hindsight": True}, episodes=100, score="success_rate"
     ),
+    "example-td3": Task(f"{ROOT}/examples/td3.py:TD3", "Pendulum-v1", 15_000),
+    "example-qr-dqn": Task(f"{ROOT}/examples/qr_dqn.py:QRDQN", "CartPole-v1", 50_000),
     "storm-cue": Task("storm", f"{TASKS_FILE}:Cue", 10_000, {"env_args": {"delay": 6}}, episodes=500),
     "storm-cartpole": Task("storm", "CartPole-v1", 20_000),
     "storm-pendulum": Task("storm", "Pendulum-v1", 20_000),
