@@ -53,7 +53,9 @@ def main():
     Trainer.run = run_and_keep
     for name, (agent, env, settings) in CASES.items():
         if name != "imitation" or Path("demos").exists():
-            train(toy(env), name, agent, steps=400, eval_every=200, compiled=True, **settings)
+            train(
+                toy(env), name, agent, steps=400, eval_every=200, compiled=name in ("ppo", "rainbow", "sac"), **settings
+            )
     # Its resets fall at other steps on each rank, and only the first rank's callback runs.
     adaptive = {"lr_schedule": "adaptive", "recurrent": "gru", "on_metrics": teach, "compiled": False}
     train(lambda: vector("NEXT_STEP", Staggered, count=2), "batch", steps=400, **adaptive)

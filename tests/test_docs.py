@@ -75,7 +75,9 @@ def test_the_robot_example_runs_as_the_docs_give_it():
     commands = re.findall(
         r"^reverie (.*(?:camera_robot|gantry).*)", (ROOT / "docs/demonstrations.md").read_text(), re.MULTILINE
     )
-    assert [main(command.replace("2k", "60").split()) for command in commands] == [0] * 4
+    shorter = {"2k": "20 --pretrain-updates 5", "--episodes 20": "--episodes 3"}
+    commands = [re.sub("|".join(shorter), lambda found: shorter[found[0]], command) for command in commands]
+    assert [main(command.split()) for command in commands] == [0] * 4
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "benchmarks.md"], ids=lambda page: page.name)

@@ -44,6 +44,13 @@ WITH_SOME_METHODS = {
     "Setup": ("average", "mean_of", "generator"),
     "ValueSupport": ("overshoot", "follow"),
 }
+# These have no docstrings of their own.
+CONSTANTS = {
+    "PENALTY": "The name of a note of `choose` that is taken off its step's reward.",
+    "State": "The type of what `get_state` gives: nested dicts of arrays and plain values.",
+    "Tensors": "The type of a dict of tensors by name.",
+    "VECTOR": "The key under which an observation has all its parts that are no image.",
+}
 
 
 def signature(name: str, function: Any) -> str:
@@ -61,7 +68,7 @@ def entry(title: str, thing: Any, level: int) -> list[str]:
     short = title.rpartition(".")[2]
     if inspect.isroutine(thing) or short in WITH_CONSTRUCTOR:
         parts.append(signature(title.removesuffix(".__call__"), thing))
-    parts.append(inspect.getdoc(thing) or "")
+    parts.append(CONSTANTS.get(short) or inspect.getdoc(thing) or "")
     if short in WITH_CONSTRUCTOR and thing.__init__.__doc__:
         parts.append(inspect.cleandoc(thing.__init__.__doc__))
     if dataclasses.is_dataclass(thing) and (fields := dataclasses.fields(thing)):

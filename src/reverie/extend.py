@@ -12,9 +12,9 @@ from reverie.agents.components.descent import Descent
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import Replay, SequenceReplay
 from reverie.agents.components.replay_config import ReplayConfig, SupportConfig, TransitionConfig
-from reverie.agents.components.rewards import RewardModel
+from reverie.agents.components.rewards import PENALTY, RewardModel
 from reverie.agents.components.rnd_config import RNDConfig
-from reverie.agents.components.rollout import Rollout, Steps
+from reverie.agents.components.rollout import Rollout, Steps, minibatch_size
 from reverie.agents.components.update_clock import UpdateClock
 from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.cqn.algorithm import CQN, CQNBatch
@@ -34,26 +34,34 @@ from reverie.config.fields import Config, setting
 from reverie.core.actions import ActionLayout
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
-from reverie.core.observations import ObservationLayout
+from reverie.core.limits import require_memory
+from reverie.core.observations import VECTOR, ObservationLayout
+from reverie.core.state import State, keys
 from reverie.core.transition import Transition
-from reverie.maths.categorical import project
+from reverie.maths import two_hot, zoom
+from reverie.maths.categorical import beyond_support, project
 from reverie.maths.returns import gae, lambda_returns
-from reverie.maths.schedules import ramp
+from reverie.maths.schedules import ramp, schedule_factor
 from reverie.memory.demonstrations import DemonstratedSteps
 from reverie.nn.augmentation import shifted_images
+from reverie.nn.batch_norm import Statistics, running_statistics
 from reverie.nn.custom import FACTORIES, EncoderFactory, make_encoder
 from reverie.nn.distributions import ActionDistribution, ActionHead
+from reverie.nn.encoders import Tensors
 from reverie.nn.layers import MLP
-from reverie.nn.modes import evaluating
-from reverie.nn.noisy import NoisyLinear
+from reverie.nn.modes import depends_on_mode, evaluating
+from reverie.nn.noisy import NoisyLinear, noise_factors
 from reverie.nn.optimisers import AdamW, polyak_update
+from reverie.nn.precision import autocast
 
 __all__ = [
     "CQN",
     "MLP",
+    "PENALTY",
     "PPO",
     "SAC",
     "STORM",
+    "VECTOR",
     "ActionDistribution",
     "ActionHead",
     "ActionLayout",
@@ -91,25 +99,39 @@ __all__ = [
     "SACBatch",
     "SequenceReplay",
     "Setup",
+    "State",
+    "Statistics",
     "Step",
     "Steps",
     "SupportConfig",
+    "Tensors",
     "Transition",
     "TransitionConfig",
     "UpdateClock",
     "ValueSupport",
     "WorldBatch",
+    "autocast",
+    "beyond_support",
+    "depends_on_mode",
     "evaluating",
     "gae",
+    "keys",
     "lambda_returns",
     "make_encoder",
+    "minibatch_size",
+    "noise_factors",
     "polyak_update",
     "project",
     "ramp",
     "register_agent",
     "register_encoder",
+    "require_memory",
+    "running_statistics",
+    "schedule_factor",
     "setting",
     "shifted_images",
+    "two_hot",
+    "zoom",
 ]
 
 

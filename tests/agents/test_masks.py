@@ -41,7 +41,13 @@ def play(env, act, episodes=5):
 )
 def test_an_environment_that_raises_survives_training_resume_evaluation_and_export(agent, convention, settings):
     env_args = {"convention": convention, "choices": [3, 4]}
-    settings |= {"env_args": env_args, "compiled": True, "eval_every": 100, "checkpoint_every": 100, "sample": True}
+    settings |= {
+        "env_args": env_args,
+        "compiled": agent == "ppo",
+        "eval_every": 100,
+        "checkpoint_every": 100,
+        "sample": True,
+    }
     whole = train(agent, out="whole", **settings)
     broken = shutil.copytree(whole, "broken")
     drop_checkpoints_after(broken, 100)

@@ -135,3 +135,9 @@ def test_a_misspelled_condition_is_refused():
 
     with pytest.raises(reverie.InputError, match=r"depends on 'bonsu', which is no setting. Did you mean 'bonus'"):
         plan(type("Mine", (PPO,), {"config_class": Misspelled}))
+
+
+def test_a_subclasss_defaults_lie_on_its_parents():
+    parent = with_defaults("sac", batch_size=7, n_steps=2)
+    config = plan(type("Child", (parent,), {"defaults": {"n_steps": 5}}), "Pendulum-v1").agent
+    assert (config.batch_size, config.n_steps) == (7, 5)

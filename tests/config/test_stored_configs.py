@@ -98,3 +98,7 @@ def test_only_an_edit_that_has_no_effect_is_warned_of(capsys):
     path.write_text(path.read_text().replace("rnd_coef = 1.0", "rnd_coef = 2.0"))
     plan(None, None, path)
     assert "rnd_coef in config.toml needs rnd" in capsys.readouterr().err
+
+
+def test_a_config_from_before_relative_actions_looks_for_no_pose():
+    assert plan(None, None, FIXTURES / "format-4/sac/config.toml").run.relative_to == "none"

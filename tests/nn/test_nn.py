@@ -7,7 +7,7 @@ from torch import nn
 
 from reverie.core.actions import ActionLayout
 from reverie.nn.augmentation import centre_crop, random_crop
-from reverie.nn.distributions import ActionHead, draw_noise
+from reverie.nn.distributions import ActionHead, draw_noise, tanh_log_slope
 from reverie.nn.normalizers import ObservationNormalizer, RunningMoments
 
 
@@ -42,7 +42,7 @@ def test_squashed_density_integrates_to_one_and_stays_finite(state_dependent_std
     nn.init.zeros_(head.linear.bias)
     raw = torch.linspace(-20, 20, 20_001)[:, None]
     distribution = head(torch.zeros(len(raw), 3))
-    log_density = distribution.squashed_log_prob(raw)
+    log_density = distribution.log_prob(raw) - tanh_log_slope(raw)[:, 0]
     assert distribution.log_std[0].item() == pytest.approx(-0.3, abs=1e-5)
     assert log_density.isfinite().all()
     assert torch.trapezoid(log_density.exp(), distribution.squash(raw)[:, 0]).item() == pytest.approx(1, abs=1e-3)

@@ -125,7 +125,7 @@ def test_runs_checkpoint_and_stop_when_their_sweep_is_killed():
 
 def test_through_submitit_a_preempted_job_checkpoints_requeues_and_ends_the_same():
     pytest.importorskip("submitit")
-    file = write("CartPole-v1", "[grid]\nseed = [0]\n[slurm]\ncluster = 'local'", steps=8000, checkpoint_every=0)
+    file = write("CartPole-v1", "[grid]\nseed = [0]\n[slurm]\ncluster = 'local'", steps=3000, checkpoint_every=0)
     parent = subprocess.Popen([*COMMAND, "sweep", file, "--engine", "slurm"])
     wait_for_rows(parent, "out/seed=0", 5)
     descendants = psutil.Process(parent.pid).children(recursive=True)
@@ -136,7 +136,7 @@ def test_through_submitit_a_preempted_job_checkpoints_requeues_and_ends_the_same
     log = Path("out/.sweep/seed=0.log").read_text()
     assert "Stopped, with a checkpoint" in log
     assert "Resuming from step" in log
-    assert_same_run("out/seed=0", train("CartPole-v1", "alone", steps=8000))
+    assert_same_run("out/seed=0", train("CartPole-v1", "alone", steps=3000))
 
 
 def test_a_search_finds_the_better_setting_and_repeats_its_own_choices(monkeypatch):

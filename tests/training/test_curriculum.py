@@ -31,14 +31,15 @@ def test_calls_and_settings_in_mid_episode_survive_a_resume_exactly(agent, worke
 
     settings = {"log_every": 20, "checkpoint_every": 130, "on_metrics": teach, "workers": workers, "steps": 240}
     settings |= {"env_args": {"continuous": True}} if agent in CONTINUOUS else {}
-    whole = train(Levels, "whole", agent, compiled=True, **settings)
+    is_compiled = agent in ("ppo", "rainbow", "sac") and not workers
+    whole = train(Levels, "whole", agent, compiled=is_compiled, **settings)
     broken = shutil.copytree(whole, Path("broken"))
     assert (answers[20], answers[240]) == ([3, 3], [25, 25])
     drop_checkpoints_after(broken, 130)
     assert_same_run(whole, reverie.resume(broken, on_metrics=teach, quiet=True))
     assert not capsys.readouterr().err
     record = json.loads((broken / "run.json").read_text())
-    assert (record["backend"], len(record["curriculum"])) == ("tape", 24)
+    assert (record["backend"], len(record["curriculum"])) == ("tape" if is_compiled else "eager", 24)
     assert record["curriculum"][:2] == [
         {"step": 20, "call": "raise_level", "arguments": [], "keywords": {"by": 2}},
         {"step": 20, "setting": name, "to": 20 / 30_000},

@@ -1,5 +1,7 @@
 import shutil
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -122,3 +124,12 @@ def test_the_example_plugins_agent_learns_and_is_found_only_through_the_flag():
         "your encoder 'waves'"
         in forked("train", "ppo", toy("Toy"), f"--plugin={PLUGIN}", "--encoder", "waves", "--steps", 8).stdout
     )
+
+
+def test_weights_and_biases_gets_an_offline_runs_epochs(monkeypatch):
+    wandb = mock.MagicMock(run=None)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    demos = [{"obs": np.zeros((9, 2)), "actions": np.zeros(8, int)}] * 3
+    reverie.offline("ppo", demos, bc_epochs=2, wandb="trial", compiled=False, quiet=True)
+    rows = [call.args[0] for call in wandb.init.return_value.log.call_args_list]
+    assert [(row["epoch"], "loss" in row) for row in rows] == [(1, True), (2, True)]

@@ -209,12 +209,12 @@ def test_callbacks_see_each_epoch_and_each_evaluation_and_can_stop_the_run(agent
     def watch(row, curriculum):
         rows.append(float(flat_weights(curriculum.policy.module).sum()))
 
-    run = offline(agent, eval_env=Joint, eval_episodes=1, on_metrics=watch, on_evaluation=scores.append)
+    run = offline(agent, updates=200, eval_env=Joint, eval_episodes=1, on_metrics=watch, on_evaluation=scores.append)
     assert len(rows) == len(table(run, "cloning.csv"))
     assert rows[0] != rows[-1] == float(flat_weights(reverie.load(run).module).sum())
     assert len(scores) == len(table(run, "evaluations.csv")) > 1
     assert reverie.load(run, best=True)
-    assert len(table(offline(agent, on_metrics=lambda row: True), "cloning.csv")) == 1
+    assert len(table(offline(agent, compiled=False, on_metrics=lambda row: True), "cloning.csv")) == 1
 
 
 @every_agent
@@ -225,3 +225,14 @@ def test_a_resume_adds_updates_and_an_environment_to_be_evaluated_on(agent):
     assert table(run, "cloning.csv")[: len(rows)] == rows
     assert weights(run) != before
     assert float(table(run, "evaluations.csv")[-1]["mean_return"]) > 8
+
+
+def test_the_last_policy_of_an_extended_run_is_evaluated():
+    run = offline("sac", updates=150, eval_env="test_offline:Joint", eval_episodes=1, compiled=False)
+    reverie.resume(run, updates=300, quiet=True)
+    assert table(run, "evaluations.csv")[-1]["epoch"] == table(run, "cloning.csv")[-1]["epoch"] == "4"
+
+
+def test_a_callback_cannot_set_what_an_offline_run_does_not_use():
+    with pytest.raises(reverie.ReverieError, match="ent_coef needs steps in an environment"):
+        offline("ppo", compiled=False, on_metrics=lambda row, curriculum: curriculum.set(ent_coef=0.5))

@@ -50,11 +50,9 @@ def die_at_call(number):
     os.fsync, os.replace = fatal(os.fsync), fatal(os.replace)
 
 
-@pytest.mark.parametrize("agent", ["ppo", "rainbow", "storm"])  # a rollout, and both kinds of replay
+@pytest.mark.parametrize("agent", ["ppo", "rainbow"])  # the fault drill has all five
 def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(agent):
     settings = SMALL[agent] | {"steps": 4000, "log_every": 60, "checkpoint_every": 170, "eval_every": 1500}
-    if agent == "storm":  # its steps take longer
-        settings |= {"steps": 1200, "log_every": 20, "eval_every": 500, "eval_max_steps": 20}
     words = ["train", agent, suited(agent)[0], "--num-envs", 2, *flags(settings), "--out", "killed"]
     chance = random.Random(0)
     for rows in (8, 25):

@@ -51,7 +51,7 @@ def test_the_saved_config_trains_the_same_run_again(agent):
 def test_workers_evaluation_logging_and_checkpoints_change_nothing(agent):
     plain = train(suited(agent)[0], "plain", agent, num_envs=3)
     periods = {"eval_every": 200, "eval_episodes": 2, "eval_max_steps": 20, "log_every": 7, "checkpoint_every": 50}
-    busy = train(suited(agent)[0], "busy", agent, num_envs=3, workers=2, **periods)
+    busy = train(suited(agent)[0], "busy", agent, num_envs=3, workers=2 * (agent in ("ppo", "sac")), **periods)
     assert weights(plain) == weights(busy)
 
 

@@ -50,7 +50,7 @@ class Algorithm(Agent):
     stored_keys = keys("policy", "_networks", "acting", "generator", "metrics", "steps", "updates", "reward_pipeline")
     transient: ClassVar[tuple[str, ...]] = (
         *("optimiser", "components", "latest_step", "acting_networks"),
-        *("_clock", "_stores", "_traces", "_first_config"),
+        *("_clock", "_stores", "_traces", "_first_config", "_counted_steps"),
     )
     takes_idle_rows = True
 
@@ -73,7 +73,7 @@ class Algorithm(Agent):
         setup.mix_precision(self.policy.to(setup.device))
         self.generator = setup.generator("learning")
         self.metrics = MetricMeans()
-        self.steps = 0
+        self._counted_steps = self.steps = 0
         self.updates = 0
         self.components: list[Component] = []
         self.acting = Acting(self)
@@ -92,6 +92,11 @@ class Algorithm(Agent):
         self.metric_names = (*self.metric_names, *(name for each in self.components for name in each.metric_names))
         if not self.setup.has_demos and self.setup.is_new:
             self._fit_commands([])
+
+    def set_state(self, state: State) -> None:
+        """The reverse of `get_state`."""
+        super().set_state(state)
+        self._counted_steps = self.steps
 
     # What a subclass writes
 
@@ -193,7 +198,7 @@ class Algorithm(Agent):
     @property
     def progress(self) -> float:
         """The share of the run that schedules go by."""
-        return self._clock.progress if self._clock else self.steps / max(self.setup.total_steps, 1)
+        return self._clock.progress if self._clock else self.setup.share_of_run(self.steps)
 
     def rate_factor(self, setting: str = "learning_rate") -> float:
         """What `lr_schedule`, and any change to that setting during the run, make of an optimiser's own rate."""
@@ -316,7 +321,9 @@ class Algorithm(Agent):
 
     def store(self, step: Step) -> None:
         """Hands one step of every environment to the components."""
-        self.steps += self.setup.num_envs - step.transition.uncounted
+        if self.steps != self._counted_steps:
+            raise InputError(f"{type(self).__name__} sets self.steps, which the agent counts itself. Rename yours.")
+        self._counted_steps = self.steps = self.steps + self.setup.num_envs - step.transition.uncounted
         for store in self._stores:
             store(step)
 

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from reverie.agents.base import Algorithm
+from reverie.agents.components.command_limits import NO_POSE
 from reverie.agents.components.rnd import RND
 from reverie.agents.components.rnd_config import RNDConfig
 from reverie.agents.protocol import Agent
@@ -21,7 +22,7 @@ def make_agent(agent_class: Any, config: Any, setup: Setup) -> Agent:
     if not issubclass(agent_class, Algorithm):
         asked = {
             "init_from": setup.inherits,
-            "relative_to": setup.commands.relative_to,
+            "relative_to": setup.commands.relative_to not in ("", NO_POSE),
             "max_change": setup.commands.max_change,
         }
         for setting in filter(asked.get, asked):

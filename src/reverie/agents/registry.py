@@ -147,8 +147,9 @@ class SubclassKind(AgentKind):
         return _own(self.agent, self.parent, "policy_class") or self.parent.policy_class()
 
     def own_defaults(self) -> dict[str, Any]:
-        """Its parent's, and the subclass's on top of them."""
-        return {**self.parent.own_defaults(), **(_own(self.agent, self.parent, "defaults") or {})}
+        """Each class's, on top of its ancestors'."""
+        tables = [self.parent.own_defaults(), *(vars(each).get("defaults", {}) for each in self.agent.__mro__[::-1])]
+        return {name: value for table in tables for name, value in table.items()}
 
 
 AGENTS = {

@@ -63,6 +63,11 @@ class Setup:
         """A runner enters them for each call of the agent."""
         return Surroundings(derive_seed(self.seed, "globals", self.ranks.rank), self.backend)
 
+    def share_of_run(self, steps: int) -> float:
+        """It passes 1 only in a learner that is taken past its end, and not where a run's last steps overshoot."""
+        total = max(self.total_steps, 1)
+        return 1.0 if total < steps < total + self.num_envs else steps / total
+
     def function(self, function: Callable[..., dict[str, Tensor]], label: str, *, eager: bool = False) -> ArrayFunction:
         """An update, on the run's back end. A CUDA graph holds neither an all-reduce nor `torch.compile`."""
         needs_python = self.device.type == "cuda" and (self.ranks.size > 1 or self.torch_compile)
@@ -84,6 +89,10 @@ class Setup:
     def average(self, *tensors: Tensor) -> None:
         """In place, over the processes that train together. `minimise` does it for gradients."""
         self.ranks.average(*tensors)
+
+    def fit_normaliser(self, normaliser: Any, vectors: Tensor) -> None:
+        """Updates its statistics with these rows, and with those of the processes that train together."""
+        normaliser.update(vectors, self.ranks.stack)
 
     def mean_of(self, number: float) -> float:
         """Likewise, for a number on which those processes must agree."""

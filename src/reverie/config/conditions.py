@@ -33,7 +33,8 @@ FACTS = {
 }
 _WORDS = FACTS | {
     ACTS: "steps in an environment, which an offline run does not take",
-    IMITATES: "demonstrations (--demos PATH), or a control loop in which an operator corrects it",
+    IMITATES: "demonstrations (--demos PATH), or a control loop (--control-period or --hardware) in which an operator "
+    "corrects it",
     "not is_online": "a run, but a step-by-step learner leaves the loop to you",
     "not offline_updates": "updates to be left out",
     "not eval_every=0": "evaluations",

@@ -134,7 +134,7 @@ class Settings:
             field, layer = self.fields[name], self._origins.get(name)
             if not layer or layer.level not in USERS_LEVELS:
                 continue
-            is_off = self[name] is False or (field.rule.zero_is_off and self[name] == 0)
+            is_off = not is_on(self[name]) and (field.rule.zero_is_off or self[name] == field.default)
             is_harmless = is_off or self[name] == beneath[layer.level][name]
             if condition := first_unmet(field, self.fields, self):
                 # A flag may turn off a switch of the file's, and a stored run lists what it never used.

@@ -173,10 +173,6 @@ class ActionDistribution:
 
         return self._sum(lambda: self.log_probs.gather(-1, choice.long()[..., None]).sum((1, 2)), gaussian)
 
-    def squashed_log_prob(self, raw: Tensor) -> Tensor:
-        """The log-density of `squash(raw)`."""
-        return self.log_prob(raw) - (tanh_log_slope(raw[:, self.choices :]) * self.head.squashed).sum(1)
-
     def parameters(self) -> Tensor:
         """One row for each of its own, from which `kl_from` can tell how far it has moved since."""
         return torch.cat([self.log_probs.flatten(1), self.mean, self.log_std], 1)

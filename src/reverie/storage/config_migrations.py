@@ -19,7 +19,7 @@ _BEFORE_IN_EVERY_RUN: dict[str, Any] = {
     **{name: {} for name in ("demo_keys", "observation_keys", "eval_env_args")},
     **dict.fromkeys(("action_mask", "clip_demo_actions", "init_optimiser", "life_loss_keeps_memory"), False),
     **dict.fromkeys(("hardware", "real_time", "sample", "torch_compile"), False),
-    **{"demo_rewards": "stored", "eval_env": "", "max_faults": 0, "relative_to": ""},
+    **{"demo_rewards": "stored", "eval_env": "", "max_faults": 0, "relative_to": "none"},
 }
 _BEFORE_IN_REPLAY = {"pretrain_updates": 0, "least_spread": 0.0, "hindsight": False, "hindsight_share": 0.8}
 _BEFORE_BY_AGENT: dict[str, dict[str, Any]] = {

@@ -153,7 +153,7 @@ class _Events(_Appender):
 
 
 class Logs:
-    """A run's open tables and event file. Rows of metrics and of evaluations also go to `listener`."""
+    """A run's open tables and event file. Every row also goes to `listener`."""
 
     def __init__(self, folder: RunFolder, agent_columns: Sequence[str], marks: Mapping[str, int]) -> None:
         """`marks` is what `sync` returned for the checkpoint that the run goes on from."""
@@ -185,6 +185,7 @@ class Logs:
         self._pretraining = self._pretraining or _Table(self._folder.cloning, list(row), self._pretraining_rows)
         self._pretraining.add(row)
         self._pretraining_rows += 1
+        self.listener("", row)
 
     @property
     def are_open(self) -> bool:

@@ -81,6 +81,9 @@ def _from_4(state: State, agent_name: str, agent: Any) -> State:
         state |= {"tally": format_4.tally_after(state["epochs"]), "changes": [], "envs": {}}
     if isinstance(agent, Algorithm):
         state["agent"] = format_4.agent_state(state["agent"], agent, is_of_demos=is_offline)
+        rates = [each["to"] for each in state.get("changes", ()) if each.get("setting") == "learning_rate"]
+        if rates and "step_sizes" in state["agent"]:
+            state["agent"]["step_sizes"]["adapted_from"] = rates[-1]
         if state.get("decision"):
             state["decision"] = format_4.step_in_flight(state["decision"], agent)
     return state

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reverie.agents.protocol import Agent
+from reverie.config.conditions import facts_of
 from reverie.config.fields import coerce, fields_of
 from reverie.config.layers import after_changes
 from reverie.core.errors import InputError, suggest
@@ -18,8 +19,9 @@ Change = dict[str, Any]  # a `step`, with a `setting` and what it goes `to`, or 
 class Changes:
     """Makes a run's changes on this rank, and keeps their history."""
 
-    def __init__(self, agent: Agent, call: Callable[[MethodCall], list[Any]], tally: Tally) -> None:
-        """`call` makes a call to the environments."""
+    def __init__(self, agent: Agent, call: Callable[[MethodCall], list[Any]], tally: Tally, command: str) -> None:
+        """`call` makes a call to the environments. `command` is train or offline."""
+        self.facts = facts_of(command, type(agent.policy.config))
         self.history: list[Change] = []
         self.config = agent.policy.config
         self.policy = agent.policy
@@ -84,7 +86,7 @@ class Curriculum:
                 f"It can set: {', '.join(changeable) or 'nothing of this agent'}."
             )
         values = {name: coerce(fields[name], value) for name, value in settings.items()}
-        after_changes(fields, {}, self._changes.config, values)
+        after_changes(fields, self._changes.facts, self._changes.config, values)
         for name, value in values.items():
             if value != self.get(name):
                 self._changes.make({"setting": name, "to": value})

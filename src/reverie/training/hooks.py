@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from reverie.core.errors import InputError, describe, import_extra
+from reverie.envs.source import OFFLINE
 from reverie.storage.folder import RunFolder
 from reverie.storage.logs import Row
 from reverie.storage.plan import Plan
@@ -62,13 +63,14 @@ def wandb_listener(plan: Plan, folder: RunFolder, warn: Callable[[str], None]) -
     The run's own logs are the record, so trouble with the service is only a warning.
     """
     service = None
+    axis = "epoch" if plan.env_name == OFFLINE else "step"
 
     def log(prefix: str, row: Row) -> None:
         nonlocal service
-        if service is not None:
+        if service is not None and axis in row:
             try:
-                named = {prefix + name: value for name, value in row.items() if value is not None and name != "step"}
-                service.log(named | {"step": row["step"]})
+                named = {prefix + name: value for name, value in row.items() if value is not None and name != axis}
+                service.log(named | {axis: row[axis]})
             except Exception as error:
                 service = None
                 warn(f"Weights & Biases failed ({describe(error)}). The run goes on without it.")
@@ -83,7 +85,7 @@ def wandb_listener(plan: Plan, folder: RunFolder, warn: Callable[[str], None]) -
         opened = wandb.init(**naming, config=plan.to_dict(), dir=folder.path, resume="allow", settings=settings)
         service = opened
         # Its own step counter cannot go back, as a resumed run does.
-        opened.define_metric("*", step_metric="step")
+        opened.define_metric("*", step_metric=axis)
     except Exception as error:
         warn(f"Weights & Biases did not start ({describe(error)}). The run goes on without it.")
     try:

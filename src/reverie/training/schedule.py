@@ -22,7 +22,10 @@ class Schedule:
     @property
     def total(self) -> int:
         """Its position at the end."""
-        return self._agent.pretraining_epochs if self._session.is_offline else self._session.plan.run.steps
+        if not self._session.is_offline:
+            return self._session.plan.run.steps
+        # A run that was extended has had a short epoch at its first end.
+        return max(self._agent.pretraining_epochs, self.position + self._agent.needs_pretraining)
 
     def has_reached_its_return(self) -> bool:
         """Whether the best evaluation, or without evaluations the logged return, has reached `stop_at_return`."""

@@ -61,7 +61,9 @@ class Trainer:
         self.schedule = Schedule(session, self.tally)
         self._stopper = Stopper(self.ranks, started, session.plan.run.time_limit)
         self._collector = _collector_for(session, pool, self.tally, self._stopper)
-        self._changes = Changes(self.agent, self._collector.call, self.tally)
+        self._changes = Changes(
+            self.agent, self._collector.call, self.tally, "offline" if session.is_offline else "train"
+        )
         self._curriculum = Curriculum(self._changes)
         self._advisor = Advisor(session, pool) if pool and not self.ranks.rank else None
         self.checkpointer = Checkpointer(session, self._collector, self._changes, folder)

@@ -66,10 +66,11 @@ def opengl():
 def test_two_cameras_record_train_and_resume_exactly(opengl):
     pytest.importorskip("metaworld")
     env, args = "metaworld/button-press-v3", {"cameras": "topview,gripperPOV", "image_size": 24}
-    reverie.record("expert", env=env, env_args=args, episodes=1, successes_only=True, out="demos")
-    run = train(env, "whole", "cqn", steps=40, checkpoint_every=20, env_args=args, demos="demos", learning_starts=0)
+    reverie.record("expert", env=env, env_args=args, episodes=1, max_episode_steps=8, out="demos")
+    start = {"learning_starts": 0, "pretrain_updates": 2, "demo_rewards": "final"}
+    run = train(env, "whole", "cqn", steps=16, checkpoint_every=8, env_args=args, demos="demos", **start)
     shutil.copytree(run, "broken")
-    drop_checkpoints_after("broken", 20)
+    drop_checkpoints_after("broken", 8)
     assert_same_run(run, reverie.resume("broken", quiet=True))
     raw = reverie.make_env(run)
     first, again, other = (raw.reset(seed=seed)[0] for seed in (0, 0, 1))

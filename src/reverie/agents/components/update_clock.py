@@ -49,8 +49,9 @@ class UpdateClock(Clock):
     def progress(self) -> float:
         """The share of the run that has been stored, or in a run of no steps, of its updates that have been made."""
         agent = self.agent
-        total = agent.setup.total_steps
-        return agent.steps / total if total else agent.updates / agent.config.pretrain_updates
+        if agent.setup.total_steps:
+            return float(agent.setup.share_of_run(agent.steps))
+        return float(agent.updates / agent.config.pretrain_updates)
 
     def take_due_updates(self, most: int | None) -> int:
         """Those that the steps so far have earned."""

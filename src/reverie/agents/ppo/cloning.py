@@ -53,6 +53,7 @@ class Cloning(Stateful):
         self.demos = demos
         self.generator = agent.setup.generator("cloning")
         self.epoch = 0
+        self._optimisers_rate = agent.config.learning_rate  # which a callback's change leaves as it is
         self.minimise = agent.setup.function(self._step, "Cloning")
 
     @property
@@ -76,7 +77,7 @@ class Cloning(Stateful):
         """Returns its diagnostics."""
         config = self.config
         learned, held_out = self.split()
-        factor = config.bc_learning_rate / config.learning_rate * schedule_factor("step", self.epoch / self.epochs)
+        factor = config.bc_learning_rate / self._optimisers_rate * schedule_factor("step", self.epoch / self.epochs)
         loss, errors = self._pass_over(learned, factor)
         row = {"loss": loss}
         if len(held_out):

@@ -40,7 +40,7 @@ class SACConfig(TransitionConfig):
         3, "Critic updates for each of the actor and the temperature.", low=1, high=1000, needs=ACTS
     )
     initial_temperature: float = setting(
-        0.01, "The entropy's weight at the start; it is then learned.", above=0, needs=(ACTS, "not init_from")
+        0.01, "The entropy's weight at the start; it is then learned.", above=0, needs="not init_from"
     )
     entropy_per_dimension: float = setting(
         -0.5,

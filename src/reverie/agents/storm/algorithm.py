@@ -146,7 +146,7 @@ class STORM(Algorithm):
         config, policy, setup = self.config, self.policy, self.setup
         codec, windows = policy.world.codec, rows.windows
         if VECTOR in windows:
-            codec.normalizer.update(windows[VECTOR].flatten(0, 1), setup.ranks.stack)
+            setup.fit_normaliser(codec.normalizer, windows[VECTOR].flatten(0, 1))
         uniform = torch.rand(*windows["positions"].shape, config.latent_variables, device=setup.device)
         with autocast(setup.device, self.uses_bfloat16):
             terms = self.compiled_world(rows, uniform)
