@@ -79,6 +79,10 @@ def order(policy, env, **keys):
 
 def test_lone_parts_pair_by_themselves_and_several_can_be_joined():
     assert order({"observation.state": 3}, 3) == [""]
+    assert order({"observation.state": 3}, {"joints": 3}) == order(3, {"joints": 3}) == ["joints"]
+    assert order({"joint_pos": 3}, {"q": 3}, joint_pos="q") == ["q"]
+    with pytest.raises(reverie.InputError, match="--observation-key joint_pos=joint_vel"):
+        order({"joint_pos": 3}, {"joint_vel": 3})
     assert order(3, {"a": 1, "b": 2}, observation="b,a") == ["b", "a"]
     assert order({"a": 1, "b": 2}, 3, **{"a,b": "observation"}) == [""]
     for policy, env, keys in [(3, {"a": 1, "b": 2}, {}), ({"a": 1, "b": 2}, 3, {"b,a": "observation"})]:

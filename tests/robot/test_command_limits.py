@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import SMALL, assert_same_run, drop_checkpoints_after
-from position_arm import STRIDE, PositionArm, scripted, take_moves
+from position_arm import MOVES, STRIDE, PositionArm, scripted, take_moves
 
 import reverie
 
@@ -166,6 +166,7 @@ class WideArm(PositionArm):
 
 @pytest.mark.parametrize("settings", [{"activation": "relu"}, {"distribution": "tanh"}])
 def test_a_clone_never_leaves_its_datas_range(settings):
+    MOVES.clear()
     walks = np.random.default_rng(0).uniform(-1, 1, (6, 51, 2))
     demos = [{"observations": {"to_goal": 0.05 * x}, "actions": 0.2 + 0.1 * x[:-1]} for x in walks]
     run = reverie.offline("ppo", demos, updates=50, compiled=False, quiet=True, **settings)

@@ -1,5 +1,6 @@
 """One period, fresh observations, and a stop that the environment asks for."""
 
+import functools
 import time
 
 import arm
@@ -7,9 +8,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from arm import CALLS, Arm
+from gymnasium import spaces
 from helpers import SMALL, table
 
 import reverie
+import reverie.extend
+from reverie.core.errors import Halted
 from reverie.robot import pace
 
 PERIOD = 0.02
@@ -134,11 +138,69 @@ def test_a_wrapper_that_sensing_would_pass_by_is_refused():
 def test_after_a_pause_no_command_follows_from_an_observation_before_it(agent, env, monkeypatch, capsys):
     monkeypatch.setattr(pace, "LONGEST_PAUSE", 0.3)
     pausing = lambda row: time.sleep(0.5 * (row["step"] == 2))  # noqa: E731
-    run = train(env, agent, steps=7, log_every=1, on_metrics=pausing)
+    run = train(env, agent, steps=7, log_every=1, on_metrics=pausing, max_faults=1)
     _, ages, steps = np.array(TIMES).T
     assert (run.steps, ages.max() < 0.4) == (7, True)
     assert steps.tolist() == ([0, 1, 2, 3, 4, 0, 1] if env is Sensing else [0, 1, 0, 1, 2, 3, 4])
     assert ("held up for" in capsys.readouterr().err) == (env is Timed)
+
+
+def test_a_pause_is_a_fault_unless_the_run_spent_it_on_computing(monkeypatch, capsys):
+    monkeypatch.setattr(pace, "LONGEST_PAUSE", 0.15)
+    settings = {"steps": 4, "log_every": 1, "on_metrics": lambda row: time.sleep(0.25 * (row["step"] == 2))}
+    with pytest.raises(reverie.RunError, match=r"(?s)held up for.*checkpoint at step 2 is intact"):
+        train(**settings)
+    assert CALLS == ["connect", "reset", "step", "step", "close"]
+    monkeypatch.setattr(pace, "_cpu_seconds", time.monotonic)
+    assert train(**settings).steps == 4
+    assert "own computing ends the episode" in capsys.readouterr().err
+
+
+class Drifting(gym.Env):
+    """It goes on moving after a step."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+    observation_space = spaces.Dict(dict.fromkeys(("achieved_goal", "desired_goal"), spaces.Box(-9, 9, (1,))))
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1)
+
+    def sense(self):
+        self.at += 0.1
+        return {"achieved_goal": np.float32([self.at]), "desired_goal": np.zeros(1, np.float32)}
+
+    def reset(self, *, seed=None, options=None):
+        self.at = 0.0
+        return self.sense(), {}
+
+    def step(self, action):
+        return self.sense(), -self.at, False, False, {}
+
+
+def test_hindsight_judges_a_reward_by_the_steps_own_observation():
+    assert train(Drifting, "sac", hindsight=True, control_period=PERIOD, steps=8, eval_every=0).steps == 8
+
+
+class Halting(Arm):
+    def __init__(self, where):
+        super().__init__()
+        self.where = where
+        self.halt_in("__init__")
+
+    def halt_in(self, method):
+        if self.where == method:
+            raise reverie.Halt("protective stop")
+
+    def action_masks(self):
+        self.halt_in("action_masks" if self.commands == 1 else "")
+        return np.ones(3, bool)
+
+
+@pytest.mark.parametrize("where", ["__init__", "action_masks"])
+def test_a_halt_is_one_wherever_it_is_raised(where):
+    with pytest.raises(Halted, match="protective stop"):
+        train(Halting, env_args={"where": where}, action_mask=True, max_faults=5)
+    assert CALLS.count("step") == (where == "action_masks")
 
 
 @pytest.mark.parametrize("settings", [{}, {"real_time": True}, {"workers": 1}])
@@ -154,3 +216,10 @@ def test_a_halt_stops_a_sweep_too(tmp_path):
     with pytest.raises(reverie.RunError, match="the sweep has stopped"):
         reverie.sweep(sweep, out="sweep", quiet=True)
     assert len(list(tmp_path.glob("sweep/**/faults"))) == 1
+
+
+@pytest.mark.parametrize("eval_env", [Timed, functools.partial(Timed, pause=0)])
+def test_the_hardwares_own_code_is_not_opened_for_evaluation_whatever_its_arguments(eval_env):
+    with pytest.raises(reverie.InputError, match="write a second function"):
+        train(eval_env=eval_env, eval_env_args={"declares": False})
+    assert CALLS.count("connect") == 1

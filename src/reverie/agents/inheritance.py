@@ -40,7 +40,7 @@ def _part_of(name: str) -> str:
 
 def _take_commands(policy: PolicyModule, parent: PolicyModule, setup: Setup) -> None:
     commands, layout = policy.commands, parent.action_layout
-    commands.load(parent.commands.to_dict())
+    commands.load(parent.commands.to_dict() | {"has_data_bounds": False})
     conversion = Conversion.between(layout, policy.action_layout)
     if (layout.bounded != policy.action_layout.bounded).any() and getattr(policy.config, "distribution", "") == "tanh":
         raise InputError(

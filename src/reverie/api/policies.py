@@ -38,7 +38,9 @@ PathLike = str | os.PathLike[str]
 @command
 def load(run: PathLike, *, best: bool = False, seed: int | None = None) -> Policy:
     """Loads a run folder's latest or best policy, or a policy file. `seed` is for sampled actions."""
-    return Policy(_load_module(run, best), seed, (RunFolder(run).path.absolute(), best))
+    module = _load_module(run, best)
+    module.commands.seal()
+    return Policy(module, seed, (RunFolder(run).path.absolute(), best))
 
 
 @command

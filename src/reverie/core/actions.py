@@ -4,6 +4,7 @@ That form is a float32 row: the index of each discrete choice first, then the co
 values, where -1 and 1 stand for the ends of a bounded range.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -33,7 +34,8 @@ class BadAction(ValueError):
 class ActionLayout:
     """Says where each part of an action space lies in an action row, and converts between the two."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, unclipped: np.ndarray | None = None) -> None:
+        """`unclipped` marks the columns of a row whose bounds only give them their scale."""
         self.space = space
         self.choices: list[int] = []  # the number of options of each discrete choice
         self.starts: dict[Path, int] = {}
@@ -56,14 +58,31 @@ class ActionLayout:
                 "Split a very large choice into several with MultiDiscrete."
             )
         self.bounded = np.array([flag for _, leaf in continuous for flag in scaling(leaf)[2]], bool)
+        self._unclipped = np.zeros(self.size, bool) if unclipped is None else unclipped
         self._leaf_decoders = {
-            path: (_discrete_decoder if is_discrete(leaf) else _continuous_decoder)(leaf, self.starts[path])
+            path: _discrete_decoder(leaf, self.starts[path])
+            if is_discrete(leaf)
+            else _continuous_decoder(leaf, self.starts[path], self.held_to(path, leaf))
             for path, leaf in leaves(space)
         }
         self.decode: Decoder = self._decoder(space, ())
 
     def __str__(self) -> str:
         return ", ".join(f"{path_name('action', path)}: {leaf}" for path, leaf in leaves(self.space))
+
+    @property
+    def declared_columns(self) -> list[int]:
+        """The continuous columns of a row, in the order that the environment has them in."""
+        continuous = [(path, leaf) for path, leaf in leaves(self.space, as_declared=True) if not is_discrete(leaf)]
+        return [self.starts[path] + index for path, leaf in continuous for index in range(leaf.size)]
+
+    def held_to(self, path: Path, leaf: Leaf) -> Leaf:
+        """A continuous leaf, with the bounds that its values are clipped to."""
+        is_free = self._unclipped[self.starts[path] :][: leaf.size].reshape(leaf.shape)
+        if not is_free.any():
+            return leaf
+        low, high = np.where(is_free, -np.inf, leaf.low), np.where(is_free, np.inf, leaf.high)
+        return dataclasses.replace(leaf, low=low, high=high)
 
     def require_continuous(self, agent: str) -> None:
         """Refuses discrete choices, for an agent that cannot make them."""
@@ -76,6 +95,7 @@ class ActionLayout:
     def clipped(self, rows: np.ndarray) -> np.ndarray:
         """Within their bounds, as `decode` would put them."""
         bound = np.concatenate([self.choices, np.where(self.bounded, 1, np.inf)], dtype=np.float32)
+        bound[self._unclipped] = np.inf
         return rows.clip(-bound, bound)
 
     def random(self, generator: np.random.Generator, count: int, masks: np.ndarray | None = None) -> np.ndarray:
@@ -176,13 +196,13 @@ def scaling(leaf: Leaf) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return centre, np.where(bounded, high / 2 - low / 2, 1), bounded
 
 
-def _continuous_decoder(leaf: Leaf, start: int) -> Decoder:
+def _continuous_decoder(leaf: Leaf, start: int, held: Leaf) -> Decoder:
     span = slice(start, start + leaf.size)
     dtype = leaf.dtype
     centre, scale, _ = scaling(leaf)
     is_float = dtype.kind == "f"
     largest = float(np.finfo(dtype).max) if is_float else 2.0**62
-    low, high = (bound.reshape(-1).astype(np.float64).clip(-largest, largest) for bound in (leaf.low, leaf.high))
+    low, high = (bound.reshape(-1).astype(np.float64).clip(-largest, largest) for bound in (held.low, held.high))
 
     def decode(row: np.ndarray) -> np.ndarray:
         # Clipped in float64, which holds the bounds exactly, so the cast cannot round past them.

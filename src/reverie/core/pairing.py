@@ -9,6 +9,8 @@ from reverie.core.errors import InputError, suggest
 from reverie.core.observations import ObservationLayout
 
 WHOLE = "observation"  # the name of an observation that has no keys
+# These say nothing of what a part holds, so no other name contradicts them. All but the first are LeRobot's.
+_GENERAL = (WHOLE, "observation.state", "observation.environment_state", "observation.image", "pixels")
 _ROOT = re.compile(r"^((observations?|obs)[./])*(images[./])?")
 
 
@@ -66,11 +68,12 @@ class Pairing:
         return ["" if part.name == WHOLE and len(theirs) == 1 else part.name for part in ours]
 
     def _counterpart(self, part: Part, theirs: list[Part]) -> Part | None:
-        """The part of the same name, or where each side has only one of its kind, that one."""
+        """The part of the same name, or the only one of its kind on each side, if either name is a general one."""
         own, others = ([each for each in side if bool(each.size) == bool(part.size)] for side in (self.parts, theirs))
         same = [each for each in others if each.name == part.name]
         alike = [each for each in others if _ROOT.sub("", each.name) == _ROOT.sub("", part.name)]
-        return next((found[0] for found in (same, alike, others * (len(own) == 1)) if len(found) == 1), None)
+        lone = others if len(own) == 1 and any(each.name in _GENERAL for each in (part, *others)) else []
+        return next((found[0] for found in (same, alike, lone) if len(found) == 1), None)
 
 
 def _named(names: Any, parts: tuple[Part, ...] | list[Part], whose: str) -> list[Part]:

@@ -45,7 +45,7 @@ class Group:
 
     kind: Literal["Dict", "Tuple"]
     parts: dict[Key, "Space"]
-    declared_order: tuple[Key, ...] = ()  # of a Dict action's keys, where that is another. Flat masks follow it
+    declared_order: tuple[Key, ...] = ()  # of a Dict action's keys, where that is another. Flat lists follow it
 
     @property
     def own_keys(self) -> tuple[Key, ...]:
@@ -61,13 +61,13 @@ class Group:
 Space = Leaf | Group
 
 
-def leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Leaf]]:
-    """Each leaf of a space with its path, in order."""
+def leaves(space: Space, path: Path = (), *, as_declared: bool = False) -> Iterator[tuple[Path, Leaf]]:
+    """Each leaf of a space with its path: in the networks' order, or in the environment's."""
     if isinstance(space, Leaf):
         yield path, space
     else:
-        for key, part in space.parts.items():
-            yield from leaves(part, (*path, key))
+        for key in space.own_keys if as_declared else space.parts:
+            yield from leaves(space.parts[key], (*path, key), as_declared=as_declared)
 
 
 def map_leaves(space: Space, value_at: Callable[[Path], Any], path: Path = ()) -> Any:

@@ -54,6 +54,11 @@ def survey(sources: Sequence[str], keys: Mapping[str, Any], in_memory: InMemory,
     return Survey(observation_space, action_space, surveyor.steps, surveyor.episodes)
 
 
+def declares_actions(sources: Sequence[str], keys: Mapping[str, Any]) -> bool:
+    """Whether the action space that `survey` finds is an environment's, and not only the range of the data."""
+    return _declared_spaces(sources[0])[1] is not None and not keys_for("action", keys)
+
+
 class _Surveyor:
     def __init__(self, keys: Mapping[str, Any], image_size: int | None) -> None:
         self.observed: dict[tuple[str, ...], Any] = {}

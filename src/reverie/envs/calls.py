@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from reverie.core.errors import InputError, describe, suggest
+from reverie.core.errors import Halt, Halted, InputError, describe, suggest
 from reverie.envs.snapshot import layers_of
 
 
@@ -30,7 +30,8 @@ class MethodCall(NamedTuple):
         try:
             return method(*arguments, **keywords)
         except Exception as error:
-            raise InputError(f"The environment's {self.name}() raised {describe(error)}.") from error
+            kind = Halted if isinstance(error, Halt) else InputError
+            raise kind(f"The environment's {self.name}() raised {describe(error)}.") from error
 
 
 def find_method(env: Any, name: str) -> Any:

@@ -116,7 +116,7 @@ class CheckedEnv:
                 with self._own_generators():
                     return self._ask_for_mask()
             except Exception as error:
-                raise Misbehaviour(f"{masks.BY_METHOD} raised {describe(error)}") from error
+                raise raised_in(masks.BY_METHOD, error) from error
         return self.latest_info.get(MASK) if isinstance(self.latest_info, dict) else None
 
     def _own_generators(self) -> contextlib.AbstractContextManager[None]:

@@ -142,6 +142,11 @@ class VectorEnv(ABC):
         """Makes that the observation to act on, and the one that the latest step reached."""
         raise NotImplementedError
 
+    def count_fault(self, problem: str) -> None:
+        """For trouble between two steps of its first environment. Raises it as a fault, unless that is survived."""
+        if not self.survive(fault := self._fault(0, Misbehaviour(problem))):
+            raise fault
+
     def describe(self) -> list[str]:
         """What there is to say of how it runs."""
         return []

@@ -15,7 +15,7 @@ from typing import IO, Any
 import numpy as np
 
 from reverie.core import readings
-from reverie.core.errors import InputError, describe
+from reverie.core.errors import Halted, InputError, describe
 from reverie.core.generators import seeded_globals
 from reverie.core.observations import Observations
 from reverie.core.signals import SCHEDULER_SIGNALS, Terminated, disregard, report_crashes
@@ -159,7 +159,7 @@ def _answer_calls(host: _Host, calls: IO[bytes], replies: IO[bytes]) -> None:
         for call in pickle.load(calls):
             try:
                 reply = host.answer(*call)
-            except (Misbehaviour, InputError) as error:
+            except (Misbehaviour, InputError, Halted) as error:
                 error.add_note(traceback.format_exc())
                 reply = error
             send(replies, reply)

@@ -66,12 +66,10 @@ def player_for(
     if not isinstance(policy, PolicyModule):
         yield FunctionPlayer(policy, pool)
         return
-    if pool.is_hardware:  # limits that a simulator had no need of
-        policy.commands.keep_to_known_limits()
     require_fit(policy, pool.observation_layout, pool.action_layout, pool.source.name)
     if sample:
         require_sampling(policy)
-    with evaluating(policy):
+    with policy.commands.on_a_machine() if pool.is_hardware else contextlib.nullcontext(), evaluating(policy):
         yield PolicyPlayer(policy, pool, derive_generator(seed, "evaluation") if sample else None)
 
 

@@ -39,6 +39,7 @@ class PolicyPlayer:
         self.pool = pool
         self.generator = generator
         self.memory = CarriedState(policy, pool.count)
+        self.layout = policy.commands.layout_for(policy.action_layout)
         self.conversion = Conversion.between(policy.action_layout, pool.action_layout)
 
     def restart(self) -> None:
@@ -51,7 +52,7 @@ class PolicyPlayer:
         with torch.inference_mode():
             inputs = to_tensors(self.memory.push(self.pool.observations), policy.device)
             rows = policy.command(inputs, self.generator).cpu().numpy()
-        return self.conversion.apply(policy.action_layout.clipped(rows))
+        return self.conversion.apply(self.layout.clipped(rows))
 
     def record(self, executed: np.ndarray) -> None:
         """Moves the carried state on."""

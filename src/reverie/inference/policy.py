@@ -40,6 +40,7 @@ class Policy:
     def __init__(self, module: PolicyModule, seed: int | None = None, origin: tuple[Path, bool] | None = None) -> None:
         self._origin = origin  # where it was loaded from, and whether as the best one
         self._module = module
+        self._actions = module.commands.layout_for(module.action_layout)
         self._generator = np.random.default_rng(seed)
         self._reader = Reader(module.observation_layout, "The policy", optional=module.critic_paths)
         self._memory = CarriedState(module, 1)
@@ -57,7 +58,7 @@ class Policy:
         A policy that was trained with masks needs `action_mask`, unless that is part of the observation.
         """
         rows = self._act(self._reader.one(observation, action_mask), self._memory, greedy)
-        return self._module.action_layout.decode(rows[0])
+        return self._actions.decode(rows[0])
 
     def batch(self, observations: Any, *, greedy: bool = True, action_mask: Any = None) -> Any:
         """A vector environment's actions for its observations: as tensors, if those are.
@@ -72,13 +73,13 @@ class Policy:
         if count != self._batch_size:
             raise InputError(f"The policy remembers {self._batch_size} rows, but got {count}. Call reset() first.")
         rows = self._act(batch, self._batch_memory, greedy)
-        return to_device(self._module.action_layout.decode_batch(rows), device_of(observations))
+        return to_device(self._actions.decode_batch(rows), device_of(observations))
 
     def _act(self, observations: Observations, memory: CarriedState, greedy: bool) -> np.ndarray:
         inputs = to_tensors(memory.push(observations), self._module.device)
         with torch.no_grad():
             rows = self._module.command(inputs, None if greedy else self._generator).cpu().numpy()
-        rows = self._module.action_layout.clipped(rows)
+        rows = self._actions.clipped(rows)
         memory.record(rows)
         return rows
 

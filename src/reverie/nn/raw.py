@@ -56,7 +56,8 @@ class RawActions:
             if is_discrete(leaf):
                 arrays = [leaf.low.reshape(-1).astype(np.int64)]
             else:
-                arrays = [array.astype(np.float32) for array in (*scaling(leaf)[:2], *_inner_bounds(leaf))]
+                bounds = _inner_bounds(layout.held_to(path, leaf))
+                arrays = [array.astype(np.float32) for array in (*scaling(leaf)[:2], *bounds)]
             self.constants[path] = [torch.tensor(array, device=device) for array in arrays]
 
     def __call__(self, rows: Tensor) -> dict[Path, Tensor]:

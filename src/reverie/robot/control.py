@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from reverie.core.errors import Halted
 from reverie.core.observations import Observations
 from reverie.envs.calls import MethodCall
 from reverie.envs.episode import Episode
@@ -38,7 +39,8 @@ class ControlLoop:
     def step(self, act: Callable[[Observations], np.ndarray], abandon: Callable[[Observations], None]) -> Move | None:
         """Takes one, or closes the environment and returns None if the loop must stop.
 
-        After a pause in which it cannot sense again, it calls `abandon`, and goes on with a new episode.
+        A pause after which it cannot sense again is a fault, unless the run spent it on its own computing. To go on
+        after one, it calls `abandon`, and begins a new episode.
         """
         pool = self._pool
         while not self._stops():
@@ -48,11 +50,13 @@ class ControlLoop:
             try:
                 command = self._pace.step(act)
             except Paused as pause:
+                if not pause.is_own:
+                    pool.count_fault(str(pause).rstrip("."))
+                elif not self._has_paused:
+                    self._has_paused = True
+                    self._warn(f"{pause} Until then, each pause for the run's own computing ends the episode.")
                 abandon(pool.observations)
                 self._needs_reset = True
-                if not self._has_paused:
-                    self._has_paused = True
-                    self._warn(f"{pause} Until then, each such pause ends the episode.")
                 continue
             if command:
                 self._needs_reset = bool(pool.finished)
@@ -78,7 +82,11 @@ class ControlLoop:
         if self._stops():
             self._pool.calls.append(call)
             return []
-        return self._pool.call(call)
+        try:
+            return self._pool.call(call)
+        except Halted:  # the callback that made the call might catch it
+            self.close()
+            raise
 
     def close(self) -> None:
         """Closes the environment, once."""

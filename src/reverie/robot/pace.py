@@ -1,6 +1,7 @@
 """Sends one machine its commands a period apart, each from an observation that is fresh."""
 
 import collections
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -9,11 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from reverie.core.errors import RunError
-from reverie.core.observations import Observations
+from reverie.core.observations import VECTOR, Observations
+from reverie.core.sensed import SensedTransition
 from reverie.core.transition import Transition
 from reverie.envs.vector import VectorEnv
 
 LONGEST_PAUSE = 1.0  # in seconds, beyond the period and the policy's own time
+_OWN_SHARE = 0.25  # of a pause, in CPU time. Computing also waits for a disk, or for a core that others use
 _NAP_SECONDS = 0.05
 _REMEMBERED_STEPS = 15
 _SPARE_SECONDS = 0.001
@@ -21,6 +24,13 @@ _SPARE_SECONDS = 0.001
 
 class Paused(RunError):
     """The observation is seconds old, and the environment cannot sense again."""
+
+    is_own = False  # the process has spent that time on computing
+
+
+def _cpu_seconds() -> float:
+    """With those of the children that have ended, such as a compiler."""
+    return sum(os.times()[:4])
 
 
 class Command(NamedTuple):
@@ -42,13 +52,14 @@ class Pace:
         self._can_sense = pool.can_sense()
         self._commanded_at: float | None = None
         self._observed_at = 0.0
+        self._cpu_at_observation = 0.0
         self._acting: collections.deque[float] = collections.deque([0.0], maxlen=2)  # the policy's latest times
         self._work: collections.deque[float] = collections.deque([0.0], maxlen=_REMEMBERED_STEPS)  # until it was ready
 
     def begin_episode(self) -> None:
         """Call it right after a reset."""
         self._commanded_at = None
-        self._observed_at = time.monotonic()
+        self._note_observation()
 
     def step(self, act: Callable[[Observations], np.ndarray]) -> Command | None:
         """None if it must stop before the command. Raises `Paused` rather than act on an old observation."""
@@ -68,13 +79,18 @@ class Pace:
         before, delay = self._commanded_at, self._age()
         self._commanded_at = time.monotonic()
         transition = self._pool.step(actions)
-        self._observed_at = time.monotonic()
+        self._note_observation()
         senses_at = self._next_command() - statistics.median(self._work) - _SPARE_SECONDS
         if self._can_sense and not self._pool.finished and senses_at > self._observed_at:
             self._wait_until(senses_at)
+            paid_for = {key: array.copy() for key, array in transition.next_observation.items() if key == VECTOR}
             self._pool.sense()
-            self._observed_at = time.monotonic()
+            self._note_observation()
+            transition = SensedTransition.of(transition, paid_for)
         return Command(transition, None if before is None else self._commanded_at - before, delay)
+
+    def _note_observation(self) -> None:
+        self._observed_at, self._cpu_at_observation = time.monotonic(), _cpu_seconds()
 
     def _age(self) -> float:
         return time.monotonic() - self._observed_at
@@ -84,12 +100,14 @@ class Pace:
 
     def _sense_again(self) -> None:
         if not self._can_sense:
-            raise Paused(
+            pause = Paused(
                 f"The control loop was held up for {self._age():.1f} s, and no command may follow from so old an "
                 "observation. Give the environment a method sense() that returns a fresh one."
             )
+            pause.is_own = _cpu_seconds() - self._cpu_at_observation >= _OWN_SHARE * (self._age() - self._period)
+            raise pause
         self._pool.sense(is_between_steps=True)
-        self._observed_at = time.monotonic()
+        self._note_observation()
 
     def _wait_until(self, due: float) -> None:
         while (left := due - time.monotonic()) > 0 and not self._must_stop():

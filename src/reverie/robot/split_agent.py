@@ -14,6 +14,7 @@ import torch
 
 from reverie.agents.base import Algorithm
 from reverie.agents.components.acting import Acting
+from reverie.agents.components.carried import CarriedState
 from reverie.agents.components.component import Step
 from reverie.agents.policy import PolicyModule
 from reverie.agents.protocol import Agent
@@ -65,6 +66,11 @@ class SplitAgent:
         self._wait_for_the_device()
 
     # The acting half
+
+    @property
+    def carried(self) -> CarriedState:
+        """The state that it acts with."""
+        return self._acting.carried
 
     def _on_its_stream(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from reverie.core.console import Console
 from reverie.core.errors import InputError
 from reverie.core.pairing import Pairing
 from reverie.core.state import State
+from reverie.core.user_code import UNNAMED, is_same_code
 from reverie.distributed.ranks import Ranks
 from reverie.envs.batched.adapter import BatchedEnv
 from reverie.envs.first import FirstEnv
@@ -62,6 +64,8 @@ def connected(
             raise InputError(f"The run has {run.num_envs} environments, but {source.name} is {pool.count}.")
         plan = plan.with_run(**settings_of_one_machine(run.to_dict(), asked or {}, pool.info))
         _require_one_machine(plan.run, ranks)
+        if saved and plan.run.hardware and not plan.run.control_period:  # a simulator had no need to keep it
+            plan = plan.with_run(control_period=saved.get("machine", {}).get("control_period"))
         if names := ", ".join(pool.info.statistics_keepers):
             plan = plan.with_run(eval_every=0)
             console.warn(
@@ -130,9 +134,28 @@ def evaluated_source(session: Session, pool: VectorEnv | None) -> EnvSource | No
             "Evaluation needs an environment of its own, and an object cannot be made again. Give another as "
             "eval_env, or set eval_every to 0."
         )
-    if run.hardware and (not run.eval_env or (source.name, source.args) == (pool.source.name, pool.source.args)):
-        raise InputError("Evaluation would open a second connection to the hardware. Name a simulator as eval_env.")
+    if run.hardware and (not run.eval_env or _is_made_by_the_same_code(source, pool)):
+        raise InputError(
+            "Evaluation would open a second connection to the hardware. Name a simulator as eval_env. If the same "
+            "code makes both, whatever its arguments, write a second function that makes only the simulator."
+        )
     return source
+
+
+def _is_made_by_the_same_code(source: EnvSource, pool: VectorEnv) -> bool:
+    """Nothing is opened to find out."""
+    name = pool.source.name
+    if name == source.name or (not name.startswith(UNNAMED) and ".py:" in name and is_same_code(name, source.name)):
+        return True
+    opened = getattr(getattr(pool, "envs", [None])[0], "env", None)
+    return _maker_of(source) in (_maker_of(pool.source), type(getattr(opened, "unwrapped", opened)))
+
+
+def _maker_of(source: EnvSource) -> Any:
+    maker = source.name if source.family else source.load()
+    while isinstance(maker, functools.partial):
+        maker = maker.func
+    return maker
 
 
 def try_out(session: Session, pool: VectorEnv | None) -> None:

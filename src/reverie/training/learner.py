@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from reverie.agents.base import Algorithm
 from reverie.agents.components.carried import CarriedState
 from reverie.agents.registry import AgentLike
 from reverie.core.actions import BadAction
@@ -155,6 +156,10 @@ class Learner:
                     rows = policy.command(inputs, None if progress.is_greedy else progress.generator)
                 self._pending = rows.cpu().numpy()
             else:
+                if progress.in_episode and isinstance(self._agent, Algorithm):
+                    # A freeze ends the agent's episode, but not the machine's.
+                    carried = self._background.split.carried if self._background else self._agent.acting.carried
+                    carried.go_on_from(progress.memory)
                 self._pending = (self._background.split if self._background else self._agent).act(self._current)
         if self._background:
             self._background.note_action(begins_episode=not progress.in_episode)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, Self
 
+from reverie.agents.base import Algorithm
 from reverie.agents.building import make_agent
 from reverie.agents.components.command_limits import CommandSettings, describe_commands
 from reverie.agents.protocol import Agent
@@ -24,6 +25,7 @@ from reverie.core.state import State, StateMismatch
 from reverie.data.fit import Fitter, Wishes
 from reverie.data.metadata import read_metadata
 from reverie.data.read import read_demonstrations
+from reverie.data.survey import declares_actions
 from reverie.distributed.process import fixed_arithmetic, pick_device, pick_threads, share_a_gpu
 from reverie.distributed.ranks import ALONE, Ranks
 from reverie.envs.families.known import adapter_of_stored
@@ -148,6 +150,8 @@ class Session:
                 take_moments(plan, agent, self.console)
                 announce_parent(plan, agent, self.console)
             self._settle_period()
+            if self.is_offline:
+                agent.policy.commands.set(has_data_bounds=not declares_actions(plan.run.demos, plan.run.demo_keys))
             if plan.run.demos:
                 agent.learn_from(self.held_out.split_off(self._read_demos(family), held_out, agent))
 
@@ -227,6 +231,8 @@ class Session:
             run = self.plan.run  # a resume may have changed these
             period = run.control_period or state["machine"].get("control_period")
             agent.policy.describe_machine(**state["machine"] | {"is_hardware": run.hardware, "control_period": period})
+            if run.hardware:
+                self._keep_to_known_limits(folder)
             self.held_out.restore(state["held_out"], agent)
             yield state
         except StateMismatch as error:
@@ -234,6 +240,19 @@ class Session:
                 f"The checkpoint does not fit {folder.config}, its agent and its environment: {error}. "
                 "Undo the change to them, or train a new run."
             ) from error
+
+    def _keep_to_known_limits(self, folder: RunFolder) -> None:
+        """The run may have learned in a simulator so far."""
+        agent = self.agent
+        if not isinstance(agent, Algorithm):
+            return
+        agent.policy.commands.keep_to_known_limits()
+        agent.acting.carried.follow_policy()
+        if self.plan.run.demos and agent.setup.actions.continuous_size and not agent.policy.commands.is_limited:
+            agent.setup.warn(
+                "This run is from before command limits, so nothing holds its commands to its demonstrations. "
+                f"To get them, train a new run with --init-from {folder.path} --demos PATH."
+            )
 
     def save_policy(self, folder: RunFolder, step: int, *, as_best: bool = False) -> None:
         """Writes the run's latest policy file, or its best."""

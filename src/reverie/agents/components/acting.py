@@ -158,7 +158,8 @@ class Acting(Stateful):
         step.command = commands
         step.action = self.own_actions(commands, step.inputs)
         observation = as_tensors({**step.inputs, _ACTION: step.action}, self.setup.device)
-        action = observation.pop(_ACTION)
+        # A joint that the demonstrations never moved has a range so narrow that a correction lies millions beyond it.
+        action = self.agent.policy.commands.within_own_range(observation.pop(_ACTION))
         with evaluating(*self.agent.acting_networks):
             amended = self.agent.notes_for(observation, action)
         for name in amended.keys() & step.notes.keys():

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from reverie.agents.components.commands import COMMAND, HAS_COMMAND
 from reverie.agents.policy import PolicyModule
 from reverie.compiler.array_function import ArrayFunction
 from reverie.compiler.backend import Backend
@@ -20,6 +21,7 @@ class CarriedState(Stateful):
     """Call `push` with a step's observations, then `record` with the actions that were taken."""
 
     stored_keys = keys(tensors="arrays")
+    transient = ("_command_before",)
 
     def __init__(
         self, policy: PolicyModule, count: int, backend: Backend | None = None, *, keeps_tensors: bool = False
@@ -30,6 +32,7 @@ class CarriedState(Stateful):
         self.count = count
         self.arrays: Outputs = {}
         self.inputs: Observations = {}
+        self._command_before: np.ndarray | None = None
         self.functions: list[ArrayFunction] = []  # those that are on the back end
         self._backend = backend if policy.device.type == "cpu" and not keeps_tensors else None
         self.follow_policy()
@@ -80,7 +83,15 @@ class CarriedState(Stateful):
     def push(self, observations: Observations) -> Observations:
         """The policy's inputs for this step."""
         self.inputs = self.peek(observations)
+        if self._command_before is not None:
+            self.inputs |= {COMMAND: self._command_before, HAS_COMMAND: np.ones(self.count, bool)}
+            self._command_before = None
         return self.inputs
+
+    def go_on_from(self, other: "CarriedState") -> None:
+        """The next push is limited by the other's latest command, even if it begins an episode for this one."""
+        if COMMAND in other.arrays:
+            self._command_before = other.arrays[COMMAND].copy()
 
     def after(self, inputs: Observations, actions: np.ndarray) -> Observations:
         """The state that these actions would leave. The next call may reuse the arrays."""

@@ -1,26 +1,27 @@
 """Finds a policy's range of actions and its command limits, from demonstrations, corrections and the user's flags."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from reverie.agents.components.commands import UNLIMITED, Commands
-from reverie.core.actions import ActionLayout
+from reverie.agents.components.commands import TINY, UNLIMITED, Commands
+from reverie.core.actions import ActionLayout, is_discrete
 from reverie.core.conversion import scaling_of
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError, suggest
-from reverie.core.observations import VECTOR, ObservationLayout
-from reverie.core.spaces import path_name
+from reverie.core.observations import VECTOR, ObservationLayout, VectorPart
+from reverie.core.spaces import leaves, path_name
 
 CHANGE_MARGIN = 1.5
 RANGE_WIDENING = 0.2
 NO_POSE = "none"
 _NARROWEST_RANGE = 0.1  # of a widened range, for a dimension that the demonstrations hardly move
-_TINY = 1e-6  # half the range of one that they never move
 _NEAR = 0.5  # a pose lies within this share of the commands' spread from them
 _MOST_COMPARED_STEPS = 5000
+_LEAST_PAIRED = 0.1  # of the steps. Among shuffled ones, a few follow each other by chance
+_NEARER = 0.99
 _MOST_LISTED = 8
 
 
@@ -64,7 +65,7 @@ def fit_commands(
     if episodes:
         _take_in(commands, spaces, episodes)
     if settings.max_change:
-        commands.set(max_change=_given_change(spaces, settings.max_change))
+        commands.set(max_change=_given_change(spaces, settings.max_change), is_change_given=True)
     now = commands.arrays()
     knows_its_change = (now["max_change"] < UNLIMITED / 2).any()
     if settings.relative_to not in ("", NO_POSE) and not knows_its_change:
@@ -86,8 +87,8 @@ def _set_own_range(commands: Commands, spaces: _Spaces, *, narrows: bool) -> Non
         low, high = np.maximum(low - slack, -bound), np.minimum(high + slack, bound)
     if not (narrows or commands.is_limited):
         is_known[:] = False
-    slack = np.where(high - low < 2 * _TINY, _TINY, 0)
-    reach = np.maximum(now["max_change"], _TINY)
+    slack = np.where(high - low < 2 * TINY, TINY, 0)
+    reach = np.maximum(now["max_change"], TINY)
     low = np.where(now["has_pose"], -reach, np.where(is_known, low - slack, -1))
     high = np.where(now["has_pose"], reach, np.where(is_known, high + slack, 1))
     commands.set(own_low=low, own_high=high, is_relative=now["has_pose"].any())
@@ -104,23 +105,36 @@ def _given_change(spaces: _Spaces, given: tuple[float, ...]) -> np.ndarray:
             f"max_change needs one number, or one for each of the {size} continuous actions, not {len(given)}."
         )
     change = np.full(spaces.actions.size, UNLIMITED)
-    change[-size:] = np.array(given) / scaling_of(spaces.actions)[1][-size:]
+    columns = spaces.actions.declared_columns
+    change[columns] = np.array(given) / scaling_of(spaces.actions)[1][columns]
     return change
 
 
 def _take_in(commands: Commands, spaces: _Spaces, episodes: Sequence[Demonstration]) -> None:
-    """Limits that the policy already has are only widened."""
+    """Limits that the policy already has are only widened, and a change that the user gave stays."""
     old = commands.arrays()
     rows = np.concatenate([episode.actions for episode in episodes])
     firsts = np.stack([episode.actions[0] for episode in episodes])
-    change = CHANGE_MARGIN * np.concatenate([_changes(commands, episode) for episode in episodes]).max(0)
+    change = _largest_change(commands, episodes)
     found = {"low": rows.min(0), "high": rows.max(0), "max_change": change}
     found["first_low"] = np.maximum(firsts.min(0) - change, found["low"])
     found["first_high"] = np.minimum(firsts.max(0) + change, found["high"])
     for name, new in found.items():
         wider = np.minimum if name.endswith("low") else np.maximum
         merged = np.where(np.abs(old[name]) < UNLIMITED / 2, wider(old[name], new), new)
-        commands.set(**{name: np.where(spaces.is_continuous, merged, old[name])})
+        is_taken = spaces.is_continuous
+        if name not in ("low", "high"):
+            is_taken &= change < UNLIMITED / 2
+        if not (name == "max_change" and commands.is_change_given):
+            commands.set(**{name: np.where(is_taken, merged, old[name])})
+
+
+def _largest_change(commands: Commands, episodes: Sequence[Demonstration]) -> np.ndarray:
+    """With its margin. Without a pose, only steps that follow each other show one."""
+    largest = CHANGE_MARGIN * np.concatenate([_changes(commands, episode) for episode in episodes]).max(0)
+    steps = sum(len(episode.actions) for episode in episodes)
+    is_shown = commands.arrays()["has_pose"] | (steps - len(episodes) >= _LEAST_PAIRED * steps)
+    return np.where(is_shown, largest, UNLIMITED)
 
 
 def _changes(commands: Commands, episode: Demonstration) -> np.ndarray:
@@ -167,7 +181,7 @@ def _set_pose(commands: Commands, spaces: _Spaces, episodes: Sequence[Demonstrat
     if commands.is_relative:
         raise InputError(
             f"relative_to is {key}, but the policy that the run starts from acts relative to "
-            f"{_pose_name(commands, spaces.observations)}. Leave it out."
+            f"{_pose_name(commands, spaces.observations, spaces.actions)}. Leave it out."
         )
     centre, scale = scaling_of(spaces.actions)
     commands.set(
@@ -175,8 +189,9 @@ def _set_pose(commands: Commands, spaces: _Spaces, episodes: Sequence[Demonstrat
         pose_column=from_the_end,
         pose_gain=has_pose / scale,
         pose_offset=has_pose * -centre / scale,
-        max_change=UNLIMITED if episodes else old["max_change"],  # it was measured from something else
     )
+    if episodes and not commands.is_change_given:  # it was measured from something else
+        commands.set(max_change=UNLIMITED)
 
 
 def _pose_columns(spaces: _Spaces, episodes: Sequence[Demonstration], key: str) -> np.ndarray:
@@ -191,20 +206,62 @@ def _pose_columns(spaces: _Spaces, episodes: Sequence[Demonstration], key: str) 
             raise InputError(f"relative_to names '{key}', but the observation has no such part of real numbers.{hint}")
     candidates = np.array([column for part in parts for column in range(part.span.start, part.span.stop)], int)
     columns = np.full(spaces.actions.size, -1)
-    if key and len(candidates) == size:
-        columns[-size:] = candidates
+    if key and len(candidates) == size and (named := _named_columns(spaces.actions, parts)) is not None:
+        columns = named
+        if episodes:
+            _require_no_contradiction(spaces, episodes, columns[-size:], key)
     elif episodes and len(candidates):
         columns[-size:] = _followers(spaces, episodes, candidates)
     if key and (columns < 0).all():
         raise InputError(
             f"relative_to is {key}, which has {len(candidates)} numbers for {size} continuous actions, and no "
-            "demonstration shows which of them follow the commands. Name a part with one number for each action."
+            "demonstration shows which of them follow the commands. Name one array with a number for each action."
         )
     return columns if key or 2 * np.count_nonzero(columns >= 0) >= size else np.full_like(columns, -1)
 
 
-def _followers(spaces: _Spaces, episodes: Sequence[Demonstration], candidates: np.ndarray) -> list[int]:
+def _named_columns(actions: ActionLayout, parts: list[VectorPart]) -> np.ndarray | None:
+    """Parts meet the actions of their names, or else in the actions' declared order. None if that is a guess."""
+    columns = np.full(actions.size, -1)
+    spans = {(part.path[-1:], part.leaf.size): part.span for part in parts}
+    wanted = {path: (path[-1:], leaf.size) for path, leaf in leaves(actions.space) if not is_discrete(leaf)}
+    if len(spans) == len(parts) == len(wanted) and spans.keys() == set(wanted.values()):
+        for path, (name, size) in wanted.items():
+            columns[actions.starts[path] :][:size] = spans[name, size].start + np.arange(size)
+        return columns
+    declared = actions.declared_columns
+    if len(parts) > 1 and declared != sorted(declared):  # an observation's own order is not known
+        return None
+    columns[declared] = [column for part in parts for column in range(part.span.start, part.span.stop)]
+    return columns
+
+
+def _require_no_contradiction(spaces: _Spaces, episodes: Sequence[Demonstration], named: np.ndarray, key: str) -> None:
+    """One joint may sag, or press on an object. But no other may fit far better, and most must be near or follow."""
+    strays = 0
+    for own, (gap, gap_after, spread) in enumerate(_gaps(spaces, episodes, named)):
+        strays += gap[own] > spread and gap_after[own] >= _NEARER * gap[own]
+        if (_follows(gap, gap_after, spread) & (2 * gap < gap[own])).any() and gap[own] >= _NEAR * spread:
+            raise InputError(
+                f"relative_to is {key}, but in the demonstrations its numbers follow the actions in another order. "
+                "Leave it out, and they are paired by the data."
+            )
+    if 2 * strays > len(named):
+        raise InputError(
+            f"relative_to is {key}, but in the demonstrations that neither lies near the actions nor moves towards "
+            "them. Name the part that they are targets for, in the same units, or leave it out."
+        )
+
+
+def _follows(gap: np.ndarray, gap_after: np.ndarray, spread: float) -> np.ndarray:
     """A pose lies near its command, and is nearer after the step. A goal may be near too, but does not follow."""
+    return (gap < _NEAR * spread) & (gap_after < _NEARER * gap)
+
+
+def _gaps(
+    spaces: _Spaces, episodes: Sequence[Demonstration], candidates: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
+    """For each continuous action: how far each candidate lies from it before and after the step, and its spread."""
     centre, scale = scaling_of(spaces.actions)
     targets = np.concatenate([episode.actions for episode in episodes]) * scale + centre
     kept = slice(None, None, len(targets) // _MOST_COMPARED_STEPS + 1)
@@ -212,10 +269,16 @@ def _followers(spaces: _Spaces, episodes: Sequence[Demonstration], candidates: n
         np.concatenate([episode.observations[VECTOR][span] for episode in episodes])[kept][:, candidates]
         for span in (slice(-1), slice(1, None))
     )
-    found: list[int] = []
     for target in targets[kept][:, spaces.is_continuous].T:
         gap, gap_after = (np.sqrt(np.square(target[:, None] - seen).mean(0)) for seen in (now, after))
-        follows = (gap < _NEAR * target.std()) & (gap_after < 0.99 * gap) & ~np.isin(candidates, found)
+        yield gap, gap_after, float(target.std())
+
+
+def _followers(spaces: _Spaces, episodes: Sequence[Demonstration], candidates: np.ndarray) -> list[int]:
+    """For each continuous action, the candidate that follows it best, or -1."""
+    found: list[int] = []
+    for gap, gap_after, spread in _gaps(spaces, episodes, candidates):
+        follows = _follows(gap, gap_after, spread) & ~np.isin(candidates, found)
         # An echo of the command follows it too, but does not show where the machine is.
         is_echo = gap_after < 1e-4 * gap
         best = min(np.flatnonzero(follows), key=lambda index: (is_echo[index], gap[index]), default=None)
@@ -223,9 +286,11 @@ def _followers(spaces: _Spaces, episodes: Sequence[Demonstration], candidates: n
     return found
 
 
-def _pose_name(commands: Commands, layout: ObservationLayout) -> str:
+def _pose_name(commands: Commands, layout: ObservationLayout, actions: ActionLayout) -> str:
     now = commands.arrays()
-    columns = (now["pose_column"] + layout.vector_size)[now["has_pose"]]
+    columns = [
+        now["pose_column"][each] + layout.vector_size for each in actions.declared_columns if now["has_pose"][each]
+    ]
     names = []
     for part in layout.vectors:
         within = [int(column) - part.span.start for column in columns if part.span.start <= column < part.span.stop]
@@ -236,7 +301,7 @@ def _pose_name(commands: Commands, layout: ObservationLayout) -> str:
 
 
 def limits_in_units(commands: Commands, actions: ActionLayout) -> dict[str, list[float | None]]:
-    """`low`, `high` and `max_change` for each continuous action, in the user's units. None is no limit."""
+    """`low`, `high` and `max_change` for each continuous action, in the user's order and units. None is no limit."""
     now, (centre, scale) = commands.arrays(), scaling_of(actions)
     found = {}
     for name in ("low", "high", "max_change"):
@@ -244,13 +309,13 @@ def limits_in_units(commands: Commands, actions: ActionLayout) -> dict[str, list
         listed = [
             float(value) if abs(row) < UNLIMITED / 2 else None for row, value in zip(now[name], values, strict=True)
         ]
-        found[name] = listed[len(actions.choices) :]
+        found[name] = [listed[column] for column in actions.declared_columns]
     return found
 
 
 def describe_commands(commands: Commands, observations: ObservationLayout, actions: ActionLayout) -> list[str]:
     """Lines for a run's first message."""
-    pose = _pose_name(commands, observations)
+    pose = _pose_name(commands, observations, actions)
     lines = [f"actions are targets for {pose}, and are learned as differences from it"] * commands.is_relative
     if commands.is_limited:
         limits = {name: _listed(values) for name, values in limits_in_units(commands, actions).items()}

@@ -1,5 +1,7 @@
 """How a policy's own actions become commands, and the limits that those keep to. All is in the units of action rows."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from reverie.core.observations import VECTOR
 from reverie.nn.encoders import Tensors
 
 UNLIMITED = 1e30
+TINY = 1e-6  # half the own range of an action that the demonstrations never move
 COMMAND = "command"  # in the carried state: the one before
 HAS_COMMAND = "has_command"  # among the inputs: false at an episode's first step
 _AT_FIRST = {
@@ -27,13 +30,13 @@ _AT_FIRST = {
     "pose_gain": 0.0,
     "pose_offset": 0.0,
 }
-_SWITCHES = ("is_relative", "is_limited")
+_SWITCHES = ("is_relative", "is_limited", "is_change_given", "has_data_bounds")
 
 
 class Commands(nn.Module):
     """Each buffer has a number for each column of an action row. At first, an action is its own command."""
 
-    transient = (*_SWITCHES, "changes_nothing", "uses_pose", "remembers")  # `to_dict` saves it
+    transient = (*_SWITCHES, "changes_nothing", "uses_pose", "remembers", "is_sealed")  # `to_dict` saves it
     own_low: Tensor
     own_high: Tensor
     low: Tensor
@@ -52,6 +55,9 @@ class Commands(nn.Module):
             self.register_buffer(name, torch.full((layout.size,), value), persistent=False)
         self.is_relative = False  # where there is a pose, the policy's action is a difference from it
         self.is_limited = False  # the limits are kept to, and not only known
+        self.is_change_given = False  # by the user, so demonstrations leave it alone
+        self.has_data_bounds = False  # the action space is only the range of a dataset, and no machine's
+        self.is_sealed = False
         self.changes_nothing = True
         self.uses_pose = False
         self.remembers = False  # the command before
@@ -64,14 +70,46 @@ class Commands(nn.Module):
             else:
                 self.get_buffer(name).copy_(torch.as_tensor(value))
         is_stretched = bool((self.own_low != -1).any() or (self.own_high != 1).any())
-        is_binding = self.max_change < (self.high - self.low).clamp(max=UNLIMITED)
+        # A correction can make any limit on the change bind, and the carried state cannot grow in mid-episode.
+        may_bind = self.max_change < UNLIMITED / 2
+        if self.is_sealed:
+            is_start_narrower = (self.first_low > self.low) | (self.first_high < self.high)
+            may_bind &= (self.max_change < self.high - self.low) | is_start_narrower
         self.changes_nothing = not (is_stretched or self.is_relative or self.is_limited)
         self.uses_pose = bool(self.has_pose.any()) and (self.is_relative or self.is_limited)
-        self.remembers = self.is_limited and bool((is_binding & ~self.has_pose).any())
+        self.remembers = self.is_limited and bool((may_bind & ~self.has_pose).any())
+
+    def seal(self, is_sealed: bool = True) -> None:
+        """For a policy whose limits stay, and whose own commands are executed. One that cannot bind needs no memory."""
+        self.is_sealed = is_sealed
+        self.set()
+
+    @property
+    def knows_a_range(self) -> bool:
+        """Whether demonstrations have shown one."""
+        return bool((self.high < UNLIMITED / 2).any())
 
     def keep_to_known_limits(self) -> None:
         """For a policy that comes to move a machine."""
-        self.set(is_limited=self.is_limited or (self.high < UNLIMITED / 2).any())
+        self.set(is_limited=self.is_limited or self.knows_a_range)
+
+    @contextlib.contextmanager
+    def on_a_machine(self) -> Iterator[None]:
+        """Only within the block, it keeps to its known limits, and an operator may take over."""
+        was_limited, was_sealed = self.is_limited, self.is_sealed
+        self.keep_to_known_limits()
+        self.seal(False)
+        try:
+            yield
+        finally:
+            self.is_limited = was_limited
+            self.seal(was_sealed)
+
+    def layout_for(self, layout: ActionLayout) -> ActionLayout:
+        """The one that decodes its commands. A dataset's range must not pull one away from a pose outside it."""
+        if not (self.has_data_bounds and self.is_limited):
+            return layout
+        return ActionLayout(layout.space, unclipped=self.has_pose.cpu().numpy())
 
     def arrays(self) -> dict[str, np.ndarray]:
         """A copy of each buffer."""
@@ -140,7 +178,11 @@ class Commands(nn.Module):
         spanned = commands - self.pose(inputs) if self.is_relative else commands
         return (2 * spanned - (self.own_high + self.own_low)) / (self.own_high - self.own_low)
 
+    def within_own_range(self, actions: Tensor) -> Tensor:
+        """Own actions, held to the range where it has one."""
+        return torch.where((self.own_low != -1) | (self.own_high != 1), actions.clamp(-1, 1), actions)
+
     def noise_scale(self) -> Tensor:
         """[action size]: the share of the policy's own range that one step may cover, for sizing exploration."""
-        reach = (2 * self.max_change / (self.own_high - self.own_low)).clamp(1e-3, 1)
+        reach = (2 * self.max_change.clamp(min=TINY) / (self.own_high - self.own_low)).clamp(1e-3, 1)
         return reach if self.is_limited else torch.ones_like(reach)

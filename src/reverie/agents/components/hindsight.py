@@ -12,6 +12,7 @@ from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
 from reverie.core.goals import Goals
 from reverie.core.observations import VECTOR
+from reverie.core.sensed import SensedTransition
 from reverie.core.state import keys
 from reverie.memory.replay import Drawn, ReplayMemory
 from reverie.memory.replay_kernels import TERMINATED, count_steps_left
@@ -59,7 +60,8 @@ class Hindsight(Component):
         is_real = np.ones(len(transition.reward), bool)
         for unstored in (transition.idle, transition.lost):
             is_real &= True if unstored is None else ~unstored
-        achieved = transition.next_observation[VECTOR][:, goals.achieved]
+        reached = transition.paid_for if isinstance(transition, SensedTransition) else transition.next_observation
+        achieved = reached[VECTOR][:, goals.achieved]
         self.achieved[...] = achieved[:1]
         judged = goals.rewards(achieved, transition.observation[VECTOR][:, goals.desired])[is_real]
         agrees = np.isclose(judged, transition.reward[is_real], rtol=1e-3, atol=1e-4)

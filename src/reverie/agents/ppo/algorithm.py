@@ -75,6 +75,13 @@ class PPO(Algorithm):
         self.imitation = Imitation(self)
         self.old_policy = self.frozen_copy(self.policy) if self.policy.rescores_crops else None
 
+    def finish_building(self) -> None:
+        """Sizes a new policy's exploration to a `max_change`. With demonstrations, their components do that."""
+        super().finish_building()
+        setup, shares = self.setup, self.policy.commands.noise_scale()
+        if setup.is_new and not (setup.has_demos or setup.parent) and shares.min() < 1:
+            self.policy.actor_head.limit_log_std(self.config.log_std_init, shares)
+
     def choose(self, observation: Tensors, noise: Noise) -> tuple[Tensor, Tensors]:
         """Samples the policy, and notes the raw action, its log-probability and the critic's output."""
         distribution, value = self.policy.evaluate(self.policy.prepare(observation))

@@ -140,6 +140,8 @@ class STORMPolicy(PolicyModule):
     def sample_with(self, contexts: Tensors, uniform: Tensor, noise: Tensor) -> Tensor:
         """`sample`, with the numbers of `draws`."""
         latent, summary = self.read(contexts, uniform)
+        if self.commands.is_limited:
+            noise = noise * self.commands.noise_scale()
         return self.actor.clip(self._distribution(latent, summary, contexts).sample(noise))
 
     def sample(self, observations: Tensors, generator: np.random.Generator) -> Tensor:

@@ -32,7 +32,7 @@ class Verdict:
     matched: int = 0
     tied: int = 0  # they differ, but rounding alone decides between the two
     wrong: int = 0
-    real: int = 0  # of all those, how many were for observations that the run has seen
+    real: int = 0  # of all those, how many were for distinct observations that the run has seen
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -47,7 +47,7 @@ def compare(deployed: DeployedPolicy, session: Any, seen: Observations | None) -
         total, count = len(next(iter(seen.values()))), CHECKED_BATCHES[-1]
         rows = (np.arange(count) * CHECKED_STEPS + np.arange(CHECKED_STEPS)[:, None]) % total
         _play(deployed, session, (_as_raw(layout, {key: seen[key][each] for key in seen}) for each in rows), verdict)
-        verdict.real = rows.size
+        verdict.real = len({b"".join(array[row].tobytes() for array in seen.values()) for row in rows.flat})
     return verdict
 
 

@@ -36,7 +36,7 @@ class DeployedPolicy(nn.Module):
         self.policy = policy
         layout = policy.observation_layout
         self.read = RawObservations(layout)
-        self.decode = RawActions(policy.action_layout)
+        self.decode = RawActions(policy.commands.layout_for(policy.action_layout))
         every_leaf = {path: leaf for path, leaf in leaves(layout.space) if leaf.size}
         self.leaves = {path: leaf for path, leaf in every_leaf.items() if path not in policy.critic_paths}
         self.critic_leaves = {path: every_leaf[path] for path in every_leaf.keys() - self.leaves.keys()}

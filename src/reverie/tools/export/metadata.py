@@ -16,8 +16,11 @@ def metadata_of(deployed: DeployedPolicy, origin: dict[str, Any]) -> dict[str, s
     policy = deployed.policy
     machine = policy.machine
     facts = origin | {"control_period": machine.control_period, "observation_delay": machine.observation_delay}
-    if machine.action_names:
-        facts["action_names"] = json.dumps(machine.action_names)
+    if names := machine.action_names:
+        columns = policy.action_layout.declared_columns  # the order of the limits
+        facts["action_names"] = json.dumps(
+            [names[each] for each in columns] if sorted(columns) == list(range(len(names))) else names
+        )
     if policy.commands.is_limited:
         facts["command_limits"] = json.dumps(limits_in_units(policy.commands, policy.action_layout))
     return {name: str(value) for name, value in facts.items() if value is not None} | {

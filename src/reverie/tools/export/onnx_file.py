@@ -29,6 +29,7 @@ def export_policy(policy: PolicyModule, out: Path, origin: dict[str, Any], seen:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     runtime, *_ = (import_extra(name, "export", "export") for name in ("onnxruntime", "onnx", "onnxscript"))
     runtime.disable_telemetry_events()
+    policy.commands.seal()
     deployed = DeployedPolicy(policy).eval()
     try:
         data = _convert(deployed, metadata_of(deployed, origin))
@@ -57,6 +58,11 @@ def export_policy(policy: PolicyModule, out: Path, origin: dict[str, Any], seen:
     real = f", {verdict.real} of them on the run's own observations" * bool(verdict.real)
     ties = f" The other {verdict.tied} are ties, which rounding decides." * bool(verdict.tied)
     summary = f"Wrote {out}. In onnxruntime it matched {verdict.matched} of the policy's {total} actions{real}.{ties}"
+    if policy.commands.knows_a_range and not policy.commands.is_limited:
+        lines.append(
+            "The model has no command limits, as its policy learned in a simulator. For those of its demonstrations, "
+            "export a run that starts from it with --init-from RUN --hardware."
+        )
     return "\n".join(
         [summary, *lines, f"{check_file} has a batch of inputs, with the outputs that a runtime should give."]
     )
