@@ -12,12 +12,12 @@ def evaluating(*networks: nn.Module) -> Iterator[None]:
     """Within the block, they are in `eval()` mode. Afterwards each layer has its own mode again."""
     switched = [layer for network in networks for layer in network.modules() if layer.training]
     for layer in switched:
-        vars(layer)["training"] = False
+        object.__setattr__(layer, "training", False)  # a module's own way is slow
     try:
         yield
     finally:
         for layer in switched:
-            vars(layer)["training"] = True
+            object.__setattr__(layer, "training", True)
 
 
 @functools.cache

@@ -36,15 +36,28 @@ class _Line(NamedTuple):
     texts: list[str]
     stored: list[str]  # the names that it sets or deletes, with "[]" for an item
     imports: list[tuple[str, int, tuple[str, ...]]]  # the module, its leading dots, and what is taken from it
+    forced: list[tuple[str, str]]  # the variable and the name, of each object.__setattr__(variable, "name", ...)
+
+
+def _forced(following: list[dis.Instruction]) -> tuple[str, str] | None:
+    """The first two arguments of a call, if they are a variable and a constant name, and a constant value follows."""
+    if [each.opname for each in following[:3]] == ["LOAD_FAST", "LOAD_CONST", "LOAD_CONST"]:
+        return following[0].argval, following[1].argval
+    return None
 
 
 @functools.cache
 def _lines_of(code: types.CodeType) -> dict[int | None, _Line]:
-    lines: dict[int | None, _Line] = collections.defaultdict(lambda: _Line([], [], [], [], [], []))
+    lines: dict[int | None, _Line] = collections.defaultdict(lambda: _Line([], [], [], [], [], [], []))
     constants: list[Any] = []
     before = None
-    for each in dis.get_instructions(code):
+    instructions = list(dis.get_instructions(code))
+    for index, each in enumerate(instructions):
         line = lines[each.positions and each.positions.lineno]
+        if each.argval == "__setattr__" and before == "object" and (forced := _forced(instructions[index + 1 :])):
+            line.forced.append(forced)
+            line.stored.append(forced[1])
+            continue
         if each.opname.startswith(("STORE_", "DELETE_")) and "FAST" not in each.opname:
             line.stored.append(each.argval if isinstance(each.argval, str) else "[]")
         if before == "type" and each.argval == "self":
@@ -198,8 +211,11 @@ class Frames:
                 self._note_function(function)
         for name, dots, taken in line.imports:
             self._note_import(importlib.util.resolve_name("." * dots + name, frame.f_globals.get("__package__")), taken)
+        for variable, name in line.forced:
+            if id(owner := frame.f_locals.get(variable)) in watcher.seen:
+                watcher.note_attribute(owner, name)
         if names.isdisjoint(_BY_COMPUTED_NAME | _PAST_THE_HOOKS):
-            return False
+            return bool(line.forced)
         values = list(frame.f_locals.values())
         texts = [*line.texts, *(each for each in values if type(each) is str)]
         watcher.mention_any(frozenset(filter(str.isidentifier, texts)))

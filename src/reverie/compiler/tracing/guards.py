@@ -16,6 +16,7 @@ import numpy as np
 from reverie.compiler.tracing.places import MISSING, Elements, Fields, Items, Probe, Scope, is_same
 
 _FORGIVEN_CHANGES = 8  # of a dict's other items, after which its places are tested one by one
+_SHORT_LIST = 16
 
 
 def _word_reader(addresses: Sequence[int]) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
@@ -74,7 +75,10 @@ class Guards:
         owner = self._named(scope.owner)
         if isinstance(scope, Elements):
             values = self._named(list(scope.found.values()))
-            is_identical = f"len({owner}) == {len(scope.found)} and all(map(is_, {owner}, {values}))"
+            tests = [f"all(map(is_, {owner}, {values}))"]
+            if len(scope.found) <= _SHORT_LIST:
+                tests = [f"{owner}[{index}] is {self._named(value)}" for index, value in scope.found.items()]
+            is_identical = " and ".join([f"len({owner}) == {len(scope.found)}", *tests])
             return [f"({is_identical} or not {self._named(scope.changed)}())"]
         if not isinstance(scope, Items):
             return [f"not {self._named(scope.changed)}()"]

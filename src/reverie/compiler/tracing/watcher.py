@@ -334,11 +334,14 @@ class Watcher:
     def _follow_collection(self, value: Any, label: str) -> None:
         if isinstance(value, set | collections.deque):
 
-            def refill(items: _Identical) -> None:
+            def refill(items: Any) -> None:
                 value.clear()
                 (value.update if isinstance(value, set) else value.extend)(items)
 
-            self.probes.append(Probe.of(lambda: _Identical(value), label, refill))
+            # Every layer has a set of names, which equality compares exactly and ten times as fast.
+            has_names = isinstance(value, set) and all(type(item) is str for item in value)
+            measure = functools.partial(set if has_names else _Identical, value)
+            self.probes.append(Probe.of(measure, label, refill))
         for index, item in enumerate(value):
             self.follow(item, f"{label}[{index}]")
 
@@ -399,19 +402,20 @@ class Watcher:
                     getattr(instance, name, None)  # a module may import or make it on first use
                 self.note(self.attributes_of(vars(instance), instance.__name__), name, origin)
             else:
-                self._note_attribute(instance, own, name, origin)
+                self.note_attribute(instance, name, origin)
             if origin is Origin.OTHER or not (name == "__dict__" or isinstance(instance, types.ModuleType)):
                 self._attributes.add((id(instance), name))
 
     def _is_open(self, instance: Any) -> bool:
         return (id(instance), "") in self._attributes
 
-    def _note_attribute(self, instance: Any, own: dict[str, Any] | None, name: str, origin: Origin) -> None:
-        kind = type(instance)
+    def note_attribute(self, instance: Any, name: str, origin: Origin = Origin.OTHER) -> None:
+        """The function reads or sets it."""
+        kind, own = type(instance), getattr(instance, "__dict__", None)
         if not self._is_open(instance):
             self._attributes.add((id(instance), ""))
             for table in _MODULE_TABLES if own and isinstance(instance, nn.Module) else ():
-                self._tables.add(id(self.attributes_of(own[table], kind.__name__)))  # type: ignore[index]
+                self._tables.add(id(self.attributes_of(vars(instance)[table], kind.__name__)))
                 self.note(self.attributes_of(vars(instance), kind.__name__), table)
         inherited = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
         if isinstance(inherited, functools.cached_property):  # filling a cache is no effect of the function's
