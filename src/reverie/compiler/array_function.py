@@ -50,14 +50,19 @@ class ArrayFunction(Function):
 
     def __call__(self, inputs: Inputs, *options: Hashable) -> Outputs:
         """One call. The next call may reuse the arrays."""
-        program = self._find(inputs, options)
+        if self.has_fixed_shapes:
+            program = self._program_for((options, *inputs), inputs, options)
+            if program and program.slots.gives_arrays:
+                return dict(zip(program.recording.names, program.play_in_place(inputs)))  # noqa: B905  strict is slower
+        else:
+            program = self._find(inputs, options)
         return self._played(program, inputs) if program else self._eagerly(inputs, options)
 
     def _played(self, program: Program, inputs: Inputs) -> Outputs:
         outputs = program.play_in_place(inputs)
         if not (program.slots.gives_arrays or self.keeps_tensors):
             outputs = [tensor.cpu().numpy() for tensor in outputs]
-        return dict(zip(program.recording.names, outputs, strict=False))
+        return dict(zip(program.recording.names, outputs))  # noqa: B905
 
     def _eagerly(self, inputs: Inputs, options: tuple[Hashable, ...]) -> Outputs:
         outputs = self.__wrapped__(as_tensors(inputs, self.device), *options)

@@ -71,6 +71,7 @@ class Program:
         self._shared = [buffer for buffer, count in buffers.items() if count > 1 and buffer.storage is not None]
         self._free = [(scope, key) for scope in self.guards.scopes for key in scope.free if recording.has_branches]
         self._is_plain = not (self._numbers or self._free or recording.feeds or recording.early)
+        self._only_plays = self._is_plain and not (self._gradients or recording.effects)
         self._arrays = [tensor.numpy() for tensor in self.player.outputs] if slots.gives_arrays else []
 
     def _prepare(self) -> list[Any]:
@@ -123,6 +124,12 @@ class Program:
 
     def play_in_place(self, inputs: Inputs) -> list[Any]:
         """One call. Gives the trace's outputs, as arrays if the slots say so, which the next call reuses."""
+        if self._only_plays:  # as acting does, at every step
+            self.slots.fill(inputs)
+            self.has_failed = True
+            self.player.play()
+            self.has_failed = False
+            return self._arrays or self.player.outputs
         early = self._replay(inputs)
         if self._written or self.recording.effects:
             self._finish(early, self._copied_outputs())

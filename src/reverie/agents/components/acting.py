@@ -170,7 +170,7 @@ class Acting(Stateful):
         """Completes the step, and moves the carried state on."""
         self.steps += self.setup.num_envs - transition.uncounted
         step.transition = transition
-        step.memory = self.carried.record(transition.action)
+        step.memory = self.carried.record(transition.action) if self.carried.arrays else {}
         if step.memory:
             if transition.idle is not None:
                 self.carried.restart(transition.idle)

@@ -90,7 +90,8 @@ class Rewards(Component):
 
     def store(self, step: Step) -> None:
         """Through every model in turn."""
-        step.reward = step.task_reward = self.clipped(step.transition.reward)
+        reward = step.transition.reward
+        step.reward = step.task_reward = self.clipped(reward) if self.clips else reward
         if PENALTY in step.notes:
             step.reward = step.reward - step.notes[PENALTY]
         if self.models:

@@ -92,9 +92,12 @@ class Rollout(Clock):
         self.filled += 1
         for key, array in self.observations.items():
             array[t] = step.inputs[key]
-        for name, row in (("action", step.action), *step.notes.items(), *transition.info.items()):
+        if not columns:
+            self._add_columns(step)
+        columns["action"][t] = step.action
+        for name, row in (step.notes | transition.info if transition.info else step.notes).items():
             if name not in columns:
-                self._add_column(name, row, step)
+                self._add_columns(step)
             columns[name][t] = row
         self.reward[t] = step.reward
         if transition.idle is not None:
@@ -105,11 +108,14 @@ class Rollout(Clock):
         if self.values and (self.filled == self.shape[0] or (transition.any_ended and transition.truncated.any())):
             self._note_finals(transition.next_observation, step.memory, slice(None), step)
 
-    def _add_column(self, name: str, row: Any, step: Step) -> None:
-        names = [*_OWN_COLUMNS, *(f"next_{each}" for each in self.values), *step.notes, *step.transition.info]
-        if names.count(name) > 1:
-            raise InputError(f"A rollout has another column called {name}. Give the note or the key another name.")
-        self.columns[name] = self._zeros(row) if name not in step.transition.info else np.zeros(self.shape, np.float32)
+    def _add_columns(self, step: Step) -> None:
+        info = step.transition.info
+        names = [*_OWN_COLUMNS, *(f"next_{each}" for each in self.values), *step.notes, *info]
+        for name, row in {"action": step.action, **step.notes, **info}.items():
+            if names.count(name) > 1:
+                raise InputError(f"A rollout has another column called {name}. Give the note or the key another name.")
+            if name not in self.columns:
+                self.columns[name] = np.zeros(self.shape, np.float32) if name in info else self._zeros(row)
 
     def _note_finals(self, observations: Observations, memory: Observations, envs: Any, step: Step | None) -> None:
         acting = self.agent.acting

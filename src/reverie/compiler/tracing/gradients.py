@@ -138,10 +138,14 @@ class KeptGradients:
     def assign(self) -> None:
         """Leaves each `.grad` as the function did."""
         if not all(map(operator.is_, map(GRAD, self._owners), self._gradients)):
-            for owner, gradient in zip(self._owners, self._gradients, strict=True):
-                owner.grad = gradient
+            self._give_back()
         if not self._usual[0]:
             self._usual = self._holders()
+
+    def _give_back(self) -> None:
+        """Apart from `assign`, where its variables would be counted among the holders."""
+        for owner, gradient in zip(self._owners, self._gradients, strict=True):
+            owner.grad = gradient
 
     def _holders(self) -> tuple[list[int], list[int]]:
         return [*map(sys.getrefcount, self._kept)], [*map(torch._C._storage_Use_Count, self._storages)]

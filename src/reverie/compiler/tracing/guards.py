@@ -7,26 +7,14 @@ version number, and only a dict whose version has changed is looked into.
 import collections
 import contextlib
 import operator
-import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
 from reverie.compiler.tracing.places import MISSING, Elements, Fields, Items, Probe, Scope, is_same
+from reverie.compiler.tracing.words import Words
 
 _FORGIVEN_CHANGES = 8  # of a dict's other items, after which its places are tested one by one
 _SHORT_LIST = 16
-
-
-def _word_reader(addresses: Sequence[int]) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
-    """A function, and the argument for which it gives the words at these addresses."""
-    if not addresses:
-        return np.zeros(1, np.int64).take, np.zeros(0, np.intp)
-    lowest = min(addresses)
-    span = {"shape": ((max(addresses) - lowest) // 8 + 1,), "typestr": "=i8", "data": (lowest, True), "version": 3}
-    memory = np.asarray(types.SimpleNamespace(__array_interface__=span))  # most of it is not mapped
-    return memory.take, (np.array(addresses, np.intp) - lowest) // 8
 
 
 class Guards:
@@ -56,10 +44,12 @@ class Guards:
         """As one expression, which is three times as quick as a loop."""
         words = {scope: scope.words() for scope in self.scopes if self._changes[scope] < _FORGIVEN_CHANGES}
         self._owners = [scope for scope, addresses in words.items() for _ in addresses]
-        read, indices = _word_reader([address for addresses in words.values() for address in addresses])
-        self._names: dict[str, Any] = {"read": read, "indices": indices, "words": b"", "look": self._look_into}
+        self._words = Words([address for addresses in words.values() for address in addresses])
+        self._names: dict[str, Any] = {"moved": self._words.first_moved, "look": self._look_into}
         self._names |= {"same": is_same, "is_": operator.is_, "get": dict.get, "MISSING": MISSING}
-        terms = ["((now := read(indices).tobytes()) == words or look(now))"]
+        terms = ["(not ((entry := moved()) or unchecked) or look(entry))"]
+        # The words are those of now, and the places may have changed since they were found.
+        self._names["unchecked"] = set(self._owners)
         for scope in self.scopes:
             terms += [] if words.get(scope) else self._terms_for(scope)
         for probe in (*self.probes, *self._requirements):
@@ -94,22 +84,22 @@ class Guards:
                 terms.append(f"({found} is {wanted} or same({found}, {wanted}))")
         return terms
 
-    def _look_into(self, now: bytes) -> bool:
+    def _look_into(self, entry: int) -> bool:
         """Whether the scopes whose words have changed still hold what was found."""
-        before = self._names["words"]
-        moved = np.frombuffer(now, np.int64) != np.frombuffer(before, np.int64) if before else [True] * (len(now) // 8)
-        scopes = {self._owners[index] for index in np.flatnonzero(moved)}
-        if any(scope.changed() for scope in scopes):
+        moved = {self._owners[index] for index in self._words.moved_from(entry)}
+        unchecked: set[Scope] = self._names["unchecked"]
+        unchecked |= moved
+        if any(scope.changed() for scope in unchecked):
             return False
-        for scope in scopes:
+        for scope in unchecked:
             if isinstance(scope, Fields):
                 scope.hold()
-        self._names["words"] = now
+        unchecked.clear()
         # What a rehearsal changes says nothing of the calls in between.
-        if before and self._borrowings == Guards.borrowings:
-            self._changes.update(scopes)
+        if self._borrowings == Guards.borrowings:
+            self._changes.update(moved)
         self._borrowings = Guards.borrowings
-        if before and any(self._changes[scope] >= _FORGIVEN_CHANGES for scope in scopes):
+        if any(self._changes[scope] >= _FORGIVEN_CHANGES for scope in moved):
             self._write_test()
         return True
 

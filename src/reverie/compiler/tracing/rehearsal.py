@@ -20,6 +20,7 @@ from reverie.compiler.tracing.recorder import Recorder
 from reverie.compiler.tracing.stand_ins import Feed, StandIns
 from reverie.compiler.tracing.templates import Template, Templates, Unrepeatable
 from reverie.compiler.tracing.trace import Buffer, CannotWait, PerhapsOnce, Trace, Untraceable, View, views_in, work_of
+from reverie.compiler.tracing.words import Addresses
 
 TRACING = threading.RLock()  # a rehearsal borrows classes and settings that all threads share
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
@@ -300,8 +301,8 @@ class _Rehearsal:
         known |= {buffer.storage for buffer in constants}
         if not all(storage in known or self._is_in_an_array(storage) for storage in used):
             raise Untraceable("reaches a tensor in a way that cannot be watched", "pass it as an argument")
-        addressed, everything = list(lasting), list(followed)
-        requirements = [Probe.of(lambda: [*map(Tensor.data_ptr, addressed)], "a tensor's .data")]
+        everything = list(followed)
+        requirements = [Probe.of(Addresses(list(lasting)).now, "a tensor's .data")]
         if summed:
             requirements.append(Probe.of(lambda: [each.grad.data_ptr() for each in summed], "a tensor's .grad"))
         if gradients.has_run_backward or gradients.may_need_a_graph:
