@@ -18,7 +18,7 @@ from reverie.extend import MLP, ActionLayout, Batch, Noise, ObservationLayout, S
 class TD3Config(extend.TransitionConfig):
     """TD3: off-policy, for continuous actions."""
 
-    network_fields = ("hidden_sizes", "frame_stack", "encoder", "normalize_observations")
+    network_fields = ("hidden_sizes",)
     hidden_sizes: tuple[int, ...] = setting((128, 128), "Of the actor and of each critic.", low=1)
     tau: float = setting(0.005, "How far the targets move at each step of the actor.", above=0, high=1)
     noise_std: float = setting(0.1, "Of exploration; 1 is half an action's range.", low=0, can_change=True)

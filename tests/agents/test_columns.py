@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.vector import SyncVectorEnv
-from helpers import SMALL, make_agent, table
+from helpers import SMALL, collect, make_agent, table
 from torch import nn
 from toy_envs import Toy
 
@@ -220,3 +220,29 @@ def test_demonstrations_that_no_component_takes_are_refused():
     demos = [{"obs": np.zeros((4, 2)), "actions": np.zeros(3, int), "rewards": np.ones(3)}]
     with pytest.raises(reverie.InputError, match="OnPolicy has no use for demos"):
         reverie.train(OnPolicy, Costly, demos=demos, quiet=True)
+
+
+def test_a_column_may_be_a_reversed_view():
+    class Reversing(OnPolicy):
+        def learn(self):
+            steps = self.rollout.take()
+            steps.mine = steps.cost[::-1].cumsum(0)[::-1]
+            (minibatches,) = self.rollout.minibatches(steps, 8)
+            assert self.traced(self.read, minibatches)["mine"].max() == 36
+
+    assert reverie.train(Reversing, Costly, steps=8, num_envs=1, eval_every=0, compiled=False, quiet=True).finished
+
+
+def test_a_replay_holds_an_action_as_the_environment_got_it():
+    class Wild(OffPolicy):
+        info_keys = ()
+
+        def choose(self, observation, noise):
+            action, notes = super().choose(observation, noise)
+            return action + 3, notes
+
+    config = TransitionConfig(learning_starts=0, buffer_size=100)
+    agent, pool = make_agent(Wild, config, lambda: Toy(continuous=True), compiled=False)
+    agent.acting.is_warming_up = False
+    collect(agent, pool, 8)
+    assert (agent.replay.sample().action == 1).all()

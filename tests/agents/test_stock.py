@@ -50,5 +50,7 @@ def test_a_subclass_that_counts_in_the_agents_own_steps_is_refused():
 
 
 def test_a_linear_schedule_ends_at_zero_where_the_last_steps_overshoot():
-    run = train("CartPole-v1", "run", "rainbow", steps=100, num_envs=16, buffer_size=999, log_every=16, lr_schedule="linear")
+    run = train(
+        "CartPole-v1", "run", "rainbow", steps=100, num_envs=16, buffer_size=999, log_every=16, lr_schedule="linear"
+    )
     assert float(table(run)[-1]["learning_rate"]) == 0

@@ -102,3 +102,8 @@ def test_only_an_edit_that_has_no_effect_is_warned_of(capsys):
 
 def test_a_config_from_before_relative_actions_looks_for_no_pose():
     assert plan(None, None, FIXTURES / "format-4/sac/config.toml").run.relative_to == "none"
+
+
+def test_a_flag_that_implies_one_machine_overrides_its_number_of_environments():
+    stored = plan("ppo").to_toml()
+    assert (plan(None, None, stored).run.num_envs, plan(None, None, stored, hardware=True).run.num_envs) == (8, 1)

@@ -67,7 +67,7 @@ class PolicyModule(nn.Module, ABC):
     def blank_memory(self, count: int) -> Tensors:
         """The carried state of so many environments. By default it is the frames of the stack.
 
-        Where a row's `length` is 0, the rest of that row is ignored.
+        It must have a `length`. An episode begins with every row at 0, and `remember` makes the length positive.
         """
         if self.frame_stack == 1:
             return {}
@@ -169,4 +169,16 @@ def make_policy(
         policy = policy_class(config, observations, actions)
         policy.finish_building()
     note_as_built(policy)
+    _require_sound_memory(policy)
     return policy
+
+
+def _require_sound_memory(policy: PolicyModule) -> None:
+    name, memory = type(policy).__name__, policy.blank_memory(1)
+    if memory and "length" not in memory:
+        raise InputError(f"{name}.blank_memory must have a 'length': an int64 zero for each environment.")
+    if policy.frame_stack > 1 and not policy.observation_layout.seen.keys() <= memory.keys():
+        raise InputError(
+            f"frame_stack is {policy.frame_stack}, but the memory of {name} has no frames. Leave it out, or have "
+            "blank_memory, recall and remember add to what super() gives."
+        )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import inspect
 import json
 import statistics
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import reverie
-from reverie.agents.registry import AGENTS, AgentKind, find_agent
+from reverie.agents.registry import AGENTS, BUILT_IN, AgentKind, find_agent
 from reverie.cli.flags import Parser
 from reverie.config.conditions import facts_of, first_unmet
 from reverie.config.fields import Field, Rule, coerce, fields_of
@@ -76,17 +77,23 @@ def _add_settings(parser: Parser, command: str, kind: AgentKind | None) -> None:
     fields = all_fields(kind) if kind else RUN_FIELDS
     facts = facts_of(command, kind.config_class if kind else None)
     hidden = [name for name, field in fields.items() if first_unmet(field, fields, facts)]
-    parser.add_fields("run", RUN_FIELDS.values(), hidden=hidden)
+    defaults = kind.own_defaults() if kind else {}
+
+    def shown(field: Field) -> Field:
+        is_own = field.name in defaults
+        return dataclasses.replace(field, default=coerce(field, defaults[field.name])) if is_own else field
+
+    parser.add_fields("run", map(shown, RUN_FIELDS.values()), hidden=hidden)
     if kind:
         first = inspect.get_annotations(kind.config_class) | inspect.get_annotations(kind.base.config_class)
         taken = ("--updates", "--held-out", "--image-size") if command == "offline" else ()
-        own = [field for field in fields_of(kind.config_class).values() if field.flag not in taken]
+        own = [shown(field) for field in fields_of(kind.config_class).values() if field.flag not in taken]
         parser.add_fields(kind.label, sorted(own, key=lambda field: field.name not in first), hidden=hidden)
 
 
 def _description_of(kind: AgentKind) -> str | None:
     own = kind.agent_class().__doc__ if kind.base is not kind else None
-    return own or kind.base.config_class.__doc__
+    return own or (kind.base.config_class if kind.base.name in BUILT_IN else kind.config_class).__doc__
 
 
 def _agent_named_in(words: Sequence[str]) -> AgentKind | None:

@@ -115,7 +115,7 @@ class Settings:
 
     def require_consistent(self) -> None:
         """Refuses a value of the user's that contradicts a fixed one, and pairs that exclude each other."""
-        asked = self.only(USERS_LEVELS)
+        asked = self.only(GIVEN_LEVELS)
         for layer in self.layers:
             for name, reason in layer.fixed.items():
                 if asked.values.get(name, layer.values[name]) != layer.values[name]:

@@ -47,3 +47,8 @@ def stand_ins(unwanted: np.ndarray, candidates: np.ndarray, generator: np.random
     if candidates.any():
         rows[unwanted] = generator.choice(np.flatnonzero(candidates), np.count_nonzero(unwanted))
     return rows
+
+
+def without_reversal(value: Any) -> Any:
+    """A copy of an array that is a reversed view, which PyTorch cannot share. Anything else stays as it is."""
+    return value.copy() if isinstance(value, np.ndarray) and min(value.strides, default=0) < 0 else value

@@ -1,19 +1,22 @@
 """What a new run takes over from the run that `init_from` names."""
 
 import contextlib
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from reverie.agents.policy import PolicyModule
+from reverie.agents.policy import PolicyModule, make_policy
 from reverie.agents.registry import AgentKind
-from reverie.config.fields import Config
+from reverie.config.fields import Config, fields_of
 from reverie.config.layers import Layer, Level, Settings
 from reverie.core.errors import InputError
 from reverie.storage.config import RUN_FIELDS
 from reverie.storage.config_file import CONFIG_NAME, read_config_file
 from reverie.storage.policy_file import POLICY_NAME, load_policy
 from reverie.storage.user_layers import coerced
+
+_READ_BY_THE_BLOCKS = ("frame_stack", "normalize_observations", "least_spread", "encoder")
 
 
 @dataclass(frozen=True)
@@ -46,15 +49,16 @@ class Parent:
         """The settings that shape the inherited networks. The user may change any but these."""
         config = self.policy.config
         for_critic = config.critic_fields if keeps_critic(config, settings["init_critic"]) else ()
-        values = {
-            name: getattr(config, name) for name in (*config.network_fields, *for_critic) if name in settings.fields
-        }
+        declared = [name for each in type(config).__mro__ for name in vars(each).get("network_fields", ())]
+        names = [*_READ_BY_THE_BLOCKS, *declared, *for_critic]
+        values = {name: getattr(config, name) for name in names if name in settings.fields and hasattr(config, name)}
         reasons = {
             name: f"the policy in {self.path} has {value}. Leave it out"
             + ", or pass --no-init-critic" * (name in for_critic)
             for name, value in values.items()
         }
-        return Layer(Level.PARENT, f" in {self.path}", values, reasons)
+        undeclared = {name: getattr(config, name) for name in _own_fields_read_by(self.policy) & settings.fields.keys()}
+        return Layer(Level.PARENT, f" in {self.path}", undeclared | values, reasons)
 
     def hardware_layer(self) -> Layer:
         """A policy that has moved a machine goes on doing so, at the same period. For any other, it is empty."""
@@ -64,6 +68,23 @@ class Parent:
             RUN_FIELDS, {name: known[name] for name in known.keys() & {"hardware", "control_period"}}, origin
         )
         return Layer(Level.PARENT, origin, values if values.get("hardware") else {})
+
+
+def _own_fields_read_by(policy: PolicyModule) -> set[str]:
+    """The settings of the user's own that its constructor reads, and so that may shape it without being declared."""
+    kind, read = type(policy.config), set()
+    stock = {name for each in kind.__mro__ if each.__module__.startswith("reverie.") for name in dir(each)}
+    if not (own := fields_of(kind).keys() - stock):
+        return set()
+
+    def noting(config: Config, name: str) -> Any:
+        read.add(name)
+        return object.__getattribute__(config, name)
+
+    watched = copy.copy(policy.config)
+    object.__setattr__(watched, "__class__", type(kind.__name__, (kind,), {"__getattribute__": noting}))
+    make_policy(type(policy), watched, policy.observation_layout, policy.action_layout, 0)
+    return own & read
 
 
 def keeps_critic(config: Config, asked: bool | None) -> bool:

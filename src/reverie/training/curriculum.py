@@ -5,7 +5,7 @@ from typing import Any
 
 from reverie.agents.protocol import Agent
 from reverie.config.conditions import facts_of
-from reverie.config.fields import coerce, fields_of
+from reverie.config.fields import coerce, fields_of, plain
 from reverie.config.layers import after_changes
 from reverie.core.errors import InputError, suggest
 from reverie.envs.calls import MethodCall
@@ -36,7 +36,7 @@ class Changes:
         if "call" in change:
             answers = self._call(MethodCall(change["call"], change["arguments"], change["keywords"]))
         else:
-            self._agent.change_setting(change["setting"], change["to"])
+            self._set(change["setting"], change["to"])
         self.history.append({"step": self._tally.step} | change)
         return answers
 
@@ -53,7 +53,10 @@ class Changes:
         self.history = history
         self._shared = len(history)
         for name, value in {change["setting"]: change["to"] for change in history if "setting" in change}.items():
-            self._agent.change_setting(name, value)
+            self._set(name, value)
+
+    def _set(self, name: str, stored: Any) -> None:
+        self._agent.change_setting(name, coerce(fields_of(type(self.config))[name], stored))
 
 
 class Curriculum:
@@ -89,7 +92,7 @@ class Curriculum:
         after_changes(fields, self._changes.facts, self._changes.config, values)
         for name, value in values.items():
             if value != self.get(name):
-                self._changes.make({"setting": name, "to": value})
+                self._changes.make({"setting": name, "to": plain(value)})
 
     def get(self, name: str) -> Any:
         """The present value of one of the agent's settings."""

@@ -83,6 +83,8 @@ def start_offline(
         session.give_head_start(held_out=held_out)
         _set_length(session, updates)
 
+    if callbacks.on_evaluation and not plan.run.eval_env:
+        raise InputError("on_evaluation needs an environment to evaluate on. Give eval_env, or use on_metrics.")
     _join(plan, console, alone=True)
     building = _without_env(plan, spaces, console, None)
     return _start(building, head_start, out, ALONE, callbacks, time.monotonic(), held_out=held_out)
@@ -181,7 +183,9 @@ def resume_run(
 def _require_changeable(names: list[str], *, is_offline: bool) -> None:
     allowed = OFFLINE_RESUME_FIELDS if is_offline else RESUME_FIELDS + STAND_IN_FIELDS
     for name in (name for name in names if name not in allowed):
-        raise InputError(f"resume cannot change '{name}'{' of an offline run' * is_offline}.{suggest(name, allowed)}")
+        length = f" Its length is set by {'updates' if is_offline else 'steps'}."
+        hint = length if name in ("steps", "updates") else suggest(name, allowed)
+        raise InputError(f"resume cannot change '{name}'{' of an offline run' * is_offline}.{hint}")
 
 
 def _set_length(session: Session, updates: int | None) -> None:

@@ -46,6 +46,8 @@ class Acting(Stateful):
         self.carried = CarriedState(agent.policy, setup.num_envs, setup.backend, keeps_tensors=setup.keeps_tensors)
         self.function = setup.backend.function(self._choose, "Acting", keeps_tensors=setup.keeps_tensors)
         self.function.has_fixed_shapes = True  # a row for each environment
+        bounds = [math.inf] * len(setup.actions.choices) + np.where(setup.actions.bounded, 1, math.inf).tolist()
+        self._bounds = torch.tensor(bounds, device=setup.device) if setup.actions.bounded.any() else None
         self._total_steps = max(setup.total_steps, 1)
 
     def functions(self) -> list[ArrayFunction]:
@@ -106,6 +108,8 @@ class Acting(Stateful):
         numbers = [note for note in notes.values() if note.ndim == 1 and note.is_floating_point()]
         found = {_SUM: sum((each.sum() for each in numbers), action.sum())}
         commands = agent.policy.commands
+        if commands.changes_nothing and self._bounds is not None:  # as the environment will get it
+            action = action.clamp(-self._bounds, self._bounds)
         found[_COMMAND] = commands.of(action, inputs)
         if not commands.changes_nothing:
             found[_ACTION] = commands.own(found[_COMMAND], inputs) if commands.is_limited else action

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from reverie.compiler.inputs import prefixed, under
+from reverie.core.arrays import without_reversal
 from reverie.core.errors import suggest
 
 _ARRAYS = (np.ndarray, np.generic)  # a tuple, as `torch.compile` cannot follow their union
@@ -43,7 +44,7 @@ class Batch:
         if name in Batch.__slots__:
             object.__setattr__(self, name, value)
         else:
-            self.columns.update(prefixed(name, value) if isinstance(value, dict) else {name: value})
+            self.columns.update(prefixed(name, value) if isinstance(value, dict) else {name: without_reversal(value)})
 
     def _as_tensor(self, column: Any) -> Any:
         return torch.as_tensor(column, device=self.device) if isinstance(column, _ARRAYS) else column

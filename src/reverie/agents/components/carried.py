@@ -108,5 +108,5 @@ class CarriedState(Stateful):
 
     def restart(self, which: np.ndarray | int | slice) -> None:
         """The next observation of these environments begins an episode."""
-        if self.arrays:
-            self.arrays["length"][which] = 0
+        for array in self.arrays.values():
+            array[which] = 0

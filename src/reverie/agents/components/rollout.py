@@ -13,7 +13,7 @@ from reverie.agents.components.batch import Minibatches
 from reverie.agents.components.component import Clock, Step
 from reverie.agents.components.rewards import RolloutSteps
 from reverie.compiler.inputs import prefixed, under
-from reverie.core.arrays import stand_ins, to_host
+from reverie.core.arrays import stand_ins, to_host, without_reversal
 from reverie.core.errors import InputError, suggest
 from reverie.core.limits import require_memory
 from reverie.core.observations import VECTOR, Observations
@@ -230,7 +230,7 @@ class Rollout(Clock):
             is_ours = any(column is each for each in self.observations.values())
             if self._has_loaded and is_ours and name in self._rows:
                 continue
-            rows = torch.as_tensor(merge_steps(column)).detach()
+            rows = torch.as_tensor(without_reversal(merge_steps(column))).detach()
             if name in self._rows:
                 self._rows[name].copy_(rows)
             else:

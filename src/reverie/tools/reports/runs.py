@@ -168,5 +168,7 @@ def read_run(path: Path) -> RunLog:
     settings = read_settings(path)
     metrics = Digest.read(path / "metrics.csv")
     if not (metrics.has(RETURN) and metrics.last["step"] > 0):
+        if (path / "cloning.csv").exists() and not settings.config.get("steps", 1):
+            raise InputError(f'{path} took no steps to plot. reverie.results(table="evaluations") gives its scores')
         raise InputError(f"{path} has logged no whole episode yet")
     return RunLog(path, settings.config, settings.code, metrics, Digest.read(path / "evaluations.csv"))

@@ -113,6 +113,8 @@ class Sweep:
         plans = {}
         label = ""
         try:
+            if isinstance(shared.get("agent"), list):
+                raise InputError("agent is a list. To compare several, put that line under [grid].")
             own = {name: _fields_of_agent(name) for name in {str((shared | each).get("agent", "")) for each in varied}}
             known = set().union(*own.values())
             for (variant, cell), changes in zip(cells, varied, strict=True):
