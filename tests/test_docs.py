@@ -21,6 +21,7 @@ def blocks(language, page="docs/guide.md"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks("python", page)], ids=lambda page: page.name)
 def test_the_python_examples_run(page):
     for example in blocks("python", page):
@@ -34,6 +35,7 @@ def test_the_actor_critic_example_runs():
     assert names["metrics"]["imagined_return"] < 0
 
 
+@pytest.mark.slow
 def test_the_tutorial_ends_with_a_model_that_docks(capsys):
     pytest.importorskip("onnxscript")
     shutil.copytree(ROOT / "examples", "examples")
@@ -69,6 +71,7 @@ def test_the_guides_config_file_is_valid():
     assert set(sizes) == {8}
 
 
+@pytest.mark.slow
 def test_the_robot_example_runs_as_the_docs_give_it():
     pytest.importorskip("minari")
     shutil.copytree(ROOT / "examples", "examples")
@@ -80,6 +83,7 @@ def test_the_robot_example_runs_as_the_docs_give_it():
     assert [main(command.split()) for command in commands] == [0] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "benchmarks.md"], ids=lambda page: page.name)
 def test_every_flag_and_link_in_the_docs_exists(page, capsys):
     for words in [*(["train", agent] for agent in BUILT_IN), *([name] for name in COMMANDS)]:

@@ -67,6 +67,7 @@ def test_the_public_surface_is_the_pinned_one(capsys):
     assert public_surface(help_of) == json.loads((HERE / "public_surface.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "version"),
     [(agent, version) for agent in BUILT_IN for version in range(FIRST_FORMAT.get(agent, 1), FORMAT_VERSION + 1)],
@@ -162,6 +163,7 @@ def test_a_feature_without_its_extra_names_it(extra, module, words, monkeypatch,
     assert (status, f"reverie[{extra}]" in errors) == (2, True)
 
 
+@pytest.mark.slow
 def test_mangled_files_load_or_are_refused_clearly():
     pytest.importorskip("minari")
     done = subprocess.run(

@@ -25,6 +25,7 @@ from reverie.robot.mirror import Twin
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "method"), [*((name, "loss") for name in STOCK), ("sac", "actor_loss"), ("storm", "world_loss")]
 )
@@ -41,6 +42,7 @@ def test_a_raise_in_a_loss_stops_training(name, method):
         run(type("Raising", (STOCK[name],), {method: loss}), name, compiled=True, **settings)
 
 
+@pytest.mark.slow
 @every_agent
 def test_an_added_term_is_learned_from_and_logged_and_its_changing_weight_resumes_exactly(name, capsys):
     class Decayed(STOCK[name]):
@@ -74,6 +76,7 @@ def test_a_subclass_that_changes_nothing_stores_what_its_parent_does(name):
     assert states[0] == states[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "cqn"])
 def test_a_changed_activation_is_followed_by_every_back_end(name, monkeypatch):
     def trained(compiled):
@@ -104,6 +107,7 @@ def replace_head(policy, name):
     setattr(policy.get_submodule(owner), attribute, Doubled(policy.get_submodule(HEADS[name])))
 
 
+@pytest.mark.slow
 @every_agent
 def test_a_replaced_network_is_trained_resumed_and_loaded(name):
     class MyPolicy(STOCK[name].policy_class):
@@ -128,6 +132,7 @@ def test_a_policy_that_could_not_be_loaded_again_is_refused(name, change):
         run(Mine, name)
 
 
+@pytest.mark.slow
 @every_agent
 def test_a_network_that_the_agent_keeps_is_trained_by_its_term(name):
     class Mine(STOCK[name]):
@@ -154,6 +159,7 @@ class Flipped(RewardModel):
         return {"flips": self.steps.total()}
 
 
+@pytest.mark.slow
 @every_agent
 def test_a_reward_model_changes_what_is_stored_but_not_the_logged_return(name):
     mine = type("Mine", (STOCK[name],), {"reward_models": lambda self: {"flipped": Flipped()}})
@@ -231,6 +237,7 @@ def test_optimisers_schedulers_and_containers_of_ones_own_resume_exactly():
     assert float(table(assert_resumes_exactly(Keeper, "ppo"))[-1]["rate"]) == pytest.approx(0.001)
 
 
+@pytest.mark.slow
 @every_agent
 def test_acting_and_learning_can_run_on_different_threads(name):
     (agent, pool), steps = built(name, compiled=True), []
@@ -265,6 +272,7 @@ def test_every_parameter_starts_on_an_aligned_address(name):
     assert all(each.data_ptr() % 64 == 0 for each in agent.policy.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "agent", "settings", "column"),
     [

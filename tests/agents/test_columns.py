@@ -185,6 +185,7 @@ class Counting(OnPolicy):
         self.costs.append(self.rollout.take().cost.copy())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["here", "workers", "batch", "online"])
 def test_a_key_of_the_info_arrives_however_the_steps_are_collected(way):
     Counting.costs.clear()

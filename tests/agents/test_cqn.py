@@ -93,6 +93,7 @@ def test_the_losses_start_at_their_known_values():
     assert np.std(greedy) > 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seen", "demos", "settings"),
     [
@@ -122,6 +123,7 @@ def test_batched_levels_equal_level_by_level_in_losses_and_gradients(seen, demos
         assert not gradients_of(agent, unflagged["dominance"] + unflagged["margin"]).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("demos", "settings"),
     [
@@ -215,6 +217,7 @@ def learn(env, steps=1200, **settings):
     return reverie.load(reverie.train("cqn", env, **fixed, **(usual | settings)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "gamma", "states", "values"),
     [
@@ -230,17 +233,20 @@ def test_known_values(env, gamma, states, values):
     assert [policy.inspect(state).value for state in states] == pytest.approx(values, rel=0.04, abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_greedy_action_approaches_a_bandits_best():
     policy = learn(Bandit, steps=2000, noise_std_end=0.2)
     assert np.abs((policy(ZERO) - Bandit.best) / [4, 0.5]).max() < 0.12
     assert policy.inspect(ZERO).q_values.shape == (3, 2, 5)
 
 
+@pytest.mark.slow
 def test_learns_from_a_camera():
     policy = learn(lambda: Match(image=(24, 24, 3), continuous=True), steps=400, learning_rate=2e-3, frame_stack=1)
     assert [policy(Match(image=(24, 24, 3)).show(cue))[0] > 0 for cue in (0, 1)] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_hundred_action_dimensions_work():
     class Wide(Toy):
         action_space = spaces.Box(-1, 1, (100,))

@@ -12,6 +12,8 @@ from toy_envs import Bandit, Toy
 
 import reverie
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SIZES = {"learning_starts": 200, "batch_size": 32, "hidden_sizes": (32, 32), "learning_rate": 3e-3}
 

@@ -132,6 +132,7 @@ def test_a_step_that_only_rounding_brings_within_its_goal_teaches_nothing_of_end
     assert agent.replay.hindsight.at_a_goal() == (1, True)
 
 
+@pytest.mark.slow
 @every_agent
 def test_a_judgement_that_changes_the_environment_gives_one_run_wherever_that_is(name):
     settings = {"hindsight": True, "num_envs": 1, "steps": 120, "train_freq": 8}
@@ -147,6 +148,7 @@ LEARNING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", LEARNING)
 def test_hindsight_leads_to_a_goal_that_is_otherwise_never_found(agent, capsys):
     settings = {"steps": 4000, "buffer_size": 5000, "batch_size": 32, "hidden_sizes": (32, 32), "n_atoms": 31}
@@ -156,6 +158,7 @@ def test_hindsight_leads_to_a_goal_that_is_otherwise_never_found(agent, capsys):
     assert "compute_reward" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @every_agent
 def test_with_an_ending_at_the_goal_values_stay_near_its_one_reward(name):
     settings = {"steps": 1500, "buffer_size": 2000, "batch_size": 32, "hidden_sizes": (32, 32), "n_atoms": 31}
@@ -166,6 +169,7 @@ def test_with_an_ending_at_the_goal_values_stay_near_its_one_reward(name):
     assert reverie.evaluate(run, episodes=20).mean_return == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("agent", "workers"), [("rainbow", 0), ("cqn", 0), ("sac", 1)])
 def test_a_run_resumes_exactly(agent, workers):
     settings = {"hindsight": True, "train_freq": 8, "workers": workers, "env_args": {"continuous": agent in CONTINUOUS}}

@@ -47,6 +47,7 @@ def test_a_linear_discriminators_losses_are_known():
     )
 
 
+@pytest.mark.slow
 def test_a_discriminator_cannot_tell_a_policy_from_itself():
     chance = np.random.default_rng(0)
     path = demos(lambda _: int(chance.integers(2)), Toy, episodes=100)
@@ -57,6 +58,7 @@ def test_a_discriminator_cannot_tell_a_policy_from_itself():
     assert float(row["gail_entropy"]) == pytest.approx(math.log(2), abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_args", [{}, PICTURE])
 def test_gail_copies_an_expert_against_the_reward_and_logs_the_true_return(env_args):
     def always_wrong(observation):
@@ -86,6 +88,7 @@ def test_with_all_weight_on_the_environment_gail_is_plain_ppo():
     assert np.array_equal(*(reverie.load(run).inspect([0.5, 0.5]).hidden for run in (mixed_run, plain)))
 
 
+@pytest.mark.slow
 def test_cloning_alone_solves_a_sparse_task_and_reports_a_held_out_loss():
     run = train(
         Reach,
@@ -106,6 +109,7 @@ def test_cloning_alone_solves_a_sparse_task_and_reports_a_held_out_loss():
     assert reverie.resume(run, steps=64, quiet=True).steps == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"distribution": "tanh", "state_dependent_std": True}])
 def test_cloning_fits_the_action_as_executed_and_sets_the_spread(settings):
     run = train(
@@ -127,6 +131,7 @@ def test_cloning_fits_the_action_as_executed_and_sets_the_spread(settings):
     assert spread == pytest.approx(4 * math.exp(-3) * slope, rel=0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_network", [False, True])
 def test_a_clone_stays_as_it_is_while_the_fresh_critic_learns(shared_network):
     settings = {"demos": demos(aim_expert, mixed), "bc_epochs": 3, "shared_network": shared_network}
@@ -140,6 +145,7 @@ def test_a_clone_stays_as_it_is_while_the_fresh_critic_learns(shared_network):
     assert not np.array_equal(moved(observation)["force"], clone(observation)["force"])
 
 
+@pytest.mark.slow
 def test_cloning_then_gail_resume_exactly_from_any_checkpoint_without_the_file(monkeypatch):
     monkeypatch.setattr("reverie.training.checkpointing.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr("reverie.storage.checkpoints.KEPT", 100)

@@ -18,6 +18,7 @@ def rollouts(agent, pays, terminated=0.0):
     return latents, actions, pays(latents[:-1, :, 0], agent.clip(actions)[..., 0]), torch.full((3, 64), terminated)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("space", "pays"),
     [
@@ -36,6 +37,7 @@ def test_it_learns_the_action_that_each_latent_calls_for(space, pays):
     assert space.contains(agent.decode(greedy[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("terminated", "value"), [(0.0, 2), (1.0, 1)])  # 1 / (1 - γ), or the one reward
 def test_its_value_is_the_discounted_return(terminated, value):
     torch.manual_seed(0)

@@ -31,6 +31,7 @@ def play(env, act, episodes=5):
             observation = result[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "convention", "settings"),
     [
@@ -89,6 +90,7 @@ class Unrestricted(Toy):
         return [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["ppo", "rainbow"])
 def test_a_mask_that_allows_everything_gives_the_unmasked_run(agent):
     settings = {"learning_starts": 0} if agent == "rainbow" else {}
@@ -219,6 +221,7 @@ def test_a_loaded_policy_needs_a_mask_exactly_if_it_was_trained_with_one():
     assert masked.inspect(seen[0], action_mask=[0, 1]).probabilities.tolist() == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["ppo", "rainbow", "storm"])
 def test_a_learner_keeps_to_masks_and_matches_train(agent):
     env = Scheduler()
@@ -239,6 +242,7 @@ def test_a_learner_keeps_to_masks_and_matches_train(agent):
     torch.testing.assert_close(learner._agent.policy.state_dict(), trained, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("convention", ["info", "observation"])
 def test_demonstrations_carry_their_masks_and_may_not_break_them(convention, capsys):
     h5py = pytest.importorskip("h5py")

@@ -140,6 +140,7 @@ def assert_takes_effect_and_goes_on_exactly(name, change, *prepare):
     assert not torch.equal(flat_weights(unchanged.policy), flat_weights(agent.policy))
 
 
+@pytest.mark.slow
 @every_agent
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_takes_effect_and_is_part_of_the_state(name, change):
@@ -151,6 +152,7 @@ def test_a_rarer_change_does_too(change):
     assert_takes_effect_and_goes_on_exactly("ppo", *RARER_CHANGES[change])
 
 
+@pytest.mark.slow
 @every_agent
 def test_a_run_with_many_changes_stays_on_the_tape_resumes_exactly_and_saves_the_changed_policy(name):
     def change(agent):

@@ -39,6 +39,7 @@ def muon(parameters):
     return [optim.Muon(matrices, 0.001), optim.AdamW(others, 0.001)]
 
 
+@pytest.mark.slow
 @every_agent
 def test_the_optimiser_is_pytorchs_and_one_that_replaces_it_is_used(name):
     stock = learned(name, None)
@@ -49,12 +50,14 @@ def test_the_optimiser_is_pytorchs_and_one_that_replaces_it_is_used(name):
     assert not torch.allclose(flat_weights(tape.policy), flat_weights(stock.policy))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "make"), [("ppo", muon), ("rainbow", optim.RMSprop), ("sac", optim.NAdam)])
 def test_a_replaced_optimiser_stays_on_the_tape_and_resumes_exactly(name, make, capsys):
     whole = assert_resumes_exactly(with_optimiser(name, make), name, lr_schedule="linear", compiled=True)
     assert (backend(whole), capsys.readouterr().err) == ("tape", "")
 
 
+@pytest.mark.slow
 def test_a_scheduler_of_ones_own_sets_the_rate():
     class Scheduled(PPO):
         def __init__(self, config, setup):
@@ -72,6 +75,7 @@ def test_a_scheduler_of_ones_own_sets_the_rate():
     assert float(rows[-1]["approx_kl"]) < float(rows[0]["approx_kl"]) / 100
 
 
+@pytest.mark.slow
 def test_an_optimiser_of_ones_own_gets_the_gradients_since_it_last_cleared_them():
     class Own(PPO):
         def __init__(self, config, setup):
@@ -114,6 +118,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_in_mid_run_takes_effect_at_once(change, monkeypatch):
     class Parent(PPO):
@@ -157,6 +162,7 @@ def with_dropout(name, share):
     return type("Dropped", (STOCK[name],), {"policy_class": Dropping})
 
 
+@pytest.mark.slow
 @every_agent
 def test_dropout_works_while_an_agent_learns_and_not_while_it_acts(name):
     dropped = assert_tape_gives_eagers_weights(name, with_dropout(name, 0.9), tolerance=2e-4)
@@ -230,6 +236,7 @@ def test_a_learner_gives_the_generators_back_after_each_call_and_saves_its_own()
     assert steps(learner, 60) == steps(loaded, 60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stopped_at", [96, 320])
 def test_a_run_that_falls_back_to_eager_part_way_resumes_exactly(stopped_at, capsys):
     class Moving(PPO):
@@ -279,6 +286,7 @@ def test_a_discrete_ppo_has_no_empty_parameter_and_a_loss_that_is_nan_stops_it()
         run(type("Empty", (PPO,), {"loss": loss}), "ppo")
 
 
+@pytest.mark.slow
 def test_a_compiled_method_is_part_of_the_run():
     class Curious(PPO):
         def __init__(self, config, setup):

@@ -88,6 +88,7 @@ def test_the_kl_and_the_clipped_share_by_hand():
     assert metrics["clip_fraction"] == pytest.approx(0.4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_tape_and_eager_agree_on_actions_metrics_weights_and_gradients(case):
     actions, settings = CASES[case]

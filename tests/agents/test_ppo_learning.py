@@ -7,6 +7,8 @@ from toy_envs import Aim, Constant, Corridor, Handover, Match, Recall
 
 import reverie
 
+pytestmark = pytest.mark.slow
+
 ZERO = np.zeros(2, np.float32)
 SCALINGS = {
     "values": {},

@@ -16,6 +16,7 @@ from reverie.core.generators import seeded_globals
 from reverie.nn.distributions import ActionHead
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"frame_stack": 2}, {"recurrent": "gru", "recurrent_size": 8}])
 def test_the_critics_keys_change_its_value_but_no_action_and_a_policy_does_without_them(settings):
     run = train(
@@ -95,6 +96,7 @@ def test_an_updates_first_minibatch_leaves_the_rate_alone_and_the_others_move_it
     assert rates == pytest.approx([1e-4 * 1.5**3, 1e-4 * 1.5**6])
 
 
+@pytest.mark.slow
 def test_the_rate_holds_the_kl_near_its_aim_and_survives_a_resume():
     settings = {
         "lr_schedule": "adaptive",
@@ -109,6 +111,7 @@ def test_the_rate_holds_the_kl_near_its_aim_and_survives_a_resume():
     assert_same_run(whole, reverie.resume(broken, quiet=True))
 
 
+@pytest.mark.slow
 def test_the_bounds_term_holds_a_mean_near_the_action_that_it_would_run_past():
     class Greedy(Toy):
         action_space = spaces.Box(np.float32([-3, -np.inf]), np.float32([3, np.inf]))

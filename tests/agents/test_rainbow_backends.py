@@ -12,6 +12,8 @@ from toy_envs import Sampled
 from reverie.agents.rainbow.algorithm import Rainbow
 from reverie.agents.rainbow.config import RainbowConfig
 
+pytestmark = pytest.mark.slow
+
 VECTOR = spaces.Box(-3, 3, (5,))
 SWITCHES = ("double", "dueling", "prioritized", "n_steps", "distributional", "noisy")
 COMBINATIONS = [

@@ -11,6 +11,8 @@ from toy_envs import Chain, Constant, Corridor, Handover, Match, Recall
 
 import reverie
 
+pytestmark = pytest.mark.slow
+
 ZERO = np.zeros(2, np.float32)
 # Q-values are read from the mean weights, which a noisy network fits only through its noise.
 NOISY_ERROR = 0.04

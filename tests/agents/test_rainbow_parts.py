@@ -226,6 +226,7 @@ def test_the_support_is_derived_from_the_rewards_seen(rewards, terminal, bonus, 
     assert survey.support(0.9, *ends) == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ends", "warnings"), [({"v_min": -1, "v_max": 1}, 1), ({}, 0)])
 def test_targets_beyond_the_support_are_warned_of_once(ends, warnings, capsys):
     run = train(Constant, "run", "rainbow", steps=1000, compiled=True, **ends)
@@ -269,6 +270,7 @@ def test_rnds_bonus_adds_to_the_clipped_reward_and_survives_softmax():
     assert float(row["action_0"]) + float(row["action_1"]) == 1
 
 
+@pytest.mark.slow
 def test_ppo_learns_from_rnds_bonus_but_logs_the_environments_return():
     class Unpaid(Toy):
         def outcome(self, action):

@@ -51,6 +51,7 @@ def test_a_loaded_policy_acts_and_inspects_by_it(trained):
     assert found.return_probabilities is None  # its outputs need not be logits
 
 
+@pytest.mark.slow
 def test_an_exported_policy_acts_by_it(trained):
     session = pytest.importorskip("onnxruntime").InferenceSession(reverie.export(trained, out="model.onnx", quiet=True))
     expected = means_of_atoms(reverie.load(trained)._module, SEEN).argmax(1)

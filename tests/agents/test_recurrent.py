@@ -105,6 +105,7 @@ def test_a_time_out_is_valued_with_the_state_before_it_is_cleared_and_that_step_
     assert agent.latest_step.notes["value"][0] == pytest.approx(agent.rollout.finals["value"][23, 0], abs=1e-5)
 
 
+@pytest.mark.slow
 @both_cells
 def test_it_learns_a_cue_on_the_tape_and_the_loaded_policy_remembers_it(cell, capsys):
     settings = {"recurrent_size": 16, "n_steps": 16, "batch_size": 64, "learning_rate": 1e-2, "num_envs": 8}
@@ -123,6 +124,7 @@ def test_it_learns_a_cue_on_the_tape_and_the_loaded_policy_remembers_it(cell, ca
     assert np.equal(*states).all(1).tolist() == [True, False]
 
 
+@pytest.mark.slow
 def test_a_resume_in_mid_episode_is_exact():
     settings = {"recurrent": "lstm", "recurrent_size": 8, "checkpoint_every": 110, "eval_every": 100}
     whole, broken = (train(Toy, out, **settings) for out in ("whole", "broken"))
@@ -130,6 +132,7 @@ def test_a_resume_in_mid_episode_is_exact():
     assert_same_run(whole, reverie.resume(broken, quiet=True))
 
 
+@pytest.mark.slow
 def test_a_clone_learns_what_only_memory_tells():
     pytest.importorskip("minari")
     reverie.record("expert", env=Cue, episodes=30, out="demos", quiet=True)

@@ -120,6 +120,7 @@ def test_the_temperature_rises_while_the_entropy_is_below_its_aim(entropy, rises
     assert (torch.autograd.grad(terms["temperature"], agent.policy.log_temperature)[0] < 0) == rises
 
 
+@pytest.mark.slow
 @every_recipe
 def test_the_tape_updates_as_pytorch_does(recipe):
     settings = RECIPES[recipe] | {"actor_update_every": 1}
@@ -170,6 +171,7 @@ def test_half_of_each_batch_is_demonstrated_however_long_the_run():
     assert (agent.replay.sample().action == 0.25).all(1).tolist() == [False] * 4 + [True] * 4
 
 
+@pytest.mark.slow
 @every_recipe
 def test_it_finds_a_bandits_best_action(recipe):
     run = train(Bandit, "run", "sac", steps=3000, env_args={"continuous": False}, **quick(RECIPES[recipe]))
@@ -177,6 +179,7 @@ def test_it_finds_a_bandits_best_action(recipe):
     assert float(table(run)[-1]["entropy"]) == pytest.approx(-1, abs=0.4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings", "values"),
     [(Handover, {}, [1, 2]), (Handover, PLAIN, [1, 2]), (Corridor, {"n_steps": 2}, [0.25, 0.5, 1])],
@@ -187,6 +190,7 @@ def test_its_values_bootstrap_through_a_time_limit_and_stop_at_a_termination(env
     assert [policy.inspect(state).value for state in range(len(values))] == pytest.approx(values, abs=0.08)
 
 
+@pytest.mark.slow
 def test_it_learns_from_a_camera():
     options = QUICK | {"frame_stack": 1, "batch_size": 16}
     run = train(Match, "run", "sac", steps=500, env_args={"image": [8, 8, 1]}, **options)
@@ -274,6 +278,7 @@ def test_the_target_takes_the_lower_of_a_random_pair(count, shares):
     assert np.bincount(lower, minlength=count) / 1000 == pytest.approx(shares, abs=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "setting"), [(SAC, 1), (SAC, 5), (ThreeCritics, 2)])
 def test_other_numbers_of_critics_run_on_the_tape_and_resume_exactly(kind, setting):
     whole = assert_resumes_exactly(kind, "sac", n_critics=setting, actor_update_every=1, compiled=True)

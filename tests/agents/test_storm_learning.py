@@ -7,6 +7,8 @@ from toy_envs import Bandit, Chain, Constant, Corridor, Handover, Match, Recall
 
 import reverie
 
+pytestmark = pytest.mark.slow
+
 QUICK = {
     "steps": 500,
     "num_envs": 4,

@@ -170,6 +170,7 @@ def agent_terms(agent, rollouts):
 ADDITIONS = {"sharpness_weight": 0.1, "recall_weight": 0.1, "action_gain": 4.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [ADDITIONS, {"dropout": 0.1, "act_on": "prior", "soft_termination": False}])
 @pytest.mark.parametrize("env", [Toy, lambda: Sampled(EVERY_KIND, Aim.action_space)])
 def test_the_tape_and_eager_agree_on_an_update(env, settings):
@@ -181,6 +182,7 @@ def test_the_tape_and_eager_agree_on_an_update(env, settings):
     assert tape.setup.backend.name == "tape"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("act_on", ["posterior", "prior"])
 @pytest.mark.parametrize("rows", [1, 40])
 def test_fast_imagination_and_its_gradients_equal_the_reference(act_on, rows):
@@ -213,6 +215,7 @@ def test_the_return_scale_tracks_the_5th_and_95th_percentiles():
     assert _return_scale(torch.tensor([7.0]), *running).item() == pytest.approx(0.99 * 0.9)
 
 
+@pytest.mark.slow
 def test_an_agent_update_leaves_the_world_model_alone_and_moves_the_slow_critic():
     agent = trained(dropout=0.1)
     before, slow = (
@@ -224,6 +227,7 @@ def test_an_agent_update_leaves_the_world_model_alone_and_moves_the_slow_critic(
     torch.testing.assert_close(agent.slow_critic.head.bias, 0.98 * slow + 0.02 * agent.policy.critic.head.bias)
 
 
+@pytest.mark.slow
 def test_bfloat16_gives_nearly_the_same_losses():
     stats = []
     for precision in ("float32", "bfloat16"):

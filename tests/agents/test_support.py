@@ -48,6 +48,7 @@ def test_a_bell_curve_keeps_its_mean_on_the_wider_support():
     assert logits.softmax(0) @ new == pytest.approx(6.3, abs=0.01)
 
 
+@pytest.mark.slow
 @both_agents
 @torch.no_grad()
 def test_widening_keeps_the_values_of_the_network_and_of_its_target(name):
@@ -76,6 +77,7 @@ def test_with_a_last_layer_of_the_users_own_widening_keeps_the_policy():
     torch.testing.assert_close(q_values(), 2 * before - low)
 
 
+@pytest.mark.slow
 @both_agents
 @pytest.mark.parametrize("scale", [50.0, -50.0])
 def test_rewards_that_outgrow_the_warm_ups_are_learned_at_their_size(name, scale, capsys):
@@ -85,6 +87,7 @@ def test_rewards_that_outgrow_the_warm_ups_are_learned_at_their_size(name, scale
     assert "piling up" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @both_agents
 def test_an_end_that_was_given_stays_and_is_warned_of(name, capsys):
     run = train(Raise, "run", name, steps=400, env_args={"scale": 50.0}, v_max=2, train_freq=8)
@@ -92,6 +95,7 @@ def test_an_end_that_was_given_stays_and_is_warned_of(name, capsys):
     assert "piling up" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @both_agents
 @pytest.mark.parametrize("step", [150, 300])
 def test_resume_is_exact_before_and_after_a_widening(name, step):

@@ -96,6 +96,7 @@ OPTIMISERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMISERS)
 def test_every_optimiser_gives_eagers_weights_gradients_and_state_on_a_schedule(name, capsys):
     both(training(OPTIMISERS[name], lambda o: lr_scheduler.ExponentialLR(o, 0.9)), calls=14)
@@ -117,6 +118,7 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["outside", "inside"])
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_a_scheduler_steps_inside_or_outside(name, where, capsys):

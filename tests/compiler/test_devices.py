@@ -72,6 +72,7 @@ def functions_of(agent, trained):
     return agent._traces._add("update", agent.gradient_step, gather, eager=False), agent.acting.function
 
 
+@pytest.mark.slow
 @every_agent
 def test_acting_and_updates_read_nothing_on_the_host_and_send_nothing_from_it(name):
     source, calls = trained_with_calls(name)
@@ -85,6 +86,7 @@ def test_acting_and_updates_read_nothing_on_the_host_and_send_nothing_from_it(na
         assert not trace.constants
 
 
+@pytest.mark.slow
 @every_agent
 def test_acting_and_updates_keep_to_their_device(name, monkeypatch):
     """The meta device holds no values, and refuses to meet a tensor from the CPU."""
@@ -102,6 +104,7 @@ def test_acting_and_updates_keep_to_their_device(name, monkeypatch):
         assert {result.device.type for result in results.values()} == {"meta"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["rainbow", "cqn", "storm"])
 def test_frames_on_the_device_give_the_same_run_also_after_a_resume(name, monkeypatch):
     settings = {"env_args": {"image": [8, 8, 2]}, "checkpoint_every": 100, "train_freq": 20}
@@ -140,6 +143,7 @@ def test_slots_stay_in_place_and_hold_any_input():
         torch.testing.assert_close((held, slots.copy().tensors), [as_tensors(given, "cpu")] * 2, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_a_trace_that_is_replayed_as_graphs_are_gives_the_very_weights_of_eager_calls(name, monkeypatch):
     monkeypatch.setattr(cuda_graphs, "capture", lambda calls, warm_up: list(calls))
@@ -196,6 +200,7 @@ def test_a_gpus_projection_equals_the_cpus():
     torch.testing.assert_close(spread_densely(probabilities, place), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cqn", "storm"])
 def test_the_parts_given_to_torch_compile_are_whole_graphs_with_the_same_result(name, monkeypatch):
     """With a backend that generates no code, which would take a minute; `test_cuda.py` has the real one."""

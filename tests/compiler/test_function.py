@@ -113,6 +113,7 @@ READS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", READS)
 def test_a_python_value_that_changes_takes_effect_at_once(name, fast):
     (read, change, is_input), owner = READS[name], Owner()

@@ -295,11 +295,13 @@ def outcome(*case):
     return backend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*HOLDERS, *NUMBERS])
 def test_each_way_of_reading_a_value_gives_eagers_weights(name):
     assert outcome([name], USES[0], 0) == ("eager" if name in ("file", "C") else "tape")
 
 
+@pytest.mark.slow
 def test_ways_that_are_composed_at_random_give_eagers_weights_or_stop():
     generator, outcomes = random.Random(0), collections.Counter()
     for _ in range(int(os.environ.get("COMPOSITIONS", 30))):
@@ -310,6 +312,7 @@ def test_ways_that_are_composed_at_random_give_eagers_weights_or_stop():
     assert outcomes["stopped"] <= outcomes.total() / 10 < outcomes["tape"]
 
 
+@pytest.mark.slow
 def test_the_guards_hold_where_dicts_have_no_versions(monkeypatch):
     monkeypatch.setattr(places, "_DICTS_HAVE_VERSIONS", False)
     assert {outcome([name], USES[0], 0) for name in ("attribute", "closure", "slot", "set on the child")} == {"tape"}

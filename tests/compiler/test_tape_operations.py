@@ -85,6 +85,7 @@ def with_gradients(compute, module=None):
     return function
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", UNARY)
 def test_a_function_of_one_tensor(name):
     assert_agrees(with_gradients(UNARY[name]), {"x": normal(0, 3, 21)}, {"x": 3 * normal(1, 3, 21)})
@@ -103,6 +104,7 @@ def test_a_polynomial_is_within_a_few_roundings_over_its_whole_range(name):
     np.testing.assert_allclose(found, getattr(torch, name)(torch.from_numpy(x).double()), rtol=8e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BINARY)
 def test_a_function_of_two_tensors_broadcasts(name):
     for first, second in [((5, 19), (5, 19)), ((4, 1, 3), (18, 1)), ((), (2,))]:
@@ -110,6 +112,7 @@ def test_a_function_of_two_tensors_broadcasts(name):
         assert_agrees(with_gradients(BINARY[name]), *calls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ALONG)
 def test_an_operation_along_an_axis(name):
     for dim, keep in [(0, True), (1, False), (-1, False)]:
@@ -117,6 +120,7 @@ def test_an_operation_along_an_axis(name):
         assert_agrees(compute, {"x": normal(0, 5, 3, 18)}, {"x": normal(1, 5, 3, 18)})
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(st.data())
 def test_random_graphs_agree_with_pytorch_nan_included(data):
@@ -198,6 +202,7 @@ INDEXING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INDEXING)
 def test_indexing_losses_and_distributions(name):
     calls = [{"x": normal(seed, 6, 20), "i": np.random.default_rng(seed).integers(5, size=(6, 3))} for seed in (0, 1)]
@@ -248,6 +253,7 @@ LAYERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer(name):
     make, shape, call = LAYERS[name]
@@ -259,6 +265,7 @@ def test_a_layer(name):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_blocks", [True, False])
 @settings(max_examples=40)
 @given(st.tuples(*[st.sampled_from([1, 2, 5, 16, 17, 35, 50, 70])] * 3), st.tuples(*[st.booleans()] * 4))

@@ -105,6 +105,7 @@ def shown_flags(capsys, *words):
     return {line.split()[0].rstrip(",") for line in capsys.readouterr().out.splitlines() if line.startswith("  --")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", BUILT_IN)
 def test_each_is_taken_where_its_needs_are_met_and_refused_where_they_are_not(agent, capsys):
     shown = shown_flags(capsys, "train", agent)

@@ -171,6 +171,7 @@ def test_a_copy_has_the_same_hash_until_its_own_neighbour_is_edited():
     assert [trained(f"{each}/run", f"{each}/task.py:Task").episode_return for each in ("copy", "first")] == [2, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_edit_never_reaches_a_run_that_is_going(workers):
     def meddle(row):
@@ -237,6 +238,7 @@ def test_another_wrapper_is_no_edit_and_installed_packages_have_no_hash():
     assert (hash_of(stock), files_of(stock)) == ("", [])
 
 
+@pytest.mark.slow
 def test_a_sweep_does_not_mix_runs_from_before_and_after_an_edit():
     edit(
         "task.py",
@@ -253,6 +255,7 @@ def test_a_sweep_does_not_mix_runs_from_before_and_after_an_edit():
     assert len(settings_in(reverie.report("out", quiet=True))) == 2
 
 
+@pytest.mark.slow
 def test_a_sweeps_failed_run_goes_on_once_its_code_is_mended():
     edit("task.py", "* 1.0", "/ 0")
     sweep = QUICK | {"agent": "ppo", "env": "task.py:Task", "out": "out", "grid": {"seed": [1]}}

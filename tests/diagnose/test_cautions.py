@@ -17,6 +17,7 @@ from reverie.agents.policy import PolicyModule
 from reverie.agents.registry import AGENTS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", SMALL)
 def test_global_generators_give_one_run_for_a_seed_and_an_exact_resume(agent, capsys):
     settings = {"steps": 100, "checkpoint_every": 50, "compiled": False}

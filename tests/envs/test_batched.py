@@ -63,6 +63,7 @@ def test_every_dialect_gives_the_transitions_and_returns_of_our_pool(dialect):
     assert history(DIALECTS[dialect]) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", SMALL)
 def test_every_agent_learns_the_same_in_our_pool_and_from_a_batch(agent):
     options, numbers = suited(agent)[1], itertools.count()
@@ -112,6 +113,7 @@ def test_ppo_learns_from_no_idle_row_and_counts_none(recurrent):
     assert all(log_ratio.abs().max() < 1e-5 for _, log_ratio in seen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["NEXT_STEP", "SAME_STEP", "lost"])
 @pytest.mark.parametrize("agent", ["ppo", "rainbow"])
 def test_with_only_time_outs_the_value_is_that_of_an_endless_episode(agent, dialect, capsys):
@@ -124,6 +126,7 @@ def test_with_only_time_outs_the_value_is_that_of_an_endless_episode(agent, dial
     assert capsys.readouterr().err.count("final observation") == (dialect == "lost")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["NEXT_STEP", "SAME_STEP", "DISABLED"])
 @pytest.mark.parametrize("convention", ["info", "method", "observation"])
 def test_masks_come_through_every_reset_mode(convention, dialect, capsys):
@@ -133,6 +136,7 @@ def test_masks_come_through_every_reset_mode(convention, dialect, capsys):
     assert ("last action mask" in capsys.readouterr().err) == is_unreadable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", ["next step", "same step", "disabled"])
 def test_success_and_logged_keys_are_read_from_the_step_that_ends_an_episode(dialect):
     numbers = itertools.count()
@@ -219,6 +223,7 @@ def test_a_large_batch_gets_the_preset_for_it_and_its_policy_takes_a_batch():
     assert torch.equal(policy.batch(torch.tensor(observations)), torch.tensor(actions))
 
 
+@pytest.mark.slow
 def test_ale_pys_own_vector_environment_trains_in_both_its_modes():
     games = pytest.importorskip("ale_py.vector_env")
     for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP):
@@ -256,6 +261,7 @@ def test_the_codec_for_a_device_agrees_with_the_hosts():
     assert caught.value.row == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"lr_schedule": "adaptive"}, {"recurrent": "lstm", "frame_stack": 2}])
 def test_ppo_keeps_a_simulators_observations_and_actions_as_tensors(settings, monkeypatch):
     """The CPU stands in for a GPU, and every tensor that is read as an array counts as brought to the host."""

@@ -77,6 +77,7 @@ def test_every_form_of_a_mask_gives_the_same_flags():
     assert MaskLayout(ActionLayout(space_from_json(stored))).read(flat[::-1]).tolist() == flat[::-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("agent", "form"), [("ppo", "info"), ("rainbow", "observation"), ("storm", "nested")])
 def test_no_action_is_illegal_in_training_or_from_a_loaded_or_exported_policy(agent, form):
     run = masked_run(Dispatch, agent, env_args={"form": form}, num_envs=1)

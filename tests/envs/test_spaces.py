@@ -77,6 +77,7 @@ def test_actions_always_lie_in_their_space(space, scale):
         assert space.contains(layout.decode(row))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(nested(LEAVES | IMAGES), nested(LEAVES), st.sampled_from(["gaussian", "tanh"]), COMPILED)
 def test_ppo_trains_and_acts_in_any_spaces(observation_space, action_space, distribution, compiled):
@@ -89,6 +90,7 @@ def test_ppo_trains_and_acts_in_any_spaces(observation_space, action_space, dist
         assert action_space.contains(policy(observation_space.sample(), greedy=greedy))
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(nested(LEAVES | IMAGES), st.lists(CHOICES, min_size=1, max_size=2).map(spaces.Tuple), st.booleans(), COMPILED)
 def test_rainbow_trains_and_acts_in_any_spaces(observation_space, action_space, rnd, compiled):
@@ -98,6 +100,7 @@ def test_rainbow_trains_and_acts_in_any_spaces(observation_space, action_space, 
         assert action_space.contains(reverie.load(run)(observation_space.sample()))
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(nested(LEAVES | IMAGES), nested(boxes().filter(lambda box: box.dtype.kind == "f")), COMPILED)
 def test_cqn_trains_and_acts_in_any_spaces(observation_space, action_space, compiled):

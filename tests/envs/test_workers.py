@@ -67,6 +67,7 @@ def test_a_hung_worker_shows_its_stack_and_closes_its_environments(capsys):
     assert Path("closed").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["sleep", "locked"])
 def test_a_hung_worker_does_not_outlive_a_killed_parent(how):
     Path("hang").touch()

@@ -166,6 +166,7 @@ def paged_run(monkeypatch):
     return lambda out: train("toy_envs:Toy", out, "rainbow", checkpoint_every=30, **settings)
 
 
+@pytest.mark.slow
 def test_checkpoints_write_only_the_pages_that_changed(paged_run):
     whole, broken = paged_run("whole"), paged_run("broken")
     store = CheckpointStore(whole.path / "checkpoints")

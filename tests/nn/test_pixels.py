@@ -43,6 +43,7 @@ def test_rainbow_learns_from_a_faint_grid():
     assert reverie.evaluate(run, episodes=20).mean_return == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", SMALL)
 def test_every_agent_stretches_it_saves_that_and_resumes_exactly(agent):
     run = train(Faint, "whole", agent, steps=128, checkpoint_every=100)

@@ -52,6 +52,7 @@ def test_the_atari_presets_evaluate_as_their_references_do():
     assert (storm["eval_episodes"], {each["priority_loss"] for each in rainbows}) == (20, {"cross_entropy"})
 
 
+@pytest.mark.slow
 def test_reproduce_runs_some_tasks_and_reports_them_beside_the_published_scores(capsys):
     pytest.importorskip("mujoco")
     words = ["reproduce", "PPO_mujoco", "--env", "hopper", "--seeds", 1, "--steps", 2048]

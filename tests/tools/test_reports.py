@@ -120,6 +120,7 @@ def hostile_runs():
         fake_run("plain", 50 + seed, seed)
 
 
+@pytest.mark.slow
 def test_every_output_keeps_names_as_text(hostile_runs, capsys):
     words = [word for suffix in ("html", "csv", "svg", "pdf") for word in ("--out", f"report.{suffix}")]
     status, printed, _ = cli(capsys, "report", "runs", *words)
@@ -133,6 +134,7 @@ def test_every_output_keeps_names_as_text(hostile_runs, capsys):
         assert not any(tag in text for tag in ("<script", "<img", "\x1b"))
 
 
+@pytest.mark.slow
 def test_the_page_works_in_a_browser_and_loads_nothing(hostile_runs):
     api, browser = pytest.importorskip("playwright.sync_api"), shutil.which("chromium")
     if not browser:

@@ -281,6 +281,7 @@ def test_a_log_that_stops_being_plain_half_way_is_read_once():
     assert Digest.read(path).rows == 60_001
 
 
+@pytest.mark.slow
 def test_a_reports_memory_does_not_grow_with_the_rows():
     peaks = []
     for rows in (30_000, 90_000):

@@ -92,6 +92,7 @@ def test_a_mistake_is_named_before_any_run(text, message, capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_a_failure_stops_no_other_run_and_a_second_sweep_does_only_what_is_left(capsys):
     variants = f"[variants.broken]\nenv = '{toy('Faulty')}'\nenv_args.fault = 'raise'\nsteps = 2000\n[variants.sound]"
     status, printed, errors = cli(capsys, "sweep", write(toy("Toy"), variants, checkpoint_every=50), "--jobs", 1)
@@ -110,6 +111,7 @@ def test_a_failure_stops_no_other_run_and_a_second_sweep_does_only_what_is_left(
     assert (status, "was run with gamma = 0.99" in errors) == (2, True)
 
 
+@pytest.mark.slow
 def test_runs_checkpoint_and_stop_when_their_sweep_is_killed():
     parent = subprocess.Popen(
         [*COMMAND, "sweep", write("CartPole-v1", "[grid]\nseed = [0]", steps=10**9, checkpoint_every=0)]
@@ -123,6 +125,7 @@ def test_runs_checkpoint_and_stop_when_their_sweep_is_killed():
     assert len(list(Path("out/seed=0/checkpoints").glob("step-*.json"))) == 2
 
 
+@pytest.mark.slow
 def test_through_submitit_a_preempted_job_checkpoints_requeues_and_ends_the_same():
     pytest.importorskip("submitit")
     file = write("CartPole-v1", "[grid]\nseed = [0]\n[slurm]\ncluster = 'local'", steps=3000, checkpoint_every=0)
@@ -139,6 +142,7 @@ def test_through_submitit_a_preempted_job_checkpoints_requeues_and_ends_the_same
     assert_same_run("out/seed=0", train("CartPole-v1", "alone", steps=3000))
 
 
+@pytest.mark.slow
 def test_a_search_finds_the_better_setting_and_repeats_its_own_choices(monkeypatch):
     pytest.importorskip("optuna")
     started = []
@@ -170,6 +174,7 @@ def test_a_search_finds_the_better_setting_and_repeats_its_own_choices(monkeypat
     assert "<svg" in first._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_dict_with_pythons_own_values_is_the_same_sweep_as_its_file():
     grid = {"seed": range(1, 3), "n_steps": np.array([100, 200])}
     settings = {"agent": PPO, "env": "CartPole-v1", "steps": np.int64(1000), "out": Path("out"), "grid": grid}

@@ -45,6 +45,7 @@ def test_an_environment_that_cannot_render_shows_its_observations(capsys, monkey
     assert ".mp4 or .gif" in cli(capsys, "evaluate", "run", "--video", "a.avi")[2]
 
 
+@pytest.mark.slow
 def test_a_dream_is_shown_beside_the_episode(capsys):
     seen = spaces.Dict(
         camera=spaces.Box(0, 255, (24, 24, 3), np.uint8),
@@ -60,6 +61,7 @@ def test_a_dream_is_shown_beside_the_episode(capsys):
     assert (status, "Only storm" in errors) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_dream_follows_the_actions_and_sees_the_truth_only_at_its_horizon():
     agent, pool = make_agent(STORM, STORMConfig(**SMALL["storm"] | {"learning_rate": 0.01}), Toy)
     collect(agent, pool, 60, learn=True)

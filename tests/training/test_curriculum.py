@@ -19,6 +19,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "workers"), [("ppo", 0), ("ppo", 2), ("rainbow", 0), ("cqn", 0), ("sac", 0), ("storm", 0)]
 )
@@ -46,6 +47,7 @@ def test_calls_and_settings_in_mid_episode_survive_a_resume_exactly(agent, worke
     ]
 
 
+@pytest.mark.slow
 def test_a_changed_setting_reaches_a_traced_update():
     def entropies(compiled, on_metrics):
         run = train(
@@ -86,6 +88,7 @@ def test_evaluation_gets_no_call_and_a_callbacks_own_default_is_left_alone():
     assert float(table(run, "evaluations.csv")[-1]["mean_return"]) <= 23
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -117,6 +120,7 @@ def test_a_fault_that_a_call_caused_is_replayed_with_it(capsys):
     assert (status, "Reproduced the fault on step 17" in errors, "--wrapper" in command) == (1, True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", SETTINGS)
 def test_a_callback_reaches_the_current_policy_and_changes_nothing_by_using_it(agent):
     values = []

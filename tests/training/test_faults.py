@@ -39,6 +39,7 @@ def break_a_run(capsys, fault, workers):
     return error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [name for name in CAUSES if name != "die"])
 def test_a_fault_names_the_step_the_environment_and_the_cause(fault, capsys):
     error = break_a_run(capsys, fault, workers=0)
@@ -50,6 +51,7 @@ def test_a_fault_names_the_step_the_environment_and_the_cause(fault, capsys):
     assert reverie.load("run")([0, 0]) in (0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "workers"), [("nan", 0), ("raise", 2), ("die", 1)])
 def test_a_fault_replays_and_once_fixed_the_run_resumes_exactly(fault, workers, capsys):
     replay = shlex.split(re.search(r"reverie (check .*)", break_a_run(capsys, fault, workers))[1])
@@ -76,6 +78,7 @@ def test_a_fault_in_evaluation_is_named_so_and_keeps_the_training():
         train(BreaksLater, "run", eval_every=100, preset="vector")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", SMALL)
 @pytest.mark.parametrize("compiled", [True, False])
 def test_a_non_finite_loss_stops_the_run_with_finite_weights_on_disk(agent, compiled):

@@ -44,6 +44,7 @@ class Signals(Hangs):
         super().maybe_hang(call)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", SMALL)
 @pytest.mark.parametrize(("call", "after", "step"), [("step", 33, 66), ("reset", 2, 80)])
 def test_the_step_timeout_keeps_the_last_whole_step_and_the_run_resumes_exactly(agent, call, after, step, capsys):

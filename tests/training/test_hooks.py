@@ -47,6 +47,7 @@ def test_a_run_finishes_at_its_return_and_stays_finished(eval_every, name, colum
     assert reverie.resume(run, stop_at_return=None, steps=run.steps + 64, quiet=True).steps == run.steps + 64
 
 
+@pytest.mark.slow
 def test_a_time_limit_checkpoints_and_any_limit_gets_there_in_the_end(capsys):
     settings = SMALL["ppo"] | PERIODS | {"steps": 256, "num_envs": 2}
     status, printed, _ = cli(
@@ -61,6 +62,7 @@ def test_a_time_limit_checkpoints_and_any_limit_gets_there_in_the_end(capsys):
     assert "length of time" in cli(capsys, "resume", "run", "--time-limit", "soon")[2]
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_the_rows_offline(monkeypatch, tmp_path):
     pytest.importorskip("wandb")
     for name in ("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
@@ -77,6 +79,7 @@ def test_weights_and_biases_gets_the_rows_offline(monkeypatch, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["ppo", "rainbow", "cqn"])
 def test_an_own_encoder_trains_resumes_and_keeps_its_frozen_weights(agent, monkeypatch):
     class Mine(torch.nn.Module):

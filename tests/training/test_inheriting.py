@@ -41,6 +41,7 @@ def differing(first, second):
     return {name for name in first if not np.array_equal(first[name], second.get(name))}
 
 
+@pytest.mark.slow
 @every_agent
 def test_everything_can_be_taken_over_with_other_settings(agent, sources):
     old = state_of(sources[agent])

@@ -52,6 +52,7 @@ def offline(agent, demos=None, **settings):
     return reverie.offline(agent, demos or episodes(), quiet=True, **SIZES[agent] | {"updates": 400} | settings)
 
 
+@pytest.mark.slow
 @every_agent
 def test_the_policy_takes_the_datas_keys_answers_in_its_units_and_carries_over_to_an_environment(agent):
     run = offline(agent)
@@ -65,6 +66,7 @@ def test_the_policy_takes_the_datas_keys_answers_in_its_units_and_carries_over_t
     assert reverie.load(first_steps)({"state": [1]})[0] == pytest.approx(30, abs=1)
 
 
+@pytest.mark.slow
 @every_agent
 def test_a_run_resumes_exactly_without_its_data(agent):
     epochs = {"updates": None, "bc_epochs": 3} if agent == "ppo" else {"updates": 250}
@@ -85,6 +87,7 @@ def test_a_time_limit_stops_it_and_steps_cannot_be_added():
     assert len(table(reverie.resume(run, time_limit=None, quiet=True), "cloning.csv")) == 4
 
 
+@pytest.mark.slow
 def test_iql_prefers_the_better_actions_where_cloning_takes_their_mean():
     actions = np.random.default_rng(0).choice([-1.0, 1.0], (200, 1, 1))
     demos = [{"obs": np.zeros((2, 1)), "actions": each, "rewards": each[0] > 0, "terminated": [1]} for each in actions]
@@ -120,6 +123,7 @@ def test_held_out_steps_are_not_learned_from_and_every_ending_is():
     assert (len(learned), [episode.terminated for episode in kept]) == (15, [True, True])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("columns", "settings", "observation", "action_shape"),
     [
@@ -147,6 +151,7 @@ def test_a_minari_dataset_keeps_its_own_spaces():
     assert reverie.load(offline("ppo", "demos", updates=1))._module.action_layout.space.high == 90
 
 
+@pytest.mark.slow
 def test_a_subclass_is_told_when_its_loss_is_not_the_offline_one(capsys):
     class Own(SAC):
         def loss(self, batch):
@@ -162,6 +167,7 @@ def test_a_subclass_is_told_when_its_loss_is_not_the_offline_one(capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_sac_learns_from_demonstrations_before_its_first_move():
     demos = [{"observations": {"state": each.pop("observation.state")}} | each for each in episodes()]
     run = reverie.train("sac", Joint, demos=demos, steps=10, eval_every=0, quiet=True, **SIZES["sac"])
@@ -189,6 +195,7 @@ def test_bad_input_names_its_fix_and_leaves_nothing(words, message, capsys, tmp_
     assert (status, message in errors, (tmp_path / "runs").exists()) == (2, True, False), errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", CONTINUOUS)
 def test_a_run_that_starts_from_a_policy_never_acts_at_random_and_keeps_its_values(agent):
     first = reverie.train(agent, Joint, steps=100, eval_every=0, num_envs=1, quiet=True, **SMALL[agent])
@@ -202,6 +209,7 @@ def test_a_run_that_starts_from_a_policy_never_acts_at_random_and_keeps_its_valu
     assert after.value == pytest.approx(before.value, rel=0.2)
 
 
+@pytest.mark.slow
 @every_agent
 def test_callbacks_see_each_epoch_and_each_evaluation_and_can_stop_the_run(agent):
     rows, scores = [], []
@@ -217,6 +225,7 @@ def test_callbacks_see_each_epoch_and_each_evaluation_and_can_stop_the_run(agent
     assert len(table(offline(agent, compiled=False, on_metrics=lambda row: True), "cloning.csv")) == 1
 
 
+@pytest.mark.slow
 @every_agent
 def test_a_resume_adds_updates_and_an_environment_to_be_evaluated_on(agent):
     run = offline(agent, updates=20)

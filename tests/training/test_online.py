@@ -41,6 +41,7 @@ def drive(learner, env, steps, observation=None):
     return observation, diagnostics
 
 
+@pytest.mark.slow
 @every_agent
 def test_it_ends_with_the_weights_of_train_even_if_saved_and_loaded_in_mid_episode(agent):
     env = gym.make(suited(agent)[0])
@@ -69,6 +70,7 @@ def test_it_takes_the_fast_path():
     assert reverie.online("ppo", Toy.observation_space, Toy.action_space)._agent.setup.backend.name == "tape"
 
 
+@pytest.mark.slow
 @every_agent
 def test_a_frozen_learner_acts_like_its_loaded_policy_and_learns_nothing(agent):
     env = Toy(**suited(agent)[1])
@@ -87,6 +89,7 @@ def test_a_frozen_learner_acts_like_its_loaded_policy_and_learns_nothing(agent):
     assert any(drive(learner, env, 40)[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after_act", [False, True])
 @every_agent
 def test_a_reset_counts_as_a_truncation(agent, after_act):
@@ -121,6 +124,7 @@ def test_the_executed_action_is_the_one_stored(agent):
     assert learner._agent.replay.memory.arrays["actions"][:30, 0].tolist() == [stored] * 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("continuous", [False, True])
 def test_ppo_learns_from_forced_trials_alone(continuous):
     learner = new_learner(
@@ -168,6 +172,7 @@ def test_a_saved_learner_and_a_run_are_told_apart(capsys):
             call(run)
 
 
+@pytest.mark.slow
 @every_agent
 def test_inspecting_a_batch_equals_inspecting_each(agent):
     env = Sampled(Habits.observation_space, Toy(**suited(agent)[1]).action_space)
@@ -193,6 +198,7 @@ def test_a_tuple_is_not_mistaken_for_a_batch():
     assert np.allclose(learner.inspect([(1, 2), (0, 0)]).hidden[0], learner.inspect((1, 2)).hidden, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_maze_example_draws_its_picture(monkeypatch):
     pytest.importorskip("minigrid"), pytest.importorskip("matplotlib")
     monkeypatch.setattr(sys, "argv", ["maze.py", "--steps", "600"])
@@ -200,6 +206,7 @@ def test_the_maze_example_draws_its_picture(monkeypatch):
     assert Path("maze.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 @every_agent
 def test_fed_steps_teach_what_the_same_steps_teach_after_act(agent):
     env = gym.make(suited(agent)[0])
@@ -230,6 +237,7 @@ def test_fed_steps_need_not_follow_each_other_and_a_bad_one_changes_nothing():
     assert list(steps) == [(1, 3, 1.5), (2, 3, 1), (7, 8, 1)]
 
 
+@pytest.mark.slow
 @every_agent
 def test_it_goes_on_learning_past_the_end_of_its_schedules(agent):
     env = Toy(continuous=agent in CONTINUOUS)

@@ -50,6 +50,7 @@ def die_at_call(number):
     os.fsync, os.replace = fatal(os.fsync), fatal(os.replace)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["ppo", "rainbow"])  # the fault drill has all five
 def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(agent):
     settings = SMALL[agent] | {"steps": 4000, "log_every": 60, "checkpoint_every": 170, "eval_every": 1500}
@@ -67,6 +68,7 @@ def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(agent):
     assert weights("whole", "best.safetensors") == weights("killed", "best.safetensors")
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_stage_of_each_write_loses_nothing():
     settings = SMALL["ppo"] | {"steps": 80, "num_envs": 2, "checkpoint_every": 50, "eval_every": 50}
     whole = train(toy("Toy"), "whole", compiled=False, **settings)
@@ -88,6 +90,7 @@ def test_a_kill_at_each_stage_of_each_write_loses_nothing():
         assert weights(whole, "best.safetensors") == weights(run, "best.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_checkpoints_first_and_a_running_run_has_one_writer(number, capsys):
     settings = SMALL["ppo"] | {"num_envs": 2, "eval_every": 0, "steps": "1e9", "workers": 1, "lr_schedule": "constant"}
@@ -119,6 +122,7 @@ def test_workers_end_when_their_parent_is_killed():
     assert child.communicate()[1] == ""  # the workers share it
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_cleanly_and_it_resumes_exactly():
     whole = train(toy("Toy"), "whole", steps=3000, checkpoint_every=200)
     shutil.copy("whole/config.toml", "run.toml")
@@ -131,6 +135,7 @@ def test_a_full_disk_stops_the_run_cleanly_and_it_resumes_exactly():
     assert_same_run(whole, reverie.resume("full", quiet=True))
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar():
     ours, theirs = pty.openpty()
     words = [*COMMAND, "train", "ppo", "CartPole-v1", "--steps", "4k", "--eval-every", "0"]

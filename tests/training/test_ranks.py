@@ -19,6 +19,8 @@ from toy_envs import Toy
 import reverie
 from reverie.core.state import capture_module
 
+pytestmark = pytest.mark.slow
+
 
 def loopback():
     with socket.socket() as probe:

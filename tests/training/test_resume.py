@@ -33,6 +33,7 @@ def broken_copy(env, agent="ppo", **settings):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "env", "settings"),
     [
@@ -60,6 +61,7 @@ def test_resume_is_exact(agent, env, settings, capsys):
     assert steps == [50, 100, 150, 200, 250, 260]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("env", "exact"), [("Endless", True), ("Opaque", False), ("Remote", False)])
 def test_past_the_action_logs_cap_only_a_snapshot_restores(env, exact, monkeypatch, capsys):
     monkeypatch.setattr(episode, "MAX_LOG_BYTES", 4)
@@ -69,6 +71,7 @@ def test_past_the_action_logs_cap_only_a_snapshot_restores(env, exact, monkeypat
     assert ("could not be restored" not in capsys.readouterr().err) == exact
 
 
+@pytest.mark.slow
 @every_agent
 def test_an_environment_that_cannot_come_back_starts_anew_with_a_warning(agent, capsys):
     broken_copy(toy("Unrepeatable"), agent)
@@ -90,6 +93,7 @@ def test_restoring_by_reset_replays_nothing():
     assert steps == [*range(1, 21), *range(1, 11)]
 
 
+@pytest.mark.slow
 @every_agent
 def test_extending_a_run_without_schedules_equals_the_longer_run(agent):
     unscheduled = {"log_every": 64} | {
@@ -126,6 +130,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", [0, 1], ids=["manifest", "segment"])
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda path: os.truncate(path, 50), lambda path: os.truncate(path, 0)])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(part, damage, capsys):

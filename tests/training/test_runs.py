@@ -39,6 +39,7 @@ def test_a_run_folder_holds_its_config_record_metrics_and_events():
     ]
 
 
+@pytest.mark.slow
 @every_agent
 def test_the_saved_config_trains_the_same_run_again(agent):
     changed = {"act_on": "prior"} if agent == "storm" else {"frame_stack": 2}
@@ -47,6 +48,7 @@ def test_the_saved_config_trains_the_same_run_again(agent):
     assert weights(first) != weights(reverie.train(config="first/config.toml", out="third", seed=6, quiet=True))
 
 
+@pytest.mark.slow
 @every_agent
 def test_workers_evaluation_logging_and_checkpoints_change_nothing(agent):
     plain = train(suited(agent)[0], "plain", agent, num_envs=3)
@@ -55,6 +57,7 @@ def test_workers_evaluation_logging_and_checkpoints_change_nothing(agent):
     assert weights(plain) == weights(busy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_habits_of_real_environments_change_nothing(workers):
     tidy = train(Habits, "tidy")
@@ -63,6 +66,7 @@ def test_the_habits_of_real_environments_change_nothing(workers):
     assert reverie.evaluate("untidy", episodes=2).success_rate == 1
 
 
+@pytest.mark.slow
 @every_agent
 def test_the_users_global_state_is_left_alone(agent):
     def snapshot():
@@ -91,6 +95,7 @@ def test_no_two_episodes_or_seeds_share_an_environment_seed():
     assert len(set(seeds)) == len(seeds) == 2 * (2 * 7 + 5)
 
 
+@pytest.mark.slow
 def test_evaluation_caps_endless_episodes():
     run = train(Endless, "run", eval_every=256, eval_episodes=1)
     assert table(run, "evaluations.csv")[0]["mean_length"] == "10000.0"
@@ -106,6 +111,7 @@ def test_the_best_policy_is_the_one_that_evaluated_best():
     assert reverie.evaluate(run, episodes=5).mean_return == max(returns)
 
 
+@pytest.mark.slow
 @every_agent
 def test_a_moved_run_loads_and_resumes_and_its_policy_needs_nothing_else(agent):
     train(toy("Toy"), "here", agent)
@@ -138,6 +144,7 @@ def test_a_run_from_a_newer_release_is_refused():
         reverie.resume("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "preset"), [(name, preset) for name, kind in AGENTS.items() for preset in kind.presets()]
 )

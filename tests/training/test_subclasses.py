@@ -89,6 +89,7 @@ def python(*words):
     return subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_a_subclass_trains_by_its_file_and_resumes_exactly_in_a_fresh_process(capsys):
     file = write_agent()
     words = [*flags(QUICK), "--checkpoint-every", 128, "--decay", 0.1]
@@ -108,6 +109,7 @@ def test_a_subclass_trains_by_its_file_and_resumes_exactly_in_a_fresh_process(ca
     assert_same_run(run, "again")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", SMALL)
 def test_every_agents_subclass_resumes_exactly_with_its_own_state_and_column(agent):
     class Counting(AGENTS[agent].agent_class()):
@@ -145,6 +147,7 @@ def test_with_the_stock_policy_a_run_is_usable_without_the_users_file(capsys):
     assert (status, "NeverLoaded" in errors, "--plugin" in errors) == (2, True, True)
 
 
+@pytest.mark.slow
 def test_an_own_policy_class_is_imported_for_a_run_folder_but_never_for_a_policy_file():
     file = write_agent(extra='\nprint("imported")\n')
     assert header_of(train_quickly("mine.py:Stubborn", "run"))["agent"] == f"{file}:Stubborn"
@@ -171,6 +174,7 @@ def test_a_moved_file_is_found_again_through_a_plugin():
     assert config_of("run")["agent"] == f"{moved}:Wanderer"
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_is_never_imported_but_can_resume_its_own_run(capsys):
     script = """
 class Scripted(Decayed):
@@ -233,6 +237,7 @@ def test_a_subclass_has_help_and_presets(capsys, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_a_subclass_and_a_report_tells_namesakes_apart():
     write_agent("a/mine.py")
     write_agent("b/mine.py")

@@ -72,6 +72,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(settings, messag
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_training_wrappers_stay_out_of_every_evaluation(workers, capsys):
     wrappers = ("--train-wrapper", "real_habits:Bonus", "--wrapper", "real_habits:Doubled", "--workers", workers)
@@ -124,6 +125,7 @@ def test_a_users_wrapper_that_changes_the_observations_gets_a_general_preset():
     assert preset(lambda env: gym.wrappers.RescaleObservation(env, np.float32(0), np.float32(900))) == "vector"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_logged_info_is_the_mean_over_the_steps_that_report_it(workers, capsys):
     keys = ["costs.time", "success", "cost"]

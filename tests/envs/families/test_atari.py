@@ -32,6 +32,7 @@ def assert_same_games(game, args, seeds, *, noop_max=30, **ours):
             np.testing.assert_array_equal(frame, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "args"),
     [
@@ -45,11 +46,13 @@ def test_the_bare_emulator_plays_the_same_games(game, args):
     assert_same_games(game, args, [5, 6, 5])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("args", [PLAIN, PLAIN | {"obs_type": "rgb", "full_action_space": True}])
 def test_the_native_environment_plays_the_same_games(args):
     assert_same_games("Breakout", args, [5, 6], noop_max=0, native=True)
 
 
+@pytest.mark.slow
 def test_native_environments_step_side_by_side_as_they_do_in_turn():
     pools = [EnvPool(find_env("ALE/Breakout-v5", {"native": True}), 2, life_loss_ends=True) for _ in range(2)]
     assert len(pools[0]._native) == 2
@@ -65,6 +68,7 @@ def test_native_environments_step_side_by_side_as_they_do_in_turn():
     assert endings >= 10  # each has lost its five lives
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True])
 def test_only_a_native_environment_gives_up_exact_resume(native, capsys):
     settings = {"steps": 700, "num_envs": 1, "n_epochs": 1, "n_steps": 128, "checkpoint_every": 600}

@@ -16,6 +16,7 @@ from reverie.envs.pool import EnvPool
 from reverie.envs.source import find_env
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "env", "preset", "module"),
     [
@@ -63,6 +64,7 @@ def opengl():
         pytest.skip("needs OSMesa or EGL")
 
 
+@pytest.mark.slow
 def test_two_cameras_record_train_and_resume_exactly(opengl):
     pytest.importorskip("metaworld")
     env, args = "metaworld/button-press-v3", {"cameras": "topview,gripperPOV", "image_size": 24}
@@ -112,6 +114,7 @@ def test_a_camera_follows_a_task_that_builds_a_new_model_for_each_episode(opengl
     assert (np.array_equal(first, again), np.array_equal(first, other)) == (True, False)
 
 
+@pytest.mark.slow
 def test_without_opengl_the_message_says_what_to_install():
     pytest.importorskip("metaworld")
     result = forked("check", "metaworld/reach-v3", "--env-arg", "cameras=corner", env=os.environ | {"MUJOCO_GL": "off"})
