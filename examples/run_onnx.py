@@ -3,6 +3,7 @@
 python examples/run_onnx.py policy.onnx
 """
 
+import json
 import os
 import sys
 import time
@@ -14,6 +15,7 @@ import numpy as np
 import onnxruntime
 
 Tensors = dict[str, np.ndarray]
+MOST_CHANGES = 5  # a command further than this many allowed changes from the one before comes from a bad reading
 
 
 def zeros_like(tensor: onnxruntime.NodeArg) -> np.ndarray:
@@ -27,10 +29,16 @@ class Controller:
         metadata = self.session.get_modelmeta().custom_metadata_map
         self.period = float(metadata.get("control_period", 0)) or None
         self.delay = float(metadata.get("observation_delay", 0))  # from sensing to the command, as in training
+        limits = json.loads(metadata.get("command_limits", "{}"))
+        self.limited = list(dict.fromkeys(limits.get("outputs", [])))
+        change = np.array([np.inf if each is None else each for each in limits.get("max_change", [])])
+        largest = change.max(where=np.isfinite(change), initial=0) or np.inf
+        self.max_change = np.where(change > 1e-4 * largest, change, largest)  # a joint that may not move still jitters
         self.reset()
 
     def reset(self) -> None:
         """At each episode's start, the memory is all zeros."""
+        self.before: np.ndarray | None = None
         self.memory = {
             each.name: zeros_like(each) for each in self.session.get_inputs() if each.name.startswith("memory.")
         }
@@ -39,9 +47,15 @@ class Controller:
         """By name (`observation` or `observation.KEY`, `action` or `action.KEY`), with the batch axis first."""
         names = [each.name for each in self.session.get_outputs()]
         outputs = dict(zip(names, self.session.run(names, observation | self.memory), strict=True))
-        self.memory = {name: outputs.pop(f"next_{name}") for name in self.memory}
+        memory = {name: outputs.pop(f"next_{name}") for name in self.memory}
         if not (np.all(outputs.pop("valid", True)) and all(np.isfinite(each).all() for each in outputs.values())):
             raise FloatingPointError("A sensor gave NaN or infinity, so there is no action.")
+        if self.limited:
+            command = np.concatenate([outputs[name].ravel() for name in self.limited], dtype=float)
+            if self.before is not None and (np.abs(command - self.before) > MOST_CHANGES * self.max_change).any():
+                raise ValueError(f"The command jumps from {self.before} to {command}. Check the reading: {observation}")
+            self.before = command
+        self.memory = memory
         return outputs
 
 
@@ -62,7 +76,7 @@ def control(
     due = time.monotonic()
     try:
         for _ in range(steps):
-            observation, sensed_at = sense(), time.monotonic()
+            sensed_at, observation = time.monotonic(), sense()
             action = controller(observation)
             time.sleep(max(sensed_at + min(controller.delay, period) - time.monotonic(), 0))
             send(action)

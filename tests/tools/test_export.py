@@ -5,17 +5,22 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from helpers import SMALL, cli, suited, train
 from toy_envs import Aim, Sampled, Toy
 
 import reverie
+from reverie.core.actions import ActionLayout
+from reverie.core.spaces import Leaf
 from reverie.nn.raw import RawActions
 from reverie.tools.export import onnx_file
+from reverie.tools.export.agreement import _is_a_tie
 from reverie.tools.export.graph import DeployedPolicy
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -122,7 +127,7 @@ def test_an_export_that_differs_is_not_written(monkeypatch, capsys):
     monkeypatch.setattr(RawActions, "__call__", lambda self, rows: {(): 1 - rows[:, 0].long()})
     status, _, errors = cli(capsys, "export", run.path, "--out", "policy.onnx")
     assert (status, Path("policy.onnx").exists()) == (1, False)
-    assert "differs from the policy in 220 of 220" in errors
+    assert "differs from the policy in 220 of 220 actions. The largest difference is 1, in the output action." in errors
     assert cli(capsys, "export", run.path, "--out", run.path / "policy.safetensors")[0] == 2
 
 
@@ -161,3 +166,16 @@ def test_a_true_tie_may_fall_either_way_and_a_runtime_can_check_itself(monkeypat
     recorded = np.load("policy.check.npz")
     (actions,) = runtime.InferenceSession("policy.onnx").run(["action"], {"observation": recorded["observation"]})
     assert np.array_equal(actions, recorded["action"])
+
+
+@pytest.mark.parametrize(("gap", "is_tie"), [(8e-6, True), (1e-3, False)])
+def test_a_sum_that_no_weight_is_part_of_may_tie_too(gap, is_tie):
+    class Values(torch.nn.Module):
+        policy = SimpleNamespace(
+            action_layout=ActionLayout(Leaf("Discrete", (), np.dtype(int), np.array(0), np.array(1)))
+        )
+
+        def forward(self, given):
+            return [(given[0] @ torch.tensor([-40.0, -40 - gap])).argmax(-1)]
+
+    assert _is_a_tie(Values(), [np.eye(2, dtype=np.float32)[None]], [np.array(0)], [np.array(1)]) == is_tie

@@ -71,10 +71,14 @@ class ActionLayout:
         return ", ".join(f"{path_name('action', path)}: {leaf}" for path, leaf in leaves(self.space))
 
     @property
+    def declared_parts(self) -> list[tuple[Path, Leaf]]:
+        """The continuous leaves, in the order that the environment has them in."""
+        return [(path, leaf) for path, leaf in leaves(self.space, as_declared=True) if not is_discrete(leaf)]
+
+    @property
     def declared_columns(self) -> list[int]:
         """The continuous columns of a row, in the order that the environment has them in."""
-        continuous = [(path, leaf) for path, leaf in leaves(self.space, as_declared=True) if not is_discrete(leaf)]
-        return [self.starts[path] + index for path, leaf in continuous for index in range(leaf.size)]
+        return [self.starts[path] + index for path, leaf in self.declared_parts for index in range(leaf.size)]
 
     def held_to(self, path: Path, leaf: Leaf) -> Leaf:
         """A continuous leaf, with the bounds that its values are clipped to."""
@@ -203,6 +207,12 @@ def _continuous_decoder(leaf: Leaf, start: int, held: Leaf) -> Decoder:
     is_float = dtype.kind == "f"
     largest = float(np.finfo(dtype).max) if is_float else 2.0**62
     low, high = (bound.reshape(-1).astype(np.float64).clip(-largest, largest) for bound in (held.low, held.high))
+    first, last = leaf.low, leaf.high
+    if not is_float:
+        ends = np.iinfo(dtype)
+        low, high = low.clip(min=ends.min), high.clip(max=ends.max)
+        first = np.where(np.isinf(held.low), dtype.type(ends.min), first)
+        last = np.where(np.isinf(held.high), dtype.type(ends.max), last)
 
     def decode(row: np.ndarray) -> np.ndarray:
         # Clipped in float64, which holds the bounds exactly, so the cast cannot round past them.
@@ -210,6 +220,6 @@ def _continuous_decoder(leaf: Leaf, start: int, held: Leaf) -> Decoder:
         shape = row.shape[:-1] + leaf.shape
         if is_float:
             return value.astype(dtype).reshape(shape)
-        return np.asarray(np.rint(value).astype(dtype).reshape(shape).clip(leaf.low, leaf.high))
+        return np.asarray(np.rint(value).astype(dtype).reshape(shape).clip(first, last))
 
     return decode

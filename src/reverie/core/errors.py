@@ -20,6 +20,17 @@ class Halt(Exception):
     """For an environment to raise, as after a protective stop. The run or sweep stops, whatever `max_faults` allows."""
 
 
+def halt_within(error: BaseException) -> Halt | None:
+    """The `Halt` that an exception is, was raised from or during, or holds in a group. A driver may wrap one."""
+    found = [error]
+    for each in found:
+        if isinstance(each, Halt):
+            return each
+        linked = (each.__cause__, each.__context__, *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()))
+        found += [other for other in linked if other is not None and not any(other is seen for seen in found)]
+    return None
+
+
 class RunError(ReverieError, RuntimeError):
     """A run stopped part-way; its last checkpoint stays usable. Exit status 1."""
 

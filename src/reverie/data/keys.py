@@ -14,8 +14,16 @@ ROOTS = {"observation": ("observations", "observation", "obs"), "action": ("acti
 NEXT_ROOTS = ("next_observations", "next_observation", "next_obs")
 OUTCOMES = {
     "reward": ("rewards", "reward", "next.reward"),
-    "terminated": ("terminations", "terminated", "terminals", "terminal", "is_terminal", "next.terminated"),
-    "truncated": ("truncations", "truncated", "timeouts", "timeout", "next.truncated"),
+    "terminated": (
+        "terminations",
+        "terminated",
+        "terminateds",
+        "terminals",
+        "terminal",
+        "is_terminal",
+        "next.terminated",
+    ),
+    "truncated": ("truncations", "truncated", "truncateds", "timeouts", "timeout", "next.truncated"),
     "done": ("dones", "done", "is_last", "next.done"),
     "success": ("successes", "success", "is_success", "next.success"),
 }
@@ -24,7 +32,7 @@ BOUNDARIES = {
     "episode_ends": ("episode_ends",),
     "episode_starts": ("episode_starts", "is_first"),
     "episode_lengths": ("episode_lengths", "traj_lengths"),
-    "episode_index": ("episode_index", "episode_id"),
+    "episode_index": ("episode_index", "episode_id", "episode"),
 }
 MARKS = {name: ours for ours, names in (OUTCOMES | BOUNDARIES).items() for name in names}
 _NO_OBSERVATIONS = {*ROOTS["action"], *(name for names in OUTCOMES.values() for name in names)}

@@ -15,6 +15,7 @@ from reverie.data.stored import Episodes, Misfit, StoredEpisode, columns_of, fla
 
 FORMAT_KEY = "reverie_format_version"
 FORMAT_VERSION = 1
+ORDER_KEY = "reverie_action_order"  # the paths of its leaves as declared, as the stored space is sorted
 _DATA_FILE = "main_data.hdf5"
 _METADATA_FILE = "metadata.json"
 

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from reverie.core.actions import MAX_BOX_CHOICES
 from reverie.core.errors import import_extra
+from reverie.core.masks import MASK
 from reverie.core.spaces import Group
-from reverie.data import minari
+from reverie.data import arrays, minari
 from reverie.data.images import MOST_CHANNELS, frames_of
 from reverie.data.keys import MARKS, ROOTS, Keys, column_called, columns_under, dotted, listed, missing, root_of
 from reverie.data.read import IN_MEMORY, InMemory, visit_episodes
@@ -39,6 +41,8 @@ class Survey(NamedTuple):
     action_space: Any
     steps: int
     episodes: int
+    has_masks: bool  # in its infos
+    unordered_actions: dict[str, str]  # the column of each part, if the format has lost their order
 
 
 def survey(sources: Sequence[str], keys: Mapping[str, Any], in_memory: InMemory, image_size: int | None) -> Survey:
@@ -47,11 +51,15 @@ def survey(sources: Sequence[str], keys: Mapping[str, Any], in_memory: InMemory,
     for source in sources:
         visit_episodes(source, keys, in_memory, surveyor.add)
     observation_space, action_space = _declared_spaces(sources[0])
+    knows_order = bool(keys_for("action", keys)) or _keeps_order(sources[0])
     if observation_space is None or image_size or keys_for("observation", keys):
         observation_space = _nested(surveyor.observed)
     if action_space is None or keys_for("action", keys):
-        action_space = _nested({path: _action_leaf(np.concatenate(ends)) for path, ends in surveyor.ends.items()})
-    return Survey(observation_space, action_space, surveyor.steps, surveyor.episodes)
+        parts = {path: _action_leaf(np.concatenate(ends), is_alone=not path) for path, ends in surveyor.ends.items()}
+        action_space = _in_order(_nested(parts), list(parts)) if knows_order else _nested(parts)
+    unordered = {dotted("action", *path): dotted(*names[0]) for path, names in surveyor.actions.items()}
+    sizes = (surveyor.steps, surveyor.episodes)
+    return Survey(observation_space, action_space, *sizes, surveyor.has_masks, {} if knows_order else unordered)
 
 
 def declares_actions(sources: Sequence[str], keys: Mapping[str, Any]) -> bool:
@@ -65,6 +73,8 @@ class _Surveyor:
         self.ends: dict[tuple[str, ...], list[np.ndarray]] = {}  # each episode's lowest and highest action
         self.steps = 0
         self.episodes = 0
+        self.has_masks = False
+        self.actions: Columns = {}
         self._keys = keys
         self._marks = Keys({ours: keys[ours] for ours in keys if ours in MARKS}, Group("Dict", {}), Group("Dict", {}))
         self._image_size = image_size
@@ -74,6 +84,10 @@ class _Surveyor:
         for role, found in {"observation": observed, "action": actions}.items():
             if not found:
                 raise missing(stored, role)
+        self.has_masks |= any(
+            f"{dotted(*name).replace('/', '.')}.".startswith(f"infos.{MASK}.") for name in stored.columns
+        )
+        self.actions = actions
         if not self.observed:
             for path, names in observed.items():
                 if leaf := self._observation_leaf(stored, names):
@@ -122,12 +136,16 @@ def _picture_shape(shape: tuple[int, ...], side: int | None) -> tuple[int, ...]:
     return (*sides, *shape[2:]) if len(shape) == 2 or shape[-1] <= MOST_CHANNELS else (*shape[:-2], *sides)
 
 
-def _action_leaf(ends: np.ndarray) -> spaces.Space:
-    """Whole numbers are choices. Any other action is bounded by the range that the data uses."""
+def _action_leaf(ends: np.ndarray, *, is_alone: bool) -> spaces.Space:
+    """Whole numbers are choices if they are few, or one is the whole action. All else has the data's range."""
     low, high = ends.min(0), ends.max(0)
     if ends.dtype.kind in "biu":
         first = np.minimum(low.astype(np.int64), 0)
         counts = high.astype(np.int64) - first + 1
+        if counts.max() > MAX_BOX_CHOICES and (low.ndim or not is_alone):
+            # Wide enough not to be taken for choices after all.
+            lowest = np.minimum(low.astype(np.int64), first + np.maximum(counts - 1 - MAX_BOX_CHOICES, 0))
+            return spaces.Box(np.asarray(lowest, ends.dtype), np.asarray(high), dtype=ends.dtype.type)
         return spaces.MultiDiscrete(counts, start=first) if low.ndim else spaces.Discrete(int(counts), start=int(first))
     room = np.where(low < high, 0, _CONSTANT_ROOM * np.maximum(np.abs(low), 1))
     return spaces.Box(np.asarray(low - room, np.float32), np.asarray(high + room, np.float32))
@@ -182,11 +200,36 @@ def _nested(parts: Mapping[tuple[str, ...], Any]) -> Any:
     )
 
 
+def _in_order(space: Any, paths: Sequence[Sequence[str]]) -> Any:
+    """With each Dict's keys in the order of these stored paths."""
+
+    def under(key: str) -> list[Sequence[str]]:
+        return [path[1:] for path in paths if path[0] == key]
+
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple(_in_order(part, under(f"_index_{index}")) for index, part in enumerate(space))
+    if not isinstance(space, spaces.Dict):
+        return space
+    return spaces.Dict([(key, _in_order(space[key], under(key))) for key in dict.fromkeys(path[0] for path in paths)])
+
+
+def _keeps_order(source: str) -> bool:
+    """HDF5 and Zarr sort their columns, and so did the recordings that do not store an order."""
+    if metadata := _minari_metadata(source):
+        return minari.ORDER_KEY in metadata or ("action_space" in metadata and minari.FORMAT_KEY not in metadata)
+    return source == IN_MEMORY or bool(arrays.npz_files(Path(source)))
+
+
+def _minari_metadata(source: str) -> dict[str, Any]:
+    folder = None if source == IN_MEMORY else minari.data_folder(Path(source))
+    return minari.read_metadata(folder) if folder else {}
+
+
 def _declared_spaces(source: str) -> tuple[Any, Any]:
     """Only Minari stores them."""
-    folder = None if source == IN_MEMORY else minari.data_folder(Path(source))
-    metadata = minari.read_metadata(folder) if folder else {}
+    metadata = _minari_metadata(source)
     if not {"observation_space", "action_space"} <= metadata.keys():
         return None, None
     deserialise = import_extra("minari.serialization", "demos").deserialize_space
-    return deserialise(metadata["observation_space"]), deserialise(metadata["action_space"])
+    actions, order = deserialise(metadata["action_space"]), metadata.get(minari.ORDER_KEY)
+    return deserialise(metadata["observation_space"]), _in_order(actions, order) if order else actions

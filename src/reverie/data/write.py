@@ -12,7 +12,8 @@ from reverie.core.masks import MASK
 from reverie.core.observations import checked_leaf
 from reverie.core.spaces import Leaf, Space, leaves
 from reverie.core.spaces import Path as FieldPath
-from reverie.data.minari import FORMAT_KEY, FORMAT_VERSION, read_metadata
+from reverie.data.keys import stored_path
+from reverie.data.minari import FORMAT_KEY, FORMAT_VERSION, ORDER_KEY, read_metadata
 from reverie.data.stored import stored_name
 
 Parts = dict[FieldPath, np.ndarray]  # an array for each leaf of a space
@@ -117,6 +118,7 @@ class DatasetWriter:
         self.folder.mkdir(parents=True, exist_ok=True)
         storage = MinariStorage.new(self.folder / "data", *self._spaces, jpeg_encoding=False)
         name = re.sub(r"[^\w-]+", "-", self.folder.name)
+        order = [stored_path(self._action_space, path) for path, _ in leaves(self._action_space, as_declared=True)]
         storage.update_metadata(
             {
                 "dataset_id": name if re.search(r"-v\d+$", name) else f"{name}-v0",
@@ -125,6 +127,7 @@ class DatasetWriter:
                 FORMAT_KEY: FORMAT_VERSION,
             }
             | ({"fps": self._fps} if self._fps else {})
+            | ({ORDER_KEY: order} if len(order) > 1 else {})
         )
         return storage
 

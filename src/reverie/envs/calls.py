@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from reverie.core.errors import Halt, Halted, InputError, describe, suggest
+from reverie.core.errors import Halted, InputError, describe, halt_within, suggest
 from reverie.envs.snapshot import layers_of
 
 
@@ -30,7 +30,7 @@ class MethodCall(NamedTuple):
         try:
             return method(*arguments, **keywords)
         except Exception as error:
-            kind = Halted if isinstance(error, Halt) else InputError
+            kind = Halted if halt_within(error) else InputError
             raise kind(f"The environment's {self.name}() raised {describe(error)}.") from error
 
 

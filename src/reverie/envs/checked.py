@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from reverie.core.actions import BadAction
-from reverie.core.errors import Halt, InputError, describe
+from reverie.core.errors import InputError, describe, halt_within
 from reverie.core.generators import OwnGenerators
 from reverie.core.masks import MASK, BadMask
 from reverie.core.observations import BadObservation, Observations, part_at
@@ -38,8 +38,10 @@ class Misbehaviour(Exception):
 
 def raised_in(method: str, error: BaseException) -> Misbehaviour:
     """The fault of a method that raised this."""
-    fault = Misbehaviour(f"{method} raised {describe(error)}")
-    fault.is_halt = isinstance(error, Halt)
+    halt = halt_within(error)
+    inner = f", from {describe(halt)}" if halt is not None and halt is not error else ""
+    fault = Misbehaviour(f"{method} raised {describe(error)}{inner}")
+    fault.is_halt = halt is not None
     return fault
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from reverie.core.errors import Halt, Halted, InputError, ReverieError, describe, suggest
+from reverie.core.errors import Halted, InputError, ReverieError, describe, halt_within, suggest
 from reverie.core.generators import CONSTRUCTION_SEED, seeded_globals
 from reverie.core.pairing import Pairing
 from reverie.core.user_code import (
@@ -104,7 +104,7 @@ class EnvSource:
             raise
         except Exception as error:
             given = f" with the arguments {self.args}" if self.args else ""
-            kind = Halted if isinstance(error, Halt) else InputError
+            kind = Halted if halt_within(error) else InputError
             raise kind(f"Could not make {self.name}{given}: {describe(error)}") from error
         if not _is_env(env):
             raise InputError(f"{self.name} returned a {type(env).__name__}. It must return a Gymnasium environment.")
@@ -121,9 +121,9 @@ def _wrapped(env: Any, wrapper: Wrapper) -> Any:
         wrap = find_function(wrapper) if isinstance(wrapper, str) else wrapper
         try:
             wrapped = wrap(env)
-        except Halt as error:
-            raise Halted(f"The wrapper {name} raised {describe(error)}.") from error
         except Exception as error:
+            if halt_within(error):
+                raise Halted(f"The wrapper {name} raised {describe(error)}.") from error
             raise InputError(
                 f"The wrapper {name} failed on this {type(env).__name__} ({describe(error)}). It is called with the "
                 "environment alone; for other arguments, write a function. A batch needs a vector wrapper."

@@ -11,7 +11,7 @@ from reverie.envs.episode import Episode
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import EnvInfo
 from reverie.envs.vector import VectorEnv
-from reverie.inference.players import Player
+from reverie.inference.players import Player, PolicyPlayer
 from reverie.robot.pace import Pace
 from reverie.storage.config import DEFAULT_STEP_CAP
 
@@ -56,7 +56,8 @@ class EpisodePlayer:
         self._cap = step_cap(max_steps, pool.info)
         self._should_stop = should_stop
         self.period = period.given or (period.on_hardware if pool.is_hardware else None)
-        self._pace = Pace(pool, self.period, should_stop) if self.period or pool.is_hardware else None
+        policy = player.policy if isinstance(player, PolicyPlayer) else None
+        self._pace = Pace(pool, self.period, should_stop, policy) if self.period or pool.is_hardware else None
 
     def play(self, seeds: Sequence[int], on_frame: OnFrame = lambda _: None) -> list[Episode]:
         """An episode for each seed, side by side. Each is played to its end, so short ones are not favoured."""

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from reverie.agents.policy import PolicyModule
 from reverie.core.errors import Halted
 from reverie.core.observations import Observations
 from reverie.envs.calls import MethodCall
 from reverie.envs.episode import Episode
 from reverie.envs.vector import VectorEnv
+from reverie.robot.jumps import Jumped
 from reverie.robot.pace import Command, Pace, Paused
 
 
@@ -24,12 +26,17 @@ class ControlLoop:
     """A reset may be a homing move, so it comes only just before the step that needs it."""
 
     def __init__(
-        self, pool: VectorEnv, period: float | None, must_stop: Callable[[], bool], warn: Callable[[str], None]
+        self,
+        pool: VectorEnv,
+        policy: PolicyModule,
+        period: float | None,
+        must_stop: Callable[[], bool],
+        warn: Callable[[str], None],
     ) -> None:
         """With a `period`, commands are held back until it has passed."""
         self.is_closed = False
         self._pool = pool
-        self._pace = Pace(pool, period, must_stop)
+        self._pace = Pace(pool, period, must_stop, policy)
         self._must_stop = must_stop
         self._warn = warn
         self._has_begun = False
@@ -39,8 +46,8 @@ class ControlLoop:
     def step(self, act: Callable[[Observations], np.ndarray], abandon: Callable[[Observations], None]) -> Move | None:
         """Takes one, or closes the environment and returns None if the loop must stop.
 
-        A pause after which it cannot sense again is a fault, unless the run spent it on its own computing. To go on
-        after one, it calls `abandon`, and begins a new episode.
+        A command that jumps is a fault. So is a pause after which it cannot sense again, unless the run spent it on its
+        own computing. To go on after either, it calls `abandon`, and begins a new episode.
         """
         pool = self._pool
         while not self._stops():
@@ -49,12 +56,12 @@ class ControlLoop:
                 continue
             try:
                 command = self._pace.step(act)
-            except Paused as pause:
-                if not pause.is_own:
-                    pool.count_fault(str(pause).rstrip("."))
+            except (Paused, Jumped) as problem:
+                if isinstance(problem, Jumped) or not problem.is_own:
+                    pool.count_fault(str(problem).rstrip("."))
                 elif not self._has_paused:
                     self._has_paused = True
-                    self._warn(f"{pause} Until then, each pause for the run's own computing ends the episode.")
+                    self._warn(f"{problem} Until then, each pause for the run's own computing ends the episode.")
                 abandon(pool.observations)
                 self._needs_reset = True
                 continue

@@ -20,9 +20,9 @@ from reverie.core.entry import command
 from reverie.core.errors import InputError
 from reverie.core.masks import MASK
 from reverie.core.observations import Observations
-from reverie.core.seeds import derive_generator, derive_seed
+from reverie.core.seeds import derive_seed
 from reverie.core.spaces import Space, space_from_json
-from reverie.core.state import State, Stateful, keys
+from reverie.core.state import State
 from reverie.core.transition import Transition
 from reverie.data.write import DatasetWriter, Recording, copy_parts, require_writable
 from reverie.envs.checked import Misbehaviour, as_flag, as_reward
@@ -35,27 +35,13 @@ from reverie.inference.recording import write_whole
 from reverie.nn.encoders import to_tensors
 from reverie.nn.modes import evaluating
 from reverie.robot.background import BackgroundLearning
+from reverie.robot.jumps import Jumped, JumpGuard
 from reverie.robot.split_agent import require_splittable
 from reverie.storage.checkpoints import CheckpointStore
 from reverie.storage.folder import RunFolder
 from reverie.storage.plan import Plan, plan_learner
+from reverie.training.learner_progress import LearnerProgress
 from reverie.training.session import Session, noting_stale_traces
-
-
-class _Progress(Stateful):
-    stored_keys = keys(
-        "steps", "episodes_begun", "in_episode", "is_frozen", "is_greedy", "memory", "latest", "generator"
-    )
-
-    def __init__(self, plan: Plan, memory: CarriedState, latest: Observations) -> None:
-        self.steps = 0
-        self.episodes_begun = 0
-        self.in_episode = False
-        self.is_frozen = False
-        self.is_greedy = True
-        self.memory = memory
-        self.latest = latest  # the observation that the last step reached
-        self.generator = derive_generator(plan.run.seed, "frozen")
 
 
 def _mask_of(observations: Observations) -> np.ndarray | None:
@@ -70,8 +56,9 @@ class Learner:
         self._layout, self._actions = self._session.agent.setup.observations, self._session.agent.setup.actions
         self._plan, self._agent, self._arithmetic = self._session.plan, self._session.agent, self._session.arithmetic
         self._current = self._layout.zeros(1)
-        self._progress = _Progress(plan, CarriedState(self._agent.policy, 1), self._layout.zeros(1))
+        self._progress = LearnerProgress(plan, CarriedState(self._agent.policy, 1), self._layout.zeros(1))
         self._pending: np.ndarray | None = None  # the action row that waits for its outcome
+        self._guard = JumpGuard(self._agent.policy, self._layout, self._actions)
         self._stores: dict[Path, CheckpointStore] = {}
         self._writer: DatasetWriter | None = None
         self._recording: Recording | None = None  # the episode so far
@@ -139,6 +126,9 @@ class Learner:
 
     def act(self, observation: Any, *, action_mask: Any = None) -> Any:
         """The action to take for one observation, of those that any mask allows. Report its outcome with `observe`."""
+        return self._act(observation, action_mask, is_sent=True)
+
+    def _act(self, observation: Any, action_mask: Any, *, is_sent: bool) -> Any:
         self._require_no_pending_action("act")
         self._current = Reader(self._layout, "act()").one(observation, action_mask)
         progress = self._progress
@@ -161,6 +151,12 @@ class Learner:
                     carried = self._background.split.carried if self._background else self._agent.acting.carried
                     carried.go_on_from(progress.memory)
                 self._pending = (self._background.split if self._background else self._agent).act(self._current)
+        try:
+            if is_sent:
+                self._guard.check(self._pending, self._current)
+        except Jumped as jump:
+            self._pending = None
+            raise InputError(f"act() cannot use this: {jump}") from None
         if self._background:
             self._background.note_action(begins_episode=not progress.in_episode)
         progress.episodes_begun += not progress.in_episode
@@ -209,6 +205,7 @@ class Learner:
         reader = Reader(self._layout, "observe()", needs_mask=needs_mask)
         progress.latest = reader.one(next_observation, action_mask, is_final=terminated or truncated)
         rows = self._pending.copy()
+        self._guard.record(rows, rows if executed is None else executed)
         self._pending = None
         ended = terminated or truncated
         if executed is not None and not np.array_equal(executed, self._encode(self._actions.decode(rows[0]))):
@@ -250,7 +247,7 @@ class Learner:
         if not all(np.array_equal(start[key], self._progress.latest[key]) for key in self._layout.seen):
             self.reset()
         was_in_episode = self._progress.in_episode
-        self.act(observation, action_mask=action_mask)
+        self._act(observation, action_mask, is_sent=False)
         try:
             outcome = (reward, next_observation, terminated, truncated)
             return self.observe(*outcome, action=action, action_mask=next_action_mask, info=info)
@@ -304,6 +301,7 @@ class Learner:
     def _end_episode(self) -> None:
         self._progress.in_episode = False
         self._progress.memory.restart(0)
+        self._guard.restart()
         episode, self._recording = self._recording, None
         if self._writer and episode and episode.rewards:
             write_whole(self._writer, episode)

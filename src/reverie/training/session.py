@@ -10,6 +10,7 @@ from typing import Any, Self
 from reverie.agents.base import Algorithm
 from reverie.agents.building import make_agent
 from reverie.agents.components.command_limits import CommandSettings, describe_commands
+from reverie.agents.policy import PolicyModule
 from reverie.agents.protocol import Agent
 from reverie.agents.setup import Setup
 from reverie.compiler.function import StaleTrace
@@ -159,6 +160,8 @@ class Session:
         """Demonstrations and an inherited policy mean what they did only at the rate that they were made for."""
         run, policy, parent = self.plan.run, self.agent.policy, self.agent.setup.parent
         period, whose = run.control_period, "control_period is"
+        if parent:
+            self._require_period_of_limits(parent, parent.machine.control_period)
         if not period and parent and parent.machine.control_period:
             period, whose = parent.machine.control_period, "the policy to start from has"
         for source in run.demos:
@@ -175,6 +178,18 @@ class Session:
         policy.describe_machine(control_period=period)
         if period and run.hardware and self.plan.env_name != NO_ENV:
             self.plan = self.plan.with_run(control_period=period)
+
+    def _require_period_of_limits(self, policy: PolicyModule, own: float | None) -> None:
+        """Limits from demonstrations are for each step, so at another period they allow another speed."""
+        period = self.plan.run.control_period
+        if not (self.plan.run.hardware and period and own and policy.commands.knows_a_range):
+            return
+        if not math.isclose(period, own, rel_tol=_RATE_TOLERANCE):
+            raise InputError(
+                f"The policy and its command limits come from demonstrations, for a period of {own:.4g} s, but "
+                f"control_period is {period:.4g} s. The same commands would move the machine at another speed. "
+                "Use that period, or record again and train a new run."
+            )
 
     def _read_demos(self, family: str) -> list[Demonstration]:
         run, setup, console = self.plan.run, self.agent.setup, self.console
@@ -229,6 +244,7 @@ class Session:
             agent.setup.surroundings.set_state(state["surroundings"])
             agent.setup.backend.stay_eager(folder.eager_functions())
             run = self.plan.run  # a resume may have changed these
+            self._require_period_of_limits(agent.policy, state["machine"].get("control_period"))
             period = run.control_period or state["machine"].get("control_period")
             agent.policy.describe_machine(**state["machine"] | {"is_hardware": run.hardware, "control_period": period})
             if run.hardware:

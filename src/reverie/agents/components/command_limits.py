@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from reverie.agents.components.commands import TINY, UNLIMITED, Commands
+from reverie.agents.components.servos import find_servos
 from reverie.core.actions import ActionLayout, is_discrete
 from reverie.core.conversion import scaling_of
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError, suggest
 from reverie.core.observations import VECTOR, ObservationLayout, VectorPart
-from reverie.core.spaces import leaves, path_name
+from reverie.core.spaces import Path, leaves, path_name
 
 CHANGE_MARGIN = 1.5
 RANGE_WIDENING = 0.2
@@ -23,6 +24,7 @@ _MOST_COMPARED_STEPS = 5000
 _LEAST_PAIRED = 0.1  # of the steps. Among shuffled ones, a few follow each other by chance
 _NEARER = 0.99
 _MOST_LISTED = 8
+_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -146,14 +148,22 @@ def _changes(commands: Commands, episode: Demonstration) -> np.ndarray:
     return np.abs(episode.actions - before)
 
 
-def widen_limits(commands: Commands, corrected: np.ndarray, before: np.ndarray) -> None:
-    """So that the policy may give these commands too. `before` are the poses, or the commands before them."""
+def widen_limits(commands: Commands, corrected: np.ndarray, before: np.ndarray) -> bool:
+    """So that the policy may give these commands too, but a change that the user gave stays. True if any widens.
+
+    `before` are the poses, or the commands before them.
+    """
     old = commands.arrays()
-    change = np.abs(corrected - before).max(0)
+    change = 0 if commands.is_change_given else np.abs(corrected - before).max(0)
     commands.set(
         low=np.minimum(old["low"], corrected.min(0)),
         high=np.maximum(old["high"], corrected.max(0)),
         max_change=np.maximum(old["max_change"], change),
+    )
+    return any(
+        (np.abs(new - old[name]) > _ROUNDING).any()
+        for name, new in commands.arrays().items()
+        if name in ("low", "high", "max_change")
     )
 
 
@@ -239,7 +249,9 @@ def _named_columns(actions: ActionLayout, parts: list[VectorPart]) -> np.ndarray
 def _require_no_contradiction(spaces: _Spaces, episodes: Sequence[Demonstration], named: np.ndarray, key: str) -> None:
     """One joint may sag, or press on an object. But no other may fit far better, and most must be near or follow."""
     strays = 0
-    for own, (gap, gap_after, spread) in enumerate(_gaps(spaces, episodes, named)):
+    for own, (gap, gap_after, spread, is_servo) in enumerate(_gaps(spaces, episodes, named)):
+        if is_servo[own]:
+            continue
         strays += gap[own] > spread and gap_after[own] >= _NEARER * gap[own]
         if (_follows(gap, gap_after, spread) & (2 * gap < gap[own])).any() and gap[own] >= _NEAR * spread:
             raise InputError(
@@ -260,25 +272,27 @@ def _follows(gap: np.ndarray, gap_after: np.ndarray, spread: float) -> np.ndarra
 
 def _gaps(
     spaces: _Spaces, episodes: Sequence[Demonstration], candidates: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
-    """For each continuous action: how far each candidate lies from it before and after the step, and its spread."""
+) -> Iterator[tuple[np.ndarray, np.ndarray, float, np.ndarray]]:
+    """For each continuous action: the candidates' distances before and after the step, its spread, and its servos."""
     centre, scale = scaling_of(spaces.actions)
-    targets = np.concatenate([episode.actions for episode in episodes]) * scale + centre
+    by_episode = [(episode.actions * scale + centre)[:, spaces.is_continuous] for episode in episodes]
+    servos = find_servos(by_episode, [episode.observations[VECTOR][:, candidates] for episode in episodes])
+    targets = np.concatenate(by_episode)
     kept = slice(None, None, len(targets) // _MOST_COMPARED_STEPS + 1)
     now, after = (
         np.concatenate([episode.observations[VECTOR][span] for episode in episodes])[kept][:, candidates]
         for span in (slice(-1), slice(1, None))
     )
-    for target in targets[kept][:, spaces.is_continuous].T:
+    for target, is_servo in zip(targets[kept].T, servos, strict=True):
         gap, gap_after = (np.sqrt(np.square(target[:, None] - seen).mean(0)) for seen in (now, after))
-        yield gap, gap_after, float(target.std())
+        yield gap, gap_after, float(target.std()), is_servo
 
 
 def _followers(spaces: _Spaces, episodes: Sequence[Demonstration], candidates: np.ndarray) -> list[int]:
     """For each continuous action, the candidate that follows it best, or -1."""
     found: list[int] = []
-    for gap, gap_after, spread in _gaps(spaces, episodes, candidates):
-        follows = _follows(gap, gap_after, spread) & ~np.isin(candidates, found)
+    for gap, gap_after, spread, is_servo in _gaps(spaces, episodes, candidates):
+        follows = (_follows(gap, gap_after, spread) | is_servo) & ~np.isin(candidates, found)
         # An echo of the command follows it too, but does not show where the machine is.
         is_echo = gap_after < 1e-4 * gap
         best = min(np.flatnonzero(follows), key=lambda index: (is_echo[index], gap[index]), default=None)
@@ -318,7 +332,7 @@ def describe_commands(commands: Commands, observations: ObservationLayout, actio
     pose = _pose_name(commands, observations, actions)
     lines = [f"actions are targets for {pose}, and are learned as differences from it"] * commands.is_relative
     if commands.is_limited:
-        limits = {name: _listed(values) for name, values in limits_in_units(commands, actions).items()}
+        limits = {name: _named(values, actions) for name, values in limits_in_units(commands, actions).items()}
         before = (
             "the command before"
             if not pose
@@ -330,7 +344,31 @@ def describe_commands(commands: Commands, observations: ObservationLayout, actio
             lines.append(f"commands stay between {limits['low']} and {limits['high']}")
         if (commands.max_change < UNLIMITED / 2).any():
             lines.append(f"commands stay within {limits['max_change']} of {before}")
+        if loose := _without_pose(commands, actions):
+            lines.append(
+                f"there is no pose for {loose}, so an episode's first command is not held near the machine. "
+                "If that is a position target, name its reading with --relative-to"
+            )
     return lines
+
+
+def _without_pose(commands: Commands, actions: ActionLayout) -> str:
+    has_pose, names = commands.arrays()["has_pose"], []
+    for path, leaf in actions.declared_parts:
+        if within := np.flatnonzero(~has_pose[actions.starts[path] :][: leaf.size]).tolist():
+            names.append(path_name("action", path) + ("" if len(within) == leaf.size else str(within)))
+    return " and ".join(names)
+
+
+def _named(values: list[float | None], actions: ActionLayout) -> str:
+    """With the keys of an action that has them."""
+    rest = iter(values)
+    parts: dict[Path, str] = {
+        path: _listed([next(rest) for _ in range(leaf.size)]) for path, leaf in actions.declared_parts
+    }
+    if () in parts:
+        return parts[()]
+    return "{" + ", ".join(f"{'.'.join(map(str, path))}: {listed}" for path, listed in parts.items()) + "}"
 
 
 def _listed(values: list[float | None]) -> str:

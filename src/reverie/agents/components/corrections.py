@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from reverie.agents.components.command_limits import widen_limits, widen_own_range
+from reverie.agents.components.command_limits import describe_commands, widen_limits, widen_own_range
 from reverie.agents.components.component import Step
 from reverie.compiler.inputs import as_tensors
 from reverie.core.arrays import to_host
@@ -22,11 +22,13 @@ class Corrections(Stateful):
     """One that lies beyond the policy's range or its limits widens them."""
 
     stored_keys = keys("steps")
+    transient = ("_has_told",)
 
     def __init__(self, replay: "Replay") -> None:
         self.replay = replay
         self.agent = replay.agent
         self.steps = [0] * self.agent.setup.num_envs  # in each environment's open stretch
+        self._has_told = False
 
     @property
     def is_open(self) -> bool:
@@ -69,7 +71,11 @@ class Corrections(Stateful):
             before = np.concatenate([corrected[:1], corrected[:-1]])
             if commands.uses_pose:
                 before = np.where(to_host(commands.has_pose), to_host(commands.pose(inputs)), before)
-            widen_limits(commands, corrected, before)
+            if widen_limits(commands, corrected, before) and not self._has_told:
+                self._has_told = True
+                lines = describe_commands(commands, setup.observations, setup.actions)
+                limits = ", and ".join(line for line in lines if line.startswith("commands stay"))
+                setup.warn(f"A correction has widened the limits: {limits}. Later ones may widen them further.")
         if is_outside:
             gain, offset = widen_own_range(commands, setup.actions, actions)
             for memory in (self.replay.memory, self.replay.memory_of_demos()):

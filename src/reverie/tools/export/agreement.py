@@ -3,12 +3,13 @@
 import copy
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from reverie.agents.policy import PolicyModule
 from reverie.core.actions import PLACEHOLDER_BOUND, is_discrete, scaling
@@ -22,6 +23,8 @@ TOLERANCE = 1e-3  # of half an action's range
 CHECKED_STEPS = 20
 CHECKED_BATCHES = (1, 5)
 _NUDGES = np.geomspace(1e-7, 4e-6, 64)  # of each weight's size: from one rounding to a sum of many
+_PRODUCTS = ("linear", "matmul", "__matmul__")
+_PRODUCT_SHARE = 0.25  # of a nudge, for their results
 Raw = dict[Path, np.ndarray]
 
 
@@ -32,6 +35,7 @@ class Verdict:
     matched: int = 0
     tied: int = 0  # they differ, but rounding alone decides between the two
     wrong: int = 0
+    largest: tuple[float, float, str] = (0.0, 0.0, "")  # wrong difference: by its range, in its units, and its output
     real: int = 0  # of all those, how many were for distinct observations that the run has seen
     inputs: dict[str, np.ndarray] = field(default_factory=dict)
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
@@ -80,21 +84,38 @@ def _play(deployed: DeployedPolicy, session: Any, steps: Iterator[Raw], verdict:
                 verdict.tied += 1
             else:
                 verdict.wrong += 1
+                for (_, leaf), name, ours, theirs in zip(parts, deployed.output_names, found, wanted, strict=False):
+                    verdict.largest = max(verdict.largest, (*_largest_difference(leaf, ours, theirs), name))
             if not agrees or step == 2 * row + 3:  # a new episode
                 original.reset()
                 for array in memory:
                     array[row] = 0
 
 
+class _OtherRounding(TorchFunctionMode):
+    """Another runtime sums in another order. No nudge of a weight shows that where, as in a Q-value, no weight is."""
+
+    def __init__(self, size: float, generator: torch.Generator) -> None:
+        self._size = size
+        self._generator = generator
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in _PRODUCTS and result.is_floating_point():
+            return result + result * self._size * torch.randn(result.shape, generator=self._generator)
+        return result
+
+
 @torch.no_grad()
 def _is_a_tie(deployed: DeployedPolicy, given: list[np.ndarray], *actions: list[np.ndarray]) -> bool:
-    """Whether PyTorch itself gives each of these actions, once the weights are off by no more than rounding."""
+    """Whether PyTorch itself gives each of these actions, once weights and sums are off by no more than rounding."""
     parts, generator = list(leaves(deployed.policy.action_layout.space)), torch.Generator().manual_seed(0)
     nudged, unseen = copy.deepcopy(deployed), list(actions)
     for size in (0, *_NUDGES):
         for weight, exact in zip(nudged.parameters(), deployed.parameters(), strict=True):
             weight.copy_(exact * (1 + size * torch.randn(exact.shape, generator=generator)))
-        outputs = [each[0].numpy() for each in nudged([torch.from_numpy(array) for array in given])]
+        with _OtherRounding(_PRODUCT_SHARE * size, generator):
+            outputs = [each[0].numpy() for each in nudged([torch.from_numpy(array) for array in given])]
         unseen = [action for action in unseen if not _are_close(parts, outputs, action)]
         if not unseen:
             return True
@@ -108,6 +129,13 @@ def _are_close(parts: list[tuple[Path, Leaf]], ours: list[Any], theirs: list[Any
 def _is_close(leaf: Leaf, ours: np.ndarray, theirs: Any) -> bool:
     slack = 0 if is_discrete(leaf) else TOLERANCE * scaling(leaf)[1] + (leaf.dtype.kind != "f")
     return bool((np.abs(np.ravel(ours).astype(np.float64) - np.ravel(theirs)) <= slack).all())
+
+
+def _largest_difference(leaf: Leaf, ours: np.ndarray, theirs: Any) -> tuple[float, float]:
+    """As a share of half its range, and in its units. NaN counts as infinite."""
+    gaps = np.nan_to_num(np.abs(np.ravel(ours).astype(np.float64) - np.ravel(theirs)), nan=np.inf, posinf=np.inf)
+    shares = gaps if is_discrete(leaf) else gaps / scaling(leaf)[1].clip(min=1e-30)
+    return float(shares.max(initial=0)), float(gaps[shares.argmax()]) if gaps.size else 0.0
 
 
 def _at_random(layout: ObservationLayout, count: int, generator: np.random.Generator) -> Raw:

@@ -22,7 +22,9 @@ def metadata_of(deployed: DeployedPolicy, origin: dict[str, Any]) -> dict[str, s
             [names[each] for each in columns] if sorted(columns) == list(range(len(names))) else names
         )
     if policy.commands.is_limited:
-        facts["command_limits"] = json.dumps(limits_in_units(policy.commands, policy.action_layout))
+        layout = policy.action_layout
+        outputs = [tensor_name("action", path) for path, leaf in layout.declared_parts for _ in range(leaf.size)]
+        facts["command_limits"] = json.dumps({**limits_in_units(policy.commands, layout), "outputs": outputs})
     return {name: str(value) for name, value in facts.items() if value is not None} | {
         "reverie_format_version": "2",  # of the inputs and outputs
         "observation_space": _described("observation", deployed.leaves.items()),

@@ -43,8 +43,10 @@ def export_policy(policy: PolicyModule, out: Path, origin: dict[str, Any], seen:
         raise RunError(f"This policy cannot be exported ({cause}). Nothing was written; --debug shows more.") from error
     total = verdict.matched + verdict.tied + verdict.wrong
     if verdict.wrong:
+        _, size, output = verdict.largest
         raise RunError(
-            f"The exported model differs from the policy in {verdict.wrong} of {total} actions. Nothing was written."
+            f"The exported model differs from the policy in {verdict.wrong} of {total} actions. The largest "
+            f"difference is {size:.3g}, in the output {output}. Nothing was written."
         )
     recorded = io.BytesIO()
     np.savez_compressed(recorded, **verdict.inputs, **verdict.outputs)  # type: ignore[arg-type]

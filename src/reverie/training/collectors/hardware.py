@@ -26,7 +26,7 @@ class HardwareCollector(Collector):
         self.agent = agent
         self.pool = pool
         self.stopper = stopper
-        self.control = ControlLoop(pool, run.control_period, self.must_stop, agent.setup.warn)
+        self.control = ControlLoop(pool, agent.policy, run.control_period, self.must_stop, agent.setup.warn)
         self.periods = PeriodLog(run.control_period, agent, is_real_time=run.real_time)
         self._has_rehearsed = False
         self.total_steps = run.steps
