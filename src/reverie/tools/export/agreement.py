@@ -23,6 +23,7 @@ TOLERANCE = 1e-3  # of half an action's range
 CHECKED_STEPS = 20
 CHECKED_BATCHES = (1, 5)
 _NUDGES = np.geomspace(1e-7, 4e-6, 64)  # of each weight's size: from one rounding to a sum of many
+_PLAINLY_WRONG = 10  # actions. The search for ties is slow, and can then no longer save the export
 _PRODUCTS = ("linear", "matmul", "__matmul__")
 _PRODUCT_SHARE = 0.25  # of a nudge, for their results
 Raw = dict[Path, np.ndarray]
@@ -80,7 +81,9 @@ def _play(deployed: DeployedPolicy, session: Any, steps: Iterator[Raw], verdict:
             agrees = _are_close(parts, found, wanted)
             if agrees:
                 verdict.matched += 1
-            elif _is_a_tie(deployed, [array[row : row + 1] for array in given], found, wanted):
+            elif verdict.wrong < _PLAINLY_WRONG and _is_a_tie(
+                deployed, [array[row : row + 1] for array in given], found, wanted
+            ):
                 verdict.tied += 1
             else:
                 verdict.wrong += 1
