@@ -282,6 +282,7 @@ def test_a_recording_that_fails_says_why(policy, options, message):
     assert not Path("demos").exists()
 
 
+@pytest.mark.slow
 def test_cqn_solves_a_sparse_task_only_with_demonstrations():
     reverie.record(reach_expert, env=Reach, episodes=60, out="demos")
     small = {"steps": 600, "hidden_sizes": (64,), "feature_size": 32, "batch_size": 32}
@@ -308,6 +309,7 @@ def test_rainbow_replays_demonstrations_and_sizes_its_support_by_them():
     assert float(table(run)[-1]["v_max"]) == 44
 
 
+@pytest.mark.slow
 def test_cqn_resumes_exactly_from_the_middle_of_its_pretraining():
     settings = {"demos": write_robomimic(), "steps": 20, "learning_starts": 0, "pretrain_updates": 120}
     whole = train(arm, "whole", "cqn", **settings)
@@ -315,6 +317,7 @@ def test_cqn_resumes_exactly_from_the_middle_of_its_pretraining():
     assert_same_run(whole, reverie.resume("broken", env=arm, time_limit=None, quiet=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["cqn", "rainbow"])
 def test_a_run_resumes_exactly_without_its_demonstration_file(agent):
     action = np.float32([1]) if agent == "cqn" else 1

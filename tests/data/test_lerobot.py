@@ -238,6 +238,7 @@ make = Arm
 """
 
 
+@pytest.mark.slow
 def test_the_offline_page_takes_a_folder_to_an_exported_policy_and_onto_the_robot():
     runtime = pytest.importorskip("onnxruntime")
     write_dataset("v3.0")

@@ -37,6 +37,7 @@ def assert_within_limits(limit=LIMIT):
     assert (commands <= shown.max(0) + 1e-5).all()
 
 
+@pytest.mark.slow
 @every_agent
 def test_commands_stay_near_the_pose_in_training_evaluation_and_a_run_that_goes_on(agent):
     run = train(agent)
@@ -47,6 +48,7 @@ def test_commands_stay_near_the_pose_in_training_evaluation_and_a_run_that_goes_
     assert_within_limits()
 
 
+@pytest.mark.slow
 @every_agent
 def test_without_a_pose_they_stay_near_the_command_before(agent):
     shown = scripted(hides_pose=True)
@@ -78,6 +80,7 @@ def test_what_is_stored_is_what_was_executed():
     np.testing.assert_allclose(2 * learner._agent.replay.memory.arrays["actions"][:5], commands, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["sac", "cqn"])
 def test_a_correction_widens_them_only_as_far_as_it_went(agent):
     run = train(agent, {"helped_steps": [5, 6]})

@@ -33,6 +33,7 @@ def drawable(memory):
     return memory.sample(np.full(200, 0.5), 0.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize(("form", "real_time"), [("hil-serl", False), ("lerobot", True)])
 def test_every_agent_stores_the_executed_action(name, form, real_time):
@@ -102,6 +103,7 @@ def test_a_correction_that_does_not_fit_is_a_fault():
         train("sac", env_args={"correction": 9})
 
 
+@pytest.mark.slow
 def test_cqn_reaches_a_correction_beyond_its_demonstrations_and_keeps_the_rest():
     """The demonstrations give 0.2 or -0.2 at steps 1, 2 and 5. The operator gives 1.5 at steps 3 and 4."""
 
@@ -123,6 +125,7 @@ def test_cqn_reaches_a_correction_beyond_its_demonstrations_and_keeps_the_rest()
     assert rows[:, 0].tolist() == pytest.approx([0.1, -0.1, 0.1], abs=1e-5)
 
 
+@pytest.mark.slow
 @both_agents
 def test_a_run_resumes_exactly_in_the_middle_of_a_correction(agent):
     settings = {"steps": 80, "num_envs": 1, "eval_every": 0, "checkpoint_every": 58, "quiet": True, **SMALL[agent]}

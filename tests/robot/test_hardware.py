@@ -63,6 +63,7 @@ def test_ctrl_c_on_an_episodes_last_step_starts_no_homing_move(real_time):
     assert checkpoint()["tally"]["step"] == 5
 
 
+@pytest.mark.slow
 @both_loops
 @pytest.mark.parametrize("way", ["end", "signal", "fault", "callback", "time"])
 def test_the_machine_is_closed_before_the_last_checkpoint(way, real_time, monkeypatch):
@@ -147,6 +148,7 @@ def test_a_fault_first_checkpoints_every_finished_step(command, real_time):
     assert stored_steps() == command - 1
 
 
+@pytest.mark.slow
 @both_loops
 def test_survived_faults_lose_no_finished_step(real_time, capsys):
     faults = list(range(3, 63, 3))
@@ -158,6 +160,7 @@ def test_survived_faults_lose_no_finished_step(real_time, capsys):
     assert (last["faults"], last["episodes"], last["episode_return"]) == ("22", "2", "5.0")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", BUILT_IN)
 def test_every_agent_goes_on_after_faults_among_several_simulators(agent):
     env_args = {"faults": [3, 24], "declares": False}

@@ -133,6 +133,7 @@ def test_a_wrapper_that_sensing_would_pass_by_is_refused():
         train(Sensing, control_period=PERIOD, wrappers=[lambda env: gym.wrappers.FrameStackObservation(env, 2)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ["ppo", "rainbow"])
 @pytest.mark.parametrize("env", [Timed, Sensing])
 def test_after_a_pause_no_command_follows_from_an_observation_before_it(agent, env, monkeypatch, capsys):

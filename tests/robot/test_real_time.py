@@ -27,6 +27,7 @@ def drive(learner, env, steps):
     return rows
 
 
+@pytest.mark.slow
 @every_agent
 def test_every_agent_trains_and_resumes_with_no_step_lost(agent):
     CALLS.clear()
@@ -109,6 +110,7 @@ def test_a_subclass_that_acts_in_its_own_way_is_refused():
         reverie.online(Own, Arm.observation_space, spaces.Discrete(2), real_time=True)
 
 
+@pytest.mark.slow
 @every_agent
 def test_a_step_by_step_learner_saves_every_step_and_goes_on(agent):
     env, threads = Arm(pause=0.002, **suited(agent)[1]), threading.active_count()

@@ -23,6 +23,8 @@ from reverie.tools.export import onnx_file
 from reverie.tools.export.agreement import _is_a_tie
 from reverie.tools.export.graph import DeployedPolicy
 
+pytestmark = pytest.mark.slow
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 runtime = pytest.importorskip("onnxruntime")
 EXAMPLE = Path(__file__).parents[2] / "examples/run_onnx.py"

@@ -45,7 +45,7 @@ class RunConfig(Config):
         needs=_IS_A_RUN,
     )
     train_wrappers: tuple[str, ...] = _of_env((), "Likewise, in training only.", flag="train-wrapper")
-    action_mask: bool = setting(False, "Keep to the actions that the environment's mask allows.", needs=ACTS)
+    action_mask: bool = setting(False, "Keep to the actions that the environment's mask allows.")
     demos: tuple[str, ...] = setting((), f"Demonstrations to start from: {FORMATS}; may be repeated.", flag="demos")
     demo_keys: dict[str, Any] = _of_demos(
         {}, "OURS=THEIRS, as in wrist=observation.images.top. Commas join columns; may be repeated."

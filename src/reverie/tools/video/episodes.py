@@ -11,7 +11,7 @@ from reverie.agents.policy import PolicyModule
 from reverie.agents.storm.dreaming import predict
 from reverie.agents.storm.networks import STORMPolicy
 from reverie.core.console import Console
-from reverie.core.errors import Halt, Halted, InputError, describe
+from reverie.core.errors import Halted, InputError, describe, halt_within
 from reverie.core.observations import VECTOR, Observations
 from reverie.envs.checked import CheckedEnv
 from reverie.envs.families.rendering import draw_without_a_display
@@ -47,9 +47,9 @@ def write_episodes_video(
             if renders:
                 try:
                     return add(env.render())
-                except Halt as halt:
-                    raise Halted(f"render() raised Halt: {halt}") from halt
                 except Exception as error:
+                    if halt_within(error):
+                        raise Halted(f"render() raised {describe(error)}") from error
                     renders = False
                     console.warn(
                         f"{source.name} gives no picture ({describe(error)}), so the video shows its observations."
