@@ -139,16 +139,16 @@ def test_a_plugin_and_the_module_of_an_id_that_it_registers_are_read_again():
 
 
 def test_a_package_is_read_again_through_its_relative_imports():
-    Path("robots/parts").mkdir(parents=True)
-    Path("robots/__init__.py").write_text("from .arm import Task\n")
-    Path("robots/arm.py").write_text(
+    Path("my_robots/parts").mkdir(parents=True)
+    Path("my_robots/__init__.py").write_text("from .arm import Task\n")
+    Path("my_robots/arm.py").write_text(
         TASK.replace("from prize import PRIZE", "from .parts import prize\nPRIZE = prize.PRIZE")
     )
-    Path("robots/unused.py").touch()
-    shutil.move("prize.py", "robots/parts")
-    assert trained("a", "robots:Task").episode_return == 1
-    edit("robots/parts/prize.py", "1", "2")
-    assert trained("b", "robots:Task").episode_return == 2
+    Path("my_robots/unused.py").touch()
+    shutil.move("prize.py", "my_robots/parts")
+    assert trained("a", "my_robots:Task").episode_return == 1
+    edit("my_robots/parts/prize.py", "1", "2")
+    assert trained("b", "my_robots:Task").episode_return == 2
     assert files_of("b") == ["__init__.py", "arm.py", "prize.py"]
 
 
