@@ -41,3 +41,9 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def without_waiting_for_the_disk(monkeypatch):
+    """Only a power cut could tell, and a short run would wait a hundred times. Other processes still do."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)

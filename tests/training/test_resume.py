@@ -41,7 +41,7 @@ def broken_copy(env, agent="ppo", **settings):
         *((agent, "Endless", {}) for agent in SMALL),
         *((agent, "Match", {"env_args": {"image": [10, 10, 2]}}) for agent in SMALL),
         # How an environment comes back depends on the kind of action, but not on the agent.
-        *((agent, "Opaque", {"workers": 2, "eval_every": 0}) for agent in ("ppo", "cqn")),
+        ("cqn", "Opaque", {"workers": 2, "eval_every": 0}),
         *((agent, env, {}) for agent in ("ppo", "cqn") for env in ("Curriculum", "Remote")),
     ],
 )

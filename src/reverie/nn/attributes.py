@@ -24,9 +24,9 @@ def _attributes_of(network: nn.Module, known: Mapping[str, Any] | None) -> dict[
     """As JSON holds them. A tensor that was not `known` at first is taken for a layer's cache."""
     found = {}
     for path, layer in network.named_modules():
-        prefix = f"{path}." * bool(path)
+        prefix, transient = f"{path}." * bool(path), getattr(type(layer), "transient", ())
         for name, value in vars(layer).items():
-            if name in getattr(type(layer), "transient", ()):
+            if isinstance(value, dict | set) or name in transient:  # most are a layer's tables of hooks
                 continue
             if isinstance(value, Tensor | np.ndarray):
                 if known is None or np.shape(known.get(prefix + name, [None])) == tuple(value.shape):
@@ -46,7 +46,8 @@ def _item(value: Any) -> Any:
 
 def note_as_built(network: nn.Module) -> None:
     """`changed_attributes` compares with this moment."""
-    _AS_BUILT.setdefault(network, _attributes_of(network, None))
+    if network not in _AS_BUILT:
+        _AS_BUILT[network] = _attributes_of(network, None)
 
 
 def changed_attributes(network: nn.Module, *, with_modes: bool = True) -> dict[str, Any]:
