@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from reverie.agents.components.carried import CarriedState
+from reverie.agents.components.command_limits import bounds_of
 from reverie.agents.components.component import Step
 from reverie.agents.components.noise import Noise, NoiseSupply
 from reverie.compiler.array_function import ArrayFunction
@@ -46,7 +47,7 @@ class Acting(Stateful):
         self.carried = CarriedState(agent.policy, setup.num_envs, setup.backend, keeps_tensors=setup.keeps_tensors)
         self.function = setup.backend.function(self._choose, "Acting", keeps_tensors=setup.keeps_tensors)
         self.function.has_fixed_shapes = True  # a row for each environment
-        bounds = [math.inf] * len(setup.actions.choices) + np.where(setup.actions.bounded, 1, math.inf).tolist()
+        bounds = bounds_of(setup.actions).tolist()
         self._bounds = torch.tensor(bounds, device=setup.device) if setup.actions.bounded.any() else None
         self._total_steps = max(setup.total_steps, 1)
 

@@ -85,7 +85,7 @@ def _set_own_range(commands: Commands, spaces: _Spaces, *, narrows: bool) -> Non
     if narrows and not commands.is_limited:
         low, high = low - RANGE_WIDENING * np.abs(low), high + RANGE_WIDENING * np.abs(high)
         slack = np.maximum(_NARROWEST_RANGE - (high - low), 0) / 2
-        bound = _bounds(spaces.actions)
+        bound = bounds_of(spaces.actions)
         low, high = np.maximum(low - slack, -bound), np.minimum(high + slack, bound)
     if not (narrows or commands.is_limited):
         is_known[:] = False
@@ -96,7 +96,8 @@ def _set_own_range(commands: Commands, spaces: _Spaces, *, narrows: bool) -> Non
     commands.set(own_low=low, own_high=high, is_relative=now["has_pose"].any())
 
 
-def _bounds(actions: ActionLayout) -> np.ndarray:
+def bounds_of(actions: ActionLayout) -> np.ndarray:
+    """For each column of an action row: 1, or infinity for a choice or an unbounded action."""
     return np.concatenate([np.full(len(actions.choices), np.inf), np.where(actions.bounded, 1, np.inf)])
 
 
@@ -171,7 +172,7 @@ def widen_own_range(commands: Commands, layout: ActionLayout, actions: np.ndarra
     """So that it holds these own actions. Returns the gain and the offset that carry an own action over."""
     old = commands.arrays()
     centre, half = (old["own_high"] + old["own_low"]) / 2, (old["own_high"] - old["own_low"]) / 2
-    bound = _bounds(layout) * np.where(old["has_pose"] & commands.is_relative, 2, 1)
+    bound = bounds_of(layout) * np.where(old["has_pose"] & commands.is_relative, 2, 1)
     lowest, highest = (centre + half * (1 + RANGE_WIDENING) * each for each in (actions.min(0), actions.max(0)))
     is_continuous = np.arange(layout.size) >= len(layout.choices)
     low = np.where(is_continuous & (actions.min(0) < -1), np.maximum(lowest, -bound), old["own_low"])

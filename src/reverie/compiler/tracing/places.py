@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import ctypes
 import functools
 import gc
 import sys
@@ -15,14 +14,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from reverie.compiler.tracing.words import WORD, words_at
+
 MISSING: Any = object()
 SIZE: Any = object()  # stands for a key, where items were added, removed or reordered
 FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 _COMPARED_BY_VALUE = (int, float, str, bytes, np.generic, types.MethodType)
-_WORD = 8
 # CPython gives a dict a new version number at each change (PEP 509). From 3.13 on, not every change.
 _DICTS_HAVE_VERSIONS = sys.implementation.name == "cpython" and sys.version_info < (3, 13) and sys.maxsize > 2**32
-_VERSION_OFFSET = object.__basicsize__ + _WORD
+_VERSION_OFFSET = object.__basicsize__ + WORD
 
 
 def is_same(first: Any, second: Any) -> bool:
@@ -218,18 +218,18 @@ class Fields(Scope):
         if type(self.owner) is types.FunctionType:  # which keeps no pointer at None
             return [start + _offsets_in_a_function()[key] for key in self.found]
         wanted = {id(value) for key, value in self.found.items() if key not in self.free}
-        return [start + _WORD * n for n, word in enumerate(memory) if word in wanted] if wanted <= set(memory) else []
+        return [start + WORD * n for n, word in enumerate(memory) if word in wanted] if wanted <= set(memory) else []
 
 
 def _words_of(value: Any) -> list[int]:
-    return (ctypes.c_uint64 * (type(value).__basicsize__ // _WORD)).from_address(id(value))[:]  # type: ignore[return-value]
+    return words_at(id(value), type(value).__basicsize__ // WORD)
 
 
 @functools.cache
 def _offsets_in_a_function() -> dict[str, int]:
     def sample(first: int = 0, *, second: int = 0) -> None: ...
 
-    return {name: _WORD * _words_of(sample).index(id(getattr(sample, name))) for name in FUNCTION_FIELDS}
+    return {name: WORD * _words_of(sample).index(id(getattr(sample, name))) for name in FUNCTION_FIELDS}
 
 
 class Place(NamedTuple):

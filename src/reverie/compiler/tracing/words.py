@@ -30,7 +30,7 @@ class Words:
     """No word after one that has moved is read, so an address may depend on the words before it."""
 
     def __init__(self, addresses: Sequence[int]) -> None:
-        self._table = np.array([(each, _words_at(each, 1)[0]) for each in addresses], np.int64).reshape(-1, 2)
+        self._table = np.array([(each, words_at(each, 1)[0]) for each in addresses], np.int64).reshape(-1, 2)
         self._start = self._table.ctypes.data
         self._stop = self._start + self._table.nbytes
         self.first_moved = functools.partial(first_moved, self._start, self._stop)
@@ -44,7 +44,8 @@ class Words:
         return found
 
 
-def _words_at(address: int, count: int) -> list[int]:
+def words_at(address: int, count: int) -> list[int]:
+    """So many, from that address on."""
     return (ctypes.c_int64 * count).from_address(address)[:]  # type: ignore[return-value]
 
 
@@ -54,10 +55,10 @@ def _tensor_offsets() -> list[int]:
     sample = torch.zeros(2000)[1234:]
     storage = sample.untyped_storage()
     searches = [
-        (_words_at(id(sample), Tensor.__basicsize__ // WORD), sample._cdata),
-        (_words_at(sample._cdata, _SEARCHED_WORDS), storage._cdata),
-        (_words_at(sample._cdata, _SEARCHED_WORDS), 1234),
-        (_words_at(storage._cdata, 3), storage.data_ptr()),
+        (words_at(id(sample), Tensor.__basicsize__ // WORD), sample._cdata),
+        (words_at(sample._cdata, _SEARCHED_WORDS), storage._cdata),
+        (words_at(sample._cdata, _SEARCHED_WORDS), 1234),
+        (words_at(storage._cdata, 3), storage.data_ptr()),
     ]
     is_known = all(words.count(wanted) == 1 for words, wanted in searches)
     return [WORD * words.index(wanted) for words, wanted in searches] if is_known else []
