@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as fn
 
 from reverie.agents.components.descent import Descent
+from reverie.compiler.tape.rules.products import LARGE_BLOCKS, SMALL_BLOCKS
 from reverie.core.errors import RunError
 from reverie.core.generators import seeded_globals
 from reverie.maths.categorical import project
@@ -266,13 +267,16 @@ def test_a_layer(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("by_blocks", [True, False])
-@settings(max_examples=40)
-@given(st.tuples(*[st.sampled_from([1, 2, 5, 16, 17, 35, 50, 70])] * 3), st.tuples(*[st.booleans()] * 4))
-def test_a_product_of_any_shape_and_layout(by_blocks, sizes, choices):
-    (rows, depth, columns), (flips_left, flips_right, is_batched, adds) = sizes, choices
+@pytest.mark.parametrize("blocks", [LARGE_BLOCKS, SMALL_BLOCKS, SMALL_BLOCKS._replace(largest=0)])
+@settings(max_examples=50)
+@given(st.tuples(*[st.sampled_from([1, 2, 5, 8, 13, 16, 17, 35, 50, 70])] * 3), st.tuples(*[st.booleans()] * 5))
+def test_a_product_of_any_shape_and_layout(blocks, sizes, choices):
+    (rows, depth, columns), (flips_left, flips_right, is_batched, adds, is_gated) = sizes, choices
 
     def compute(left, right):
+        return product(left.relu(), right).relu() if is_gated else product(left, right)
+
+    def product(left, right):
         left, right = (x.mT.contiguous().mT if flips else x for x, flips in ((left, flips_left), (right, flips_right)))
         if adds:
             return (
@@ -281,11 +285,12 @@ def test_a_product_of_any_shape_and_layout(by_blocks, sizes, choices):
         return left @ right if is_batched else left[1] @ right[0]
 
     calls = [{"left": normal(n, 2, rows, depth), "right": normal(n + 2, 2, depth, columns)} for n in (0, 1)]
-    with mock.patch("reverie.compiler.tape.rules.products.has_wide_registers", lambda: by_blocks):
+    with mock.patch("reverie.compiler.tape.rules.products.BLOCKS", blocks):
         assert_agrees(with_gradients(compute), *calls, tolerance=1e-4)
 
 
-def test_a_weights_gradient_over_a_large_batch_and_a_weight_that_is_used_again_and_again():
+@pytest.mark.parametrize("blocks", [LARGE_BLOCKS, SMALL_BLOCKS])
+def test_a_weights_gradient_over_a_large_batch_and_a_weight_that_is_used_again_and_again(blocks):
     def compute(rows, weight):
         few = rows[:6]
         for _ in range(4):
@@ -293,7 +298,7 @@ def test_a_weights_gradient_over_a_large_batch_and_a_weight_that_is_used_again_a
         return torch.cat([few, rows @ weight.T])
 
     calls = [{"rows": normal(n, 1100, 17), "weight": normal(n + 2, 17, 17)} for n in (0, 1)]
-    with mock.patch("reverie.compiler.tape.rules.products.has_wide_registers", lambda: True):
+    with mock.patch("reverie.compiler.tape.rules.products.BLOCKS", blocks):
         assert_agrees(with_gradients(compute), *calls, tolerance=1e-4)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from reverie.compiler.array_function import ArrayFunction
 from reverie.compiler.function import BACKENDS, EAGER, TAPE, Function
 from reverie.compiler.history import History
-from reverie.compiler.tape.kernels.player import play
+from reverie.compiler.tape.kernels.player import load_kernels
 from reverie.core.state import State, Stateful
 
 
@@ -103,6 +103,6 @@ class Backend(Stateful):
             self._restore(label, History(**json.loads(saved)))
 
     def warm_up(self) -> None:
-        """Compiles or loads the tape's kernels now, so that no step waits for them."""
+        """Compiles or loads all of the tape's kernels now, so that no step waits for one."""
         if self.name == TAPE:
-            play(0, 0, 0, 0, 0, 0)
+            load_kernels()

@@ -14,6 +14,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+from numba.core.compiler import Compiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,7 +23,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 @functools.cache
 def _cache_for(folder: Path) -> Path:
     """numba notices a change to a function's own file, but not to the files beside it that it calls into."""
-    fingerprint = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.glob("*.py")))).hexdigest()
+    files = [Path(__file__), *sorted(folder.glob("*.py"))]
+    fingerprint = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
     return Path(os.environ.get("NUMBA_CACHE_DIR") or folder / "__pycache__") / f"kernels-{fingerprint[:12]}"
 
 
@@ -47,6 +50,10 @@ class _ForgivingCache(FunctionCache):
         super().__init__(function)
         self._cache_file: Any = _LabelledFiles(self._cache_file)
 
+    def _index_key(self, signature: Any, codegen: Any) -> Any:
+        """The folder's fingerprint covers the code. numba's own key for a closure differs in every process."""
+        return signature, codegen.magic_tuple()
+
     def load_overload(self, *arguments: Any) -> Any:
         try:
             return super().load_overload(*arguments)
@@ -60,9 +67,7 @@ class _ForgivingCache(FunctionCache):
             super().save_overload(*arguments)
 
 
-def kernel(function: Function) -> Function:
-    """A function that Python calls. It is compiled on first use, and cached on disk."""
-    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
+def _cached(compiled: Any, function: Callable[..., Any]) -> Any:
     usual_cache = numba.config.CACHE_DIR  # type: ignore[attr-defined]
     numba.config.CACHE_DIR = str(_cache_for(Path(function.__code__.co_filename).parent))  # type: ignore[attr-defined]
     try:
@@ -70,17 +75,65 @@ def kernel(function: Function) -> Function:
             compiled._cache = _ForgivingCache(function)
     finally:
         numba.config.CACHE_DIR = usual_cache  # type: ignore[attr-defined]
-    return cast(Function, compiled)
+    return compiled
 
 
+def kernel(function: Function) -> Function:
+    """A function that Python calls. It is compiled on first use, and cached on disk."""
+    return cast(Function, _cached(numba.njit(nogil=True, error_model="numpy")(function), function))
+
+
+@functools.cache
+def address_of(function: Callable[[int], bool]) -> int:
+    """Compiles or loads a function that kernels call through its address, so that none of them has to include it.
+
+    Closures of one function need a `__qualname__` each.
+    """
+    signature = (numba.int64,), numba.int64
+    compiled = _cached(CFunc(function, signature, {}, {"error_model": "numpy"}), function)
+    compiled.compile()
+    _LOADED.append(compiled)
+    return int(compiled.address)
+
+
+_LOADED: list[CFunc] = []  # their code lasts only as long as they do
 _INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+class _ForLinking(Compiler):
+    """Its callers get the function as it was before LLVM prepared it for the processor.
+
+    That step may base an address on an offset. Pasted where the offset is 0, the access would count as one through a
+    null pointer, and be dropped.
+    """
+
+    def compile_extra(self, function: Any) -> Any:
+        library = self.state.library = self.state.targetctx.codegen().create_library(function.__qualname__)
+        finalize = library._finalize_final_module
+
+        def keep_and_finalize() -> None:
+            library._finalized = True
+            library._get_module_for_linking()
+            library._finalized = False
+            finalize()
+
+        library._finalize_final_module = keep_and_finalize
+        return super().compile_extra(function)
+
+
+def _internal(function: Function, **options: bool) -> Function:
+    """numba would compile it anew for each constant that it is given."""
+    compiled: Any = numba.njit(pipeline_class=_ForLinking, **options, **_INTERNAL)(function)
+    template = compiled.get_call_template
+    compiled.get_call_template = lambda given, named: template(tuple(map(numba.types.unliteral, given)), named)
+    return cast(Function, compiled)
 
 
 def routine(function: Function) -> Function:
     """A function that only kernels call."""
-    return cast(Function, numba.njit(**_INTERNAL)(function))
+    return _internal(function)
 
 
 def inline(function: Function) -> Function:
     """A small `routine`, which is pasted into its callers' loops."""
-    return cast(Function, numba.njit(forceinline=True, **_INTERNAL)(function))
+    return _internal(function, forceinline=True)

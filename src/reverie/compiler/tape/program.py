@@ -2,8 +2,8 @@
 
 import bisect
 import functools
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,21 +12,12 @@ from reverie.compiler.program import Player
 from reverie.compiler.tape import rules
 from reverie.compiler.tape.agreement import agrees
 from reverie.compiler.tape.arena import lay_out
+from reverie.compiler.tape.fusion import Step, mark_short, with_gates_in_products, words_of
 from reverie.compiler.tape.kernels.player import FEED_WORDS, play
 from reverie.compiler.tape.simplify import simplified
-from reverie.compiler.tape.table import Instruction, LeftToPyTorch, NoKernel, Table
-from reverie.compiler.tracing.trace import Node, Trace, Untraceable, View, mapped, views_in
+from reverie.compiler.tape.table import LeftToPyTorch, NoKernel, Table
+from reverie.compiler.tracing.trace import Node, Trace, Untraceable, View, mapped
 from reverie.core.errors import RunError
-
-
-@dataclass(slots=True)
-class _Step:
-    """One node of the trace, as instructions or, without any, as a call to PyTorch."""
-
-    node: Node
-    instructions: list[Instruction] | None
-    start: int = 0  # addresses in the table
-    stop: int = 0
 
 
 def _address(view: View) -> int:
@@ -50,7 +41,7 @@ def _pytorch_call(node: Node) -> Callable[[], object]:
     return run
 
 
-def _changes_a_weight(step: _Step, changed: set[torch.UntypedStorage]) -> bool:
+def _changes_a_weight(step: Step, changed: set[torch.UntypedStorage]) -> bool:
     return any(view.buffer.storage in changed for view in step.node.writes)
 
 
@@ -62,24 +53,21 @@ class Tape(Player):
         written = (view.buffer.storage for node in nodes.values() for view in node.writes)
         changed = {storage for storage in written if storage is not None}  # weights, moments and the like
         table, self.lacking = Table(), set()
-        self._steps = [self._lower(table, node, self.lacking) for node in nodes.values()]
-        uses = [
-            [view.buffer for view in views_in((step.node.arguments, step.node.keywords, step.node.results))]
-            + [view.buffer for each in step.instructions or () for view in each.views]
-            for step in self._steps
-        ]
-        lay_out(uses, table.constants, [view.buffer for view in outputs])
+        steps = [self._lower(table, node, self.lacking) for node in nodes.values()]
+        self._steps = with_gates_in_products(steps, outputs)
+        lay_out([step.buffers for step in self._steps], table.constants, [view.buffer for view in outputs])
         self.outputs = [view.tensor() for view in outputs]
         self._encode()
         self._first_change = next((each.start for each in self._steps if _changes_a_weight(each, changed)), self._stop)
         self._compare(changed)
-        for node in (*nodes.values(), *trace.nodes):
+        self._join_runs()
+        for node in (*nodes.values(), *trace.nodes, *(step.node for step in self._steps)):
             node.expected = []
 
     @staticmethod
-    def _lower(table: Table, node: Node, lacking: set[str]) -> _Step:
+    def _lower(table: Table, node: Node, lacking: set[str]) -> Step:
         table.instructions = []
-        step = _Step(node, table.instructions)
+        step = Step(node, table.instructions)
         try:
             rules.lower(table, node)
         except NoKernel as reason:
@@ -94,8 +82,8 @@ class Tape(Player):
         words: list[int] = []
         for step in self._steps:
             step.start = 8 * len(words)
-            for instruction in step.instructions or ():
-                words += instruction.words(_address)
+            mark_short(step.instructions or ())
+            words += words_of(step.instructions or (), _address)
             step.stop = 8 * len(words)
         self._table = np.array(words, np.int64)
         self._start = start = self._table.ctypes.data
@@ -108,6 +96,14 @@ class Tape(Player):
                 self._stretches.append((start, step.start, _pytorch_call(step.node)))
                 start = step.stop
         self._last_start = start
+
+    def _join_runs(self) -> None:
+        """Also across steps, now that each has been checked alone."""
+        for is_tape, group in itertools.groupby(self._steps, lambda step: step.instructions is not None):
+            steps = list(group)
+            if is_tape:
+                words = words_of([each for step in steps for each in step.instructions or ()], _address)
+                self._table[(steps[0].start - self._start) // 8 :][: len(words)] = words
 
     def _compare(self, changed: set[torch.UntypedStorage]) -> None:
         """Step by step, each from PyTorch's own inputs, so that rounding cannot build up into another choice."""

@@ -11,8 +11,10 @@ import torch
 from reverie.compiler.tape.kernels import instruction
 from reverie.compiler.tape.kernels.instruction import Kernel
 from reverie.compiler.tape.kernels.lanes import WIDTH
+from reverie.compiler.tape.kernels.player import KERNELS
 from reverie.compiler.tape.kernels.pointwise import Map
 from reverie.compiler.tracing.trace import Buffer, View
+from reverie.maths.jit import address_of
 
 DTYPES = {
     torch.float32: (instruction.FLOAT32, np.float32),
@@ -53,13 +55,21 @@ class Instruction:
     loops: list[Axis]  # innermost first
     extra: int = 0
 
-    def words(self, address_of: Callable[[View], int]) -> list[int]:
+    def words(self, place_of: Callable[[View], int]) -> list[int]:
         """As it lies in the table."""
         views, sizes = self.views, [view.dtype.itemsize for view in self.views]
-        words = [self.kernel, self.variant, 0, self.rows.size, self.columns.size, self.extra, len(views)]
+        words = [
+            address_of(KERNELS[self.kernel]),
+            self.variant,
+            0,
+            self.rows.size,
+            self.columns.size,
+            self.extra,
+            len(views),
+        ]
         words.append(len(self.loops))
         for view, size, by_row, by_column in zip(views, sizes, self.rows.strides, self.columns.strides, strict=True):
-            words += [address_of(view), size * by_row, size * by_column, DTYPES[view.dtype][0]]
+            words += [place_of(view), size * by_row, size * by_column, DTYPES[view.dtype][0]]
         for loop in self.loops:
             words += [loop.size, 0, *(size * stride for size, stride in zip(sizes, loop.strides, strict=True))]
         words[instruction.LENGTH] = 8 * len(words)

@@ -21,7 +21,7 @@ from reverie.compiler.tape.kernels.instruction import (
     write,
 )
 from reverie.compiler.tape.kernels.lanes import WIDTH, load, peek, poke, store
-from reverie.maths.jit import inline, routine
+from reverie.maths.jit import inline
 
 
 class Move(IntEnum):
@@ -32,7 +32,6 @@ class Move(IntEnum):
     ADD = auto()
 
 
-@routine
 def locate(at: int) -> bool:
     """out = before + index × stride, or False for an index outside an axis of size `EXTRA`.
 
@@ -61,8 +60,7 @@ def _copy_element(dtype: int, target: int, source: int) -> None:
         poke(target, peek(np.uint8, source))
 
 
-@routine
-def move(at: int) -> None:
+def move(at: int) -> bool:
     """Operands: the target, the source, and the offsets. With `EXTRA` set, a row is dense and has a single offset."""
     function, columns, dtype = word(at, VARIANT), word(at, COLUMNS), operand(at, 0)[3]
     target, source, offsets = operand(at, 0), operand(at, 1), operand(at, 2)
@@ -84,3 +82,4 @@ def move(at: int) -> None:
                 length = columns * target[2]
                 for start in range(0, length, WIDTH):
                     store(to[0] + start, 1, length - start, load(np.uint8, of[0] + start, 1, length - start))
+    return True

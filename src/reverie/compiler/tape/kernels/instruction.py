@@ -1,6 +1,6 @@
 """How an instruction lies in the table, as 64-bit words.
 
-    kernel, variant, length, rows, columns, extra, operands, loops
+    the kernel's address, variant, length, rows, columns, extra, operands, loops
     for each operand:  address, row stride, column stride, dtype
     for each loop:     size, counter, and each operand's stride
 
@@ -27,6 +27,7 @@ class Kernel(IntEnum):
     """Where there are three, they compute in float32, float64 and int64."""
 
     MAP_DENSE = 0
+    MAP_SHORT = auto()
     MAP = auto()
     MAP_FLOAT64 = auto()
     MAP_INT64 = auto()
@@ -35,7 +36,11 @@ class Kernel(IntEnum):
     REDUCE_INT64 = auto()
     SCALAR = auto()
     SCAN = auto()
-    PRODUCT = auto()
+    BLAS = auto()
+    LARGE_BLOCKS = auto()
+    SMALL_BLOCKS = auto()
+    ROWS = auto()
+    DOTS = auto()
     TRANSPOSE = auto()
     SOFTMAX = auto()
     SOFTMAX_BACKWARD = auto()

@@ -8,12 +8,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 WIDTH = 16
+HAS_WIDE_REGISTERS = bool(binding.get_host_cpu_features().get("avx512f"))  # one of them holds all the lanes
 intrinsic: Any = extending.intrinsic  # its callers leave out the first parameter, which mypy cannot know
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
@@ -38,10 +39,10 @@ def indices(values: Any) -> ir.Constant:
     return ir.Constant(ir.VectorType(_I32, len(values)), values)
 
 
-def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+def broadcast(builder: ir.IRBuilder, scalar: ir.Value, width: int = WIDTH) -> ir.Value:
     """Emits one number in every lane."""
-    empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), None)
-    return builder.shuffle_vector(builder.insert_element(empty, scalar, _I32(0)), empty, indices([0] * WIDTH))
+    empty = ir.Constant(ir.VectorType(scalar.type, width), None)
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, _I32(0)), empty, indices([0] * width))
 
 
 def _as_lanes(context: Any, builder: ir.IRBuilder, value: ir.Value, given: types.Type, lanes: Lanes) -> ir.Value:
@@ -148,10 +149,10 @@ def splat(typing: Any, dtype: Any, number: Any) -> Any:
     return lanes(dtype, number), generate
 
 
-def leading_mask(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
+def leading_mask(builder: ir.IRBuilder, count: ir.Value, width: int = WIDTH) -> ir.Value:
     """Emits the mask of the first `count` lanes."""
     capped = builder.select(builder.icmp_signed("<", count, _I64(WIDTH)), count, _I64(WIDTH))
-    return builder.icmp_signed("<", indices(range(WIDTH)), broadcast(builder, builder.trunc(capped, _I32)))
+    return builder.icmp_signed("<", indices(range(width)), broadcast(builder, builder.trunc(capped, _I32), width))
 
 
 @intrinsic
@@ -272,6 +273,25 @@ def load(typing: Any, dtype: Any, address: Any, stride: Any, count: Any) -> Any:
     return Lanes(number)(dtype, types.int64, types.int64, types.int64), generate
 
 
+def store_leading(builder: ir.IRBuilder, address: ir.Value, count: ir.Value, lanes: ir.Value, element: str) -> None:
+    """Emits a store of up to `count` lanes, whose type LLVM calls `element`, such as f32."""
+    width, size = lanes.type.count, int(element[1:]) // 8
+    if HAS_WIDE_REGISTERS:
+        arguments = (lanes, pointer(builder, address, lanes.type), _I32(size), leading_mask(builder, count, width))
+        call_llvm(builder, f"llvm.masked.store.v{width}{element}.p0", ir.VoidType(), *arguments)
+        return
+    # Elsewhere a masked store can cost as much as forty plain ones. So each bit of the count stores its share.
+    count = builder.select(builder.icmp_signed("<", count, _I64(width)), count, _I64(width))
+    rest, place = cgutils.alloca_once_value(builder, lanes), cgutils.alloca_once_value(builder, address)
+    for share in (width >> shift for shift in range(width.bit_length())):
+        with builder.if_then(builder.icmp_signed("!=", builder.and_(count, _I64(share)), _I64(0))):
+            values, target = builder.load(rest), builder.load(place)
+            first = builder.shuffle_vector(values, values, indices(range(share)))
+            builder.store(first, pointer(builder, target, first.type), align=size)
+            builder.store(builder.shuffle_vector(values, values, indices(range(share, share + width))), rest)
+            builder.store(builder.add(target, _I64(share * size)), place)
+
+
 @intrinsic
 def store(typing: Any, address: Any, stride: Any, count: Any, lanes: Any) -> Any:
     """Writes up to `count` lanes, `stride` bytes apart."""
@@ -284,8 +304,7 @@ def store(typing: Any, address: Any, stride: Any, count: Any, lanes: Any) -> Any
                 with whole:
                     builder.store(value, pointer(builder, address, value.type), align=size)
                 with part:
-                    arguments = (value, pointer(builder, address, value.type), _I32(size), leading_mask(builder, count))
-                    call_llvm(builder, f"llvm.masked.store.{_suffix(lanes.dtype)}.p0", ir.VoidType(), *arguments)
+                    store_leading(builder, address, count, value, _suffix(lanes.dtype).removeprefix(f"v{WIDTH}"))
             with sparse:
                 pointers = _lane_pointers(builder, values, value.type.element)
                 for lane in reversed(range(WIDTH)):  # so that the last real lane overwrites those after it
@@ -322,6 +341,26 @@ def scratch(typing: Any) -> Any:
         return builder.ptrtoint(cgutils.alloca_once(builder, ir.VectorType(ir.FloatType(), WIDTH), size=3), _I64)
 
     return types.int64(), generate
+
+
+@intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, length: Any) -> Any:
+    """The two may overlap."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        cgutils.raw_memmove(builder, *(pointer(builder, each, ir.IntType(8)) for each in values[:2]), values[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def call(typing: Any, function: Any, argument: Any) -> Any:
+    """Calls the C function at an address, which takes and gives an int64."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        return builder.call(pointer(builder, values[0], ir.FunctionType(_I64, [_I64])), values[1:])
+
+    return types.int64(types.int64, types.int64), generate
 
 
 @intrinsic

@@ -9,7 +9,7 @@ import numpy as np
 from reverie.compiler.tape.kernels.functions import exp
 from reverie.compiler.tape.kernels.instruction import COLUMNS, ROWS, VARIANT, operand, place, read, word, write
 from reverie.compiler.tape.kernels.lanes import WIDTH, fma, highest, leading, peek, poke, select, splat, total
-from reverie.maths.jit import inline, routine
+from reverie.maths.jit import inline
 
 _ROWS_AT_ONCE = 8  # each pass takes several rows, so that one row's long chain of steps overlaps with the next's
 
@@ -27,8 +27,7 @@ def _real(lanes: Any, count: int) -> Any:
     return select(leading(count), lanes, 0)
 
 
-@routine
-def softmax(at: int) -> None:
+def softmax(at: int) -> bool:
     """Operands: the result, the logits, and a number for each row to work in."""
     is_log, is_safe = word(at, VARIANT) == Softmax.LOG, word(at, VARIANT) == Softmax.SAFE
     rows, columns = word(at, ROWS), word(at, COLUMNS)
@@ -56,10 +55,10 @@ def softmax(at: int) -> None:
             for column in range(0, columns, WIDTH):
                 values = read(out, row, column, columns)
                 write(out, row, column, columns, values - change if is_log else values * change)
+    return True
 
 
-@routine
-def softmax_backward(at: int) -> None:
+def softmax_backward(at: int) -> bool:
     """Operands: the logits' gradient, the result's gradient, and the result."""
     is_log, columns = word(at, VARIANT) == Softmax.LOG, word(at, COLUMNS)
     out, gradient, result = operand(at, 0), operand(at, 1), operand(at, 2)
@@ -72,10 +71,10 @@ def softmax_backward(at: int) -> None:
         for column in range(0, columns, WIDTH):
             slope, values = read(gradient, row, column, columns), read(result, row, column, columns)
             write(out, row, column, columns, slope - exp(values) * shared if is_log else values * (slope - shared))
+    return True
 
 
-@routine
-def layer_norm(at: int) -> None:
+def layer_norm(at: int) -> bool:
     """Operands: the result, each row's mean and 1 / std, the input, the gain, the shift, and epsilon."""
     out, means, scales, source = operand(at, 0), operand(at, 1), operand(at, 2), operand(at, 3)
     gain, shift, eps = operand(at, 4), operand(at, 5), peek(np.float32, operand(at, 6)[0])
@@ -100,10 +99,10 @@ def layer_norm(at: int) -> None:
                 standard = (read(source, row, column, columns) - mean) * scale
                 result = fma(standard, read(gain, 0, column, columns), read(shift, 0, column, columns))
                 write(out, row, column, columns, result)
+    return True
 
 
-@routine
-def layer_norm_backward(at: int) -> None:
+def layer_norm_backward(at: int) -> bool:
     """Operands: the input's gradient; the gain's and the shift's, which are added to; the result's gradient; the input;
     each row's mean and 1 / std; and the gain.
     """
@@ -126,3 +125,4 @@ def layer_norm_backward(at: int) -> None:
             gained = read(gradient, row, column, columns) * read(gain, 0, column, columns)
             standard = (read(source, row, column, columns) - mean) * scale
             write(out, row, column, columns, (gained - offset - standard * tilt) * scale)
+    return True

@@ -18,14 +18,13 @@ from reverie.compiler.tape.kernels.instruction import (
 )
 from reverie.compiler.tape.kernels.lanes import WIDTH, fma, magnitude, peek, poke, select, splat, sqrt
 from reverie.compiler.tape.kernels.products import SGEMM_K, SGEMM_ROWS, sgemm
-from reverie.maths.jit import inline, routine
+from reverie.maths.jit import inline
 
 # A dead unit's moments decay into denormal numbers, on which some processors are very slow.
 _NEGLIGIBLE = 1e-35
 
 
-@routine
-def adam(at: int) -> None:
+def adam(at: int) -> bool:
     """`tracing.adam.adam_step`, for one parameter as a dense row.
 
     Operands: the weights, gradients, first and second moments and step count, and then in float64 the learning rate,
@@ -47,10 +46,10 @@ def adam(at: int) -> None:
         write(seconds, 0, column, columns, select(second < _NEGLIGIBLE, 0, second))
         decayed = read(weights, 0, column, columns) * (1 - rate * decay)
         write(weights, 0, column, columns, decayed - first * step_size / fma(sqrt(second), correction, eps))
+    return True
 
 
-@routine
-def spread(at: int) -> None:
+def spread(at: int) -> bool:
     """`maths.categorical.spread`. Operands: the result, the probabilities, and their places."""
     out, masses, places, columns = operand(at, 0), operand(at, 1), operand(at, 2), word(at, COLUMNS)
     for row in range(word(at, ROWS)):
@@ -65,6 +64,7 @@ def spread(at: int) -> None:
                 upper_share, address = where - np.float32(lower), place(out, row, lower)
                 poke(address, peek(np.float32, address) + mass * (np.float32(1) - upper_share))
                 poke(address + 4, peek(np.float32, address + 4) + mass * upper_share)
+    return True
 
 
 @inline
@@ -74,7 +74,6 @@ def _add_row(target: Operand, to: int, source: Operand, of: int, columns: int, k
         write(target, to, column, columns, lanes + read(target, to, column, columns) if keeps else lanes)
 
 
-@routine
 def chosen_linear(at: int) -> bool:
     """`nn.chosen.chosen_linear` or, as variant 1, its gradients, for one option of one head: a product over the rows
     that chose it. Fails on a choice that is not among the `EXTRA` options.

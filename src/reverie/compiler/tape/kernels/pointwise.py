@@ -12,7 +12,10 @@ from reverie.compiler.tape.kernels.instruction import (
     EXTRA,
     FLOAT32,
     FLOAT64,
+    HEADER_WORDS,
     INT64,
+    LENGTH,
+    OPERAND_WORDS,
     OPERANDS,
     ROWS,
     VARIANT,
@@ -40,7 +43,7 @@ from reverie.compiler.tape.kernels.lanes import (
     sqrt,
     store,
 )
-from reverie.maths.jit import inline, routine
+from reverie.maths.jit import inline
 
 _ROOT_HALF = math.sqrt(0.5)
 _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
@@ -202,8 +205,7 @@ def _map_kernel(dtype: Any, code: int, apply: Any) -> Any:
             return load(dtype, place(tile, row, column), tile[2], count)
         return load_as(dtype, tile[3], place(tile, row, column), tile[2], count)
 
-    @routine
-    def map_tile(at: int) -> None:
+    def map_tile(at: int) -> bool:
         function, columns, inputs = word(at, VARIANT), word(at, COLUMNS), word(at, OPERANDS) - 1
         out, first = operand(at, 0), operand(at, 1)
         second, third = operand(at, min(inputs, 2)), operand(at, inputs)
@@ -218,7 +220,9 @@ def _map_kernel(dtype: Any, code: int, apply: Any) -> Any:
                     store(place(out, row, column), out[2], count, result)
                 else:
                     store_as(out[3], place(out, row, column), out[2], count, result)
+        return True
 
+    map_tile.__qualname__ = f"map_{dtype.__name__}"
     return map_tile
 
 
@@ -261,8 +265,7 @@ def _scales_by_one(at: int) -> bool:
     return is_one and operand(at, 0) == operand(at, 1)
 
 
-@routine
-def map_dense(at: int) -> None:
+def map_dense(at: int) -> bool:
     """For float32 tiles whose rows are dense or a single number.
 
     The commonest functions get a copy of the loop each, in which no choice is left. That is three times as quick.
@@ -291,6 +294,33 @@ def map_dense(at: int) -> None:
         _dense_loop(at, Map.TANH_SLOPE.value, 2)
     else:
         _dense_loop(at, function, word(at, OPERANDS) - 1)
+    return True
+
+
+SHORT_LENGTH = 8 * (HEADER_WORDS + 4 * OPERAND_WORDS)  # of each instruction in a run, which always has three inputs
+
+
+@inline
+def _short_input(at: int, index: int, latest: Any) -> Any:
+    tile = operand(at, index)
+    if tile[1]:
+        return latest
+    if tile[2]:
+        return load(np.float32, tile[0], 4, word(at, COLUMNS))
+    return splat(np.float32, peek(np.float32, tile[0]))
+
+
+def map_short(at: int) -> bool:
+    """A run of instructions on at most `WIDTH` float32s each, which are dense or a single number.
+
+    The first one's length spans them all. An input with a row stride is the result before, which stays in registers.
+    """
+    result = splat(np.float32, 0)
+    for each in range(at, at + word(at, LENGTH), SHORT_LENGTH):
+        a, b, c = _short_input(each, 1, result), _short_input(each, 2, result), _short_input(each, 3, result)
+        result = _of_float32(np.float32, word(each, VARIANT), a, b, c)
+        store(operand(each, 0)[0], 4, word(each, COLUMNS), result)
+    return True
 
 
 class Scalar(IntEnum):
@@ -362,7 +392,6 @@ def _scalar(function: int, a: float, b: float) -> float:
     return a // b if function == Scalar.FLOOR_DIVIDE else a % b
 
 
-@routine
 def map_scalars(at: int) -> bool:
     """With `EXTRA` set, it divides int64 tiles exactly, and fails on a divisor of 0."""
     function, out, first, second = word(at, VARIANT), operand(at, 0), operand(at, 1), operand(at, 2)

@@ -36,7 +36,7 @@ from reverie.compiler.tape.kernels.lanes import (
     total,
 )
 from reverie.compiler.tape.kernels.pointwise import maximum, minimum
-from reverie.maths.jit import inline, routine
+from reverie.maths.jit import inline
 
 
 class Reduce(IntEnum):
@@ -70,8 +70,7 @@ def _reduce_kernel(dtype: Any) -> Any:
             return total(lanes)
         return highest(lanes) if function == Reduce.MAXIMUM else lowest(lanes)
 
-    @routine
-    def reduce_rows(at: int) -> None:
+    def reduce_rows(at: int) -> bool:
         """With `EXTRA` set, each lane takes a row of its own. Otherwise the lanes share one."""
         function, rows, columns = word(at, VARIANT), word(at, ROWS), word(at, COLUMNS)
         out, source = operand(at, 0), operand(at, 1)
@@ -81,22 +80,23 @@ def _reduce_kernel(dtype: Any) -> Any:
                 for column in range(1, columns):
                     lanes = _combine(function, lanes, load(dtype, place(source, row, column), source[1], rows - row))
                 store(place(out, row, 0), out[1], rows - row, lanes)
-            return
+            return True
         for row in range(rows):
             lanes = splat(dtype, 0) if function == Reduce.SUM else splat(dtype, peek(dtype, place(source, row, 0)))
             for column in range(0, columns, WIDTH):
                 more = load(dtype, place(source, row, column), source[2], columns - column)
                 lanes = select(leading(columns - column), _combine(function, lanes, more), lanes)
             poke(place(out, row, 0), fold(function, lanes))
+        return True
 
+    reduce_rows.__qualname__ = f"reduce_{dtype.__name__}"
     return reduce_rows
 
 
 reduce_float32, reduce_float64, reduce_int64 = map(_reduce_kernel, (np.float32, np.float64, np.int64))
 
 
-@routine
-def scan(at: int) -> None:
+def scan(at: int) -> bool:
     """Totals are in int64 or float64, as PyTorch's are. The first NaN, or else the first extreme, is picked."""
     function, columns, out, source = word(at, VARIANT), word(at, COLUMNS), operand(at, 0), operand(at, 1)
     for row in range(word(at, ROWS)):
@@ -132,10 +132,10 @@ def scan(at: int) -> None:
                 best = value if is_better else best
                 index = column if is_better else index
             poke(place(out, row, 0), index)
+    return True
 
 
-@routine
-def norm(at: int) -> None:
+def norm(at: int) -> bool:
     """The Euclidean norm of one dense row of float32."""
     out, source, columns = operand(at, 0), operand(at, 1), word(at, COLUMNS)
     even, odd = splat(np.float32, 0), splat(np.float32, 0)  # two sums, so that neither waits for the other
@@ -143,3 +143,9 @@ def norm(at: int) -> None:
         values = select(leading(columns - column), read(source, 0, column, columns), 0)
         even, odd = odd, fma(values, values, even)
     poke(out[0], np.float32(math.sqrt(total(even + odd))))
+    return True
+
+
+def require(at: int) -> bool:
+    """Fails unless its one flag is set."""
+    return peek(np.uint8, operand(at, 0)[0]) != 0

@@ -1,39 +1,38 @@
 """Rules for matrix products."""
 
-import functools
 import struct
+from typing import NamedTuple
 
-import llvmlite.binding
 import numpy as np
-import scipy.linalg.cython_blas  # noqa: F401  Loaded now, so that a run's thread limit reaches it.
 import torch
-from numba.extending import get_cython_function_address
 
 from reverie.compiler.tape.kernels.instruction import Kernel
+from reverie.compiler.tape.kernels.lanes import HAS_WIDE_REGISTERS
 from reverie.compiler.tape.kernels.pointwise import Map
-from reverie.compiler.tape.kernels.products import Product
+from reverie.compiler.tape.kernels.products import Gate
 from reverie.compiler.tape.rules.registry import in_float32, rule
 from reverie.compiler.tape.table import Axis, LeftToPyTorch, Table, axes_of
 from reverie.compiler.tracing.trace import View
+from reverie.maths import blas
 
 # In multiplications. BLAS has threads of its own, which would contend with PyTorch's.
 _WORTH_THREADS = 2**20
-_LARGEST_BY_BLOCKS = 2**18  # elements of the right factor, which must stay in the cache
 _FEWEST_COLUMNS = 12  # with fewer, most lanes would be idle
+_LEAST_DEPTH = 8  # likewise, for dot products
+_MOST_DEPTH = 512  # with more, the columns that several rows are multiplied by do not stay in the cache
 _ROWS_WORTH_TRANSPOSING = 16
-_DEPTH_AT_ONCE = 256  # of a weight's gradient over a large batch, so that both factors' rows stay in the cache
 
 
-@functools.cache
-def has_wide_registers() -> bool:
-    """A block of a product needs 21 registers of 16 floats, as AVX-512 has. Elsewhere, BLAS does better."""
-    return bool(llvmlite.binding.get_host_cpu_features().get("avx512f"))
+class Blocks(NamedTuple):
+    """How one kind of processor multiplies by blocks."""
+
+    kernel: Kernel
+    largest: int  # elements of the right factor, which must stay in the cache
+    depth_at_once: int  # of a weight's gradient over a large batch, so that both factors' rows stay in the cache
 
 
-@functools.cache
-def _sgemm_address() -> int:
-    address: int = get_cython_function_address("scipy.linalg.cython_blas", "sgemm")
-    return address
+LARGE_BLOCKS, SMALL_BLOCKS = Blocks(Kernel.LARGE_BLOCKS, 2**18, 256), Blocks(Kernel.SMALL_BLOCKS, 2**14, 64)
+BLOCKS = LARGE_BLOCKS if HAS_WIDE_REGISTERS else SMALL_BLOCKS
 
 
 def transposed(view: View) -> View:
@@ -57,7 +56,7 @@ def sgemm_arguments(table: Table, out: View, left: View, right: View, *, adds: b
     flags = [ord("N" if _leading_dimension(view) else "T") for view in (right, left)]
     leads = [_leading_dimension(view) or _leading_dimension(transposed(view)) for view in (right, left, out)]
     sizes = (out.shape[-1], out.shape[-2], left.shape[-1])
-    packed = struct.pack("=q8i2f", _sgemm_address(), *flags, *sizes, *leads, 1, adds)
+    packed = struct.pack("=q8i2f", blas.address_of("sgemm"), *flags, *sizes, *leads, 1, adds)
     block = table.constant(np.frombuffer(packed, np.int64), torch.int64)
     return (table.compute(block, Map.COPY, block) if changes else block).permute()
 
@@ -83,8 +82,13 @@ def _with_dense_rows(table: Table, matrix: View) -> View:
 def _suits_blocks(rows: int, right: View) -> bool:
     """`rows` are all that have been multiplied by it, as a weight is transposed only once."""
     depth, columns = right.shape[-2:]
-    fits = columns >= _FEWEST_COLUMNS and depth * columns <= _LARGEST_BY_BLOCKS
-    return has_wide_registers() and fits and (right.strides[-1] == 1 or rows >= _ROWS_WORTH_TRANSPOSING)
+    fits = columns >= _FEWEST_COLUMNS and depth * columns <= BLOCKS.largest
+    return fits and (right.strides[-1] == 1 or rows >= _ROWS_WORTH_TRANSPOSING or depth < _LEAST_DEPTH)
+
+
+def _flipped(table: Table, out: View, left: View, right: View, start: View | None) -> View:
+    start = start and transposed(start.expand(out.shape))
+    return transposed(multiply(table, transposed(out), transposed(right), transposed(left), start))
 
 
 def multiply(table: Table, out: View, left: View, right: View, start: View | None = None) -> View:
@@ -92,42 +96,62 @@ def multiply(table: Table, out: View, left: View, right: View, start: View | Non
     (rows, columns), depth = out.shape[-2:], left.shape[-1]
     if depth == 0:
         return table.copy(out, start or 0)
-    if depth == 1:
+    if depth == 1 and not (rows >= _ROWS_WORTH_TRANSPOSING and out.strides[-1] == 1 and _suits_blocks(rows, right)):
         return table.write(out, Map.MULTIPLY_ADD, left, right, start or 0)
     if rows * columns * depth > _WORTH_THREADS and torch.get_num_threads() > 1:
         raise LeftToPyTorch
     if rows > 1 and (columns == 1 or (not _leading_dimension(out) and _leading_dimension(transposed(out)))):
-        flipped = start and transposed(start.expand(out.shape))
-        return multiply(table, transposed(out), transposed(right), transposed(left), flipped)
+        return _flipped(table, out, left, right, start)
+    if columns < _FEWEST_COLUMNS and rows > columns and left.strides[-1] == 1 and depth >= _LEAST_DEPTH:  # a head
+        _by_dots(table, *map(transposed, (out, right, left)), start and transposed(start.expand(out.shape)))
+        return out
+    if columns < _FEWEST_COLUMNS <= rows and left.strides[-2] == 1:  # the gradient of a layer with few inputs
+        lying = View.new((*out.shape[:-2], columns, rows), out.dtype)
+        return table.copy(out, _flipped(table, transposed(lying), left, right, start))
     if not _leading_dimension(out):
         return table.copy(out, multiply(table, View.new(out.shape, out.dtype), left, right, start))
+    at_once = BLOCKS.depth_at_once
     if (
-        depth >= 4 * _DEPTH_AT_ONCE
+        rows > 1
+        and depth >= 4 * at_once
         and left.strides[-1] != 1
-        and _suits_blocks(rows, right.narrow(-2, 0, _DEPTH_AT_ONCE))
+        and _suits_blocks(rows, right.narrow(-2, 0, at_once))
     ):
-        for first in range(0, depth, _DEPTH_AT_ONCE):
-            length = min(_DEPTH_AT_ONCE, depth - first)
+        for first in range(0, depth, at_once):
+            length = min(at_once, depth - first)
             start = multiply(table, out, left.narrow(-1, first, length), right.narrow(-2, first, length), start)
         return out
-    if rows == 1:
-        method = Product.ROWS if right.strides[-1] == 1 and columns > 1 else Product.DOTS
-        if method == Product.DOTS:
-            left, right = table.dense_rows(left), transposed(table.dense_rows(transposed(right)))
-        last = (start or table.view(0, out.dtype)).expand(out.shape)
-    elif _suits_blocks(table.count_rows(right, rows), right):
-        method, right = Product.BLOCKS, _with_dense_rows(table, right)
-        last = (start or table.constant(np.zeros(columns), out.dtype)).expand(out.shape)
-        last = last if last.strides[-1] == 1 else table.copy(out, last)
+    is_forward = left.strides[-1] == right.strides[-2] == 1
+    if rows == 1 and columns > 1 and (right.strides[-1] == 1 or (depth < _LEAST_DEPTH <= columns)):
+        _by_blocks(Kernel.ROWS, table, out, left, right, start)
+    elif rows > 1 and _suits_blocks(table.count_rows(right, rows), right):
+        _by_blocks(BLOCKS.kernel, table, out, left, right, start)
+    elif rows == 1 or (is_forward and rows < _ROWS_WORTH_TRANSPOSING and depth <= _MOST_DEPTH):
+        _by_dots(table, out, left, right, start)
     else:
-        method, left, right = Product.BLAS, _readable(table, left), _readable(table, right)
+        left, right = _readable(table, left), _readable(table, right)
         if start and start != out:
             table.copy(out, start)
-        last = sgemm_arguments(table, out, left, right, adds=start is not None).expand(out.shape)
-    views = (out, left, right, last)
-    tile = [Axis(out.shape[axis], tuple(view.strides[axis] for view in views)) for axis in (-2, -1)]
-    table.add(Kernel.PRODUCT, method, views, *tile, loops=axes_of(views, -2)).extra = depth
+        _add(Kernel.BLAS, table, out, left, right, sgemm_arguments(table, out, left, right, adds=start is not None))
     return out
+
+
+def _by_blocks(kernel: Kernel, table: Table, out: View, left: View, right: View, start: View | None) -> None:
+    right = _with_dense_rows(table, right)
+    first = (start or table.constant(np.zeros(out.shape[-1]), out.dtype)).expand(out.shape)
+    _add(kernel, table, out, left, right, first if first.strides[-1] == 1 else table.copy(out, first))
+
+
+def _by_dots(table: Table, out: View, left: View, right: View, start: View | None) -> None:
+    left, right = table.dense_rows(left), transposed(table.dense_rows(transposed(right)))
+    _add(Kernel.DOTS, table, out, left, right, start or table.view(0, out.dtype))
+
+
+def _add(kernel: Kernel, table: Table, out: View, left: View, right: View, start: View) -> None:
+    """`out` stands in for the gate."""
+    views = (out, left, right, start.expand(out.shape), out)
+    tile = [Axis(out.shape[axis], tuple(view.strides[axis] for view in views)) for axis in (-2, -1)]
+    table.add(kernel, Gate.NOWHERE, views, *tile, loops=axes_of(views, -2)).extra = left.shape[-1]
 
 
 def _is_plain(*views: View, beta: float = 1, alpha: float = 1) -> bool:
