@@ -25,11 +25,13 @@ if TYPE_CHECKING:
         train,
     )
     from reverie.compiler.decorator import compile
+    from reverie.envs.compiled.base import CompiledEnv
     from reverie.tools.reports.report import report
     from reverie.tools.reports.results import results
 
 __version__ = "0.1.0"
 __all__ = [
+    "CompiledEnv",
     "Curriculum",
     "Halt",
     "InputError",
@@ -55,6 +57,7 @@ __all__ = [
     "train",
 ]
 _HOMES = {
+    "CompiledEnv": "reverie.envs.compiled.base",
     "compile": "reverie.compiler.decorator",
     "report": "reverie.tools.reports.report",
     "results": "reverie.tools.reports.results",

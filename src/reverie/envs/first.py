@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from reverie.envs.batched.simulator import Simulator
 from reverie.envs.checked import CheckedEnv
@@ -49,10 +50,19 @@ class FirstEnv:
         return isinstance(self._held, Simulator)
 
     @property
+    def env(self) -> Any:
+        """The environment that it holds, here or in a worker, or None."""
+        return self._held.envs[0] if isinstance(self._held, Worker) else self._held
+
+    @property
     def is_hardware(self) -> bool:
         """Whether what it holds says that it is a real machine."""
-        held = self._held.envs[0] if isinstance(self._held, Worker) else self._held
-        return held is not None and held.info.is_hardware
+        return self.env is not None and self.env.info.is_hardware
+
+    @property
+    def is_compilable(self) -> bool:
+        """Whether what it holds is a `CompiledEnv`."""
+        return self.env is not None and self.env.info.is_compilable
 
     def holds(self, source: EnvSource, in_worker: bool) -> bool:
         """Whether it has this very environment. A preset may have changed its arguments or its place."""

@@ -74,8 +74,7 @@ def _judge_for(pool: VectorEnv, stack: contextlib.ExitStack) -> _SpareEnv | _Det
         batch = pool.simulator.env
         members = getattr(getattr(batch, "unwrapped", batch), "envs", None)
         return _DetachedEnv(pool, members[0] if members and not find_method(batch, "compute_reward") else batch)
-    assert isinstance(pool, EnvPool)
-    first = pool.envs[0]
+    first = pool.envs[0] if isinstance(pool, EnvPool) else None  # a compiled pool steps no object
     if not (pool.is_hardware or pool.source.is_object):
         spare = CheckedEnv(pool.source)
         if not (isinstance(first, CheckedEnv) and spare.identity == first.identity):  # a factory may have only one

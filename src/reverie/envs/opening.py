@@ -1,11 +1,14 @@
 """Opens a source as a `VectorEnv` of whichever kind fits what it makes."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 from reverie.core.errors import InputError
 from reverie.envs.batched.adapter import BatchedEnv
 from reverie.envs.batched.simulator import Simulator
+from reverie.envs.checked import CheckedEnv
+from reverie.envs.compiled.plain import PlainPool, why_plain
 from reverie.envs.episode import Episode
 from reverie.envs.first import FirstEnv
 from reverie.envs.pool import EnvPool
@@ -38,7 +41,7 @@ def open_envs(
     supervision = Supervision(step_timeout, role, first)
     with contextlib.closing(first_env or FirstEnv()) as made:
         # A family's environments are simulators, so its workers can all start at once.
-        must_look = not workers or (count > 1 and not source.family)
+        must_look = not workers or not source.family
         try:
             if must_look and not made.holds(source, in_worker=workers > 0):
                 made.describe(source, workers > 0, supervision, before_exit)
@@ -46,8 +49,15 @@ def open_envs(
             raise EnvHang(stall, Episode(0), 1) from stall
         if source.is_hardware or made.is_hardware:
             count = 1
+        reason = why_plain(source, made.env) if made.is_compilable else ""
+        if made.is_compilable and not reason:
+            from reverie.envs.compiled.pool import CompiledPool  # only now, as it imports numba
+
+            checked = made.take(source, False)
+            assert isinstance(checked, CheckedEnv)
+            return CompiledPool(source, count, checked, supervision, seed=seed, before_exit=before_exit)
         if workers or not made.is_batched:
-            return EnvPool(
+            return (functools.partial(PlainPool, reason) if reason else EnvPool)(
                 source,
                 count,
                 workers=workers,
@@ -68,3 +78,11 @@ def open_envs(
         simulator = made.take(source, False)
         assert isinstance(simulator, Simulator)
         return BatchedEnv(simulator, supervision, seed=seed, before_exit=before_exit)
+
+
+def compile_ahead(source: EnvSource) -> None:
+    """Compiles a `CompiledEnv`, or loads its code, for this process and those that it forks. No thread is left.
+
+    Any other environment is only made and closed.
+    """
+    open_envs(source, 1).close()

@@ -59,6 +59,7 @@ class EnvSource:
     pairing: Pairing | None = None  # with the policy that is to act in it
     is_hardware: bool = False  # by the user's word; the environment may say so too
     allows_statistics: bool = False  # in wrappers, for a stored run that was trained with them
+    plain_because: str = field(default="", compare=False)  # why a `CompiledEnv` is not to be compiled
 
     @property
     def family(self) -> Family | None:

@@ -15,6 +15,7 @@ from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
 from reverie.core.pairing import Pairing
 from reverie.core.spaces import Group, Key, Leaf, Path, Space, path_name
+from reverie.envs.compiled.base import CompiledEnv, require_complete
 from reverie.envs.families.known import family_within, is_marked
 from reverie.envs.snapshot import attribute_of, layers_of
 from reverie.envs.statistics import statistics_keepers
@@ -36,6 +37,7 @@ class EnvInfo:
     count: int  # how many environments a batch has; 0 for a single one
     device: str  # where a batch keeps its tensors, if it says
     is_hardware: bool  # by its own word
+    is_compilable: bool = False  # it is a `CompiledEnv`, however it runs
 
     def layouts(self, action_mask: bool, pairing: Pairing | None = None) -> tuple[ObservationLayout, ActionLayout]:
         """How agents see its observations and actions. With a `pairing`, the parts come in that policy's order."""
@@ -63,6 +65,8 @@ def describe_env(env: Any) -> EnvInfo:
             f"This {type(env).__name__} is a batch, but has no {' and '.join(names)}. Use a Gymnasium vector "
             "environment, or give a function that makes one environment and set num_envs."
         )
+    if is_compilable := not count and isinstance(layers_of(env)[-1], CompiledEnv):
+        require_complete(layers_of(env)[-1])
     family, is_adapted = family_within(env)
     # A user's own wrapper that changes the observations makes it another task, which the family's presets may not suit.
     is_as_made = is_marked(env) or getattr(layers_of(env)[-1], names[0], None) == observations
@@ -78,6 +82,7 @@ def describe_env(env: Any) -> EnvInfo:
         count=count,
         device=str(attribute_of(env, "device") or "") if count else "",
         is_hardware=declares_hardware(env),
+        is_compilable=is_compilable,
     )
 
 
@@ -96,6 +101,8 @@ def _count_of(env: Any) -> int:
 
 def _time_limit(env: Any, count: int) -> int | None:
     limits = [getattr(getattr(env, "spec", None), "max_episode_steps", None)]
+    if isinstance(innermost := layers_of(env)[-1], CompiledEnv):
+        return min((int(limit) for limit in (*limits, innermost.max_episode_steps) if limit), default=None)
     if count:
         limits += [attribute_of(env, name) for name in ("max_episode_steps", "max_episode_length")]
     return next((int(limit) for limit in limits if isinstance(limit, numbers.Integral)), None)

@@ -16,6 +16,7 @@ from reverie.core.state import State, StateMismatch
 from reverie.core.transition import Transition
 from reverie.envs.calls import MethodCall
 from reverie.envs.checked import Misbehaviour
+from reverie.envs.compiled.rng import episode_seed, stream_of
 from reverie.envs.episode import Episode
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import EnvInfo
@@ -34,6 +35,7 @@ class EnvFault(RunError):
         self.calls: list[MethodCall] | None = []  # a curriculum's so far; None if the episode cannot be replayed
         self.is_of_hardware = False
         self.is_halt = False
+        self.ended: list[Episode] = []  # those that a kernel's earlier steps had ended, and that nobody has counted
 
 
 class EnvHang(EnvFault):
@@ -164,6 +166,8 @@ class VectorEnv(ABC):
         return []
 
     def _next_seed(self, index: int) -> int:
+        if self.info.is_compilable:  # as its compiled loop does
+            return episode_seed(stream_of(self._seed, self.first + index), self._episodes_begun[index])
         return derive_seed(self._seed, "episode", self.first + index, self._episodes_begun[index])
 
     def _require_fit(self, state: State, own_key: str) -> None:

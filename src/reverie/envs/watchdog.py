@@ -55,6 +55,19 @@ class Host(Protocol):
         """Ends the process, so that whoever waits for it goes on."""
 
 
+class CompiledLoop(Protocol):
+    """Machine code that steps many environments, and can be looked into from another thread."""
+
+    def position(self) -> tuple[int | None, int, str]:
+        """The environment that it is in, or None; a count of its calls; and the method."""
+
+    def stack(self) -> str:
+        """Where it is now."""
+
+    def interrupt(self, stall: Stall) -> None:
+        """Asks it to return."""
+
+
 @dataclass(frozen=True)
 class Supervision:
     """How a pool's calls are watched."""
@@ -76,6 +89,7 @@ class Watchdog:
         self.calls = 0
         self.doing = ""
         self.hosts: dict[int, Host] = {}  # of the environments that are not in this process
+        self.inside: CompiledLoop | None = None  # while it is set, it says what the first three would
         self.before_exit: Callable[[Stall], None] = before_exit or (lambda stall: None)  # runs on the watching thread
         self._supervision = supervision
         self._thread_id = threading.get_ident()
@@ -122,34 +136,38 @@ class Watchdog:
         self._thread.join()
 
     def _look(self, elapsed: float) -> None:
-        call = (self.index, self.calls)
-        index = call[0]
+        inside = self.inside
+        index, calls, doing = inside.position() if inside else (self.index, self.calls, self.doing)
+        call = (index, ~calls if inside else calls)
         if index is None or call != self._call:
             self._grace[self._watched] = max(self._grace.get(self._watched, 0.0), 2 * self._seconds)
-            self._watched = self.doing
+            self._watched = doing
             self._stall = None
             self._call = call
             self._seconds = 0.0
             self._seconds_since_signal = 0.0
             return
         self._seconds += elapsed
+        self._watched = doing
         number = pending_signal()
         if number:
             self._seconds_since_signal += elapsed
         if self._stall:
             self._interrupt(self._stall)
-        elif self._seconds_since_signal >= max(GRACE_SECONDS, self._grace.get(self.doing, 0.0)):
-            self._give_up(Stall(index, f"{self.doing} did not return, and a signal ended it", number))
+        elif self._seconds_since_signal >= max(GRACE_SECONDS, self._grace.get(doing, 0.0)):
+            self._give_up(Stall(index, f"{doing} did not return, and a signal ended it", number))
         elif self._is_overdue():
             limit = self._supervision.step_timeout
-            self._give_up(Stall(index, f"{self.doing} took longer than the step timeout of {limit:g} s", 0, limit))
+            self._give_up(Stall(index, f"{doing} took longer than the step timeout of {limit:g} s", 0, limit))
         elif self._seconds >= self._warning_seconds:
             self._warning_seconds *= 4
             self._warn(index, "If it hangs, Ctrl-C or SIGTERM ends it, and in training --step-timeout sets a limit.")
 
     def _is_overdue(self) -> bool:
         limit = self._supervision.step_timeout
-        allowance = {"step()": 0.0, "reset()": 0.0, "replay": REPLAY_SECONDS}.get(self.doing)
+        allowance = {"step()": 0.0, "reset()": 0.0, "replay": REPLAY_SECONDS}.get(
+            self._watched, 0.0 if self.inside else None
+        )
         return limit is not None and allowance is not None and self._seconds >= limit + allowance
 
     def _give_up(self, stall: Stall) -> None:
@@ -161,9 +179,10 @@ class Watchdog:
 
     def _warn(self, index: int, advice: str) -> None:
         supervision = self._supervision
-        stack = self.hosts[index].stack() if index in self.hosts else _stack_of(self._thread_id)
+        host = self.inside or self.hosts.get(index)
+        stack = host.stack() if host else _stack_of(self._thread_id)
         supervision.warn(
-            f"{supervision.role} {supervision.first + index} has been in {self.doing} for {self._seconds:.3g} s. "
+            f"{supervision.role} {supervision.first + index} has been in {self._watched} for {self._seconds:.3g} s. "
             f"{advice} It is here:\n{stack.rstrip()}"
         )
 
@@ -171,6 +190,8 @@ class Watchdog:
         resisted = self._seconds - self._stalled_at
         if stall.index in self.hosts:
             self.hosts[stall.index].interrupt()
+        elif (inside := self.inside) and resisted < LAST_RESORT_SECONDS:
+            inside.interrupt(stall)
         elif not (INTERRUPT and self._can_interrupt):
             return
         elif resisted >= LAST_RESORT_SECONDS:

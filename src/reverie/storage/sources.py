@@ -21,13 +21,20 @@ def with_code_named(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def wrapped(source: EnvSource, run: RunConfig) -> EnvSource:
     """With the run's masks, and the wrappers that it has everywhere."""
-    return dataclasses.replace(source, wrappers=find_wrappers(run.wrappers), action_mask=run.action_mask)
+    wrappers = find_wrappers(run.wrappers)
+    return dataclasses.replace(source, wrappers=wrappers, action_mask=run.action_mask, plain_because=_why_plain(run))
+
+
+def _why_plain(run: RunConfig) -> str:
+    if not run.compiled:
+        return "--no-compiled asks"
+    return "it stands in for one machine, at that machine's pace" if run.controls_one_machine else ""
 
 
 def training_source(env: EnvLike, run: RunConfig) -> EnvSource:
     """`env` with the run's arguments and all its wrappers."""
     wrappers = find_wrappers(run.wrappers + run.train_wrappers)
-    source = find_env(env, run.env_args)
+    source = dataclasses.replace(find_env(env, run.env_args), plain_because=_why_plain(run))
     return dataclasses.replace(
         source, wrappers=wrappers, action_mask=run.action_mask, logged_keys=run.log_info, is_hardware=run.hardware
     )

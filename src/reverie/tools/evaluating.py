@@ -74,6 +74,8 @@ def evaluate_policy(
             result = write_episodes_video(policy, source, video, console, **options)
         else:
             count = min(episodes, settings.num_envs) if module and not period.given else 1
+            if period.given or not module:
+                source = dataclasses.replace(source, plain_because="it is played one raw observation at a time")
             with open_envs(
                 source, count, workers=settings.workers, seed=seed, step_timeout=settings.step_timeout
             ) as pool:

@@ -258,6 +258,8 @@ def _describe_machinery(session: Session, pool: VectorEnv | None) -> Iterator[st
     yield from (f"{name} is text, and is left out" for name in pool.info.left_out)
     if run.action_mask and (convention := pool.mask_convention()):
         yield f"masked by {convention}"
+    if pool.info.is_compilable:
+        yield from pool.describe()
     if pool.info.count:
         yield "The environment is a batch, so a resume will start new episodes, and will not be exact."
     if (pool.source.is_object or pool.info.device) and not (run.eval_every or run.eval_env):

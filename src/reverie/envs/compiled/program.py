@@ -1,0 +1,82 @@
+"""An environment's machine code: from this process, from the disk, or compiled now."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from reverie.core.errors import InputError
+from reverie.envs.compiled import store
+from reverie.envs.compiled.base import CompiledEnv
+from reverie.envs.compiled.build import Build
+from reverie.envs.compiled.exchange import Exchange
+from reverie.envs.compiled.reads import Route, digest, follow
+from reverie.envs.compiled.refusal import Refusal
+from reverie.envs.compiled.rows import ARRAY, TABLE, Kind, RowLayout, kinds_of
+
+
+class Program(NamedTuple):
+    """It is good for any environment with the same key, in which each of its `reads` finds the same."""
+
+    code: store.Code
+    layout: RowLayout
+    reads: dict[Route, str]
+
+
+_programs: dict[str, list[Program]] = {}
+
+
+def program_for(
+    envs: Sequence[CompiledEnv], late: Mapping[str, Kind], exchange: Exchange, trouble: Exception | None = None
+) -> Program:
+    """One program for all these copies. See `Build` for `late` and `trouble`."""
+    env = envs[0]
+    kinds = kinds_of(envs, late)
+    key = repr((type(env).__qualname__, kinds, sorted(late), exchange.key))
+    known = _programs.setdefault(key, [])
+    program = next((each for each in known if _holds(each.reads, env)), None)
+    if program is None:
+        stored = (
+            Program(code(), RowLayout(final), reads) for (final, reads), code in store.load(key) if _holds(reads, env)
+        )
+        program = next(stored, None) or _compiled(key, env, kinds, late, exchange, trouble)
+        known.append(program)
+    own = {route: found for route, found in program.reads.items() if route[0][1] in vars(env)}
+    for other in envs[1:]:
+        if type(other) is not type(env) or not _holds(own, other):
+            names = [route[0][1] for route, found in own.items() if not _holds({route: found}, other)]
+            raise InputError(
+                f"The copies of {type(env).__name__} differ in {f'self.{names[0]}' if names else 'their class'}, but "
+                "share one compiled program. Only numbers and NumPy arrays may differ. Or pass --no-compiled."
+            )
+    return program
+
+
+def _holds(reads: dict[Route, str], env: CompiledEnv) -> bool:
+    return all(digest(follow(env, route)) == found for route, found in reads.items())
+
+
+def _compiled(
+    key: str,
+    env: CompiledEnv,
+    kinds: dict[str, Kind],
+    late: Mapping[str, Kind],
+    exchange: Exchange,
+    trouble: Exception | None,
+) -> Program:
+    """Starts again whenever an attribute turns out to need a wider type, or a table to be written."""
+    while True:
+        build = Build(env, RowLayout(kinds), late, trouble)
+        try:
+            code = build.code(exchange)
+        except Refusal as refusal:
+            tables = [name for name, kind in kinds.items() if kind.form == TABLE]
+            if not (tables or build.wider):
+                raise refusal.as_error(type(env).__name__) from refusal.__cause__
+            written = [name for name in tables if name in refusal.names] or tables
+            kinds = kinds | (build.wider or {name: kinds[name]._replace(form=ARRAY) for name in written})
+            continue
+        if not build.wider:
+            break
+        kinds = kinds | build.wider
+    if build.can_be_stored:
+        store.save(key, (kinds, build.reads), code)
+    return Program(code, build.layout, build.reads)

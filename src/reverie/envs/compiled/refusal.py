@@ -1,0 +1,67 @@
+"""Says, by its file and line, which of the user's code cannot be compiled, and why."""
+
+import linecache
+import re
+from typing import Any
+
+from reverie.core.errors import InputError
+
+RNG_ADVICE = "rng has random(), uniform(low, high), normal(loc, scale) and integers(low, high), each for one number"
+_LONGEST_REASON = 240
+_ADVICE = {
+    r"\brng\b": RNG_ADVICE,
+    r"readonly|read-only|setitem\(\w*Tuple|immutable": (
+        "only numbers and NumPy arrays that the constructor puts on self can be changed"
+    ),
+    r"attribute '(append|extend|pop|insert|remove|clear|add)' of type \w*Tuple": (
+        "a list cannot be state, so use a NumPy array of a fixed size, and a count"
+    ),
+    r"yield": "write a loop or a list in place of the generator",
+}
+
+
+class Refusal(BaseException):
+    """It is no `Exception`, so that numba does not catch it and try something else."""
+
+    def __init__(self, reason: str, file: str = "", line: int = 0) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.file = file
+        self.line = line
+        self.names: tuple[str, ...] = ()  # those that the function uses
+
+    @classmethod
+    def at(cls, place: Any, reason: str) -> "Refusal":
+        """For a place in numba's form of a function."""
+        return cls(reason, place.filename, place.line)
+
+    @classmethod
+    def of(cls, error: Exception, function: Any) -> "Refusal":
+        """From what numba raised while it compiled this function."""
+        code = function.__code__
+        text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
+        place = getattr(error, "loc", None)
+        named = re.search(rf'{re.escape(code.co_filename.rpartition("/")[2])}(?:", line | \()(\d+)', text)
+        is_here = place is not None and place.filename == code.co_filename and place.line
+        line = place.line if place and is_here else int(named[1]) if named else code.co_firstlineno
+        return cls(_reason(text) or type(error).__name__, code.co_filename, line)
+
+    def as_error(self, name: str) -> InputError:
+        """The error for the user."""
+        text = linecache.getline(self.file, self.line).strip()
+        where = f" {self.file}, line {self.line}:" if self.line else ""
+        shown = f"\n    {text}" if text else ""
+        return InputError(
+            f"{name} cannot be compiled:{where} {self.reason.rstrip('.')}.{shown}\n"
+            "Change that, or pass --no-compiled to run it in plain Python."
+        )
+
+
+def _reason(text: str) -> str:
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("Failed in ")]
+    reason = lines[0] if lines else ""
+    if reason.startswith("No implementation of function") and len(lines) > 1:
+        reason = f"numba has no {lines[1].removeprefix('>>> ')}"
+    reason = re.sub(r"Literal\[(\w+)\]\(([^()]*)\)", r"\2", reason.partition(" Raised from")[0])[:_LONGEST_REASON]
+    advice = next((advice for pattern, advice in _ADVICE.items() if re.search(pattern, reason)), "")
+    return f"{reason.rstrip('.')}; {advice}" if advice else reason

@@ -1,0 +1,291 @@
+"""Rewrites numba's form of one of the user's functions, so that ordinary Python on `self` compiles.
+
+It works from the loaded bytecode. So it needs no source file, and never compiles a text that was edited after import.
+"""
+
+import enum
+import inspect
+import operator
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numba.core import ir
+from numba.core.analysis import compute_cfg_from_blocks
+from numba.core.ir_utils import build_definitions
+from numba.core.postproc import PostProcessor
+from numba.core.registry import cpu_target
+
+from reverie.core.user_files import users_file
+from reverie.envs.compiled import access, stand_ins
+from reverie.envs.compiled.memory import interruption_at
+from reverie.envs.compiled.reads import frozen, is_data
+from reverie.envs.compiled.refusal import Refusal
+from reverie.envs.compiled.resolving import ENV, FIELD, METHOD, PROPERTY, SUPER, VALUE, Known, Resolver
+from reverie.envs.compiled.rows import TABLE
+
+if TYPE_CHECKING:
+    from reverie.envs.compiled.build import Build
+
+_LIBRARIES = {"numpy", "scipy", "numba", "torch", "gymnasium", "reverie", *sys.stdlib_module_names}
+_UNCHECKED = ("flat", "ctypes", "itemset")  # numba does not check their indices
+_IN_PLACE = ("sort", "fill", "put", "partition")
+
+
+class Rewriter:
+    """Use it once."""
+
+    def __init__(self, build: "Build", function: Known, code: Any, arguments: Any) -> None:
+        self._build = build
+        self._code = code
+        self._names = function.value.__code__.co_names
+        self._resolve = Resolver(build, function, code.blocks, arguments)
+        self._body: list[Any] = []
+        self._scope: Any = None
+        self._place: Any = None
+        self._self: Any = None
+
+    def rewrite(self) -> None:
+        """Leaves out the branches that a constant rules out, since they may hold what cannot be compiled."""
+        blocks = self._code.blocks
+        raising = {} if self._build.catches else _blocks_that_raise(blocks)
+        tuples = self._lists_that_can_be_tuples()
+        waiting, reached = [min(blocks)], {}
+        while waiting:
+            if (label := waiting.pop()) in reached:
+                continue
+            block = reached[label] = blocks[label]
+            self._body, self._scope = [], block.scope
+            plain_raise = self._plain_raise(raising[label]) if label in raising else None
+            for statement in block.body:
+                self._place = statement.loc
+                if not plain_raise or isinstance(getattr(statement, "value", None), ir.Arg):
+                    self._statement(statement, tuples)
+            block.body = self._body + [plain_raise] * bool(plain_raise)
+            waiting += block.terminator.get_targets()
+        for header in compute_cfg_from_blocks(reached).loops():
+            block = reached[header]
+            self._body, self._scope, self._place = block.body[:-1], block.scope, block.terminator.loc
+            self._emit(self._call(interruption_at(self._place)))
+            block.body = [*self._body, block.terminator]
+        self._code.blocks = reached
+        self._code._definitions = build_definitions(reached)
+        PostProcessor(self._code).run()
+        cpu_target.typing_context.refresh()  # so that it knows the functions that were just made
+
+    def _emit(self, value: Any) -> Any:
+        variable = self._scope.make_temp(self._place)
+        self._body.append(ir.Assign(value, variable, self._place))
+        return variable
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        return ir.Expr.call(self._emit(ir.Global("call", function, self._place)), list(arguments), (), self._place)
+
+    def _refuse(self, reason: str) -> Refusal:
+        return Refusal.at(self._place, reason)
+
+    def _plain_raise(self, statement: Any) -> Any:
+        """numba can format few messages. The same step in plain Python gives the whole one, when it is needed."""
+        made = self._resolve.definition(statement.exception) if statement.exception else None
+        is_call = isinstance(made, ir.Expr) and made.op == "call"
+        call: Any = made if is_call else None
+        kind = self._resolve(call.func if call else made)
+        if not (kind and isinstance(kind.value, type) and issubclass(kind.value, BaseException)):
+            return None
+        texts = [self._resolve.definition(argument) for argument in (call.args if call else ())]
+        message = tuple(text.value for text in texts[:1] if isinstance(text, ir.Const))
+        return ir.StaticRaise(kind.value, message, statement.loc)
+
+    def _lists_that_can_be_tuples(self) -> set[str]:
+        """Those that are only written out to be copied into an array."""
+        found: set[str] = set()
+        waiting: list[Any] = []
+        for statement in (statement for block in self._code.blocks.values() for statement in block.body):
+            value = getattr(statement, "value", None)
+            if isinstance(statement, ir.SetItem):
+                waiting.append(value)
+            elif isinstance(value, ir.Expr) and value.op == "call" and value.args:
+                name = _name_of(self._resolve.definition(value.func))
+                waiting += value.args[:1] * any(name == each.__name__ for each in stand_ins.TAKE_TUPLES)
+        for variable in waiting:
+            made = self._resolve.definition(variable)
+            is_written_out = isinstance(made, ir.Expr) and made.op in ("build_list", "build_tuple") and made.items
+            if variable.is_temp and is_written_out:
+                found.add(variable.name)
+                waiting += made.items
+        return found
+
+    def _statement(self, statement: Any, tuples: set[str]) -> None:
+        if isinstance(statement, ir.SetAttr):
+            self._emit(self._assignment(statement))
+            return
+        if isinstance(statement, ir.Assign) and statement.target.name in tuples:
+            written: Any = statement.value
+            items = self._emit(ir.Expr.build_tuple(written.items, self._place))
+            statement = ir.Assign(self._call(stand_ins.alike, items), statement.target, self._place)
+        elif isinstance(statement, ir.Assign):
+            statement = ir.Assign(self._value(statement.value, statement.target), statement.target, self._place)
+        elif isinstance(statement, ir.Branch) and (known := self._resolve(statement.cond)) and known.role == VALUE:
+            statement = ir.Jump(statement.truebr if known.value else statement.falsebr, self._place)
+        self._body.append(statement)
+
+    def _assignment(self, statement: Any) -> Any:
+        build, name = self._build, statement.attr
+        owner = self._resolve(statement.target)
+        if not (owner and owner.role == ENV):
+            raise self._refuse(f"only self's own attributes can be assigned. Keep '{name}' on self")
+        if name == "max_episode_steps":
+            raise self._refuse("max_episode_steps is set by the constructor or a curriculum, not during an episode")
+        if kind := build.layout.kinds.get(name):
+            assign = access.setter(name, kind, build.layout.offsets[name], self._place, build.widen)
+            return self._call(assign, statement.target, statement.value)
+        member = self._resolve.read(owner, ("member", name))
+        if isinstance(member.value, property) and member.value.fset:
+            assign = build.compiled(self._resolve.read(member, ("attribute", "fset")))
+            return self._call(assign, statement.target, statement.value)
+        raise self._refuse(build.about_missing(name))
+
+    def _value(self, value: Any, target: Any) -> Any:
+        if isinstance(value, ir.Arg) and (known := self._resolve(value)) and known.role == ENV:
+            self._self = self._self or target
+        if isinstance(value, ir.Arg | ir.Const | ir.Var):
+            return value
+        if known := self._resolve(value):
+            return self._settled(known, value)
+        if not isinstance(value, ir.Expr):
+            return value
+        if value.op == "call":
+            return self._called(value)
+        if value.op == "getattr":
+            tables = [name for name, kind in self._build.layout.kinds.items() if kind.form == TABLE]
+            if value.attr in _UNCHECKED or (value.attr in _IN_PLACE and set(tables) & set(self._names)):
+                raise self._refuse(f"'{value.attr}' is not checked in compiled code. Index the array, or its ravel()")
+        if value.op in ("getitem", "getiter") and (table := self._resolve(value.value)) and table.role == VALUE:
+            return self._indexed(value, table.value)
+        return self._operation(value) if value.op == "binop" else value
+
+    def _settled(self, known: Known, value: Any) -> Any:
+        if known.role == FIELD:
+            layout = self._build.layout
+            return self._call(access.getter(layout.kinds[known.value], layout.offsets[known.value]), value.value)
+        if known.role == PROPERTY:
+            return self._call(self._build.compiled(known), self._self)
+        if known.role in (METHOD, SUPER):  # whatever uses it is rewritten
+            return ir.Const(None, self._place)
+        return self._constant(known, _name_of(value))
+
+    def _constant(self, known: Known, name: str) -> Any:
+        value = known.value
+        if is_data(value):
+            value = frozen(value)
+            is_simple = value is None or type(value) in (bool, int, float, str)
+            return ir.Const(value, self._place) if is_simple else ir.Global(name, self._build.keep(value), self._place)
+        if value is print:
+            self._build.can_be_stored = False  # it needs Python objects of this process
+        elif _is_users(value):
+            value = self._build.compiled(known)
+        elif not _numba_knows(value):
+            value = self._build.object_type(known, name)
+        return ir.Global(name, value, self._place)
+
+    def _indexed(self, expression: Any, table: Any) -> Any:
+        if expression.op == "getitem" and isinstance(table, Mapping) and is_data(list(table.items())):
+            columns = (frozen(list(column), is_indexed=True) for column in (table.keys(), table.values()))
+            constants = [self._emit(ir.Global("table", self._build.keep(column), self._place)) for column in columns]
+            return self._call(stand_ins.look_up, *constants, expression.index)
+        is_fixed = expression.op == "getitem" and (index := self._resolve(expression.index)) and index.role == VALUE
+        if isinstance(table, tuple | list) and is_data(table) and not is_fixed:
+            items = self._emit(ir.Global("table", self._build.keep(frozen(table, is_indexed=True)), self._place))
+            if expression.op == "getiter":
+                return ir.Expr.getiter(items, self._place)
+            return ir.Expr.getitem(items, expression.index, self._place)
+        return expression
+
+    def _operation(self, operation: Any) -> Any:
+        stand_in = stand_ins.STAND_INS.get((operation.fn, 2))
+        if operation.fn is operator.pow:
+            made, known = self._resolve.definition(operation.rhs), self._resolve(operation.rhs)
+            fixed = known.value if known and known.role == VALUE and isinstance(known.value, int | float) else None
+            is_negated = isinstance(made, ir.Expr) and made.op == "unary" and made.fn is operator.neg
+            if is_negated or fixed is not None:
+                stand_in = stand_ins.NEGATIVE_POWER if is_negated or (fixed or 0) < 0 else None
+        return self._call(stand_in, operation.lhs, operation.rhs) if stand_in else operation
+
+    def _called(self, call: Any) -> Any:
+        callee = self._resolve(call.func)
+        function, arguments = call.func, list(call.args)
+        if callee and callee.role in (VALUE, METHOD):
+            name = getattr(callee.value, "__qualname__", None) or getattr(callee.value, "__name__", "this object")
+            if _draws_at_random(callee):
+                raise self._refuse(f"{name}() would not follow the seed. Draw from the rng of start() or advance()")
+            if not (_is_users(callee.value) or (callee.role == VALUE and _numba_knows(callee.value))):
+                raise self._refuse(f"numba cannot compile a call to {name}()")
+        if callee and callee.owner:
+            function = self._emit(ir.Global("method", self._build.compiled(callee), self._place))
+            is_env = callee.owner.role == ENV
+            arguments.insert(0, self._self if is_env else self._emit(self._constant(callee.owner, "object")))
+        elif callee and callee.role == VALUE and _is_users(callee.value):
+            return call
+        elif not (callee and callee.value is isinstance):
+            if callee and callee.route and any((each := self._resolve(a)) and each.role == ENV for a in arguments):
+                raise self._refuse("self can be given only to functions of your own")
+            return self._library_call(call, callee.value if callee and callee.role == VALUE else None)
+        return ir.Expr.call(function, arguments, call.kws, self._place, call.vararg, call.varkwarg)
+
+    def _library_call(self, call: Any, function: Any) -> Any:
+        arguments = [self._as_dtype(argument) for argument in call.args]
+        keywords = [(name, self._as_dtype(argument)) for name, argument in call.kws]
+        if not (keywords or call.vararg):
+            if stand_in := stand_ins.STAND_INS.get((function, len(arguments))):
+                return self._call(stand_in, *arguments)
+            if len(arguments) == 1 and (guard := stand_ins.GUARDS.get(function)):
+                arguments = [self._emit(self._call(guard, *arguments))]
+        if arguments and any(function is each for each in stand_ins.TAKE_TUPLES):
+            arguments[0] = self._emit(self._call(stand_ins.alike, arguments[0]))
+        return ir.Expr.call(call.func, arguments, keywords, self._place, call.vararg, call.varkwarg)
+
+    def _as_dtype(self, argument: Any) -> Any:
+        known = self._resolve(argument)
+        if known and known.role == VALUE and isinstance(known.value, type) and known.value in stand_ins.DTYPES:
+            return self._emit(ir.Global("dtype", stand_ins.DTYPES[known.value], self._place))
+        return argument
+
+
+def _name_of(value: Any) -> str:
+    if isinstance(value, ir.Global | ir.FreeVar):
+        return str(value.name)
+    return value.attr if isinstance(value, ir.Expr) and value.op == "getattr" else "constant"
+
+
+def _blocks_that_raise(blocks: Any) -> dict[int, Any]:
+    """For each block from which every way leads to the same `raise`, that statement."""
+    found = {label: block.terminator for label, block in blocks.items() if isinstance(block.terminator, ir.Raise)}
+    for label in sorted(blocks, reverse=True):
+        ends = [found.get(target) for target in blocks[label].terminator.get_targets()]
+        if ends and ends[0] is not None and all(end is ends[0] for end in ends):
+            found[label] = ends[0]
+    return found
+
+
+def _numba_knows(value: Any) -> bool:
+    if isinstance(value, enum.Enum | Mapping | list | tuple):
+        return False
+    try:
+        cpu_target.typing_context.resolve_value_type(value)
+    except Exception:
+        return value is np.matmul
+    return True
+
+
+def _is_users(value: Any) -> bool:
+    if not inspect.isfunction(value):
+        return False
+    is_library = (value.__module__ or "").partition(".")[0] in _LIBRARIES and not users_file(value.__code__.co_filename)
+    return not (is_library or _numba_knows(value))
+
+
+def _draws_at_random(callee: Known) -> bool:
+    owner = callee.owner.value if callee.owner else getattr(callee.value, "__self__", None)
+    modules = (type(owner).__module__, getattr(callee.value, "__module__", None) or "")
+    return any(module == "random" or module.startswith("numpy.random") for module in modules)
