@@ -17,7 +17,7 @@ from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
 from reverie.core.observations import Observations
 from reverie.core.state import State, keys
-from reverie.memory.replay import ReplayMemory, warm_up_replay
+from reverie.memory.replay import Drawn, ReplayMemory, warm_up_replay
 from reverie.memory.sequences import Windows, draw_contexts, draw_windows
 from reverie.nn.encoders import join_batches
 
@@ -210,7 +210,11 @@ class Replay(_Memories):
             found.pop(DEMONSTRATED, None)
         elif DEMONSTRATED not in found:
             found[DEMONSTRATED] = np.full(rows, memory is self.demos, np.float32)
-        return found
+        return found | self.more_columns(memory, drawn)
+
+    def more_columns(self, memory: ReplayMemory, drawn: Drawn) -> dict[str, Any]:
+        """Those that a subclass adds to the rows that were drawn from this memory."""
+        return {}
 
     def reprioritise(self, priorities: np.ndarray) -> None:
         """Gives the agent's own rows of the latest batch these priorities."""
