@@ -28,6 +28,7 @@ nav:
       - rainbow.md
       - sac.md
       - cqn.md
+      - flow.md
       - storm.md
       - extending.md
       - own-agent.md

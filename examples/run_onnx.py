@@ -36,12 +36,19 @@ class Controller:
         self.max_change = np.where(change > 1e-4 * largest, change, largest)  # a joint that may not move still jitters
         self.reset()
 
-    def reset(self) -> None:
-        """At each episode's start, the memory is all zeros."""
+    def reset(self, noise: int = 0) -> None:
+        """At each episode's start, the memory is all zeros. For a policy with chunks, `noise` picks other draws."""
         self.before: np.ndarray | None = None
         self.memory = {
             each.name: zeros_like(each) for each in self.session.get_inputs() if each.name.startswith("memory.")
         }
+        if "memory.plans" in self.memory:
+            self.memory["memory.plans"] += noise
+
+    def drop_plan(self) -> None:
+        """Call it when another command was executed, as an operator's. A policy with chunks then plans afresh."""
+        if "memory.left" in self.memory:
+            self.memory["memory.left"] = np.zeros(1, np.int64)
 
     def __call__(self, observation: Tensors) -> Tensors:
         """By name (`observation` or `observation.KEY`, `action` or `action.KEY`), with the batch axis first."""

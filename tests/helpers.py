@@ -29,7 +29,7 @@ TOYS = Path(__file__).with_name("toy_envs.py")
 COMMAND = [sys.executable, "-m", "reverie"]
 TAXI = "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3"  # in the oldest Gymnasium that is supported
 needs_gpu = pytest.mark.gpu
-CONTINUOUS = ("cqn", "sac")  # the agents that take no other actions
+CONTINUOUS = ("cqn", "sac", "flow")  # the agents that take no other actions
 SMALL = {
     "ppo": {"n_steps": 16, "batch_size": 24, "n_epochs": 2, "hidden_sizes": (16,)},
     "rainbow": {
@@ -72,6 +72,20 @@ SMALL = {
         "codec_sizes": (8,),
         "latent_variables": 3,
         "latent_classes": 4,
+    },
+    "flow": {
+        "learning_starts": 40,
+        "batch_size": 8,
+        "buffer_size": 150,
+        "hidden_sizes": (8,),
+        "width": 8,
+        "depth": 1,
+        "flow_steps": 2,
+        "chunk": 6,
+        "play": 3,
+        "n_steps": 3,
+        "candidates": 3,
+        "critic_warmup": 2,
     },
 }
 SMALL_DREAMS = {"cnn_channels": 2, "image_size": 16, "codec_sizes": ...}  # for a STORM that sees only pictures

@@ -31,7 +31,7 @@ from reverie.training.trainer import Trainer
 
 HERE = Path(__file__).parent
 STORED = HERE / "fixtures/format-1"
-FIRST_FORMAT = {"sac": 3}
+FIRST_FORMAT = {"sac": 3, "flow": 5}
 
 
 def signature(function):

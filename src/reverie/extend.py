@@ -5,19 +5,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from reverie.agents.base import Algorithm
+from reverie.agents.chunk_policy import ChunkPolicy
 from reverie.agents.components.batch import Batch, LossBatch, Minibatches
+from reverie.agents.components.chunk_replay import ChunkReplay
 from reverie.agents.components.commands import Commands
 from reverie.agents.components.component import Clock, Component, Step
 from reverie.agents.components.descent import Descent
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import Replay, SequenceReplay
-from reverie.agents.components.replay_config import ReplayConfig, SupportConfig, TransitionConfig
+from reverie.agents.components.replay_config import ChunkConfig, ReplayConfig, SupportConfig, TransitionConfig
 from reverie.agents.components.rewards import PENALTY, RewardModel
 from reverie.agents.components.rnd_config import RNDConfig
 from reverie.agents.components.rollout import Rollout, Steps, minibatch_size
 from reverie.agents.components.update_clock import UpdateClock
 from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.cqn.algorithm import CQN, CQNBatch
+from reverie.agents.flow.algorithm import Flow, FlowBatch, FlowCriticBatch
 from reverie.agents.policy import NormalisingPolicy, PolicyModule
 from reverie.agents.ppo.algorithm import PPO, PPOBatch
 from reverie.agents.protocol import Agent
@@ -70,6 +73,9 @@ __all__ = [
     "Algorithm",
     "Batch",
     "CQNBatch",
+    "ChunkConfig",
+    "ChunkPolicy",
+    "ChunkReplay",
     "Clock",
     "Commands",
     "Component",
@@ -77,6 +83,9 @@ __all__ = [
     "DemonstratedSteps",
     "Demonstration",
     "Descent",
+    "Flow",
+    "FlowBatch",
+    "FlowCriticBatch",
     "IQLBatch",
     "ImaginedBatch",
     "LatentActorCritic",
@@ -136,7 +145,7 @@ __all__ = [
 
 
 def register_encoder(name: str, factory: EncoderFactory) -> None:
-    """Makes `encoder=name` work for ppo, rainbow, cqn and sac, and for any policy that calls `make_encoder`.
+    """Makes `encoder=name` work for ppo, rainbow, cqn, sac and flow, and for any policy that calls `make_encoder`.
 
     `factory` takes each input's shape by key (`vector`, `image0`...), and returns a module that maps
     a dict of such batches to [batch, features].

@@ -9,15 +9,16 @@ from helpers import SMALL, assert_same_run, collect, drop_checkpoints_after, mak
 from toy_envs import Toy
 
 import reverie
-from reverie.extend import CQN, PPO, SAC, STORM, Rainbow
+from reverie.extend import CQN, PPO, SAC, STORM, Flow, Rainbow
 
-STOCK = {"ppo": PPO, "rainbow": Rainbow, "cqn": CQN, "sac": SAC, "storm": STORM}
+STOCK = {"ppo": PPO, "rainbow": Rainbow, "cqn": CQN, "sac": SAC, "storm": STORM, "flow": Flow}
 HEADS = {
     "ppo": "critic_head",
     "rainbow": "network.value.output",
     "cqn": "critic.value.head",
     "sac": "critics.0.head",
     "storm": "critic.head",
+    "flow": "velocity.head.2",
 }
 every_agent = pytest.mark.parametrize("name", STOCK)
 

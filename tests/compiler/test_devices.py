@@ -29,12 +29,14 @@ from reverie.nn import encoders
 
 SEEN = spaces.Dict(camera=spaces.Box(0, 255, (24, 24, 3), np.uint8), joints=spaces.Box(-1, 1, (3,)))
 ACTIONS = {"rainbow": spaces.Discrete(3), "cqn": spaces.Box(-1, 1, (2,)), "sac": spaces.Box(-1, 1, (2,))}
+ACTIONS["flow"] = ACTIONS["sac"]
 SETTINGS = {
     "ppo": {"crop_size": 20, "lr_schedule": "linear", "clip_schedule": "linear", "clip_range_vf": 0.1},
     "rainbow": {"exploration": "mirl", "lr_schedule": "linear", "train_freq": 8},
     "cqn": {"weight_decay": 0.1, "lr_schedule": "linear"},
     "sac": {"actor_update_every": 1, "lr_schedule": "linear"},
     "storm": {"dropout": 0.1, "lr_schedule": "linear"},
+    "flow": {},
 }
 every_agent = pytest.mark.parametrize("name", SMALL)
 

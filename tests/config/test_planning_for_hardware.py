@@ -91,4 +91,5 @@ def test_with_demonstrations_no_preset_has_a_random_warm_up(agent):
     demos = episodes_of(Toy())
     for preset in AGENTS[agent].presets():
         config = plan(agent, "arm:Arm", preset=preset, demos=demos).agent
-        assert (config.learning_starts, config.pretrain_updates, getattr(config, "warm_up_rewards", 0)) == (0, 1000, 0)
+        assert (config.learning_starts, getattr(config, "warm_up_rewards", 0)) == (0, 0)
+        assert config.pretrain_updates == (20_000 if agent == "flow" else 1000)

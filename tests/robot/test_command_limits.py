@@ -18,7 +18,7 @@ QUICK = {
 }
 QUICK = {"ppo": QUICK["ppo"] | {"bc_epochs": 1}} | {
     name: QUICK.get(name, {"batch_size": 8}) | {"pretrain_updates": 3, "buffer_size": 1000}
-    for name in ("sac", "cqn", "storm", TD3)
+    for name in ("sac", "cqn", "storm", "flow", TD3)
 }
 every_agent = pytest.mark.parametrize("agent", QUICK, ids=lambda name: name.rpartition(":")[2])
 

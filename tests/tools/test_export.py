@@ -40,6 +40,7 @@ ACTIONS = {
     "cqn": spaces.Box(np.array([0.1, -3]), np.array([0.7, 5]), dtype=np.float64),
     "sac": spaces.Box(np.array([0.1, -3]), np.array([0.7, 5]), dtype=np.float64),
     "storm": Aim.action_space,
+    "flow": spaces.Box(np.array([0.1, -3]), np.array([0.7, 5]), dtype=np.float64),
 }
 SETTINGS = {
     "ppo": {"frame_stack": 2, "distribution": "tanh"},
@@ -47,6 +48,7 @@ SETTINGS = {
     "cqn": {"frame_stack": 2},
     "sac": {"norm": "batch"},
     "storm": {},
+    "flow": {"chunk": 4},
 }
 
 

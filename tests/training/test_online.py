@@ -189,7 +189,7 @@ def test_inspecting_a_batch_equals_inspecting_each(agent):
                 )
     if seen.q_values is not None:
         np.testing.assert_allclose(seen.return_probabilities @ seen.support, seen.q_values, rtol=1e-3, atol=1e-3)
-    assert (seen.return_probabilities is None) == (agent == "ppo")
+    assert (seen.return_probabilities is None) == (agent in ("ppo", "flow"))
 
 
 def test_a_tuple_is_not_mistaken_for_a_batch():

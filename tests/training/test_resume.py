@@ -20,6 +20,7 @@ EVERYTHING = {
     "sac": {"frame_stack": 2, "n_steps": 2, "norm": "batch"},
     "storm": {"dropout": 0.1},
     "rainbow": {"frame_stack": 2, "exploration": "mirl", "lr_schedule": "linear", "rnd": True},
+    "flow": {"chunk": 9, "play": 7},  # so the checkpoint falls in mid-chunk
 }
 every_agent = pytest.mark.parametrize("agent", SMALL)
 
@@ -102,6 +103,7 @@ def test_extending_a_run_without_schedules_equals_the_longer_run(agent):
         "cqn": {"lr_schedule": "constant", "noise_fraction": 0},
         "sac": {"lr_schedule": "constant"},
         "storm": {"lr_schedule": "constant"},
+        "flow": {"lr_schedule": "constant"},
     }[agent]
     train(Toy, "extended", agent, steps=192, **unscheduled)
     assert_same_run(

@@ -117,10 +117,17 @@ class PolicyModule(nn.Module, ABC):
         """The greedy command, or with a generator a sampled one."""
         return self.commands.of(self(inputs) if generator is None else self.sample(inputs, generator), inputs)
 
+    def decide(self, inputs: Tensors, generator: np.random.Generator | None = None) -> tuple[Tensor, Tensors]:
+        """`command`, and any plan that it came from, which must join the inputs before `memory_after`."""
+        return self.command(inputs, generator), {}
+
     def memory_after(self, inputs: Tensors, commands: Tensor) -> Tensors:
         """`remember`, for the commands that were executed."""
         memory = self.remember(inputs, self.commands.own(commands, inputs))
         return memory | {COMMAND: commands} if COMMAND in inputs else memory
+
+    def follow_range(self, gain: np.ndarray, offset: np.ndarray) -> None:
+        """A correction has widened its range, so what was an own action is now `gain` times that, plus `offset`."""
 
     def describe_machine(self, **facts: Any) -> None:
         """Sets these fields of its `machine`."""
@@ -142,6 +149,8 @@ class PolicyModule(nn.Module, ABC):
 
 class NormalisingPolicy(PolicyModule):
     """A policy with a `normalizer` of the vector, which `Rollout` and `Replay` fit as the run goes."""
+
+    keeps_normaliser = False  # as demonstrations or the policy that it starts from have left it
 
     def __init__(self, config: Any, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)

@@ -9,6 +9,7 @@ from importlib import resources
 from typing import Any
 
 from reverie.agents.cqn.config import CQNConfig
+from reverie.agents.flow.config import FlowConfig
 from reverie.agents.ppo.config import PPOConfig
 from reverie.agents.rainbow.config import RainbowConfig
 from reverie.agents.sac.config import SACConfig
@@ -20,7 +21,7 @@ from reverie.core.user_code import UNNAMED, absolute_name, find_function, import
 
 AgentLike = str | type
 
-_WHAT_AN_AGENT_IS = "Subclass Algorithm, or PPO, Rainbow, CQN, SAC or STORM, from reverie.extend."
+_WHAT_AN_AGENT_IS = "Subclass Algorithm, or PPO, Rainbow, CQN, SAC, STORM or Flow, from reverie.extend."
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,7 @@ AGENTS = {
         AgentKind("cqn", CQNConfig, "CQN", "CQNPolicy"),
         AgentKind("sac", SACConfig, "SAC", "SACPolicy"),
         AgentKind("storm", STORMConfig, "STORM", "STORMPolicy"),
+        AgentKind("flow", FlowConfig, "Flow", "FlowPolicy"),
     ]
 }
 BUILT_IN = tuple(AGENTS)

@@ -58,6 +58,8 @@ class EpisodePlayer:
         self.period = period.given or (period.on_hardware if pool.is_hardware else None)
         policy = player.policy if isinstance(player, PolicyPlayer) else None
         self._pace = Pace(pool, self.period, should_stop, policy) if self.period or pool.is_hardware else None
+        if isinstance(player, PolicyPlayer):
+            player.memory.is_paced = self._pace is not None
 
     def play(self, seeds: Sequence[int], on_frame: OnFrame = lambda _: None) -> list[Episode]:
         """An episode for each seed, side by side. Each is played to its end, so short ones are not favoured."""

@@ -15,7 +15,6 @@ from reverie.core.errors import InputError
 from reverie.core.masks import MASK
 from reverie.envs.checked import CheckedEnv
 from reverie.envs.vector import VectorEnv
-from reverie.nn.encoders import to_tensors
 
 
 class Player(Protocol):
@@ -48,10 +47,9 @@ class PolicyPlayer:
 
     def act(self) -> np.ndarray:
         """Within the policy's own bounds, in the pool's units."""
-        policy = self.policy
         with torch.inference_mode():
-            inputs = to_tensors(self.memory.push(self.pool.observations), policy.device)
-            rows = policy.command(inputs, self.generator).cpu().numpy()
+            self.memory.push(self.pool.observations)
+            rows = self.memory.command(self.generator)
         return self.conversion.apply(self.layout.clipped(rows))
 
     def record(self, executed: np.ndarray) -> None:

@@ -76,9 +76,9 @@ class Policy:
         return to_device(self._actions.decode_batch(rows), device_of(observations))
 
     def _act(self, observations: Observations, memory: CarriedState, greedy: bool) -> np.ndarray:
-        inputs = to_tensors(memory.push(observations), self._module.device)
+        memory.push(observations)
         with torch.no_grad():
-            rows = self._module.command(inputs, None if greedy else self._generator).cpu().numpy()
+            rows = memory.command(None if greedy else self._generator)
         rows = self._actions.clipped(rows)
         memory.record(rows)
         return rows

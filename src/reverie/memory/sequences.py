@@ -7,7 +7,7 @@ import numpy as np
 from reverie.core.observations import Observations
 from reverie.memory import sum_tree
 from reverie.memory.replay import ReplayMemory
-from reverie.memory.replay_kernels import TERMINATED
+from reverie.memory.replay_kernels import GOES_ON, TERMINATED
 
 
 class Windows(NamedTuple):
@@ -62,3 +62,17 @@ def draw_contexts(replay: ReplayMemory, uniform: np.ndarray, length: int) -> dic
     rows = (newest[:, None] - replay.envs * np.minimum(np.arange(length, -1, -1), lengths[:, None])) % capacity
     observations = replay.frames_at(rows)
     return observations | {"actions": replay.arrays["actions"][rows[:, :-1]], "length": lengths}
+
+
+def rows_ahead(replay: ReplayMemory, starts: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """[batch, length]: the rows of the steps from each start on, and whether its episode has such a step yet.
+
+    Where it has none, the last row is repeated.
+    """
+    arrays, envs = replay.arrays, replay.envs
+    rows = (starts[:, None] + envs * np.arange(length)) % len(arrays["ages"])
+    known = np.ones(rows.shape, bool)
+    # The newest row has no step yet, and one that was lost to damage has no age.
+    is_step = (rows[:, 1:] != replay.heads[starts % envs, None]) & (arrays["ages"][rows[:, 1:]] > 0)
+    known[:, 1:] = np.logical_and.accumulate(is_step & (arrays["endings"][rows[:, :-1]] == GOES_ON), axis=1)
+    return np.where(known, rows, rows[np.arange(len(rows)), known.sum(1) - 1, None]), known

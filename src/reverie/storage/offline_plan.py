@@ -25,7 +25,9 @@ def plan_offline(
     """Also returns the spaces, which are the data's."""
     kind = find_agent(agent)
     if not kind.config_class.learns_offline:
-        raise InputError(f"{kind.label} cannot learn offline. Use ppo to clone, or an agent that learns from a Replay.")
+        raise InputError(
+            f"{kind.label} cannot learn offline. Use flow or ppo to clone, or an agent that learns from a Replay."
+        )
     uses_masks = coerce(RUN_FIELDS["action_mask"], given[MASK]) if MASK in given else None
     asked, episodes = asked_for(kind, "offline", {name: each for name, each in given.items() if name != MASK}, {})
     if not asked["demos"]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from reverie.agents.chunk_policy import ChunkPolicy
 from reverie.agents.policy import PolicyModule
 from reverie.agents.protocol import Agent
 from reverie.core.demonstration import Demonstration
@@ -16,6 +17,7 @@ from reverie.nn.encoders import to_tensors
 from reverie.nn.modes import evaluating
 
 MOST_MEASURED_STEPS = 1000
+_MOST_PLANS = 256
 _BATCH = 128
 
 
@@ -81,11 +83,13 @@ def _stretch(episode: Demonstration, start: int, stop: int) -> Demonstration:
 @torch.no_grad()
 def _action_error(policy: PolicyModule, steps: DemonstratedSteps) -> float:
     """The mean squared distance of the greedy action from the demonstrated one, as cloning measures it."""
-    total = 0.0
-    for start in range(0, len(steps.rows), _BATCH):
-        observations, actions = steps.take(steps.rows[start : start + _BATCH])
+    total, act, rows = 0.0, policy.__call__, steps.rows
+    if isinstance(policy, ChunkPolicy):  # a plan costs as much as several updates' rows
+        act, rows = policy.first_action, rows[:: math.ceil(len(rows) / _MOST_PLANS)]
+    for start in range(0, len(rows), _BATCH):
+        observations, actions = steps.take(rows[start : start + _BATCH])
         inputs = to_tensors(observations, policy.device)
         with evaluating(policy):
-            greedy = policy.commands.unlimited(policy(inputs), inputs)
+            greedy = policy.commands.unlimited(act(inputs), inputs)
         total += float(np.square(greedy.cpu().numpy() - actions).sum())
-    return total / len(steps.rows)
+    return total / len(rows)

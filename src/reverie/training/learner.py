@@ -32,7 +32,6 @@ from reverie.envs.spaces import describe_env
 from reverie.inference.policy import Inspection, inspect
 from reverie.inference.reading import Reader
 from reverie.inference.recording import write_whole
-from reverie.nn.encoders import to_tensors
 from reverie.nn.modes import evaluating
 from reverie.robot.background import BackgroundLearning
 from reverie.robot.jumps import Jumped, JumpGuard
@@ -142,9 +141,7 @@ class Learner:
         with self._arithmetic if progress.is_frozen else self._calling():
             if progress.is_frozen:
                 with torch.no_grad(), evaluating(policy):
-                    inputs = to_tensors(progress.memory.inputs, policy.device)
-                    rows = policy.command(inputs, None if progress.is_greedy else progress.generator)
-                self._pending = rows.cpu().numpy()
+                    self._pending = progress.memory.command(None if progress.is_greedy else progress.generator)
             else:
                 if progress.in_episode and isinstance(self._agent, Algorithm):
                     # A freeze ends the agent's episode, but not the machine's.
@@ -178,7 +175,7 @@ class Learner:
     ) -> dict[str, float]:
         """Takes the outcome of the last `act`. Returns diagnostics if an update ran, and otherwise an empty dict.
 
-        `action` is the one that was executed, if that was another. If it `is_correction`, CQN and SAC also take it for
+        `action` is the one that was executed, if that was another. If it `is_correction`, CQN, SAC and flow take it for
         a demonstration. `success`, at an episode's end, is for CQN's imitation of its own successes; by default it is
         whether a termination was rewarded. `action_mask` is that of `next_observation`, which Rainbow needs unless the
         episode has terminated. `info` is the step's, for an agent that has `info_keys`.

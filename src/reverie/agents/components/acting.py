@@ -75,6 +75,7 @@ class Acting(Stateful):
         # On a device this would be one more wait. There, the next observation's check or the update's notices.
         if not (self.setup.keeps_tensors or math.isfinite(total)):
             raise diverged("the policy's output")
+        self.carried.take_plan(found)
         command = found.pop(_COMMAND)
         return Step(inputs, command, found.pop(_ACTION, command), found)
 
@@ -143,6 +144,7 @@ class Acting(Stateful):
 
     def rehearse(self) -> None:
         """Traces every way of acting now, on blank observations, so that no step of a machine waits for that."""
+        self.carried.is_paced = True
         blank = self.setup.observations.zeros(self.setup.num_envs)
         inputs = self.carried.peek({key: np.full_like(array, key == MASK) for key, array in blank.items()})
         for _ in range(2):

@@ -1,16 +1,18 @@
-"""What a policy carries from step to step of each episode: a frame stack, a recurrent state, or STORM's context."""
+"""What a policy carries from step to step of each episode: a frame stack, a recurrent state, a context or a plan."""
 
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
+from reverie.agents.chunk_policy import LEFT, MID_CHUNK, PLANNED, ChunkPolicy
 from reverie.agents.components.commands import COMMAND, HAS_COMMAND
 from reverie.agents.policy import PolicyModule
 from reverie.compiler.array_function import ArrayFunction
 from reverie.compiler.backend import Backend
 from reverie.compiler.inputs import Inputs, Outputs, as_tensors, prefixed, under
 from reverie.core.arrays import copy_of, to_host
+from reverie.core.errors import InputError
 from reverie.core.observations import Observations
 from reverie.core.state import Stateful, keys
 from reverie.nn.encoders import Tensors
@@ -21,7 +23,7 @@ class CarriedState(Stateful):
     """Call `push` with a step's observations, then `record` with the actions that were taken."""
 
     stored_keys = keys(tensors="arrays")
-    transient = ("_command_before",)
+    transient = ("_command_before", "is_paced")
 
     def __init__(
         self, policy: PolicyModule, count: int, backend: Backend | None = None, *, keeps_tensors: bool = False
@@ -30,6 +32,8 @@ class CarriedState(Stateful):
         self.policy = policy
         self.keeps_tensors = keeps_tensors
         self.count = count
+        self.is_paced = False  # a policy with chunks then plans at every step, so that all steps take equally long
+        self._has_chunks = isinstance(policy, ChunkPolicy)
         self.arrays: Outputs = {}
         self.inputs: Observations = {}
         self._command_before: np.ndarray | None = None
@@ -86,7 +90,23 @@ class CarriedState(Stateful):
         if self._command_before is not None:
             self.inputs |= {COMMAND: self._command_before, HAS_COMMAND: np.ones(self.count, bool)}
             self._command_before = None
+        if self._has_chunks and not self.is_paced and self.inputs[LEFT].all():
+            self.inputs[MID_CHUNK] = self.inputs[LEFT]
         return self.inputs
+
+    def command(self, generator: np.random.Generator | None = None) -> np.ndarray:
+        """The policy's greedy commands for the step that was pushed, or with a generator sampled ones."""
+        commands, planned = self.policy.decide(as_tensors(self.inputs, self.policy.device), generator)
+        self.inputs = self.inputs | self._delivered(planned)
+        return to_host(commands)
+
+    def take_plan(self, notes: Outputs) -> None:
+        """Keeps the plan among the notes of `choose`, for the step that was pushed."""
+        if not self._has_chunks:
+            return
+        if LEFT not in notes:
+            raise InputError("With a ChunkPolicy, choose must return the notes that policy.follow gives.")
+        self.inputs |= {name: copy_of(notes[name]) for name in PLANNED}
 
     def go_on_from(self, other: "CarriedState") -> None:
         """The next push is limited by the other's latest command, even if it begins an episode for this one."""

@@ -80,5 +80,6 @@ class Corrections(Stateful):
             gain, offset = widen_own_range(commands, setup.actions, actions)
             for memory in (self.replay.memory, self.replay.memory_of_demos()):
                 memory.rescale_actions(gain, offset)
+            self.agent.policy.follow_range(gain, offset)
             self.replay.clock.catch_up()
         return bool(is_outside)

@@ -28,6 +28,9 @@ class NormaliserFit(Component):
         super().__init__(agent)
         setup, policy = agent.setup, agent.policy
         is_on = getattr(getattr(policy, "normalizer", None), "enabled", False)
+        is_kept = getattr(policy, "keeps_normaliser", False)
+        self._fits_demos = is_on and setup.observations.vector_size and not (is_kept and setup.inherits)
+        is_on = is_on and not (is_kept and (setup.inherits or setup.has_demos))
         width = setup.observations.vector_size * policy.frame_stack * is_on
         steps = math.ceil(NORMALISER_STEPS / setup.num_envs) if width else 0
         self.waiting = np.zeros((steps, setup.num_envs, width), np.float32)
@@ -37,7 +40,7 @@ class NormaliserFit(Component):
     def take_demonstrations(self, episodes: Sequence[Demonstration]) -> None:
         """Every rank has the same episodes, so nothing is shared."""
         policy = self.agent.policy
-        for episode in episodes if len(self.waiting) else ():
+        for episode in episodes if self._fits_demos else ():
             vectors = torch.from_numpy(episode.observations[VECTOR])
             policy.normalizer.update(vectors.repeat(1, policy.frame_stack))
             self.fitted_rows += len(vectors)

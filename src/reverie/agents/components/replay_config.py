@@ -1,10 +1,11 @@
 """The settings of the agents that learn from replay."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from reverie.config.conditions import ACTS, IMITATES
 from reverie.config.fields import Config, setting
+from reverie.config.layers import Settings
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 
@@ -13,6 +14,23 @@ USUAL_OFFLINE_UPDATES = 10_000
 _SPARE_FRAMES = 2500  # a memory must hold a few of the longest windows
 _TO_HOLD_THE_DATA = {"is_offline": lambda settings: settings["offline_frames"] + _SPARE_FRAMES}
 _STARTS_FROM_DEMOS = ("demos", "not learning_starts", "not init_from")
+
+
+def pretraining_setting(usual: int, offline: int) -> Any:
+    """The field `pretrain_updates`, with its defaults before a run's first step and in an offline run."""
+    return setting(
+        0,
+        f"Updates on the demos alone, before the first step. With no warm-up, {usual} by default.",
+        low=0,
+        needs=(ACTS, "demos"),
+        excludes="learning_starts",
+        default_when={_STARTS_FROM_DEMOS: usual},
+        when={
+            # Without them, its first move would be a random one.
+            (*_STARTS_FROM_DEMOS, "hardware"): lambda settings: settings["pretrain_updates"] or usual,
+            "is_offline": lambda settings: settings["offline_updates"] or offline,
+        },
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,19 +58,7 @@ class ReplayConfig(Config):
         needs=("keeps_demos_apart", ACTS, IMITATES),
         when=_TO_HOLD_THE_DATA,
     )
-    pretrain_updates: int = setting(
-        0,
-        f"Updates on the demos alone, before the first step. With no warm-up, {USUAL_PRETRAINING} by default.",
-        low=0,
-        needs=(ACTS, "demos"),
-        excludes="learning_starts",
-        default_when={_STARTS_FROM_DEMOS: USUAL_PRETRAINING},
-        when={
-            # Without them, its first move would be a random one.
-            (*_STARTS_FROM_DEMOS, "hardware"): lambda settings: settings["pretrain_updates"] or USUAL_PRETRAINING,
-            "is_offline": lambda settings: settings["offline_updates"] or USUAL_OFFLINE_UPDATES,
-        },
-    )
+    pretrain_updates: int = pretraining_setting(USUAL_PRETRAINING, USUAL_OFFLINE_UPDATES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +83,35 @@ class TransitionConfig(ReplayConfig):
     hindsight_share: float = setting(
         0.8, "The share of drawn rows that get such a goal.", above=0, high=1, needs="hindsight"
     )
+
+
+def played(settings: Settings) -> int:
+    """`play` as it was given, or else half the chunk."""
+    return int(settings.values.get("play") or max(settings["chunk"] // 2, 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkConfig(TransitionConfig):
+    """With the fields that a `ChunkPolicy` and a `ChunkReplay` read."""
+
+    network_fields: ClassVar[tuple[str, ...]] = ("chunk",)
+
+    chunk: int = setting(16, "Consecutive actions that are learned and planned together.", low=1, high=256)
+    play: int = setting(
+        8,
+        "How many of them are played before the next plan; by default half.",
+        low=1,
+        high=256,
+        default_when={"chunk": played},
+    )
+    temperature: float = setting(
+        0.5, "The spread of a plan's noise: 1 copies all the data's variety.", low=0, high=2, can_change=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.play > self.chunk:
+            raise InputError(f"play must be at most chunk, got {self.play} and {self.chunk}.")
 
 
 @dataclass(frozen=True, kw_only=True)

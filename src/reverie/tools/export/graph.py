@@ -89,8 +89,8 @@ class DeployedPolicy(nn.Module):
         if self.mask_columns:
             observations[MASK] = torch.cat([mask.flatten(1).float() for mask in masks], 1)[:, self.mask_columns] > 0
         inputs = self.policy.inputs_at(observations, memory)
-        rows = self.policy.command(inputs)
-        remembered = self.policy.memory_after(inputs, rows) if memory else {}
+        rows, planned = self.policy.decide(inputs)
+        remembered = self.policy.memory_after(inputs | planned, rows) if memory else {}
         return rows, [remembered[name] for name in memory]
 
 

@@ -1,0 +1,1 @@
+"""Flow matching on chunks of actions."""

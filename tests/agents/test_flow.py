@@ -1,0 +1,329 @@
+"""The flow agent, and the blocks for chunks of actions."""
+
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import SMALL, collect, flat_weights, make_agent, shake, table
+from position_arm import STRIDE, PositionArm, scripted, take_moves
+from toy_envs import Toy
+
+import reverie
+from reverie import extend
+from reverie.agents.chunk_policy import LEFT, PENDING
+from reverie.agents.components.carried import CarriedState
+from reverie.agents.flow.config import FlowConfig
+from reverie.core.demonstration import Demonstration
+from reverie.storage.plan import plan_new_run
+
+CLONE = {"width": 48, "depth": 2, "batch_size": 64, "learning_rate": 0.01}
+QUICK = CLONE | {"hidden_sizes": (32,)}
+
+
+class Counter(Toy):
+    """Shows its step, and pays that."""
+
+    observation_space = spaces.Box(0, 9, (1,))
+
+    def __init__(self):
+        super().__init__(continuous=True)
+
+    def observe(self):
+        return np.float32([self.t])
+
+    def outcome(self, action):
+        return float(self.t), self.t == 5, False
+
+
+def built(env=Counter, *, num_envs=1, has_demos=False, compiled=False, **settings):
+    config = FlowConfig(**SMALL["flow"] | {"learning_starts": 0, "gamma": 0.5, "batch_size": 64} | settings)
+    return make_agent(extend.Flow, config, env, num_envs=num_envs, compiled=compiled, has_demos=has_demos)
+
+
+def counted(first, steps=5, *, rewards=1.0):
+    """Its actions count up from `first`, in hundredths."""
+    actions = np.float32(first + np.arange(steps))[:, None] / 100
+    seen = {"vector": np.float32(np.arange(steps + 1))[:, None]}
+    return Demonstration(seen, actions, rewards * np.arange(1.0, steps + 1), True)
+
+
+def one_step_episodes(actions, rewards=None):
+    paid = [{} if rewards is None else {"rewards": [reward]} for reward in (actions if rewards is None else rewards)]
+    return [
+        {"obs": np.zeros((2, 1)), "actions": [[action]], "terminated": [1]} | more
+        for action, more in zip(actions, paid, strict=True)
+    ]
+
+
+def first_actions(run, *, greedy, count=1000):
+    return reverie.load(run, seed=0).batch(np.zeros((count, 1)), greedy=greedy)[:, 0]
+
+
+# Replay
+
+
+@pytest.mark.parametrize("chunk", [1, 4])
+def test_neither_a_chunk_nor_its_return_crosses_an_episodes_end(chunk):
+    agent, _ = built(has_demos=True, chunk=chunk, play=chunk, n_steps=chunk)
+    agent.learn_from([counted(10), counted(50)])
+    batch = agent.replay.sample()
+    steps = batch.observation["vector"][:, -1].long()
+    assert set(steps.tolist()) == {0, 1, 2, 3, 4}
+    for row, step in enumerate(steps.tolist()):
+        length = min(chunk, 5 - step)
+        assert batch.known[row].tolist() == [1] * length + [0] * (chunk - length)
+        ahead = 100 * (batch.chunk[row, :, 0] - batch.action[row, 0])
+        assert ahead.tolist() == pytest.approx(np.minimum(np.arange(chunk), length - 1), abs=1e-4)
+        assert batch.returns[row] == sum(0.5**k * (step + 1 + k) for k in range(length))
+        assert batch.discounts[row] == (0 if step + chunk >= 5 else 0.5**chunk)
+
+
+def test_a_chunk_ends_at_the_latest_step_also_in_a_ring_that_has_wrapped():
+    agent, pool = built(num_envs=2, buffer_size=32, n_steps=1)
+    collect(agent, pool, 23)
+    batch = agent.replay.sample(256)
+    lengths = {
+        (int(step), int(n)) for step, n in zip(batch.observation["vector"][:, -1], batch.known.sum(1), strict=True)
+    }
+    assert lengths == {(step, 5 - step) for step in range(5)} | {(step, 3 - step) for step in range(3)}
+
+
+def test_a_chunk_of_position_targets_is_relative_to_the_pose_at_its_start():
+    agent, _ = built(PositionArm, has_demos=True, demo_buffer_size=1000)
+    shown = scripted()
+    vectors = [np.hstack([each["observations"][key] for key in ("goal", "joints")]) for each in shown]
+    agent.learn_from(
+        [
+            Demonstration({"vector": vector}, each["actions"] / 2, np.array(each["rewards"]), True)
+            for vector, each in zip(vectors, shown, strict=True)
+        ]
+    )
+    assert agent.policy.commands.is_relative
+    batch = agent.replay.sample()
+    targets = 2 * agent.policy.commands.unlimited(batch.chunk.transpose(0, 1), batch.observation).transpose(0, 1)
+    followers = {
+        seen.tobytes(): each["actions"][step:]
+        for vector, each in zip(vectors, shown, strict=True)
+        for step, seen in enumerate(vector)
+    }
+    for seen, found in zip(batch.observation["vector"][:, -4:].numpy(), targets, strict=True):
+        expected = followers[seen.tobytes()][:6]
+        np.testing.assert_allclose(found[: len(expected)], expected, atol=1e-5)
+
+
+# Learning
+
+
+def test_an_unknown_action_changes_neither_the_loss_nor_any_gradient():
+    agent, _ = built(has_demos=True, improve=False)
+    agent.learn_from([counted(10, steps=3)])
+    found, head = [], agent.policy.velocity.head[2]
+    for padding in (0.0, 9.0):
+        rows = agent.replay.sample(8)
+        rows.observation, rows.known = {"vector": torch.ones(8, 2)}, torch.tensor([1.0, 1, 0, 0, 0, 0]).expand(8, 6)
+        chunk = torch.where(rows.known[..., None] > 0, 0.3, padding)
+        noisy = {"noise": torch.ones_like(chunk), "time": torch.full((8, 1), 0.5), "imitation": torch.ones(8)}
+        features = agent.policy.features(rows.observation)
+        batch = extend.FlowBatch(rows=rows, observation={}, features=features, chunk=chunk, known=rows.known, **noisy)
+        found.append(torch.autograd.grad(agent.loss(batch)["flow"], head.weight)[0])
+    assert torch.equal(*found)
+    assert found[0].any(1).tolist() == [True, True, False, False, False, False]
+
+
+def test_the_critics_terms_by_hand():
+    agent, _ = built(expectile=0.8)
+    numbers = {"q_values": [[1.0, 0], [3, 0]], "value": [1.0, 2], "target": [2.0, 1]}
+    rows = extend.Batch({}, torch.device("cpu"))
+    terms = agent.critic_loss(extend.FlowCriticBatch(rows=rows, **{k: torch.tensor(v) for k, v in numbers.items()}))
+    assert {name: float(term) for name, term in terms.items()} == pytest.approx(
+        {"q": (1 + 1 + 1 + 1) / 4, "value": (0.8 * 1 + 0.2 * 4) / 2}
+    )
+
+
+def test_the_critics_do_not_change_the_flow_and_get_nothing_from_demonstrations_without_rewards():
+    flows, critics = [], []
+    for rewards in (0.0, 1.0, -3.0):
+        agent, _ = built(has_demos=True, n_steps=1, play=1)
+        agent.learn_from([counted(10, rewards=rewards)])
+        before = flat_weights(agent.policy.critics)
+        torch.manual_seed(0)
+        for _ in range(5):
+            agent.make_update(agent.learn)
+        flows.append(flat_weights(agent.policy.velocity))
+        critics.append(not torch.equal(before, flat_weights(agent.policy.critics)))
+    assert critics == [False, True, True]
+    assert all(torch.equal(flows[0], each) for each in flows)
+
+
+def test_the_critics_see_no_padding_where_an_episode_ends():
+    agent, _ = built(has_demos=True)
+    agent.learn_from([counted(10)])
+    rows = agent.replay.sample()
+    played, stored, known = (
+        agent._played(rows, 64)[:, :3],
+        agent.policy.standardised(rows.chunk)[:, :3],
+        rows.known[:, :3],
+    )
+    assert not known.all()
+    assert torch.equal((played - stored)[..., 0].abs() < 1e-5, known > 0)
+
+
+def test_until_the_critics_warm_up_ends_or_where_they_disagree_the_first_draw_is_played():
+    policy = built()[0].policy
+    shake(policy, 0.5)
+    features, noise = torch.randn(50, policy.feature_size), torch.randn(policy.noise_shape(50))
+    first = policy.best_chunks(features, noise[:, :1])
+    torch.testing.assert_close(policy.best_chunks(features, noise), first)
+    policy.critic_updates += 3
+    gains = policy.q_values(features, policy.best_chunks(features, noise)) - policy.q_values(features, first)
+    assert gains.min() > -1e-4
+    assert gains.max() > 0.01
+
+
+@pytest.mark.slow
+def test_it_gives_both_modes_and_almost_nothing_between_them():
+    run = reverie.offline("flow", one_step_episodes([-0.8, 0.8] * 50), updates=1000, quiet=True, chunk=4, **QUICK)
+    actions = first_actions(run, greedy=False)
+    assert min((actions < -0.6).mean(), (actions > 0.6).mean()) > 0.35
+    assert (np.abs(actions) < 0.4).mean() < 0.04
+    assert reverie.load(run).module.draws == 1
+
+
+@pytest.mark.slow
+def test_with_rewards_it_prefers_the_better_mode_offline():
+    demos = one_step_episodes([-0.8, 0.8] * 50, [0, 1] * 50)
+    run = reverie.offline("flow", demos, updates=400, critic_warmup=100, quiet=True, chunk=1, **QUICK)
+    assert (first_actions(run, greedy=False) > 0.6).mean() > 0.95
+    assert 0.5 < reverie.load(run).inspect([0]).value < 0.9  # the 0.7 expectile of 0 and 1
+
+
+@pytest.mark.slow
+def test_online_it_comes_to_prefer_the_route_that_pays_even_with_one_candidate():
+    class Fork(Counter):
+        def outcome(self, action):
+            return float(action == 1), True, False
+
+    settings = {"pretrain_updates": 300, "steps": 600, "train_freq": 1, "critic_warmup": 50, "candidates": 1}
+    demos = one_step_episodes([-0.8, 0.8] * 50)
+    run = reverie.train("flow", Fork, demos=demos, chunk=1, eval_every=0, log_every=50, quiet=True, **QUICK | settings)
+    returns = [float(row["episode_return"]) for row in table(run)]
+    assert 0.3 < returns[0] < 0.7
+    assert np.mean(returns[-4:]) > 0.75
+
+
+# Acting
+
+
+def test_it_plays_a_plan_open_loop_until_a_correction_or_a_reset():
+    policy = built()[0].policy
+    memory, seen, lefts = CarriedState(policy, 3), {"vector": np.zeros((3, 1), np.float32)}, []
+    for step in range(4):
+        memory.push({"vector": seen["vector"] + step})
+        with torch.no_grad():
+            commands = memory.command().copy()
+        if step == 0:
+            first_plan = memory.inputs[PENDING].copy()
+        if step < 3:
+            assert commands[0] == first_plan[0, step]
+        if step == 1:
+            assert (commands[1:] != first_plan[1:, step]).all()
+        commands[1] += 0.1 * (step == 0)
+        memory.record(commands)
+        if step == 0:
+            memory.restart(2)
+        lefts.append(memory.arrays[LEFT].tolist())
+    assert lefts == [[2, 0, 0], [1, 2, 2], [0, 1, 1], [2, 0, 0]]
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_it_plans_only_when_due_unless_it_keeps_a_pace_and_acts_alike_either_way(compiled):
+    actions, plans = [], []
+    for is_paced in (False, True):
+        agent, pool = built(compiled=compiled)
+        agent.acting.is_warming_up, agent.acting.carried.is_paced = False, is_paced
+        calls = []
+        if not compiled:
+            agent.policy.velocity.state.register_forward_hook(lambda *_, calls=calls: calls.append(1))
+        torch.manual_seed(0)
+        collect(agent, pool, 10)
+        actions.append(agent.replay.memory.arrays["actions"].copy())
+        plans.append(len(calls))
+    np.testing.assert_allclose(*actions, atol=1e-5)
+    assert compiled or plans == [4, 10]  # at steps 0 and 3 of two episodes
+
+
+def test_a_choose_that_drops_the_plan_is_refused():
+    class Forgetful(extend.Flow):
+        def choose(self, observation, noise):
+            return super().choose(observation, noise)[0]
+
+    with pytest.raises(reverie.InputError, match=r"must return the notes that policy\.follow gives"):
+        reverie.train(Forgetful, Counter, steps=50, compiled=False, quiet=True, **SMALL["flow"])
+
+
+def test_play_is_half_the_chunk_by_default_and_never_more_than_it():
+    config = plan_new_run("flow", "Pendulum-v1", None, {"chunk": 6})[0].agent
+    assert (config.play, config.n_steps) == (3, 3)
+    with pytest.raises(reverie.InputError, match="play must be at most chunk, got 7 and 6"):
+        plan_new_run("flow", "Pendulum-v1", None, {"chunk": 6, "play": 7})
+
+
+def test_a_wider_range_leaves_its_plans_the_same_commands():
+    policy = built()[0].policy
+    inputs, noise = {"vector": torch.ones(1, 2)}, torch.randn(policy.noise_shape(1))
+    before = policy.plan(inputs, noise)
+    policy.follow_range(np.float32([0.5]), np.float32([0.2]))
+    torch.testing.assert_close(policy.plan(inputs, noise), 0.5 * before + 0.2)
+
+
+@pytest.fixture(scope="module")
+def arm_clone(tmp_path_factory):
+    out = tmp_path_factory.mktemp("arm") / "clone"
+    return reverie.offline("flow", scripted(60), updates=1000, improve=False, chunk=8, out=out, quiet=True, **CLONE)
+
+
+@pytest.mark.slow
+def test_a_clone_of_position_targets_reaches_its_goals_and_keeps_its_inputs_scale_online(arm_clone):
+    assert reverie.evaluate(arm_clone, env=PositionArm, episodes=20).success_rate >= 0.7
+    take_moves()
+    settings = {"steps": 60, "demos": scripted(5), "compiled": False, "quiet": True, "batch_size": 8}
+    run = reverie.train("flow", PositionArm, init_from=arm_clone, real_time=True, **settings)
+    commands, poses, _ = take_moves()
+    assert np.abs(commands - poses).max() <= 1.5 * STRIDE + 1e-5
+    before, after = (reverie.load(each).module for each in (arm_clone, run))
+    assert torch.equal(before.normalizer.shift, after.normalizer.shift)
+    assert (after.config.chunk, after.config.play) == (8, 4)
+
+
+@pytest.mark.slow
+def test_an_export_carries_the_pending_commands_and_the_noise(arm_clone):
+    pytest.importorskip("onnxruntime")
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/run_onnx.py"))
+    controller = example["Controller"](str(reverie.export(arm_clone, out="policy.onnx", quiet=True)))
+    policy, env = reverie.load(arm_clone), PositionArm()
+    seen = start = env.reset(seed=1)[0]
+
+    def exported(seen):
+        return controller({f"observation.{key}": each[None] for key, each in seen.items()})["action"][0]
+
+    for step in range(6):
+        action = exported(seen)
+        np.testing.assert_allclose(action, policy(seen), atol=1e-4)
+        assert (controller.memory["memory.left"], controller.memory["memory.plans"]) == (3 - step % 4, 1 + step // 4)
+        seen = env.step(action)[0]
+    controller.drop_plan()
+    exported(seen)
+    assert controller.memory["memory.plans"] == 3
+    plans = []
+    for noise in (0, 5):
+        controller.reset(noise)
+        exported(start)
+        plans.append(controller.memory["memory.pending"])
+    assert not np.array_equal(*plans)
+    about = controller.session.get_modelmeta().custom_metadata_map
+    assert json.loads(about["chunk"]) == {"planned": 8, "played": 4}
+    take_moves()
