@@ -2,6 +2,7 @@ import itertools
 import json
 import signal
 import subprocess
+import sys
 import time
 import types
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import COMMAND, SMALL, assert_same_run, cli, toy, train, wait_for_rows
+from helpers import COMMAND, SMALL, assert_same_run, cli, have_ended, toy, train, wait_for_rows, wait_until
 from toy_envs import Toy
 
 import reverie
@@ -17,6 +18,7 @@ from reverie.extend import PPO
 from reverie.tools.sweeps import driver, engines
 from reverie.tools.sweeps.file import Sweep
 from reverie.tools.sweeps.job import Job
+from reverie.tools.sweeps.starter import Starter
 
 TINY = SMALL["ppo"] | {"steps": 256, "num_envs": 2, "eval_every": 0, "compiled": False}
 GRID = 'agent = "ppo"\nenv = "CartPole-v1"\nsteps = 1000\n[grid]\nseed = [1, 2]\nn_steps = [100, 200]\n'
@@ -112,17 +114,21 @@ def test_a_failure_stops_no_other_run_and_a_second_sweep_does_only_what_is_left(
 
 
 @pytest.mark.slow
-def test_runs_checkpoint_and_stop_when_their_sweep_is_killed():
-    parent = subprocess.Popen(
-        [*COMMAND, "sweep", write("CartPole-v1", "[grid]\nseed = [0]", steps=10**9, checkpoint_every=0)]
-    )
+@pytest.mark.parametrize(
+    ("seeds", "number"), [([0], signal.SIGKILL), ([0, 1], signal.SIGKILL), ([0, 1], signal.SIGINT)]
+)
+def test_runs_checkpoint_and_stop_when_their_sweep_is_killed(seeds, number):
+    """One run starts in a new interpreter, and two from a warm parent."""
+    file = write("CartPole-v1", f"[grid]\nseed = {seeds}", steps=10**9, checkpoint_every=0)
+    parent = subprocess.Popen([*COMMAND, "sweep", file, "--jobs", "1"])
     wait_for_rows(parent, "out/seed=0", 5)
-    children = psutil.Process(parent.pid).children()
-    parent.kill()
-    parent.wait()
-    while any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in children):
-        time.sleep(0.05)
+    children = [child.pid for child in psutil.Process(parent.pid).children(recursive=True)]
+    assert len(children) == (len(seeds) if sys.platform == "linux" else 1)
+    parent.send_signal(number)
+    assert parent.wait() == {signal.SIGKILL: -9, signal.SIGINT: 130}[number]
+    wait_until(lambda: have_ended(children))
     assert len(list(Path("out/seed=0/checkpoints").glob("step-*.json"))) == 2
+    assert not Path("out/seed=1").exists()
 
 
 @pytest.mark.slow
@@ -201,7 +207,7 @@ def test_each_local_job_gets_the_gpu_that_has_the_fewest(monkeypatch):
     Path(".sweep").mkdir()
     for job in jobs:
         job.note("toml").touch()
-    list(engines.LocalEngine(3, driver.visible_gpus()).run(jobs))
+    list(engines.LocalEngine(Starter(pytest.fail), 3, driver.visible_gpus()).run(jobs))
     assert given == {"a": "3", "b": "5", "c": "3", "d": "5"}
 
 

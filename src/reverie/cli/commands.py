@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import dataclasses
+import gc
+import importlib
 import inspect
 import json
 import statistics
@@ -31,6 +33,17 @@ _CHECKED_FIELDS = (
 )
 
 
+def _import_the_api() -> None:
+    """It makes half a million objects that last, which the garbage collector would go through again and again."""
+    if "reverie.api" not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module("reverie.api")
+        finally:
+            gc.freeze()
+            gc.enable()
+
+
 def train(words: Sequence[str]) -> None:
     """Train an agent on an environment."""
     kind = _agent_named_in(words)
@@ -49,6 +62,7 @@ def train(words: Sequence[str]) -> None:
     parser.add_argument("--config", metavar="FILE.toml", help="Settings, with the flags' names as keys.")
     _add_settings(parser, "train", kind)
     options = parser.read(words)
+    _import_the_api()
     reverie.train(**options)
 
 
@@ -69,6 +83,7 @@ def offline(words: Sequence[str]) -> None:
     parser.add_argument("--preset", metavar="NAME", help="By default, one is picked for the data.")
     _add_settings(parser, "offline", kind)
     options = parser.read(words)
+    _import_the_api()
     reverie.offline(demos=options.pop("demos", ()), **options)
 
 
@@ -121,6 +136,7 @@ def resume(words: Sequence[str]) -> None:
         "changes to the run", [RUN_FIELDS[name] for name in RESUME_FIELDS + STAND_IN_FIELDS], defaults=False
     )
     options = parser.read(words)
+    _import_the_api()
     reverie.resume(**options)
 
 
@@ -190,6 +206,7 @@ def sweep(words: Sequence[str]) -> None:
     _add_engine_flags(parser)
     parser.add_argument("--out", metavar="DIR", help="Stands in for the file's out.")
     options = parser.read(words)
+    _import_the_api()
     from reverie.tools.sweeps.driver import require_success
 
     require_success(reverie.sweep(**options))

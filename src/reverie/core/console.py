@@ -6,10 +6,10 @@ import datetime
 import sys
 import time
 from collections.abc import Iterator
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-from rich.console import Console as RichConsole
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 LINE_SECONDS = 10.0
 _REFRESH_SECONDS = 0.25
@@ -42,16 +42,10 @@ class Console:
         self._unit = unit
         self._next_line = 0.0
         self._marks.clear()
-        if self.quiet or not sys.stdout.isatty() or RichConsole().is_dumb_terminal:
+        self._bar = _new_bar() if not self.quiet and sys.stdout.isatty() else None
+        if self._bar is None:
             yield
             return
-        columns = (
-            BarColumn(bar_width=None),
-            TaskProgressColumn(),
-            TextColumn("{task.description}", markup=False),
-        )
-        console = RichConsole(file=sys.stdout, soft_wrap=True)
-        self._bar = Progress(*columns, console=console, refresh_per_second=4, redirect_stderr=sys.stderr.isatty())
         self._bar.add_task("starting (the very first run compiles its kernels)", total=total, completed=step)
         self._bar.start()
         try:
@@ -76,13 +70,28 @@ class Console:
         first_step, first_time = marks[0] if len(marks) > 1 else (0, 0.0)
         if step == first_step or seconds <= first_time:
             return
-        speed = (step - first_step) / (seconds - first_time)
+        self.show(step, (step - first_step) / (seconds - first_time), note)
+
+    def show(self, step: int, speed: float, note: str) -> None:
+        """Likewise, for work whose speed is known."""
         left = datetime.timedelta(seconds=min(round(max(self._total - step, 0) / speed), 10**9))
         text = f"{step:,}/{self._total:,} | {speed:,.{int(speed < 10)}f} {self._unit}s/s | {left} left | {note}"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step, description=text)
         else:
             self.now_and_then(f"{self._unit} {text}", force=step >= self._total)
+
+
+def _new_bar() -> "Progress | None":
+    """None on a terminal that cannot redraw a line. Only a terminal needs rich, which is slow to import."""
+    from rich.console import Console as RichConsole
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    if RichConsole().is_dumb_terminal:
+        return None
+    columns = (BarColumn(bar_width=None), TaskProgressColumn(), TextColumn("{task.description}", markup=False))
+    console = RichConsole(file=sys.stdout, soft_wrap=True)
+    return Progress(*columns, console=console, refresh_per_second=4, redirect_stderr=sys.stderr.isatty())
 
 
 def _print(message: str, stream: TextIO) -> None:

@@ -7,8 +7,11 @@ resume.
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
-from collections.abc import Callable
+import types
+import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -16,8 +19,12 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.compiler import Compiler
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_KERNELS: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 @functools.cache
@@ -34,6 +41,7 @@ class _LabelledFiles:
     def __init__(self, files: Any) -> None:
         self._files = files
         self.flush = files.flush
+        self.keys = lambda: list(files._load_index())
 
     def save(self, key: Any, code: Any) -> None:
         self._files.save(key, (key, code))
@@ -54,9 +62,12 @@ class _ForgivingCache(FunctionCache):
         """The folder's fingerprint covers the code. numba's own key for a closure differs in every process."""
         return signature, codegen.magic_tuple()
 
-    def load_overload(self, *arguments: Any) -> Any:
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """numba's own first imports all that compiling needs, for half a second. Loading needs only its runtime."""
         try:
-            return super().load_overload(*arguments)
+            rtsys.initialize(context)
+            importlib.import_module("numba.cpython.hashing")  # which defines symbols that sets and dicts use
+            return self._load_overload(signature, context)
         except Exception:
             with contextlib.suppress(OSError):
                 self.flush()
@@ -80,7 +91,9 @@ def _cached(compiled: Any, function: Callable[..., Any]) -> Any:
 
 def kernel(function: Function) -> Function:
     """A function that Python calls. It is compiled on first use, and cached on disk."""
-    return cast(Function, _cached(numba.njit(nogil=True, error_model="numpy")(function), function))
+    compiled = _cached(numba.njit(nogil=True, error_model="numpy")(function), function)
+    _KERNELS.add(compiled)
+    return cast(Function, compiled)
 
 
 @functools.cache
@@ -94,6 +107,23 @@ def address_of(function: Callable[[int], bool]) -> int:
     compiled.compile()
     _LOADED.append(compiled)
     return int(compiled.address)
+
+
+def load_cached_kernels(addressed: Iterable[Callable[[int], bool]]) -> None:
+    """Loads what is on disk of these and of every imported `kernel`, and all that numba needs to compile more."""
+    cpu_target.target_context.refresh()
+    for each in list(_KERNELS):
+        for signature in _signatures_on_disk(each.py_func):
+            each.compile(signature)
+    for function in filter(_signatures_on_disk, addressed):
+        address_of(function)
+
+
+def _signatures_on_disk(function: Callable[..., Any]) -> list[Any]:
+    with contextlib.suppress(Exception):  # there is no folder, or a damaged index that the first call mends
+        keys = _cached(types.SimpleNamespace(), function)._cache._cache_file.keys()
+        return [signature for signature, cpu in keys if cpu == cpu_target.target_context.codegen().magic_tuple()]
+    return []
 
 
 _LOADED: list[CFunc] = []  # their code lasts only as long as they do

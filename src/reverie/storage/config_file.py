@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from reverie.core.errors import InputError
 
 CONFIG_NAME = "config.toml"
@@ -38,8 +36,16 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
     """Decodes UTF-8, UTF-16, UTF-32 or Windows-1252 text, and turns every line end into a newline."""
-    encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
-    return data.decode(encoding or "utf-8", errors).replace("\r\n", "\n").replace("\r", "\n")
+    return data.decode(encoding_of(data), errors).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encoding_of(data: bytes) -> str:
+    """The likeliest of those encodings."""
+    if data.isascii() and b"\0" not in data:  # as most are, and chardet takes a tenth of a second to load
+        return "utf-8"
+    import chardet
+
+    return chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"] or "utf-8"
 
 
 def with_plain_keys(values: Mapping[str, Any], where: str = "") -> dict[str, Any]:

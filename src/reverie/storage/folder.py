@@ -276,11 +276,19 @@ def _is_at(descriptor: int, path: Path) -> bool:
         return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
-def _record(plan: Plan, device: torch.device, world_size: int, backend: str, code: CodeRecord) -> dict[str, object]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+def _versions() -> dict[str, str]:
+    """Of the packages that are installed. A package's whole description would be parsed for `metadata.version`."""
+    versions = {}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+            found = metadata.distribution(package)
+            line = re.search(r"(?m)^Version: (.+)$", found.read_text("METADATA") or "")
+            versions[package] = line[1] if line else found.version
+    return versions
+
+
+def _record(plan: Plan, device: torch.device, world_size: int, backend: str, code: CodeRecord) -> dict[str, object]:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)} | _versions()
     return {
         "format_version": FORMAT_VERSION,
         "agent": plan.kind.name,

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from reverie.core.errors import InputError, describe
+from reverie.storage.event_records import as_record
 from reverie.storage.files import write_atomically, writing
 from reverie.storage.folder import RunFolder
 from reverie.storage.table_file import TableText
@@ -146,10 +146,9 @@ class _Events(_Appender):
         self._write(event)
 
     def _write(self, event: Event) -> None:
-        record = io.BytesIO()
-        RecordWriter(record).write(event.SerializeToString())
-        self.append(record.getvalue())
-        self.size += record.tell()
+        record = as_record(event.SerializeToString())
+        self.append(record)
+        self.size += len(record)
 
 
 class Logs:

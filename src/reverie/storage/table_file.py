@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import chardet
 import numpy as np
 
 from reverie.core.errors import InputError
+from reverie.storage.config_file import encoding_of
 from reverie.storage.numbers import with_plain_numbers
 
 Table = dict[str, np.ndarray]
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _SEPARATORS = ",;\t"
 _HEAD_BYTES = 2**16
 _CHUNK_ROWS = 4096
@@ -38,7 +37,7 @@ class TableText:
         """The header is the first line with a column named in `keys`. `sample` bytes show the encoding."""
         with path.open("rb") as binary:
             data = binary.read(sample)
-        encoding = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"] or "utf-8"
+        encoding = encoding_of(data)
         with path.open(encoding=encoding, errors="replace") as file:
             for (number, line), separator in ((each, mark) for each in enumerate(file) for mark in _SEPARATORS):
                 cells = [cell.lower() for cell in next(_split(iter([line]), separator), [])]

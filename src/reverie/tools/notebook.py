@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from reverie.tools.reports.page import folder_as_cell
 from reverie.training import launch
 
 
@@ -20,4 +19,6 @@ class Run(launch.Run):
         return cls(**vars(run))
 
     def _repr_html_(self) -> str:
+        from reverie.tools.reports.page import folder_as_cell
+
         return folder_as_cell(self.path, vars(self))

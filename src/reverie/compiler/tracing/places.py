@@ -5,6 +5,7 @@ import contextlib
 import copy
 import functools
 import gc
+import operator
 import sys
 import types
 from abc import ABC, abstractmethod
@@ -32,7 +33,7 @@ def is_same(first: Any, second: Any) -> bool:
     if type(first) is not type(second):
         return False
     if type(first) is tuple:
-        return len(first) == len(second) and all(map(is_same, first, second))
+        return len(first) == len(second) and (all(map(operator.is_, first, second)) or all(map(is_same, first, second)))
     return issubclass(type(first), _COMPARED_BY_VALUE) and bool(first == second)
 
 
@@ -112,8 +113,13 @@ class Items(Scope):
 
     def changed(self) -> list[Any]:
         """With `SIZE`, if all keys were seen and are no longer the same."""
-        is_resized = self.keys is not None and not is_same(tuple(self.owner), tuple(self.keys))
-        return super().changed() + [SIZE] * is_resized
+        owner, get = self.owner, dict.get  # thousands are asked at each trace, and nearly all hold the same objects
+        others = [key for key, value in self.found.items() if get(owner, key, MISSING) is not value]
+        changed = others and [key for key in others if not is_same(self.get(key), self.found[key])]
+        changed = changed and [key for key in changed if key not in self.free]
+        if self.keys is None or not (owner or self.keys):
+            return changed
+        return changed + [SIZE] * (not is_same(tuple(owner), tuple(self.keys)))
 
     def words(self) -> list[int]:
         """Its version number, which an `OrderedDict` keeps when it is reordered."""

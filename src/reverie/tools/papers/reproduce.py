@@ -9,7 +9,6 @@ from reverie.core.console import Console
 from reverie.core.errors import InputError
 from reverie.storage.config_file import with_plain_keys
 from reverie.tools.papers.protocols import Paper
-from reverie.tools.reports.report import report
 from reverie.tools.sweeps.driver import SweepResult, run_sweep
 from reverie.tools.sweeps.file import Sweep
 
@@ -26,6 +25,8 @@ def reproduce_paper(
     console: Console,
 ) -> SweepResult:
     """`changes` go on top of the protocol's sweep file. The report is written into the sweep's folder."""
+    from reverie.tools.reports.report import report  # which no other command of the API needs
+
     changes = with_plain_keys(changes)
     for name in sorted(changes.keys() & {"env", "seed", "grid", "search"}):
         raise InputError(f"The protocol sets {name}. Choose its tasks with envs, and a number of seeds with seeds.")

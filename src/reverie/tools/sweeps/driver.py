@@ -21,14 +21,16 @@ from reverie.storage.config import RESUME_FIELDS
 from reverie.storage.files import write_atomically
 from reverie.storage.folder import RunFolder
 from reverie.storage.plan import Plan
-from reverie.tools.reports.page import folder_as_cell
 from reverie.tools.reports.runs import read_run
 from reverie.tools.sweeps.engines import LocalEngine, SlurmEngine
 from reverie.tools.sweeps.file import Sweep
 from reverie.tools.sweeps.job import AFTER_AN_EDIT, NOTES, OUT_OF_TIME, Job
+from reverie.tools.sweeps.progress import Progress
 from reverie.tools.sweeps.search import Search, Settings
+from reverie.tools.sweeps.starter import Starter
 
 _ENGINES = ("local", "slurm")
+_LOOK_SECONDS = 0.5
 
 
 @dataclass
@@ -45,6 +47,8 @@ class SweepResult:
         return os.fspath(self.path)
 
     def _repr_html_(self) -> str:
+        from reverie.tools.reports.page import folder_as_cell
+
         facts = {"path": self.path, "finished": len(self.finished), "failed": len(self.failed)}
         return folder_as_cell(self.path, facts | (self.best or {}))
 
@@ -58,7 +62,7 @@ def run_sweep(sweep: Sweep, engine: str, slots: int | None, console: Console) ->
     plans = {} if search else sweep.plans()
     if RunFolder(sweep.out).config.exists():
         raise InputError(f"{sweep.out} holds a single run. Give the sweep another out.")
-    with RunFolder(sweep.out / NOTES).locked(), driver.stop.listening():
+    with RunFolder(sweep.out / NOTES).locked(), driver.stop.listening(), contextlib.closing(driver.starter):
         if search is None:
             driver.complete(plans)
         elif best := search.run(driver.score):
@@ -83,8 +87,9 @@ class _Driver:
         self._slots = slots
         self.stop = StopRequest()
         self.result = SweepResult(sweep.out)
+        self.starter = Starter(console.warn)
         self.engine = (
-            LocalEngine(slots or usable_cores(), visible_gpus())
+            LocalEngine(self.starter, slots or usable_cores(), visible_gpus())
             if engine == "local"
             else SlurmEngine(sweep.slurm, sweep.out.resolve() / NOTES, slots)
         )
@@ -123,6 +128,9 @@ class _Driver:
             job.note("json").unlink(missing_ok=True)
             write_atomically(job.note("toml"), jobs[job].to_toml().encode())
             write_atomically(job.note("code"), json.dumps(code[job]).encode())
+        # Runs that all start at once would only wait for a warm parent.
+        if isinstance(self.engine, LocalEngine) and (len(left) > self.engine.slots or self.sweep.search):
+            self.starter.expect([jobs[job] for job in left])
         if left:
             self._watch({job: jobs[job].run.steps for job in left})
         if self.stop.signal:
@@ -155,26 +163,29 @@ class _Driver:
                 )
 
     def _watch(self, steps: dict[Job, int]) -> None:
-        console = self.console
-        total = max(sum(steps.values()), 1)
-        started = time.monotonic()
-        open_jobs = set(steps)
-        done = 0
-        failures = 0
-        with console.progress(0, total), contextlib.closing(self.engine.run(list(steps))) as endings:
+        progress = Progress(steps)
+        started, next_look = time.monotonic(), 0.0
+        unseen: list[Job] = []
+        with (
+            self.console.progress(progress.position, progress.total),
+            contextlib.closing(self.engine.run(list(steps))) as endings,
+        ):
             for ended in endings:
                 for job in (job for job in ended if job.outcome().get("is_halt")):
                     raise Halted(f"{job.folder} was halted, so the sweep has stopped. {job.outcome()['problem']}")
-                open_jobs -= set(ended)
-                done += sum(steps[job] for job in ended)
-                failures += sum(job.outcome().get("problem") != "" for job in ended)
-                note = f"{len(steps) - len(open_jobs)}/{len(steps)} runs ended" + f", {failures} failed" * bool(
-                    failures
-                )
-                under_way = sum(min(_logged_steps(job), steps[job] - 1) for job in open_jobs)
-                console.advance(done + under_way, time.monotonic() - started, note)
                 if self.stop.signal:
                     return
+                unseen += ended
+                if (seconds := time.monotonic() - started) >= next_look:
+                    self._show(progress, unseen, seconds)
+                    unseen, next_look = [], seconds + _LOOK_SECONDS
+            if unseen:
+                self._show(progress, unseen, time.monotonic() - started)
+
+    def _show(self, progress: Progress, ended: list[Job], seconds: float) -> None:
+        progress.look(ended, seconds)
+        if progress.speed:
+            self.console.show(progress.position, progress.speed, progress.note)
 
 
 def _require_same_code(job: Job, files: Digests) -> None:
@@ -193,13 +204,6 @@ def _is_finished(job: Job, plan: Plan) -> bool:
             is_there and job.outcome().get("problem") == "" and job.note("toml").read_bytes() == plan.to_toml().encode()
         )
     return False
-
-
-def _logged_steps(job: Job) -> int:
-    with contextlib.suppress(OSError, ValueError, IndexError), (job.folder / "metrics.csv").open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - 4096, 0))
-        return int(file.read().split(b"\n")[-2].split(b",")[0])
-    return 0
 
 
 def require_success(result: SweepResult) -> None:

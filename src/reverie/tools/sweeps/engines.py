@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import signal
-import subprocess
 import time
 from collections.abc import Generator, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ import psutil
 from reverie.config.fields import Field, Rule, coerce
 from reverie.core.errors import InputError, describe, import_extra
 from reverie.tools.sweeps.job import Job
+from reverie.tools.sweeps.starter import Child, Starter
 
 Endings = Generator[list[Job], None, None]
 
@@ -27,23 +27,26 @@ _FINAL_STATES = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "N
 class LocalEngine:
     """Runs jobs as child processes, `slots` at a time, each on the one of `gpus` that has the fewest."""
 
-    def __init__(self, slots: int, gpus: Sequence[str] = ()) -> None:
+    def __init__(self, starter: Starter, slots: int, gpus: Sequence[str] = ()) -> None:
+        self.starter = starter
         self.slots = slots
         self.gpus = gpus
 
     def run(self, jobs: Sequence[Job]) -> Endings:
         """Runs the jobs, and yields at each poll those that have ended. Closing it stops the rest."""
         waiting = list(reversed(jobs))
-        running: dict[Job, subprocess.Popen[bytes]] = {}
+        running: dict[Job, Child] = {}
         placed: dict[Job, str | None] = {}
         try:
             while waiting or running:
                 while waiting and len(running) < self.slots:
-                    job = waiting.pop()
+                    job = waiting[-1]
                     in_use = [placed[other] for other in running]
                     placed[job] = min(self.gpus, key=in_use.count, default=None)
-                    running[job] = job.start(placed[job])
-                time.sleep(_POLL_SECONDS)
+                    if not (started := self.starter.start(job, placed[job])):
+                        break
+                    running[waiting.pop()] = started
+                self.starter.wait(running.values(), _POLL_SECONDS)
                 ended = [job for job, child in running.items() if child.poll() is not None]
                 for job in ended:
                     running.pop(job).communicate()

@@ -1,4 +1,4 @@
-"""One run of a sweep, in a process of its own. Every engine starts it like this, so none can change a result."""
+"""One run of a sweep, in a process of its own. Every engine runs this `main`, so none can change a result."""
 
 import contextlib
 import json
@@ -43,18 +43,31 @@ class Job:
             return dict(json.loads(self.note("json").read_bytes()))
         return {}
 
+    @property
+    def words(self) -> list[str]:
+        """The arguments of its process."""
+        return [str(self.folder), *self.plugins]
+
+    def has_one_thread(self) -> bool:
+        """Whether its settings say so."""
+        return read_config_file(self.note("toml")).get("threads") == 1
+
     def start(self, gpu: str | None = None) -> "subprocess.Popen[bytes]":
-        """Starts the job's process, which stops when this one ends. Given a `gpu`, it sees only that one."""
-        names = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        if gpu is not None:
-            names["CUDA_VISIBLE_DEVICES"] = gpu
-        if read_config_file(self.note("toml")).get("threads") == 1:
-            names |= _ONE_THREAD
+        """Starts the job in a new interpreter, which stops when this one ends. Given a `gpu`, it sees only that one."""
+        names = variables_for(gpu, has_one_thread=self.has_one_thread())
         with self.note("log").open("ab") as log:
-            words = [sys.executable, "-m", __spec__.name, str(self.folder), *self.plugins]
+            words = [sys.executable, "-m", __spec__.name, *self.words]
             return subprocess.Popen(
                 words, stdin=subprocess.PIPE, stdout=log, stderr=log, env=names, start_new_session=True
             )
+
+
+def variables_for(gpu: str | None, *, has_one_thread: bool) -> dict[str, str]:
+    """The environment variables of a job's process."""
+    names = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    if gpu is not None:
+        names["CUDA_VISIBLE_DEVICES"] = gpu
+    return names | _ONE_THREAD if has_one_thread else names
 
 
 def _take_stdin() -> int:
