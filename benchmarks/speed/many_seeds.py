@@ -7,8 +7,9 @@ Row 19 trains PPO on CartPole-v1 for 20,000 steps, on one pinned core. The sweep
 The same runs in one process are timed from its launch too, and also alone, after a first run has warmed it.
 
 Row 20 is on two pinned cores, from launch, with reverie's kernels on disk. Each library has CartPole in its own
-compiled form, and the same networks, rollouts, updates and number of steps. A seed is solved if its last policy has a
-mean return of 475 in 10 greedy episodes. Rejax maps its whole training over the seeds, and compiles within the time.
+compiled form, and the same networks, rollouts, updates and limit of steps. A seed is solved once 10 greedy episodes
+have a mean return of 475, and both evaluate equally often. reverie stops each run there. Rejax maps its training over
+the seeds, so it stops when all are solved. Its compilation is within its time, and is also given apart.
 """
 
 import argparse
@@ -29,11 +30,12 @@ from benchmarks.shared import ONE_THREAD, ROOT
 SHORT = {"agent": "ppo", "env": "CartPole-v1", "steps": 20_000, "threads": 1}
 COMPILED_CARTPOLE = f"{ROOT / 'examples/compiled_cartpole.py'}:CartPole"
 SOLVED, EPISODES = 475, 10
-# Chosen on seeds from 1001 on.
+# The quickest for reverie of four that were tried on seeds 1001 to 1008.
 RECIPE: dict[str, Any] = {
-    **{"steps": 32_768, "num_envs": 16, "n_steps": 32, "batch_size": 256, "n_epochs": 8, "hidden_sizes": [64, 64]},
-    **{"learning_rate": 2e-3, "lr_schedule": "linear", "gamma": 0.98, "gae_lambda": 0.9, "activation": "tanh"},
-    **{"clip_range": 0.2, "ent_coef": 0.0, "vf_coef": 0.5, "max_grad_norm": 0.5, "normalize_observations": False},
+    **{"steps": 102_400, "eval_every": 5120, "num_envs": 16, "n_steps": 64, "batch_size": 128, "n_epochs": 4},
+    **{"learning_rate": 2e-3, "lr_schedule": "linear", "gamma": 0.98, "gae_lambda": 0.95, "clip_range": 0.2},
+    **{"ent_coef": 0.0, "vf_coef": 0.5, "max_grad_norm": 0.5, "normalize_observations": False},
+    **{"hidden_sizes": [64, 64], "activation": "tanh"},
 }
 REJAX_PACKAGES = ("rejax==0.1.3", "gymnax==0.0.9")  # a later one's step returns more than Rejax takes
 
@@ -52,17 +54,29 @@ def in_one_process(seeds: list[int]) -> dict[str, float]:
 def with_rejax(seeds: list[int], recipe: dict[str, Any]) -> dict[str, Any]:
     """Its seeds are shared among JAX's devices. Each is a core, or one has them all."""
     import jax
+    import numpy as np
     import optax
     from rejax import PPO
     from rejax.evaluate import evaluate
 
+    class Unclipped(PPO):
+        """Rejax always clips the values' change, which reverie does not. With that, few of its seeds are solved."""
+
+        def update_critic(self, state: Any, batch: Any) -> Any:
+            def loss(weights: Any) -> Any:
+                return self.vf_coef * ((self.critic.apply(weights, batch.trajectories.obs) - batch.targets) ** 2).mean()
+
+            return state.replace(
+                critic_ts=state.critic_ts.apply_gradients(grads=jax.grad(loss)(state.critic_ts.params))
+            )
+
     rollout = recipe["num_envs"] * recipe["n_steps"]
     updates = recipe["steps"] * recipe["n_epochs"] // recipe["batch_size"]
-    agent = PPO.create(
+    agent = Unclipped.create(
         env="CartPole-v1",
         agent_kwargs={"activation": recipe["activation"], "hidden_layer_sizes": recipe["hidden_sizes"]},
-        total_timesteps=recipe["steps"],
-        eval_freq=recipe["steps"],
+        total_timesteps=recipe["eval_every"],
+        eval_freq=recipe["eval_every"],
         skip_initial_evaluation=True,
         num_steps=recipe["n_steps"],
         num_minibatches=rollout // recipe["batch_size"],
@@ -79,11 +93,21 @@ def with_rejax(seeds: list[int], recipe: dict[str, Any]) -> dict[str, Any]:
         return evaluate(act, key, agent.env, agent.env_params, EPISODES, 500)[1].mean()
 
     agent = agent.replace(eval_callback=greedy_return)
-    keys = jax.vmap(jax.random.PRNGKey)(jax.numpy.array(seeds)).reshape(jax.device_count(), -1, 2)
+    keys = jax.vmap(jax.random.PRNGKey)(jax.numpy.array(seeds))
+    spread: Any = jax.jit
+    if jax.device_count() > 1:
+        keys, spread = keys.reshape(jax.device_count(), -1, 2), jax.pmap
     started = time.monotonic()
-    train = jax.pmap(jax.vmap(lambda key: agent.train(key)[1][-1])).lower(keys).compile()
+    states = spread(jax.vmap(agent.init_state))(keys)
+    train = spread(jax.vmap(lambda state: agent.train(train_state=state))).lower(states).compile()
     compiling = time.monotonic() - started
-    return {"returns": train(keys).ravel().tolist(), "compiling": compiling}
+    returns = np.zeros(len(seeds))
+    for _ in range(recipe["steps"] // recipe["eval_every"]):
+        states, latest = train(states)
+        returns = np.where(returns >= SOLVED, returns, np.ravel(latest))
+        if returns.min() >= SOLVED:
+            break
+    return {"returns": returns.tolist(), "compiling": compiling}
 
 
 def timed(words: list[Any], folder: str, variables: dict[str, str]) -> tuple[float, float, str]:
@@ -131,7 +155,7 @@ def row_20(seeds: list[int], env: str, recipe: dict[str, Any], peer: Path | None
         solved = f"{sum(each >= SOLVED for each in returns)} of {len(returns)}"
         print(f"| {name} | {wall:.1f} | {cpu:.1f} | {solved} | {statistics.fmean(returns):.0f} |", flush=True)
 
-    settings = {"agent": "ppo", "env": env, **recipe, "eval_every": recipe["steps"], "eval_episodes": EPISODES}
+    settings = {"agent": "ppo", "env": env, **recipe, "stop_at_return": SOLVED, "eval_episodes": EPISODES}
     sweep(settings, [0], 1)  # compiles, if this is the first time
     print("| Library | From launch, s | CPU s | Solved | Mean return |\n|---|---|---|---|---|")
     show("reverie", *sweep(settings, seeds, 2))

@@ -11,6 +11,8 @@ import reverie.tools.sweeps.job  # noqa: F401
 from reverie.agents.registry import find_agent
 from reverie.compiler.tape.kernels.player import KERNELS
 from reverie.core.console import Console
+from reverie.envs.compiled import store
+from reverie.envs.compiled.native import loop_code
 from reverie.envs.trial import Trial
 from reverie.maths.jit import load_cached_kernels
 from reverie.training.hooks import Callbacks
@@ -32,6 +34,8 @@ def warm_up(agents: Sequence[str], scratch: str, *, compiled: bool, may_train: b
         find_agent(agent).agent_class()
     if compiled:
         load_cached_kernels(KERNELS.values())
+        if any(store.load("loop")):  # otherwise no compiled environment has run here, and perhaps none will
+            loop_code()
     gc.freeze()  # so that only the trials are gone through when they are collected
     for agent in agents if may_train else ():
         if agent in _TRIALS:
