@@ -32,6 +32,7 @@ class ArrayFunction(Function):
         self.device = device
         self.keeps_tensors = keeps_tensors  # its results stay on the device
         self.has_fixed_shapes = False  # its inputs' names settle their shapes, which saves reading them at each call
+        self._latest: Program | None = None
 
     def _make_slots(self, inputs: Inputs) -> Slots:
         if self.device.type == "cpu":
@@ -46,12 +47,13 @@ class ArrayFunction(Function):
 
     def _find(self, inputs: Inputs, options: tuple[Hashable, ...]) -> Program | None:
         key = (options, *inputs) if self.has_fixed_shapes else (options, *inputs, *map(_SHAPE, inputs.values()))
-        return self._program_for(key, inputs, options)
+        self._latest = self._program_for(key, inputs, options)
+        return self._latest
 
     def __call__(self, inputs: Inputs, *options: Hashable) -> Outputs:
         """One call. The next call may reuse the arrays."""
         if self.has_fixed_shapes:
-            program = self._program_for((options, *inputs), inputs, options)
+            self._latest = program = self._program_for((options, *inputs), inputs, options)
             if program and program.slots.gives_arrays:
                 return dict(zip(program.recording.names, program.play_in_place(inputs)))  # noqa: B905  strict is slower
         else:
@@ -71,6 +73,18 @@ class ArrayFunction(Function):
             return {name: tensor.detach() for name, tensor in outputs.items()}  # type: ignore[misc]
         return {name: tensor.detach().cpu().numpy() for name, tensor in outputs.items()}
 
+    def steady_program(self) -> Program | None:
+        """That of the latest call, if more calls like it could be made by playing it. Tell `count_calls` of those."""
+        program = self._latest
+        is_kept = any(program in programs for programs in self._programs.values())
+        return program if program and is_kept and not self.history.repeats and program.guards.holds() else None
+
+    def count_calls(self, program: Program, calls: int) -> None:
+        """For those that were made by playing that program."""
+        self.history.calls += calls
+        self.history.age += calls
+        program.uses += calls
+
     def repeat(self, inputs: Inputs, *options: Hashable) -> list[Outputs]:
         """One call for each row of the inputs, with no Python between them where the back end allows.
 
@@ -83,9 +97,7 @@ class ArrayFunction(Function):
             program = self._find(row, options)
             if program and program.recording.is_steady:
                 rest = count - index
-                self.history.calls += rest - 1
-                self.history.age += rest - 1
-                program.uses += rest - 1
+                self.count_calls(program, rest - 1)
                 rows = {name: array[index:] for name, array in inputs.items()}  # type: ignore[index]
                 return [*stretches, program.play_rows(rows, rest)]
             stretches.append(stacked([self._played(program, row) if program else self._eagerly(row, options)]))

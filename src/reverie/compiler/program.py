@@ -74,6 +74,19 @@ class Program:
         self._only_plays = self._is_plain and not (self._gradients or recording.effects)
         self._arrays = [tensor.numpy() for tensor in self.player.outputs] if slots.gives_arrays else []
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether playing its operations is all that a call does, and they write only to its own memory."""
+        return self._only_plays and self.slots.gives_arrays and self.recording.written <= self._own_storages()
+
+    def _own_storages(self) -> set[torch.UntypedStorage]:
+        return {slot.untyped_storage() for slot in self.slots.tensors.values()}
+
+    @property
+    def results(self) -> Outputs:
+        """The arrays that each call writes, by name, where the slots ask for arrays."""
+        return dict(zip(self.recording.names, self._arrays, strict=False))
+
     def _prepare(self) -> list[Any]:
         for scope, key in self._free:  # so that the branch which it took can be rehearsed again
             scope.found[key] = scope.get(key)

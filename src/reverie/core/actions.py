@@ -24,6 +24,8 @@ MAX_BOX_CHOICES = 64
 PLACEHOLDER_BOUND = 1e9
 ACTION_SLACK = 0.05  # of an action's range; further out, the units probably differ
 
+_MOST_DECODED_SINGLY = 6  # values, up to which Python is quicker than NumPy
+
 Decoder = Callable[[np.ndarray], Any]
 
 
@@ -214,7 +216,14 @@ def _continuous_decoder(leaf: Leaf, start: int, held: Leaf) -> Decoder:
         first = np.where(np.isinf(held.low), dtype.type(ends.min), first)
         last = np.where(np.isinf(held.high), dtype.type(ends.max), last)
 
+    terms = list(
+        zip(range(span.start, span.stop), *(each.tolist() for each in (scale, centre, low, high)), strict=True)
+    )
+    is_short = is_float and len(leaf.shape) == 1 and leaf.size <= _MOST_DECODED_SINGLY
+
     def decode(row: np.ndarray) -> np.ndarray:
+        if is_short and row.ndim == 1:
+            return np.array([min(max(row.item(n) * a + b, least), most) for n, a, b, least, most in terms], dtype)
         # Clipped in float64, which holds the bounds exactly, so the cast cannot round past them.
         value = np.minimum(np.maximum(row[..., span] * scale + centre, low), high)
         shape = row.shape[:-1] + leaf.shape

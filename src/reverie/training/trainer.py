@@ -30,7 +30,7 @@ def _collector_for(session: Session, pool: VectorEnv | None, tally: Tally, stopp
     if pool is None:
         return Collector(tally)
     if not run.controls_one_machine:
-        return SimulatorCollector(session.agent, pool, tally, stopper)
+        return SimulatorCollector(session.agent, pool, tally, stopper, survives_faults=bool(run.max_faults))
     return (RealTimeCollector if run.real_time else HardwareCollector)(session.agent, pool, tally, stopper, run)
 
 

@@ -81,6 +81,14 @@ class Component(Stateful):
     def store(self, step: Step) -> None:
         """Takes in one step of every environment."""
 
+    def store_stretch(self, steps: Step) -> None:
+        """As `store` for each of several steps, whose arrays are [steps, envs, ...]. No row is idle, lost or corrected.
+
+        It is used only if the class that defines `store` defines this too. Until it is called, nothing tells the
+        component of those steps.
+        """
+        raise NotImplementedError
+
     def abandon(self, env: int, observations: Observations) -> None:
         """That environment's episode is cut short at its row of `observations`."""
 
@@ -101,6 +109,10 @@ class Clock(Component):
     def take_due_updates(self, most: int | None) -> int:
         """How many updates are to be made now. Of those that can wait, that is at most `most`."""
         raise NotImplementedError
+
+    def steps_until_due(self) -> int:
+        """How many steps of every environment can be stored before `take_due_updates` must be asked."""
+        return 1
 
     @property
     def owed_updates(self) -> int:

@@ -70,6 +70,17 @@ class NoiseSupply(Stateful):
         self.used += 1
         return row
 
+    def upcoming(self, most: int) -> np.ndarray:
+        """The rows of the next steps, at least one, without their progress. They stay next until `use`."""
+        if self.used == len(self.rows):
+            self._refill()
+        return self.rows[self.used : self.used + most]
+
+    def use(self, progress: np.ndarray) -> None:
+        """As if `next_row` had been called with each of these."""
+        self.rows[self.used : self.used + len(progress), 0] = progress
+        self.used += len(progress)
+
     def _refill(self) -> None:
         uniform, normal = self.rows[:, 1 : 1 + self.uniforms], self.rows[:, 1 + self.uniforms :]
         uniform[...] = self.generator.random(uniform.shape, np.float32)

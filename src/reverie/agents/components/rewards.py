@@ -90,14 +90,21 @@ class Rewards(Component):
 
     def store(self, step: Step) -> None:
         """Through every model in turn."""
-        reward = step.transition.reward
-        step.reward = step.task_reward = self.clipped(reward) if self.clips else reward
-        if PENALTY in step.notes:
-            step.reward = step.reward - step.notes[PENALTY]
+        self._clip_and_penalise(step)
         if self.models:
             transition = step.transition.on_host()
             for name, model in self.models.items():
                 step.reward = _checked(name, model.rewards(transition, step.reward), step.reward)
+
+    def store_stretch(self, steps: Step) -> None:
+        """Where no model has `rewards`, which sees each step alone."""
+        self._clip_and_penalise(steps)
+
+    def _clip_and_penalise(self, step: Step) -> None:
+        reward = step.transition.reward
+        step.reward = step.task_reward = self.clipped(reward) if self.clips else reward
+        if PENALTY in step.notes:
+            step.reward = step.reward - step.notes[PENALTY]
 
     def of_rollout(self, steps: RolloutSteps, rewards: np.ndarray) -> np.ndarray:
         """Likewise, for a whole rollout."""

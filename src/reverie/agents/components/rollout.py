@@ -12,7 +12,7 @@ import torch
 from reverie.agents.components.batch import Minibatches
 from reverie.agents.components.component import Clock, Step
 from reverie.agents.components.rewards import RolloutSteps
-from reverie.compiler.inputs import prefixed, under
+from reverie.compiler.inputs import prefixed, row_of, under
 from reverie.core.arrays import stand_ins, to_host, without_reversal
 from reverie.core.errors import InputError, suggest
 from reverie.core.limits import require_memory
@@ -88,8 +88,26 @@ class Rollout(Clock):
 
     def store(self, step: Step) -> None:
         """Fills the next row."""
-        transition, columns, t = step.transition, self.columns, self.filled
+        transition = step.transition
+        self._fill(self.filled, step)
         self.filled += 1
+        if self.values and (self.filled == self.shape[0] or (transition.any_ended and transition.truncated.any())):
+            self._note_finals(transition.next_observation, step.memory, slice(None), step)
+
+    def store_stretch(self, steps: Step) -> None:
+        """Fills the next rows."""
+        first, count = self.filled, len(steps.reward)
+        self._fill(slice(first, first + count), steps)
+        has_finals = steps.transition.truncated.any(1)
+        has_finals[-1] |= first + count == self.shape[0]
+        for t in np.flatnonzero(has_finals).tolist() if self.values else ():
+            self.filled = first + t + 1
+            reached, memory = (row_of(arrays, t) for arrays in (steps.transition.next_observation, steps.memory))
+            self._note_finals(reached, memory, slice(None), None)  # type: ignore[arg-type]
+        self.filled = first + count
+
+    def _fill(self, t: int | slice, step: Step) -> None:
+        transition, columns = step.transition, self.columns
         for key, array in self.observations.items():
             array[t] = step.inputs[key]
         if not columns:
@@ -105,8 +123,6 @@ class Rollout(Clock):
         if transition.any_ended:
             self.terminated[t] = transition.terminated
             self.truncated[t] = transition.truncated
-        if self.values and (self.filled == self.shape[0] or (transition.any_ended and transition.truncated.any())):
-            self._note_finals(transition.next_observation, step.memory, slice(None), step)
 
     def _add_columns(self, step: Step) -> None:
         info = step.transition.info
@@ -141,6 +157,10 @@ class Rollout(Clock):
     def take_due_updates(self, most: int | None) -> int:
         """One, which cannot wait, once it is full."""
         return self.filled == self.shape[0]
+
+    def steps_until_due(self) -> int:
+        """The rows that are left."""
+        return self.shape[0] - self.filled
 
     @property
     def progress(self) -> float:

@@ -133,6 +133,11 @@ class Tape(Player):
         if failed := play(self._last_start, self._stop, 1, 0, 0, 0):
             raise self._failure(failed)
 
+    @property
+    def span(self) -> tuple[int, int] | None:
+        """Where its table starts and stops, unless PyTorch is called on the way."""
+        return None if self._stretches else (self._start, self._stop)
+
     def play_rows(self, rows: list[tuple[np.ndarray, np.ndarray]], count: int) -> list[np.ndarray] | None:
         """All within one kernel, unless PyTorch is called on the way."""
         if self._stretches:

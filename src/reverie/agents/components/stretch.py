@@ -1,0 +1,183 @@
+"""Takes a stretch of steps with no Python of the agent's between them, and stores them together."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from reverie.agents.components.acting import _ACTION as ACTION
+from reverie.agents.components.acting import _COMMAND as COMMAND
+from reverie.agents.components.acting import _NOISE as NOISE
+from reverie.agents.components.acting import _SUM as SUM
+from reverie.agents.components.component import Step
+from reverie.compiler.inputs import prefixed
+from reverie.compiler.loop import Loop
+from reverie.compiler.program import Program
+from reverie.core.observations import Observations
+from reverie.core.transition import Transition
+
+if TYPE_CHECKING:
+    from reverie.agents.base import Algorithm
+
+_MOST_BYTES = 2**22  # of observations
+
+
+class Native(Protocol):
+    """Environments that a kernel can step: `function(context)` reads `actions`, and writes the other arrays."""
+
+    function: int
+    context: int
+    actions: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    next_observations: Observations
+    observations: Observations  # after any resets
+    info: dict[str, np.ndarray]
+
+
+def _row(arrays: Mapping[str, np.ndarray], place: int | slice) -> dict[str, np.ndarray]:
+    return {name: array[place] for name, array in arrays.items()}
+
+
+class Stretch:
+    """Room for an agent's steps, as arrays of [steps, envs, ...], and the loops that fill it.
+
+    With `native` environments, `take_steps` does it all. With others, each step is `choose`, the environments' own
+    step, and `note`.
+    """
+
+    def __init__(self, agent: "Algorithm", programs: list[Program], native: Native | None) -> None:
+        """`programs` are those of `Acting.functions`."""
+        self.agent = agent
+        self.programs = programs
+        setup, self._carried = agent.setup, agent.acting.carried
+        chooser, *carrying = programs
+        observed = sum(array.nbytes for array in chooser.slots.arrays.values())
+        self.room = max(min(len(agent.acting.noise.rows), _MOST_BYTES // observed), 1)
+        chosen = {name: array for name, array in chooser.results.items() if name != SUM}
+        self.commands = chosen[COMMAND]  # of the latest choice
+        self.now = native.observations if native else setup.observations.zeros(setup.num_envs)
+        self._noise = np.zeros_like(agent.acting.noise.rows[: self.room])
+        self._inputs = self._rows_like({key: each for key, each in chooser.slots.arrays.items() if key != NOISE})
+        self._observations, self._reached = self._rows_like(self.now), self._rows_like(self.now)
+        self._chosen = self._rows_like(chosen)
+        self._memory = self._rows_like(self._carried.arrays)
+        self._reward = np.zeros((self.room, setup.num_envs))
+        self._terminated, self._truncated = np.zeros((2, self.room, setup.num_envs), bool)
+        self._info = {key: np.zeros_like(self._reward, np.float32) for key in agent.info_keys}
+
+        loop = Loop()
+        inputs = self._add_recalling(loop, carrying[0]) if carrying else self.now
+        self._add_choosing(loop, chooser, inputs)
+        if native:
+            self._add_stepping(loop, native)
+        else:
+            self.choose, loop = loop.finish(), Loop()
+        if carrying:
+            self._add_remembering(loop, carrying[1], inputs)
+        for array in self._carried.arrays.values() if native else ():
+            loop.clear_rows(array, native.terminated)  # type: ignore[union-attr]
+            loop.clear_rows(array, native.truncated)  # type: ignore[union-attr]
+        self.answer, self._go_on = loop.answer, loop.finish()
+
+    def _rows_like(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: np.zeros((self.room, *array.shape), array.dtype) for name, array in arrays.items()}
+
+    def _add_recalling(self, loop: Loop, program: Program) -> Observations:
+        for name, array in (prefixed("now", self.now) | prefixed("memory", self._carried.arrays)).items():
+            loop.copy(program.slots.arrays[name], array)
+        loop.play(program)
+        return program.results
+
+    def _add_choosing(self, loop: Loop, program: Program, inputs: Observations) -> None:
+        for key, rows in self._observations.items():
+            loop.put_row(rows, self.now[key])
+        for key, rows in self._inputs.items():
+            loop.put_row(rows, inputs[key])
+            loop.copy(program.slots.arrays[key], inputs[key])
+        loop.take_row(program.slots.arrays[NOISE], self._noise)
+        loop.play(program)
+        loop.require_finite(program.results[SUM])
+        for name, rows in self._chosen.items():
+            loop.put_row(rows, program.results[name])
+
+    def _add_stepping(self, loop: Loop, native: Native) -> None:
+        loop.copy(native.actions, self.commands)
+        loop.call(native.function, native.context)
+        loop.put_row(self._reward, native.reward)
+        loop.put_row(self._terminated, native.terminated)
+        loop.put_row(self._truncated, native.truncated)
+        for kept, given in ((self._reached, native.next_observations), (self._info, native.info)):
+            for key, rows in kept.items():
+                loop.put_row(rows, given[key])
+
+    def _add_remembering(self, loop: Loop, program: Program, inputs: Observations) -> None:
+        for name, array in (prefixed("inputs", inputs) | {"actions": self.commands}).items():
+            loop.copy(program.slots.arrays[name], array)
+        loop.play(program)
+        for name, array in program.results.items():
+            loop.copy(self._carried.arrays[name], array)
+            loop.put_row(self._memory[name], array)
+
+    # Its steps
+
+    def begin(self, most: int) -> int:
+        """Returns how many steps it has room and noise for."""
+        acting, setup = self.agent.acting, self.agent.setup
+        noise = acting.noise.upcoming(min(most, self.room))
+        self._noise[: len(noise)] = noise
+        self._noise[: len(noise), 0] = (acting.steps + setup.num_envs * np.arange(len(noise))) / max(
+            setup.total_steps, 1
+        )
+        self._terminated.fill(False)
+        self._truncated.fill(False)
+        self.answer.fill(0)
+        return len(noise)
+
+    def take_steps(self, count: int) -> int:
+        """In native environments. Returns how many are whole. `answer` is the environments' last."""
+        return self._go_on(0, count)
+
+    def note(self, index: int, transition: Transition) -> bool:
+        """Completes a step that `choose` began. Returns False, having changed nothing, if only `observe` could."""
+        is_usual = not transition.corrected and transition.lost is None and transition.goes_on is None
+        if not is_usual or (self._memory and self._go_on(index, index + 1) == index):
+            return False
+        self._reward[index] = transition.reward
+        for key, rows in self._reached.items():
+            rows[index] = transition.next_observation[key]
+        for key, rows in self._info.items():
+            rows[index] = transition.info[key]
+        if transition.any_ended:
+            self._terminated[index] = transition.terminated
+            self._truncated[index] = transition.truncated
+            self._carried.restart(transition.restarts)
+        return True
+
+    def end(self, count: int, *, has_begun_another: bool = False) -> None:
+        """Stores so many steps. With one more begun, the agent is left as `act` would have left it."""
+        agent, acting = self.agent, self.agent.acting
+        choices = count + has_begun_another
+        if not choices:
+            return
+        acting.noise.use(self._noise[:choices, 0])
+        for function, program, calls in zip(acting.functions(), self.programs, (choices, choices, count), strict=False):
+            function.count_calls(program, calls)
+        agent.latest_step = latest = self._step_at(choices - 1)
+        self._carried.inputs = latest.inputs
+        if count:
+            acting.steps += count * agent.setup.num_envs
+            agent.store_stretch(self._step_at(slice(count)))
+
+    def _step_at(self, place: Any) -> Step:
+        row = functools.partial(_row, place=place)
+        notes, endings = row(self._chosen), (self._terminated[place], self._truncated[place])
+        command = notes.pop(COMMAND)
+        transition = Transition(row(self._observations), command, self._reward[place], row(self._reached), *endings)
+        transition.any_ended = bool(np.any(endings))
+        transition.info = row(self._info)
+        step = Step(row(self._inputs), command, notes.pop(ACTION, command), notes, False, transition, row(self._memory))
+        step.reward = step.task_reward = transition.reward
+        return step
