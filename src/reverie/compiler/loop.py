@@ -64,6 +64,10 @@ class Loop:
         assert number.dtype == np.float32
         self._add(Task.REQUIRE_FINITE, self._address(number))
 
+    def require_unmoved(self, table: np.ndarray) -> None:
+        """Likewise, unless each address in the first column holds the word in the second."""
+        self._add(Task.REQUIRE_UNMOVED, start := self._address(table), start + table.nbytes)
+
     def call(self, function: int, argument: int) -> None:
         """A C function of an int64. A negative answer ends the loop at once, and a positive one after this repeat."""
         self._add(Task.CALL, function, argument, self._address(self.answer))

@@ -65,6 +65,7 @@ class Rollout(Clock):
         self.idle = np.zeros(self.shape, bool)  # rows that are no step; each comes right after an episode's end
         self._counted: Any = slice(None)
         self._rows: Tensors = {}  # where minibatches are gathered from: the same memory each time, as traces need
+        self._arrays: dict[str, np.ndarray] = {}  # the same, where NumPy can reach them
         self._has_loaded = False
         self._sequence_length = 1
         self._per_sequence: tuple[str, ...] = ()
@@ -242,6 +243,7 @@ class Rollout(Clock):
             flat |= prefixed(name, column) if isinstance(column, dict) else {name: column}
         for name in self._rows.keys() - flat.keys():  # only an earlier rollout had it
             del self._rows[name]
+            self._arrays.pop(name, None)
         for name, column in flat.items():
             if np.shape(column)[:2] != self.shape:
                 raise InputError(
@@ -250,12 +252,17 @@ class Rollout(Clock):
             is_ours = any(column is each for each in self.observations.values())
             if self._has_loaded and is_ours and name in self._rows:
                 continue
+            if name in self._arrays and isinstance(column, np.ndarray):  # several times quicker than PyTorch
+                self._arrays[name][...] = column
+                continue
             rows = torch.as_tensor(without_reversal(merge_steps(column))).detach()
             if name in self._rows:
                 self._rows[name].copy_(rows)
             else:
                 dtype = torch.float32 if rows.dtype == torch.float64 else rows.dtype
                 self._rows[name] = rows.to(self.agent.setup.device, dtype, copy=not is_ours)
+                if self._rows[name].is_cpu and self._rows[name].is_contiguous() and isinstance(column, np.ndarray):
+                    self._arrays[name] = self._rows[name].numpy().reshape(column.shape)
         self._has_loaded = True
 
     def _gather(self, inputs: Tensors) -> Tensors:

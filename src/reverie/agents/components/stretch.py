@@ -14,6 +14,7 @@ from reverie.agents.components.component import Step
 from reverie.compiler.inputs import prefixed
 from reverie.compiler.loop import Loop
 from reverie.compiler.program import Program
+from reverie.compiler.tracing.sentinel import Sentinel
 from reverie.core.observations import Observations
 from reverie.core.transition import Transition
 
@@ -48,8 +49,11 @@ class Stretch:
     step, and `note`.
     """
 
-    def __init__(self, agent: "Algorithm", programs: list[Program], native: Native | None) -> None:
-        """`programs` are those of `Acting.functions`."""
+    def __init__(
+        self, agent: "Algorithm", programs: list[Program], native: Native | None, sentinel: Sentinel | None
+    ) -> None:
+        """`programs` are those of `Acting.functions`. With a `sentinel`, none is played once a word of it has moved."""
+        self.sentinel = sentinel
         self.agent = agent
         self.programs = programs
         setup, self._carried = agent.setup, agent.acting.carried
@@ -68,19 +72,25 @@ class Stretch:
         self._terminated, self._truncated = np.zeros((2, self.room, setup.num_envs), bool)
         self._info = {key: np.zeros_like(self._reward, np.float32) for key in agent.info_keys}
 
-        loop = Loop()
+        loop = self._new_loop()
         inputs = self._add_recalling(loop, carrying[0]) if carrying else self.now
         self._add_choosing(loop, chooser, inputs)
         if native:
             self._add_stepping(loop, native)
         else:
-            self.choose, loop = loop.finish(), Loop()
+            self.choose, loop = loop.finish(), self._new_loop()
         if carrying:
             self._add_remembering(loop, carrying[1], inputs)
         for array in self._carried.arrays.values() if native else ():
             loop.clear_rows(array, native.terminated)  # type: ignore[union-attr]
             loop.clear_rows(array, native.truncated)  # type: ignore[union-attr]
         self.answer, self._go_on = loop.answer, loop.finish()
+
+    def _new_loop(self) -> Loop:
+        loop = Loop()
+        if self.sentinel:
+            loop.require_unmoved(self.sentinel.table)
+        return loop
 
     def _rows_like(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {name: np.zeros((self.room, *array.shape), array.dtype) for name, array in arrays.items()}

@@ -35,6 +35,11 @@ class Guards:
         """Before the first `holds()`: one more test, of something that plays no part in what the function does."""
         self._requirements.append(probe)
 
+    @property
+    def every_probe(self) -> list[Probe]:
+        """With those that were required."""
+        return [*self.probes, *self._requirements]
+
     def _hold_at_first(self) -> bool:
         """A trace that is only compared with another never needs the quick test."""
         self._write_test()
@@ -52,7 +57,7 @@ class Guards:
         self._names["unchecked"] = set(self._owners)
         for scope in self.scopes:
             terms += [] if words.get(scope) else self._terms_for(scope)
-        for probe in (*self.probes, *self._requirements):
+        for probe in self.every_probe:
             terms.append(f"{self._named(probe.measure)}() == {self._named(probe.value)}")
         exec(f"def holds():\n try: return {' and '.join(terms)}\n except Exception: return False", self._names)
         self.holds = self._names["holds"]

@@ -75,7 +75,8 @@ class Addresses:
         self._found = [*map(Tensor.data_ptr, self._tensors)]
         owners = [(id(each), each._cdata, each._cdata, each.untyped_storage()._cdata) for each in self._tensors]
         offsets = _tensor_offsets()
-        self._words = offsets and Words([sum(pair) for four in owners for pair in zip(four, offsets, strict=True)])
+        self.addresses = [sum(pair) for four in owners for pair in zip(four, offsets, strict=False)]  # of the words
+        self._words = offsets and Words(self.addresses)
 
     def now(self) -> list[int]:
         """Each one's `data_ptr()`."""

@@ -8,6 +8,8 @@ from reverie.agents.base import Algorithm
 from reverie.agents.components.steadiness import hooks_each_step, steady_acting
 from reverie.agents.components.stretch import Stretch
 from reverie.compiler.function import TAPE
+from reverie.compiler.program import Program
+from reverie.compiler.tracing.sentinel import Sentinel
 from reverie.core.signals import StopRequest
 from reverie.core.transition import Transition
 from reverie.envs.pool import EnvPool
@@ -16,6 +18,7 @@ from reverie.training.tally import Tally
 
 _SECONDS_IN_A_KERNEL = 0.05  # a signal waits for it to return
 _FIRST_NATIVE_STEPS = 4
+_MOST_ALARMS = 8  # more show that the environments keep changing something else in a dict that acting reads
 
 
 class Stretches:
@@ -38,6 +41,7 @@ class Stretches:
         self._stride = pool.count * agent.setup.ranks.size
         self._native = getattr(pool, "native", None)
         self._native_steps = _FIRST_NATIVE_STEPS
+        self._alarms = 0  # stretches in a row that a sentinel has cut short
         self._stretch: Stretch | None = None
         self._unstored: tuple[int, bool] = (0, False)  # its whole steps, and whether another has begun
 
@@ -52,18 +56,29 @@ class Stretches:
         programs = steady_acting(self.agent)
         if not programs:
             return False
-        if not (self._stretch and self._stretch.programs == programs):
-            self._stretch = Stretch(self.agent, programs, self._native)
-        count = self._stretch.begin(min(most, self.agent.steps_until_an_update()))
+        stretch = self._stretch
+        if not (stretch and stretch.programs == programs and self._follows(stretch.sentinel)):
+            self._stretch = stretch = Stretch(self.agent, programs, self._native, self._sentinel_for(programs))
+        count = stretch.begin(min(most, self.agent.steps_until_an_update()))
         before = self.tally.step
         try:
             if self._native:
-                self._take_in_the_kernel(self._stretch, self.pool, count)
+                self._take_in_the_kernel(stretch, self.pool, count)
             else:
-                self._take_singly(self._stretch, count, deadline)
+                self._take_singly(stretch, count, deadline)
         finally:
             self.settle()
         return self.tally.step > before
+
+    def _sentinel_for(self, programs: list[Program]) -> Sentinel | None:
+        """Environments in Python could change what acting depends on. Without a sentinel, each step asks the guards."""
+        if self._native or self._alarms > _MOST_ALARMS:
+            return None
+        sentinel = Sentinel([program.guards for program in programs])
+        return sentinel if sentinel.is_whole else None
+
+    def _follows(self, sentinel: Sentinel | None) -> bool:
+        return not sentinel or (self._alarms <= _MOST_ALARMS and sentinel.follow())
 
     def settle(self) -> None:
         """Hands the agent the steps that it has yet to see."""
@@ -92,25 +107,29 @@ class Stretches:
             self.agent.update()
 
     def _take_singly(self, stretch: Stretch, count: int, deadline: float) -> None:
-        """The environments' Python runs between the steps, and could change what acting depends on."""
         pool, tally, stride, request, now = self.pool, self.tally, self._stride, self._request, time.monotonic
         choose, note, commands, given = stretch.choose, stretch.note, stretch.commands, stretch.now.items()
-        guards = [program.guards for program in stretch.programs]
+        holds = None if stretch.sentinel else lambda: all(program.guards.holds() for program in stretch.programs)
+        is_carried = len(stretch.programs) > 1
         is_alone = self.agent.setup.ranks.size == 1
         for index in range(count):
             for key, array in given:
                 array[...] = pool.observations[key]
-            if (index and not all([each.holds() for each in guards[:2]])) or choose(index, index + 1) == index:
+            if (holds and index and not holds()) or choose(index, index + 1) == index:
+                self._alarms += 1
                 return
             self._unstored = index, True
             transition = pool.step(commands)
-            if (guards[2:] and not guards[2].holds()) or not note(index, transition):
+            if (holds and is_carried and not holds()) or not note(index, transition):
+                self._alarms += is_carried
                 transition.action = transition.action.copy()  # storing may act again
                 self.settle()
                 return self._finish_step(transition)
             self._unstored = index + 1, False
             tally.step += stride
             if index + 1 == count:
+                if stretch.sentinel and index:
+                    self._alarms = 0
                 self.settle()
                 self.agent.update()
             if pool.finished:

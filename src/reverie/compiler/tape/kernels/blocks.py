@@ -3,6 +3,8 @@
 Rows past a block's edge stand for its last real row, and columns past it are masked, so no block needs a branch.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -61,20 +63,42 @@ def _row_addresses(builder: ir.IRBuilder, tile: ir.Value, rows: ir.Value, height
     return _addresses(builder, address, stride, rows, height)
 
 
+@contextlib.contextmanager
+def _tight_loop(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """Runs at least once, and gives its index. Unrolled, it would run out of registers for its addresses."""
+    before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(_I64)
+    index.add_incoming(_I64(0), before)
+    yield index
+    following = builder.add(index, _I64(1))
+    index.add_incoming(following, builder.block)
+    hint = builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(builder.module, [hint], name=str(len(builder.module.metadata)))
+    loop.operands = (loop, hint)  # LLVM tells loops apart by a node that names itself
+    builder.cbranch(builder.icmp_signed("<", following, count), body, after).set_metadata("llvm.loop", loop)
+    builder.position_at_end(after)
+
+
 def block_product(height: int, vectors: int, *, is_whole: bool = False) -> Any:
     """The intrinsic out = left × right + start, for up to `height` rows and `vectors` sets of lanes.
 
     It takes those tiles and a gate, and then the rows, columns, depth and `products.Gate`. All tiles but `left` have
-    dense rows. The columns must reach into the last set, or if it `is_whole`, to its end.
+    dense rows. The columns must reach into the last set. If it `is_whole`, it goes on for as many whole blocks as the
+    columns hold, which must be one or more.
     """
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         out, left, right, start, gate = cgutils.unpack_tuple(builder, values[0])
         rows, columns, depth, gating = cgutils.unpack_tuple(builder, values[1])
         counts = [None] * (vectors - 1) + [None if is_whole else builder.sub(columns, _I64(WIDTH * (vectors - 1)))]
+        left_rows, left_step = _row_addresses(builder, left, rows, height), builder.extract_value(left, 2)
+        right_start, right_step, *_ = cgutils.unpack_tuple(builder, right)
 
         def along(address: ir.Value) -> list[tuple[ir.Value, ir.Value | None]]:
-            return [(builder.add(address, _I64(_LANE_BYTES * n)), count) for n, count in enumerate(counts)]
+            first = builder.add(address, builder.mul(block, _I64(_LANE_BYTES * vectors)))
+            return [(builder.add(first, _I64(_LANE_BYTES * n)), count) for n, count in enumerate(counts)]
 
         def parts_of(tile: ir.Value) -> list[tuple[ir.Value, ir.Value | None]]:
             return [part for address in _row_addresses(builder, tile, rows, height) for part in along(address)]
@@ -83,25 +107,23 @@ def block_product(height: int, vectors: int, *, is_whole: bool = False) -> Any:
             is_closed = builder.fcmp_ordered("<=", values, _LANES(None))
             builder.store(builder.select(is_closed, _LANES(None), builder.load(total)), total)
 
-        sums = [cgutils.alloca_once_value(builder, _load(builder, *part)) for part in parts_of(start)]
-        left_rows, left_step = _row_addresses(builder, left, rows, height), builder.extract_value(left, 2)
-        right_start, right_step, *_ = cgutils.unpack_tuple(builder, right)
-        with cgutils.for_range(builder, depth) as loop:
-            right_row = builder.add(right_start, builder.mul(loop.index, right_step))
-            lanes = [_load(builder, *part) for part in along(right_row)]
-            for row, address in enumerate(left_rows):
-                address = builder.add(address, builder.mul(loop.index, left_step))
-                factor = broadcast(builder, builder.load(pointer(builder, address, _FLOAT)))
-                for each, total in zip(lanes, sums[row * vectors :], strict=False):
-                    _add_product(builder, total, factor, each)
-        with builder.if_then(builder.icmp_signed("==", gating, _I64(1))):
-            for total in sums:
-                close(total, builder.load(total))
-        with builder.if_then(builder.icmp_signed("==", gating, _I64(2))):
-            for total, part in zip(sums, parts_of(gate), strict=True):
-                close(total, _load(builder, *part))
-        for total, part in zip(sums, parts_of(out), strict=True):
-            _store(builder, *part, builder.load(total))
+        with _tight_loop(builder, builder.udiv(columns, _I64(WIDTH * vectors)) if is_whole else _I64(1)) as block:
+            sums = [cgutils.alloca_once_value(builder, _load(builder, *part)) for part in parts_of(start)]
+            with _tight_loop(builder, depth) as k:
+                lanes = [_load(builder, *part) for part in along(builder.add(right_start, builder.mul(k, right_step)))]
+                for row, address in enumerate(left_rows):
+                    address = builder.add(address, builder.mul(k, left_step))
+                    factor = broadcast(builder, builder.load(pointer(builder, address, _FLOAT)))
+                    for each, total in zip(lanes, sums[row * vectors :], strict=False):
+                        _add_product(builder, total, factor, each)
+            with builder.if_then(builder.icmp_signed("==", gating, _I64(1))):
+                for total in sums:
+                    close(total, builder.load(total))
+            with builder.if_then(builder.icmp_signed("==", gating, _I64(2))):
+                for total, part in zip(sums, parts_of(gate), strict=True):
+                    close(total, _load(builder, *part))
+            for total, part in zip(sums, parts_of(out), strict=True):
+                _store(builder, *part, builder.load(total))
 
     return intrinsic(lambda typing, tiles, sizes: (types.void(types.UniTuple(_TILE, 5), _TILE), generate))
 

@@ -19,6 +19,7 @@ class Task(IntEnum):
     COPY = 0  # a feed
     PLAY = auto()  # a tape's start and stop
     REQUIRE_FINITE = auto()  # the address of a float32
+    REQUIRE_UNMOVED = auto()  # the start and stop of a table of addresses, each with the word that it must hold
     CALL = auto()  # a C function, its argument, and where its answer is kept
     CLEAR_ROWS = auto()  # an array, the length of a row, the number of rows, and a flag for each
 
@@ -27,7 +28,7 @@ class Task(IntEnum):
 def repeat_tasks(start: int, stop: int, first: int, last: int) -> int:
     """Does the tasks between two addresses for each repeat from `first` up to `last`. Returns how far it got.
 
-    A tape that fails, a number that is not finite and a call's negative answer each end it within that repeat. A
+    A tape that fails, a requirement that is not met and a call's negative answer each end it within that repeat. A
     positive answer ends it after that repeat.
     """
     for repeat in range(first, last):
@@ -42,6 +43,10 @@ def repeat_tasks(start: int, stop: int, first: int, last: int) -> int:
             elif task == Task.REQUIRE_FINITE:
                 if not math.isfinite(peek(np.float32, word(at, 1))):
                     return repeat
+            elif task == Task.REQUIRE_UNMOVED:
+                for entry in range(word(at, 1), word(at, 2), 16):
+                    if peek(np.int64, word(entry, 0)) != word(entry, 1):
+                        return repeat
             elif task == Task.CALL:
                 answer = call(word(at, 1), word(at, 2))
                 poke(word(at, 3), answer)

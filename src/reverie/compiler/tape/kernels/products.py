@@ -111,15 +111,14 @@ def by_small_blocks(at: int) -> bool:
     """For 16 registers of 8 floats. All but `left` have dense rows. The whole of `right` should stay in the cache."""
     row, rows, columns = 0, word(at, ROWS), word(at, COLUMNS)
     whole = columns - columns % WIDTH
-    while row < rows:
-        is_tall = rows - row > 4 and rows - row != 8
-        for column in range(0, whole, WIDTH):
-            tiles, sizes = _block(at, row, column)
-            if is_tall:
-                _six_whole(tiles, sizes)
-            else:
-                _four_whole(tiles, sizes)
-        row += 6 if is_tall else 4
+    while row < rows and whole:
+        tiles, sizes = _block(at, row, 0)
+        if rows - row > 4 and rows - row != 8:
+            _six_whole(tiles, sizes)
+            row += 6
+        else:
+            _four_whole(tiles, sizes)
+            row += 4
     for row in range(0, rows if whole < columns else 0, 4):
         tiles, sizes = _block(at, row, whole)
         _four(tiles, sizes)
@@ -141,8 +140,8 @@ def by_rows(at: int) -> bool:
     out, left, right, start = operand(at, 0), operand(at, 1), operand(at, 2), operand(at, 3)
     columns = word(at, COLUMNS)
     whole = columns - columns % (4 * WIDTH)
-    for column in range(0, whole, 4 * WIDTH):
-        tiles, sizes = _block(at, 0, column)
+    if whole:
+        tiles, sizes = _block(at, 0, 0)
         _one_whole(tiles, sizes)
     for column in range(whole, columns, WIDTH):
         sums = read(start, 0, column, columns)

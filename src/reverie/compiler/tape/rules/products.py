@@ -29,9 +29,11 @@ class Blocks(NamedTuple):
     kernel: Kernel
     largest: int  # elements of the right factor, which must stay in the cache
     depth_at_once: int  # of a weight's gradient over a large batch, so that both factors' rows stay in the cache
+    widest_gradient: int  # beyond it, BLAS does better
 
 
-LARGE_BLOCKS, SMALL_BLOCKS = Blocks(Kernel.LARGE_BLOCKS, 2**18, 256), Blocks(Kernel.SMALL_BLOCKS, 2**14, 64)
+LARGE_BLOCKS = Blocks(Kernel.LARGE_BLOCKS, largest=2**18, depth_at_once=256, widest_gradient=2**18)
+SMALL_BLOCKS = Blocks(Kernel.SMALL_BLOCKS, largest=2**16, depth_at_once=128, widest_gradient=128)
 BLOCKS = LARGE_BLOCKS if HAS_WIDE_REGISTERS else SMALL_BLOCKS
 
 
@@ -79,10 +81,11 @@ def _with_dense_rows(table: Table, matrix: View) -> View:
     return table.remembered("transposed", matrix, transpose)
 
 
-def _suits_blocks(rows: int, right: View) -> bool:
+def _suits_blocks(rows: int, left: View, right: View) -> bool:
     """`rows` are all that have been multiplied by it, as a weight is transposed only once."""
     depth, columns = right.shape[-2:]
     fits = columns >= _FEWEST_COLUMNS and depth * columns <= BLOCKS.largest
+    fits = fits and (left.strides[-1] == 1 or columns <= BLOCKS.widest_gradient or depth < _LEAST_DEPTH)
     return fits and (right.strides[-1] == 1 or rows >= _ROWS_WORTH_TRANSPOSING or depth < _LEAST_DEPTH)
 
 
@@ -96,7 +99,9 @@ def multiply(table: Table, out: View, left: View, right: View, start: View | Non
     (rows, columns), depth = out.shape[-2:], left.shape[-1]
     if depth == 0:
         return table.copy(out, start or 0)
-    if depth == 1 and not (rows >= _ROWS_WORTH_TRANSPOSING and out.strides[-1] == 1 and _suits_blocks(rows, right)):
+    if depth == 1 and not (
+        rows >= _ROWS_WORTH_TRANSPOSING and out.strides[-1] == 1 and _suits_blocks(rows, left, right)
+    ):
         return table.write(out, Map.MULTIPLY_ADD, left, right, start or 0)
     if rows * columns * depth > _WORTH_THREADS and torch.get_num_threads() > 1:
         raise LeftToPyTorch
@@ -115,7 +120,7 @@ def multiply(table: Table, out: View, left: View, right: View, start: View | Non
         rows > 1
         and depth >= 4 * at_once
         and left.strides[-1] != 1
-        and _suits_blocks(rows, right.narrow(-2, 0, at_once))
+        and _suits_blocks(rows, left, right.narrow(-2, 0, at_once))
     ):
         for first in range(0, depth, at_once):
             length = min(at_once, depth - first)
@@ -124,7 +129,7 @@ def multiply(table: Table, out: View, left: View, right: View, start: View | Non
     is_forward = left.strides[-1] == right.strides[-2] == 1
     if rows == 1 and columns > 1 and (right.strides[-1] == 1 or (depth < _LEAST_DEPTH <= columns)):
         _by_blocks(Kernel.ROWS, table, out, left, right, start)
-    elif rows > 1 and _suits_blocks(table.count_rows(right, rows), right):
+    elif rows > 1 and _suits_blocks(table.count_rows(right, rows), left, right):
         _by_blocks(BLOCKS.kernel, table, out, left, right, start)
     elif rows == 1 or (is_forward and rows < _ROWS_WORTH_TRANSPOSING and depth <= _MOST_DEPTH):
         _by_dots(table, out, left, right, start)
