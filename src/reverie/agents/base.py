@@ -50,7 +50,7 @@ class Algorithm(Agent):
     stored_keys = keys("policy", "_networks", "acting", "generator", "metrics", "steps", "updates", "reward_pipeline")
     transient: ClassVar[tuple[str, ...]] = (
         *("optimiser", "components", "latest_step", "acting_networks"),
-        *("storing", "_clock", "_traces", "_first_config", "_counted_steps"),
+        *("_storing", "_clock", "_traces", "_first_config", "_counted_steps"),
     )
     takes_idle_rows = True
 
@@ -88,7 +88,7 @@ class Algorithm(Agent):
             component.finish_building()
         self.acting_networks = [self.policy, *self._networks.own_modules]  # in `eval()` mode while it chooses
         self._clock = next((each for each in reversed(self.components) if isinstance(each, Clock)), None)
-        self.storing = [each for each in self.components if type(each).store is not Component.store]
+        self._storing = [each for each in self.components if type(each).store is not Component.store]
         self.metric_names = (*self.metric_names, *(name for each in self.components for name in each.metric_names))
         if not self.setup.has_demos and self.setup.is_new:
             self._fit_commands([])
@@ -322,23 +322,19 @@ class Algorithm(Agent):
     def store(self, step: Step) -> None:
         """Hands one step of every environment to the components."""
         self._count_steps(self.setup.num_envs - step.transition.uncounted)
-        for component in self.storing:
+        for component in self._storing:
             component.store(step)
 
-    def store_stretch(self, steps: Step) -> None:
+    def _store_stretch(self, steps: Step) -> None:
         """Likewise, for several steps at once."""
         self._count_steps(steps.transition.reward.size)
-        for component in self.storing:
+        for component in self._storing:
             component.store_stretch(steps)
 
     def _count_steps(self, count: int) -> None:
         if self.steps != self._counted_steps:
             raise InputError(f"{type(self).__name__} sets self.steps, which the agent counts itself. Rename yours.")
         self._counted_steps = self.steps = self.steps + count
-
-    def steps_until_an_update(self) -> int:
-        """Of every environment."""
-        return self._clock.steps_until_due() if self._clock else 1
 
     def update(self) -> None:
         """Runs after every step, and learns as often as is due."""

@@ -1,6 +1,7 @@
 """A function from one dict of tensors to another, in the form that costs an agent's hot loop the least."""
 
 import operator
+import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -32,7 +33,7 @@ class ArrayFunction(Function):
         self.device = device
         self.keeps_tensors = keeps_tensors  # its results stay on the device
         self.has_fixed_shapes = False  # its inputs' names settle their shapes, which saves reading them at each call
-        self._latest: Program | None = None
+        self._latest_key: Hashable = None
 
     def _make_slots(self, inputs: Inputs) -> Slots:
         if self.device.type == "cpu":
@@ -45,19 +46,16 @@ class ArrayFunction(Function):
     def _roots(self, options: tuple[Any, ...]) -> Mapping[str, Any]:
         return {"the function": self.__wrapped__}
 
+    def _key(self, inputs: Inputs, options: tuple[Hashable, ...]) -> Hashable:
+        return (options, *inputs) if self.has_fixed_shapes else (options, *inputs, *map(_SHAPE, inputs.values()))
+
     def _find(self, inputs: Inputs, options: tuple[Hashable, ...]) -> Program | None:
-        key = (options, *inputs) if self.has_fixed_shapes else (options, *inputs, *map(_SHAPE, inputs.values()))
-        self._latest = self._program_for(key, inputs, options)
-        return self._latest
+        self._latest_key = key = self._key(inputs, options)
+        return self._program_for(key, inputs, options)
 
     def __call__(self, inputs: Inputs, *options: Hashable) -> Outputs:
         """One call. The next call may reuse the arrays."""
-        if self.has_fixed_shapes:
-            self._latest = program = self._program_for((options, *inputs), inputs, options)
-            if program and program.slots.gives_arrays:
-                return dict(zip(program.recording.names, program.play_in_place(inputs)))  # noqa: B905  strict is slower
-        else:
-            program = self._find(inputs, options)
+        program = self._find(inputs, options)
         return self._played(program, inputs) if program else self._eagerly(inputs, options)
 
     def _played(self, program: Program, inputs: Inputs) -> Outputs:
@@ -73,11 +71,15 @@ class ArrayFunction(Function):
             return {name: tensor.detach() for name, tensor in outputs.items()}  # type: ignore[misc]
         return {name: tensor.detach().cpu().numpy() for name, tensor in outputs.items()}
 
-    def steady_program(self) -> Program | None:
-        """That of the latest call, if more calls like it could be made by playing it. Tell `count_calls` of those."""
-        program = self._latest
-        is_kept = any(program in programs for programs in self._programs.values())
-        return program if program and is_kept and not self.history.repeats and program.guards.holds() else None
+    def steady_program(self, inputs: Inputs | None = None, *options: Hashable) -> Program | None:
+        """The one that this call would only have to play, or with no inputs, a call like the latest.
+
+        Tell `count_calls` of the calls that are made so.
+        """
+        if self.history.repeats or time.monotonic() > self._next_check:  # a real call must come first
+            return None
+        key = self._latest_key if inputs is None else self._key(inputs, options)
+        return next((program for program in self._programs.get(key, ()) if program.guards.holds()), None)
 
     def count_calls(self, program: Program, calls: int) -> None:
         """For those that were made by playing that program."""

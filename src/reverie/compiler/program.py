@@ -75,12 +75,20 @@ class Program:
         self._arrays = [tensor.numpy() for tensor in self.player.outputs] if slots.gives_arrays else []
 
     @property
-    def is_pure(self) -> bool:
-        """Whether playing its operations is all that a call does, and they write only to its own memory."""
-        return self._only_plays and self.slots.gives_arrays and self.recording.written <= self._own_storages()
+    def needs_no_python(self) -> bool:
+        """Whether one call can follow another by filling its slots and playing it, with `leave_gradients` at the end."""
+        return self._is_plain and self.slots.gives_arrays and self.recording.is_steady
 
-    def _own_storages(self) -> set[torch.UntypedStorage]:
-        return {slot.untyped_storage() for slot in self.slots.tensors.values()}
+    @property
+    def is_pure(self) -> bool:
+        """Whether a call changes nothing but the program's own memory."""
+        own = {slot.untyped_storage() for slot in self.slots.tensors.values()}
+        return self._only_plays and self.recording.written <= own
+
+    def leave_gradients(self) -> None:
+        """Leaves each `.grad` as a call does."""
+        if self._gradients:
+            self._gradients.assign()
 
     @property
     def results(self) -> Outputs:
@@ -155,8 +163,7 @@ class Program:
         rows = [(array, np.ascontiguousarray(inputs[name], array.dtype)) for name, array in self.slots.arrays.items()]
         found = self.player.play_rows(rows, count) if len(rows) == len(inputs) else None
         if found is not None:
-            if self._gradients:
-                self._gradients.assign()
+            self.leave_gradients()
             return dict(zip(names, found, strict=False))
         calls = [[*map(_copy, self.play_in_place(row_of(inputs, index)))] for index in range(count)]
         return stacked([dict(zip(names, call, strict=False)) for call in calls])

@@ -80,7 +80,8 @@ class _ForgivingCache(FunctionCache):
 
 def _cached(compiled: Any, function: Callable[..., Any]) -> Any:
     usual_cache = numba.config.CACHE_DIR  # type: ignore[attr-defined]
-    numba.config.CACHE_DIR = str(_cache_for(Path(function.__code__.co_filename).parent))  # type: ignore[attr-defined]
+    folder = Path(getattr(function, "beside", function).__code__.co_filename).parent  # of the code that it calls
+    numba.config.CACHE_DIR = str(_cache_for(folder))  # type: ignore[attr-defined]
     try:
         with contextlib.suppress(RuntimeError):  # no folder is writable
             compiled._cache = _ForgivingCache(function)

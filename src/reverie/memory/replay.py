@@ -92,10 +92,10 @@ class ReplayMemory(Stateful):
         self.heads = np.arange(rows - envs, rows)
         self.starting = list(range(envs))  # their next observation begins an episode
         self.largest_priority = 1.0
-        self._drawn: _Room | None = None
+        self._drawn: Room | None = None
         self._none_skipped = np.zeros(envs, bool)
         ages, endings, actions, rewards = (self.arrays[name] for name in _STEP_ARRAYS)
-        self._add_step = functools.partial(
+        self.add_step = functools.partial(
             kernels.add_step,
             self.tree,
             self.heads,
@@ -126,7 +126,7 @@ class ReplayMemory(Stateful):
                 self._begin_episode(env, transition.observation, env)
             self.starting = []
         priority = self.largest_priority**self.alpha
-        self._add_step(actions, rewards, transition.terminated, transition.truncated, priority, 0, skipped)
+        self.add_step(actions, rewards, transition.terminated, transition.truncated, priority, 0, skipped)
         stored: Any = slice(None) if skipped is self._none_skipped else ~skipped
         for key, frames in self.frames.items():
             frames[self.heads[stored]] = transition.next_observation[key][stored]
@@ -158,7 +158,7 @@ class ReplayMemory(Stateful):
         priority = self.largest_priority**self.alpha
         for t in range(len(episode.rewards)):
             now = slice(t, t + 1)
-            self._add_step(
+            self.add_step(
                 episode.actions[now],
                 episode.rewards[now],
                 terminated[now],
@@ -231,7 +231,7 @@ class ReplayMemory(Stateful):
     def sample(self, uniform: np.ndarray, beta: float) -> Drawn:
         """One row from each of `len(uniform)` equal shares of the total priority. The next call reuses the batch."""
         if self._drawn is None or len(self._drawn.batch.rows) != len(uniform):
-            self._drawn = _Room(self, len(uniform))
+            self._drawn = Room(self, len(uniform))
         drawn = self._drawn
         drawn.fill(uniform, beta)
         if self.on_device:
@@ -304,7 +304,7 @@ def warm_up_replay(layout: ObservationLayout) -> None:
     scratch.reprioritise(scratch.sample(np.zeros(1), 0.0).rows, np.ones(1))
 
 
-class _Room:
+class Room:
     """Room for a batch. Fresh arrays would cost more, in calls and page faults, than filling them does."""
 
     def __init__(self, replay: ReplayMemory, size: int) -> None:

@@ -133,3 +133,37 @@ def count_steps_left(endings: np.ndarray, heads: np.ndarray, rows: np.ndarray, m
             row = (row + envs) % len(endings)
             steps += 1
         out[n] = steps
+
+
+@kernel
+def begin_episodes(tree: np.ndarray, heads: np.ndarray, ages: np.ndarray, stack: int, starting: np.ndarray) -> None:
+    """Claims a row for the first observation of each environment that is `starting`."""
+    for env in range(len(heads)):
+        if starting[env]:
+            claim_row(tree, heads, env, len(ages), stack)
+            ages[heads[env]] = 0
+
+
+@kernel
+def note_endings(starting: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> None:
+    """Those environments whose episodes have ended are `starting` the next."""
+    for env in range(len(starting)):
+        starting[env] = terminated[env] or truncated[env]
+
+
+@kernel
+def put_frames(frames: np.ndarray, rows: np.ndarray, given: np.ndarray, chosen: np.ndarray) -> None:
+    """frames[rows[chosen]] = given[chosen], for rows of bytes."""
+    for n in range(len(rows)):
+        frame, source = frames[rows[n]], given[n]
+        for byte in range(len(frame) if chosen[n] else 0):
+            frame[byte] = source[byte]
+
+
+@kernel
+def take_frames(frames: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """out = frames[rows], for rows of bytes."""
+    for n in range(len(rows)):
+        frame, target = frames[rows[n]], out[n]
+        for byte in range(len(frame)):
+            target[byte] = frame[byte]

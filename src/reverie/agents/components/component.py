@@ -1,5 +1,6 @@
 """What an agent's components have in common: the events that they are told of."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -10,6 +11,7 @@ from reverie.core.demonstration import Demonstration
 from reverie.core.observations import Observations
 from reverie.core.state import Stateful
 from reverie.core.transition import Transition
+from reverie.maths.bound import Call
 
 if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
@@ -81,13 +83,20 @@ class Component(Stateful):
     def store(self, step: Step) -> None:
         """Takes in one step of every environment."""
 
+    def begin_stretch(self) -> int:
+        """How many steps of every environment may be taken before it is told of them, which may be none."""
+        return sys.maxsize
+
     def store_stretch(self, steps: Step) -> None:
         """As `store` for each of several steps, whose arrays are [steps, envs, ...]. No row is idle, lost or corrected.
 
-        It is used only if the class that defines `store` defines this too. Until it is called, nothing tells the
-        component of those steps.
+        Steps are taken singly, unless each class that defines `store` defines this too.
         """
         raise NotImplementedError
+
+    def _calls_to_store(self, step: Step) -> list[Call]:
+        """The part of `store` that the next update needs, for a kernel to run on these fixed arrays."""
+        return []
 
     def abandon(self, env: int, observations: Observations) -> None:
         """That environment's episode is cut short at its row of `observations`."""
@@ -109,10 +118,6 @@ class Clock(Component):
     def take_due_updates(self, most: int | None) -> int:
         """How many updates are to be made now. Of those that can wait, that is at most `most`."""
         raise NotImplementedError
-
-    def steps_until_due(self) -> int:
-        """How many steps of every environment can be stored before `take_due_updates` must be asked."""
-        return 1
 
     @property
     def owed_updates(self) -> int:

@@ -29,6 +29,13 @@ class MetricMeans(Stateful):
         total[0] += float(values.sum(dtype=float))
         total[1] += len(values)
 
+    def add_each(self, name: str, values: np.ndarray) -> None:
+        """As `add` would, one after the other."""
+        total = self.totals.setdefault(name, [0.0, 0])
+        total[0] = np.concatenate([total[:1], values], dtype=float).cumsum().item(-1)
+        total[1] += len(values)
+        self.latest[name] = float(values[-1])
+
     def take(self) -> dict[str, float]:
         """The means since the last call."""
         totals, self.totals = self.totals, {}

@@ -60,6 +60,20 @@ class NormaliserFit(Component):
             frames[..., setup.goals.desired] = frames[..., setup.goals.achieved]
         self.waiting_count += 1
 
+    def begin_stretch(self) -> int:
+        """The steps until the next fit."""
+        setup = self.agent.setup
+        if not len(self.waiting):
+            return super().begin_stretch()
+        doubling = math.ceil(self.fitted_rows / setup.num_envs) or len(self.waiting)
+        return 0 if setup.goals else min(doubling, len(self.waiting)) - self.waiting_count
+
+    def store_stretch(self, steps: Step) -> None:
+        """They wait."""
+        if len(self.waiting):
+            self.waiting[self.waiting_count :][: len(steps.reward)] = steps.inputs[VECTOR]
+            self.waiting_count += len(steps.reward)
+
     def start_learning(self) -> None:
         """Fits it to the warm-up."""
         self._fit()

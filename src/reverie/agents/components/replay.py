@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from reverie.agents.components.batch import Batch
+from reverie.agents.components.batch import Batch, PlannedBatch
 from reverie.agents.components.component import Component, Step
 from reverie.agents.components.corrections import Corrections
 from reverie.agents.components.hindsight import Hindsight
@@ -17,7 +17,9 @@ from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
 from reverie.core.observations import Observations
 from reverie.core.state import State, keys
+from reverie.maths.bound import Call
 from reverie.memory.replay import Drawn, ReplayMemory, warm_up_replay
+from reverie.memory.replay_calls import calls_to_add, calls_to_sample
 from reverie.memory.sequences import Windows, draw_contexts, draw_windows
 from reverie.nn.encoders import join_batches
 
@@ -26,6 +28,16 @@ if TYPE_CHECKING:
 
 DEMONSTRATED = "demonstrated"
 _OWN_COLUMNS = ("observation", "next_observation", "action", "returns", "discounts", "weights", DEMONSTRATED)
+
+
+def _columns_in(drawn: Drawn) -> dict[str, Any]:
+    found = prefixed("observation", drawn.observations) | prefixed("next_observation", drawn.next_observations)
+    return found | {
+        "action": drawn.actions,
+        "returns": drawn.returns,
+        "discounts": drawn.discounts,
+        "weights": drawn.weights,
+    }
 
 
 class _Memories(Component):
@@ -106,6 +118,8 @@ class Replay(_Memories):
         self.normaliser_fit = NormaliserFit(agent)
         self.corrections = None if demonstrations == "mixed" else Corrections(self)
         self._drawn_rows = np.zeros(0, np.int64)
+        self._is_encoded = encode is not None
+        self._starting = np.zeros(setup.num_envs, bool)  # the memory's, during a stretch
 
     def _new_memory(self, capacity: int, envs: int, alpha: float = 0.0) -> ReplayMemory:
         config, setup = self.agent.config, self.agent.setup
@@ -155,6 +169,28 @@ class Replay(_Memories):
         if corrections:
             corrections.add(step)
 
+    def begin_stretch(self) -> int:
+        """A kernel can fill and sample only a plain memory of vectors."""
+        memory, layout = self.memory, self.agent.setup.observations
+        has_extras = self.columns or self.demos or self.hindsight or self._is_encoded or memory.alpha
+        if has_extras or layout.images or (layout.mask and memory.stack > 1) or not memory.can_sample:
+            return 0
+        self._starting.fill(False)
+        self._starting[memory.starting] = True
+        return super().begin_stretch()
+
+    def _calls_to_store(self, step: Step) -> list[Call]:
+        return calls_to_add(self.memory, step.transition, step.action, self._starting)
+
+    def store_stretch(self, steps: Step) -> None:
+        """The kernel has added them."""
+        self.memory.starting = np.flatnonzero(self._starting).tolist()
+
+    def _plan_sample(self, size: int | None = None) -> PlannedBatch:
+        uniform = np.zeros(self.agent.config.batch_size if size is None else size)
+        calls, drawn = calls_to_sample(self.memory, uniform)
+        return PlannedBatch(_columns_in(drawn), calls, uniform)
+
     def _columns_of(self, step: Step) -> dict[str, Any]:
         for name, shape in () if step.is_random else self._note_shapes.items():
             if name not in step.notes:
@@ -196,13 +232,7 @@ class Replay(_Memories):
             self._drawn_rows = drawn.rows
         if self.hindsight:
             self.hindsight.relabel(drawn, memory)
-        found = prefixed("observation", drawn.observations) | prefixed("next_observation", drawn.next_observations)
-        found |= {
-            "action": drawn.actions,
-            "returns": drawn.returns,
-            "discounts": drawn.discounts,
-            "weights": drawn.weights,
-        }
+        found = _columns_in(drawn)
         if self.columns:
             found |= {name: drawn.actions[:, place] for name, place in self.columns.items()}
             found["action"] = drawn.actions[:, : self.action_width]

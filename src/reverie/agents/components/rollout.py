@@ -95,6 +95,10 @@ class Rollout(Clock):
         if self.values and (self.filled == self.shape[0] or (transition.any_ended and transition.truncated.any())):
             self._note_finals(transition.next_observation, step.memory, slice(None), step)
 
+    def begin_stretch(self) -> int:
+        """The rows that are left."""
+        return self.shape[0] - self.filled
+
     def store_stretch(self, steps: Step) -> None:
         """Fills the next rows."""
         first, count = self.filled, len(steps.reward)
@@ -158,10 +162,6 @@ class Rollout(Clock):
     def take_due_updates(self, most: int | None) -> int:
         """One, which cannot wait, once it is full."""
         return self.filled == self.shape[0]
-
-    def steps_until_due(self) -> int:
-        """The rows that are left."""
-        return self.shape[0] - self.filled
 
     @property
     def progress(self) -> float:

@@ -12,11 +12,12 @@ from reverie.agents.components.acting import _NOISE as NOISE
 from reverie.agents.components.acting import _SUM as SUM
 from reverie.agents.components.component import Step
 from reverie.compiler.inputs import prefixed
-from reverie.compiler.loop import Loop
 from reverie.compiler.program import Program
+from reverie.compiler.script import Script, Tasks
 from reverie.compiler.tracing.sentinel import Sentinel
 from reverie.core.observations import Observations
 from reverie.core.transition import Transition
+from reverie.maths.bound import Call
 
 if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
@@ -43,9 +44,9 @@ def _row(arrays: Mapping[str, np.ndarray], place: int | slice) -> dict[str, np.n
 
 
 class Stretch:
-    """Room for an agent's steps, as arrays of [steps, envs, ...], and the loops that fill it.
+    """Room for an agent's steps, as arrays of [steps, envs, ...], and the scripts that fill it.
 
-    With `native` environments, `take_steps` does it all. With others, each step is `choose`, the environments' own
+    With `native` environments, the `script` does it all. With others, each step is `choose`, the environments' own
     step, and `note`.
     """
 
@@ -63,6 +64,7 @@ class Stretch:
         chosen = {name: array for name, array in chooser.results.items() if name != SUM}
         self.commands = chosen[COMMAND]  # of the latest choice
         self.now = native.observations if native else setup.observations.zeros(setup.num_envs)
+        self.answer = np.zeros((), np.int64)  # the latest of native environments
         self._noise = np.zeros_like(agent.acting.noise.rows[: self.room])
         self._inputs = self._rows_like({key: each for key, each in chooser.slots.arrays.items() if key != NOISE})
         self._observations, self._reached = self._rows_like(self.now), self._rows_like(self.now)
@@ -72,69 +74,84 @@ class Stretch:
         self._terminated, self._truncated = np.zeros((2, self.room, setup.num_envs), bool)
         self._info = {key: np.zeros_like(self._reward, np.float32) for key in agent.info_keys}
 
-        loop = self._new_loop()
-        inputs = self._add_recalling(loop, carrying[0]) if carrying else self.now
-        self._add_choosing(loop, chooser, inputs)
+        tasks = self._new_tasks()
+        inputs = self._add_recalling(tasks, carrying[0]) if carrying else self.now
+        self._add_choosing(tasks, chooser, inputs)
         if native:
-            self._add_stepping(loop, native)
+            self._add_stepping(tasks, native)
         else:
-            self.choose, loop = loop.finish(), self._new_loop()
+            self._choosing = Script([(tasks, row) for row in range(self.room)])
+            self.choose, tasks = self._choosing.play, self._new_tasks()
         if carrying:
-            self._add_remembering(loop, carrying[1], inputs)
-        for array in self._carried.arrays.values() if native else ():
-            loop.clear_rows(array, native.terminated)  # type: ignore[union-attr]
-            loop.clear_rows(array, native.truncated)  # type: ignore[union-attr]
-        self.answer, self._go_on = loop.answer, loop.finish()
+            self._add_remembering(tasks, carrying[1], inputs)
+        for array in self._carried.arrays.values():
+            for flags in (native.terminated, native.truncated) if native else ():
+                tasks.clear_rows(array, flags)
+        self.tasks = tasks  # with native environments, a whole step's
+        self.script = Script([(tasks, row) for row in range(self.room)])
 
-    def _new_loop(self) -> Loop:
-        loop = Loop()
+    def _new_tasks(self) -> Tasks:
+        tasks = Tasks()
         if self.sentinel:
-            loop.require_unmoved(self.sentinel.table)
-        return loop
+            tasks.require_unmoved(self.sentinel.table)
+        return tasks
 
     def _rows_like(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {name: np.zeros((self.room, *array.shape), array.dtype) for name, array in arrays.items()}
 
-    def _add_recalling(self, loop: Loop, program: Program) -> Observations:
+    def _add_recalling(self, tasks: Tasks, program: Program) -> Observations:
         for name, array in (prefixed("now", self.now) | prefixed("memory", self._carried.arrays)).items():
-            loop.copy(program.slots.arrays[name], array)
-        loop.play(program)
+            tasks.copy(program.slots.arrays[name], array)
+        tasks.play(program)
         return program.results
 
-    def _add_choosing(self, loop: Loop, program: Program, inputs: Observations) -> None:
+    def _add_choosing(self, tasks: Tasks, program: Program, inputs: Observations) -> None:
         for key, rows in self._observations.items():
-            loop.put_row(rows, self.now[key])
+            tasks.put_row(rows, self.now[key])
         for key, rows in self._inputs.items():
-            loop.put_row(rows, inputs[key])
-            loop.copy(program.slots.arrays[key], inputs[key])
-        loop.take_row(program.slots.arrays[NOISE], self._noise)
-        loop.play(program)
-        loop.require_finite(program.results[SUM])
+            tasks.put_row(rows, inputs[key])
+            tasks.copy(program.slots.arrays[key], inputs[key])
+        tasks.take_row(program.slots.arrays[NOISE], self._noise)
+        tasks.play(program)
+        tasks.require_finite(program.results[SUM])
         for name, rows in self._chosen.items():
-            loop.put_row(rows, program.results[name])
+            tasks.put_row(rows, program.results[name])
 
-    def _add_stepping(self, loop: Loop, native: Native) -> None:
-        loop.copy(native.actions, self.commands)
-        loop.call(native.function, native.context)
-        loop.put_row(self._reward, native.reward)
-        loop.put_row(self._terminated, native.terminated)
-        loop.put_row(self._truncated, native.truncated)
+    def _add_stepping(self, tasks: Tasks, native: Native) -> None:
+        before = {key: np.zeros_like(array) for key, array in self.now.items()}
+        flags = native.terminated, native.truncated
+        transition = Transition(before, native.actions, native.reward, native.next_observations, *flags)
+        step = Step({}, native.actions, self.programs[0].results.get(ACTION, self.commands), {}, False, transition)
+        step.reward = native.reward
+        storing = [call for component in self.agent._storing for call in component._calls_to_store(step)]
+        for key, array in before.items() if storing else ():
+            tasks.copy(array, self.now[key])
+        tasks.copy(native.actions, self.commands)
+        self.answer = tasks.call(Call(native.function, native.context))
+        for call in storing:
+            tasks.call(call)
+        tasks.put_row(self._reward, native.reward)
+        tasks.put_row(self._terminated, native.terminated)
+        tasks.put_row(self._truncated, native.truncated)
         for kept, given in ((self._reached, native.next_observations), (self._info, native.info)):
             for key, rows in kept.items():
-                loop.put_row(rows, given[key])
+                tasks.put_row(rows, given[key])
 
-    def _add_remembering(self, loop: Loop, program: Program, inputs: Observations) -> None:
+    def _add_remembering(self, tasks: Tasks, program: Program, inputs: Observations) -> None:
         for name, array in (prefixed("inputs", inputs) | {"actions": self.commands}).items():
-            loop.copy(program.slots.arrays[name], array)
-        loop.play(program)
+            tasks.copy(program.slots.arrays[name], array)
+        tasks.play(program)
         for name, array in program.results.items():
-            loop.copy(self._carried.arrays[name], array)
-            loop.put_row(self._memory[name], array)
+            tasks.copy(self._carried.arrays[name], array)
+            tasks.put_row(self._memory[name], array)
 
     # Its steps
 
     def begin(self, most: int) -> int:
-        """Returns how many steps it has room and noise for."""
+        """Returns how many steps it has room and noise for, and the components can wait for."""
+        most = min(most, *(component.begin_stretch() for component in self.agent._storing))
+        if most < 1:
+            return 0
         acting, setup = self.agent.acting, self.agent.setup
         noise = acting.noise.upcoming(min(most, self.room))
         self._noise[: len(noise)] = noise
@@ -146,14 +163,10 @@ class Stretch:
         self.answer.fill(0)
         return len(noise)
 
-    def take_steps(self, count: int) -> int:
-        """In native environments. Returns how many are whole. `answer` is the environments' last."""
-        return self._go_on(0, count)
-
     def note(self, index: int, transition: Transition) -> bool:
         """Completes a step that `choose` began. Returns False, having changed nothing, if only `observe` could."""
         is_usual = not transition.corrected and transition.lost is None and transition.goes_on is None
-        if not is_usual or (self._memory and self._go_on(index, index + 1) == index):
+        if not is_usual or (self._memory and self.script.play(index, index + 1) == index):
             return False
         self._reward[index] = transition.reward
         for key, rows in self._reached.items():
@@ -179,7 +192,7 @@ class Stretch:
         self._carried.inputs = latest.inputs
         if count:
             acting.steps += count * agent.setup.num_envs
-            agent.store_stretch(self._step_at(slice(count)))
+            agent._store_stretch(self._step_at(slice(count)))
 
     def _step_at(self, place: Any) -> Step:
         row = functools.partial(_row, place=place)

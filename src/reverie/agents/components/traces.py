@@ -20,7 +20,7 @@ from reverie.nn.encoders import Tensors
 if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
 
-_SUM = "the sum"  # of every loss and gradient norm; with a space, so that no metric has this name
+SUM = "the sum"  # of every loss and gradient norm; with a space, so that no metric has this name
 _MOST_METHODS = 32
 Method = Callable[..., Tensors | None]
 
@@ -41,9 +41,13 @@ class Traces(Component):
             return self._run_each(method, batch, switches, eager=eager)
         function = self._functions.get(method) or self._add(method, method, dict, eager=eager)
         results = function({"rate_factor": np.float32(self.agent.rate_factor()), **batch.columns}, *switches)
-        _require_finite(results.pop(_SUM, 0))
+        _require_finite(results.pop(SUM, 0))
         self.agent.metrics.add({name: each for name, each in results.items() if not each.ndim})
         return results
+
+    def function_of(self, method: Method) -> ArrayFunction | None:
+        """That which runs it on a `Batch`, if it has been called."""
+        return self._functions.get(method)
 
     def _run_each(self, method: Method, batch: Minibatches, switches: tuple[Hashable, ...], *, eager: bool) -> Outputs:
         key = (method, batch.gather)
@@ -52,7 +56,7 @@ class Traces(Component):
         stretches = function.repeat({"rate_factor": factors, **batch.columns}, *switches)
         names = dict.fromkeys(name for stretch in stretches for name in stretch)
         results = {name: np.concatenate([each[name] for each in stretches if name in each]) for name in names}
-        _require_finite(np.sum(results.pop(_SUM, 0), dtype=float))
+        _require_finite(np.sum(results.pop(SUM, 0), dtype=float))
         for name, values in results.items():
             if values.ndim == 1:
                 self._minibatches.add_many(name, values)
@@ -80,9 +84,9 @@ class Traces(Component):
 
     def require_finite(self, number: Tensor, batch: Batch | LossBatch) -> None:
         """As `Algorithm.require_finite`. A batch that no trace holds is checked and logged at once."""
-        batch.metrics[_SUM] = batch.metrics.get(_SUM, 0) + number.detach()
+        batch.metrics[SUM] = batch.metrics.get(SUM, 0) + number.detach()
         if not batch.is_traced:
-            _require_finite(batch.metrics.pop(_SUM))
+            _require_finite(batch.metrics.pop(SUM))
             self.agent.metrics.add({name: each.detach() for name, each in batch.metrics.items()})
             batch.metrics.clear()
 
@@ -114,7 +118,7 @@ def sum_of_terms(
     loss = sum(others, first)
     metrics = batch.metrics
     metrics |= {f"loss_{name}": term for name, term in scalars.items() if name not in logged}
-    metrics[_SUM] = metrics[_SUM] + loss.detach() if _SUM in metrics else loss.detach()
+    metrics[SUM] = metrics[SUM] + loss.detach() if SUM in metrics else loss.detach()
     return loss
 
 

@@ -15,9 +15,11 @@ from reverie.compiler.tape.arena import lay_out
 from reverie.compiler.tape.fusion import Step, mark_short, with_gates_in_products, words_of
 from reverie.compiler.tape.kernels.player import FEED_WORDS, play
 from reverie.compiler.tape.simplify import simplified
-from reverie.compiler.tape.table import LeftToPyTorch, NoKernel, Table
-from reverie.compiler.tracing.trace import Node, Trace, Untraceable, View, mapped
+from reverie.compiler.tape.table import DTYPES, LeftToPyTorch, NoKernel, Table
+from reverie.compiler.tracing.trace import Node, Trace, Untraceable, View, mapped, views_in
 from reverie.core.errors import RunError
+
+_DRAWS = {"rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "normal_", "uniform_", "bernoulli_"}
 
 
 def _address(view: View) -> int:
@@ -41,6 +43,13 @@ def _pytorch_call(node: Node) -> Callable[[], object]:
     return run
 
 
+def _is_a_draw(node: Node) -> bool:
+    """One whose numbers depend on no tensor's values, and go into the tape's own memory."""
+    is_known = node.name.partition(".")[0] in _DRAWS and len([*views_in((node.arguments, node.keywords))]) <= 1
+    views = [view for view in node.writes if view.buffer.storage is None and view.is_dense and view.dtype in DTYPES]
+    return is_known and len(views) == len(node.writes) == 1
+
+
 def _changes_a_weight(step: Step, changed: set[torch.UntypedStorage]) -> bool:
     return any(view.buffer.storage in changed for view in step.node.writes)
 
@@ -55,9 +64,16 @@ class Tape(Player):
         table, self.lacking = Table(), set()
         steps = [self._lower(table, node, self.lacking) for node in nodes.values()]
         self._steps = with_gates_in_products(steps, outputs)
+        left = [step.node for step in self._steps if step.instructions is None]
+        only_draws = all(map(_is_a_draw, left))
         lay_out([step.buffers for step in self._steps], table.constants, [view.buffer for view in outputs])
         self.outputs = [view.tensor() for view in outputs]
         self._encode()
+        calls = (call for _, _, call in self._stretches)
+        # If those are all that it leaves to PyTorch: each random draw, with the array that it fills.
+        self.draws = (
+            [*zip(calls, (node.writes[0].tensor().numpy() for node in left), strict=True)] if only_draws else None
+        )
         self._first_change = next((each.start for each in self._steps if _changes_a_weight(each, changed)), self._stop)
         self._compare(changed)
         self._join_runs()
@@ -134,9 +150,9 @@ class Tape(Player):
             raise self._failure(failed)
 
     @property
-    def span(self) -> tuple[int, int] | None:
-        """Where its table starts and stops, unless PyTorch is called on the way."""
-        return None if self._stretches else (self._start, self._stop)
+    def spans(self) -> list[tuple[int, int]]:
+        """Where each stretch of its table starts and stops."""
+        return [*((start, stop) for start, stop, _ in self._stretches), (self._last_start, self._stop)]
 
     def play_rows(self, rows: list[tuple[np.ndarray, np.ndarray]], count: int) -> list[np.ndarray] | None:
         """All within one kernel, unless PyTorch is called on the way."""

@@ -65,10 +65,11 @@ class SimulatorCollector(Collector):
             self._finish_step(pool.step(self.actions_in_flight))
         self.actions_in_flight = None
         stretches = self._stretches
-        if stretches and not stretches.are_possible(survives_faults=self._survives_faults):
-            stretches = None
+        if stretches:
+            stretches.look_again(survives_faults=self._survives_faults)
         while tally.step < until:
-            if not (stretches and stretches.take(math.ceil((until - tally.step) / stride), deadline)):
+            most = stretches and stretches.are_possible and math.ceil((until - tally.step) / stride)
+            if not (stretches and most and stretches.take(most, deadline)):
                 self._finish_step(pool.step(agent.act(pool.observations)))
             if is_alone and (request.signal or now() >= deadline):
                 break

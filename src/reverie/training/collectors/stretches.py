@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from reverie.agents.base import Algorithm
-from reverie.agents.components.steadiness import hooks_each_step, steady_acting
+from reverie.agents.components.planned_updates import PlannedUpdates
+from reverie.agents.components.steadiness import can_take_stretches, steady_acting
 from reverie.agents.components.stretch import Stretch
+from reverie.agents.components.update_clock import UpdateClock
 from reverie.compiler.function import TAPE
 from reverie.compiler.program import Program
+from reverie.compiler.script import Script
 from reverie.compiler.tracing.sentinel import Sentinel
 from reverie.core.signals import StopRequest
 from reverie.core.transition import Transition
@@ -18,11 +21,12 @@ from reverie.training.tally import Tally
 
 _SECONDS_IN_A_KERNEL = 0.05  # a signal waits for it to return
 _FIRST_NATIVE_STEPS = 4
+_MOST_MISSES = 8
 _MOST_ALARMS = 8  # more show that the environments keep changing something else in a dict that acting reads
 
 
 class Stretches:
-    """`take` is tried before each single step. It takes none while the agent's acting is not steady."""
+    """While they `are_possible`, try `take` before each single step. It takes none while the agent's acting is not steady."""
 
     def __init__(
         self,
@@ -41,34 +45,46 @@ class Stretches:
         self._stride = pool.count * agent.setup.ranks.size
         self._native = getattr(pool, "native", None)
         self._native_steps = _FIRST_NATIVE_STEPS
+        self.are_possible = False
+        self._misses = 0  # tries in a row that took no step
+        self._updates: PlannedUpdates | None = None
         self._alarms = 0  # stretches in a row that a sentinel has cut short
         self._stretch: Stretch | None = None
         self._unstored: tuple[int, bool] = (0, False)  # its whole steps, and whether another has begun
 
-    def are_possible(self, *, survives_faults: bool) -> bool:
-        """A batch's rows may be idle, and a kernel cannot go on after a fault."""
+    def look_again(self, *, survives_faults: bool) -> None:
+        """Sets `are_possible`, once other code has run. A batch's rows may be idle, and a fault ends a kernel."""
+        agent = self.agent
         suits_the_pool = not survives_faults if self._native else isinstance(self.pool, EnvPool)
-        is_on_the_tape = self.agent.acting.function.backend == TAPE
-        return suits_the_pool and is_on_the_tape and not hooks_each_step(self.agent)
+        is_on_the_tape = agent.acting.function.backend == TAPE
+        self.are_possible = (
+            suits_the_pool and is_on_the_tape and can_take_stretches(agent, is_native=bool(self._native))
+        )
+        self._misses = 0
+        if self.are_possible and isinstance(agent._clock, UpdateClock):
+            if not (self._updates and self._updates.settings == vars(agent.config)):
+                self._updates = PlannedUpdates(agent)
 
     def take(self, most: int, deadline: float) -> bool:
         """Up to so many steps of each environment, and the update that follows. Returns whether it took any."""
-        programs = steady_acting(self.agent)
-        if not programs:
-            return False
-        stretch = self._stretch
-        if not (stretch and stretch.programs == programs and self._follows(stretch.sentinel)):
-            self._stretch = stretch = Stretch(self.agent, programs, self._native, self._sentinel_for(programs))
-        count = stretch.begin(min(most, self.agent.steps_until_an_update()))
         before = self.tally.step
-        try:
-            if self._native:
-                self._take_in_the_kernel(stretch, self.pool, count)
-            else:
-                self._take_singly(stretch, count, deadline)
-        finally:
-            self.settle()
+        if (stretch := self._steady_stretch()) and (count := stretch.begin(most)):
+            try:
+                if self._native:
+                    self._take_in_the_kernel(stretch, self.pool, min(count, self._native_steps))
+                else:
+                    self._take_singly(stretch, count, deadline)
+            finally:
+                self.settle()
+        self._misses = 0 if self.tally.step > before else self._misses + 1
+        self.are_possible = self._misses < _MOST_MISSES
         return self.tally.step > before
+
+    def _steady_stretch(self) -> Stretch | None:
+        programs, stretch = steady_acting(self.agent), self._stretch
+        if programs and not (stretch and stretch.programs == programs and self._follows(stretch.sentinel)):
+            self._stretch = Stretch(self.agent, programs, self._native, self._sentinel_for(programs))
+        return self._stretch if programs else None
 
     def _sentinel_for(self, programs: list[Program]) -> Sentinel | None:
         """Environments in Python could change what acting depends on. Without a sentinel, each step asks the guards."""
@@ -87,11 +103,21 @@ class Stretches:
             self._stretch.end(count, has_begun_another=has_begun_another)
 
     def _take_in_the_kernel(self, stretch: Stretch, pool: Any, count: int) -> None:
-        started = time.monotonic()
+        started, updates, script = time.monotonic(), self._updates, stretch.script
+        if updates:
+            following = updates.plan(count)
+            script = Script([line for row, lines in enumerate(following) for line in ((stretch.tasks, row), *lines)])
+            count = len(script.lines)
         with pool.running_natively():
-            taken = stretch.take_steps(min(count, self._native_steps))
+            taken = played = script.play(0, count)
+        failure = None
+        if updates:
+            taken = sum(tasks is stretch.tasks for tasks, _ in script.lines[:played])
+            if played < count and not stretch.answer and script.lines[played][0] is not stretch.tasks:
+                failure = updates.failure(played - taken)
+            updates.settle(played - taken)
         fitting = int(taken * _SECONDS_IN_A_KERNEL / max(time.monotonic() - started, 1e-9))
-        self._native_steps = max(min(fitting, 4 * self._native_steps), 1)
+        self._native_steps = max(min(fitting, 4 * self._native_steps), 1) if taken else self._native_steps
         self._unstored = taken, bool(stretch.answer < 0)
         self.tally.step += taken * self._stride
         try:
@@ -103,6 +129,8 @@ class Stretches:
             for episode in ended:
                 self.tally.add(episode)
         self.settle()
+        if failure:
+            raise failure
         if taken:
             self.agent.update()
 
