@@ -12,7 +12,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TASKS_FILE = ROOT / "benchmarks/tasks.py"
 # CleanRL assigns one-element arrays to scalars, which NumPy refuses from 2.4 on.
 PEER_PACKAGES = (
-    *("stable-baselines3", "sb3-contrib", "sbx-rl", "tianshou", "rsl-rl-lib"),
+    *("stable-baselines3", "sb3-contrib", "sbx-rl", "tianshou", "rsl-rl-lib", "rltools==2.2.1"),
     *("tyro", "einops", "opencv-python-headless", "pygame-ce", "numpy<2.4"),
 )
 SHARED_PACKAGES = ("gymnasium", "mujoco", "ale-py", "minatar", "minigrid", "box2d")

@@ -4,8 +4,8 @@
     python3 run.py benchmark against_cpp 15 --peer-python OTHER_VENV/bin/python
 
 Each library has a process of its own on one pinned core, and is warmed by a first run that is not counted. They then
-take turns, with seeds 1, 2, 3. A time is the CPU seconds of a whole call: for reverie that of `train`, with its tracing,
-logs and checkpoints. The return is that of the greedy policy over the same 100 starts of Gymnasium's Pendulum-v1.
+take turns, with seeds 1, 2, 3. A time is the CPU seconds of a whole call: for reverie that of `train`, with its
+tracing, logs and checkpoints. A return is the greedy policy's, over the same 100 starts of Gymnasium's Pendulum-v1.
 """
 
 import argparse

@@ -76,7 +76,7 @@ class Program:
 
     @property
     def needs_no_python(self) -> bool:
-        """Whether one call can follow another by filling its slots and playing it, with `leave_gradients` at the end."""
+        """Whether one call can follow another by filling its slots and playing it. Then `leave_gradients`."""
         return self._is_plain and self.slots.gives_arrays and self.recording.is_steady
 
     @property

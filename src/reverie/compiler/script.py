@@ -73,7 +73,7 @@ class Tasks:
         self._add(Task.REQUIRE_UNMOVED, start := self._address(table), start + table.nbytes)
 
     def call(self, call: Call) -> np.ndarray:
-        """Returns where its answer is kept. A negative one ends the script at once, and a positive one after the line."""
+        """Returns where its answer is kept. A negative one ends the script at once, a positive one after the line."""
         answer = np.zeros((), np.int64)
         self._held.append(call)
         self._add(Task.CALL, call.function, call.argument, self._address(answer))

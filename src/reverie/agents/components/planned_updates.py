@@ -12,6 +12,7 @@ from reverie.agents.components.traces import SUM
 from reverie.compiler.array_function import ArrayFunction
 from reverie.compiler.program import Program
 from reverie.compiler.script import Tasks, draws_of
+from reverie.compiler.tracing.gradients import WHICH_ARE_NONE
 from reverie.core.errors import RunError, diverged
 
 if TYPE_CHECKING:
@@ -77,7 +78,8 @@ class PlannedUpdates:
 
     def plan(self, most: int) -> list[list[tuple[Tasks, int]]]:
         """For each of up to so many steps, the lines that follow it. Their random numbers are drawn now."""
-        agent, planned = self.agent, []
+        agent = self.agent
+        planned: list[list[tuple[Tasks, int]]] = []
         steps, updates = agent.steps, agent.updates
         self._planner.forget()
         self._steady, self._lines, self._ends = {}, [], []
@@ -119,13 +121,13 @@ class PlannedUpdates:
             return self._kept.get(event) or self._kept.setdefault(event, _Drawing(event, self.agent.generator))  # type: ignore[no-any-return]
         function = self.agent._traces.function_of(event.method)
         program = function and function.steady_program({_RATE: np.float32(0), **event.batch.columns}, *event.switches)
-        if not (function and program) or draws_of(program) is None or reads_what_comes_late(self.agent, program):
-            raise CannotPlan
-        if any(
-            ".grad is None" in probe.label for probe in program.guards.probes
-        ):  # those that another program has left, which are handed over only at the end
+        if not (function and program):
             raise CannotPlan
         if event not in self._kept or self._kept[event].program is not program:
+            # Gradients are handed over only at the end, so no program may go by those that another has left.
+            reads_gradients = any(probe.label == WHICH_ARE_NONE for probe in program.guards.probes)
+            if reads_gradients or draws_of(program) is None or reads_what_comes_late(self.agent, program):
+                raise CannotPlan
             self._kept[event] = _Playing(function, program, event.batch)
         return self._kept[event]  # type: ignore[no-any-return]
 

@@ -103,7 +103,7 @@ class Rollout(Clock):
         """Fills the next rows."""
         first, count = self.filled, len(steps.reward)
         self._fill(slice(first, first + count), steps)
-        has_finals = steps.transition.truncated.any(1)
+        has_finals = np.asarray(steps.transition.truncated.any(1))
         has_finals[-1] |= first + count == self.shape[0]
         for t in np.flatnonzero(has_finals).tolist() if self.values else ():
             self.filled = first + t + 1

@@ -70,9 +70,14 @@ def reads_what_comes_late(agent: Algorithm, program: Program) -> bool:
     return not all(value is agent or value is MISSING for value in read)
 
 
-def steady_acting(agent: Algorithm) -> list[Program]:
-    """The programs of `Acting.functions`, if the next steps could be taken by playing them alone, or else none."""
+def steady_acting(agent: Algorithm, known: list[Program]) -> list[Program]:
+    """The programs of `Acting.functions`, if the next steps could be taken by playing them alone, or else none.
+
+    `known` is an earlier answer.
+    """
     programs = [function.steady_program() for function in agent.acting.functions()]
+    if programs == known and not agent.acting.is_warming_up:
+        return known
     steady = [each for each in programs if each and each.is_pure and draws_of(each) == []]
     if len(steady) != (3 if agent.acting.carried.arrays else 1) or agent.acting.is_warming_up:
         return []

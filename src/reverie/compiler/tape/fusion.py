@@ -63,10 +63,10 @@ def with_gates_in_products(steps: list[Step], outputs: Sequence[View]) -> list[S
 def _join(product: Step, node: Node, gating: Gate, gate: View) -> bool:
     """The product then stands for that node, and writes its result."""
     source, result = node.arguments[0], node.results
-    *earlier, last = product.instructions or [None]
-    if not (
-        last and last.kernel in _GATED_KERNELS and last.variant == Gate.NOWHERE and product.node.writes == (source,)
-    ):
+    if not product.instructions or product.node.writes != (source,):
+        return False
+    *earlier, last = product.instructions
+    if last.kernel not in _GATED_KERNELS or last.variant != Gate.NOWHERE:
         return False
     _, *inputs, _ = last.views
     others = [*inputs, *(view for each in earlier for view in each.views)]

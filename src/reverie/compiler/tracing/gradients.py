@@ -13,6 +13,7 @@ from torch import Tensor
 from reverie.compiler.tracing.places import Probe
 from reverie.compiler.tracing.trace import Untraceable
 
+WHICH_ARE_NONE = "which .grad is None"  # a probe's label
 GRAD = operator.attrgetter("grad")
 _HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _HOOKS = operator.attrgetter(*_HOOK_TABLES)
@@ -111,7 +112,7 @@ class Gradients:
             assign([None if was else torch.zeros_like(each) for each, was in zip(read, were_none, strict=True)])
             return undo
 
-        probes = [Probe(are_none, are_none(), "which .grad is None", put)] * bool(read)
+        probes = [Probe(are_none, are_none(), WHICH_ARE_NONE, put)] * bool(read)
         return probes + [Probe.of(lambda: [*map(_HOOKS, trained)], "a tensor's hooks")] * bool(trained)
 
 

@@ -23,6 +23,7 @@ from reverie.compiler.tracing.trace import Buffer, CannotWait, PerhapsOnce, Trac
 from reverie.compiler.tracing.words import Addresses
 
 TRACING = threading.RLock()  # a rehearsal borrows classes and settings that all threads share
+MODES = "the mode of autograd"  # a probe's label
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 Given = Mapping[int, tuple[Tensor, Callable[[], Any] | None]]  # by id, each input, and what gives the caller's own
 _DEVICES = ("cpu", "cuda")
@@ -136,7 +137,7 @@ class _Rehearsal:
         return any(start <= storage.data_ptr() < start + size for start, size in starts)
 
     def run(self, call: Callable[[], Any], roots: Mapping[str, Any]) -> Recording:
-        modes = Probe.of(_modes, "the mode of autograd", lambda modes: torch.set_grad_enabled(modes[0]))
+        modes = Probe.of(_modes, MODES, lambda modes: torch.set_grad_enabled(modes[0]))
         frames = Frames(self.watcher)
         with self._leaving_no_mark():
             for label, root in roots.items():
@@ -152,7 +153,7 @@ class _Rehearsal:
         return self._recording(results, modes)
 
     def repeat(self, call: Callable[[], Any], outline: _Outline) -> Recording:
-        modes = Probe.of(_modes, "the mode of autograd")
+        modes = Probe.of(_modes, MODES)
         with self._leaving_no_mark():
             self.stand_ins.tensors.update(outline.tensors)
             self.watcher.arrays += outline.arrays

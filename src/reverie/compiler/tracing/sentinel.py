@@ -6,10 +6,10 @@ import numpy as np
 
 from reverie.compiler.tracing.guards import Guards
 from reverie.compiler.tracing.places import Elements, Items, Scope
+from reverie.compiler.tracing.rehearsal import MODES
 from reverie.compiler.tracing.words import WORD, Addresses, first_moved, words_at
 
 _LIST_SIZE, _LIST_ITEMS = 2 * WORD, 3 * WORD  # where CPython keeps them
-MODES = "the mode of autograd"
 
 
 def _words_of(scope: Scope) -> list[int]:

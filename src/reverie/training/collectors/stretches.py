@@ -26,7 +26,7 @@ _MOST_ALARMS = 8  # more show that the environments keep changing something else
 
 
 class Stretches:
-    """While they `are_possible`, try `take` before each single step. It takes none while the agent's acting is not steady."""
+    """While they `are_possible`, try `take` before each single step. It takes none unless acting is steady."""
 
     def __init__(
         self,
@@ -61,9 +61,9 @@ class Stretches:
             suits_the_pool and is_on_the_tape and can_take_stretches(agent, is_native=bool(self._native))
         )
         self._misses = 0
-        if self.are_possible and isinstance(agent._clock, UpdateClock):
-            if not (self._updates and self._updates.settings == vars(agent.config)):
-                self._updates = PlannedUpdates(agent)
+        is_current = self._updates and self._updates.settings == vars(agent.config)
+        if self.are_possible and isinstance(agent._clock, UpdateClock) and not is_current:
+            self._updates = PlannedUpdates(agent)
 
     def take(self, most: int, deadline: float) -> bool:
         """Up to so many steps of each environment, and the update that follows. Returns whether it took any."""
@@ -81,7 +81,8 @@ class Stretches:
         return self.tally.step > before
 
     def _steady_stretch(self) -> Stretch | None:
-        programs, stretch = steady_acting(self.agent), self._stretch
+        stretch = self._stretch
+        programs = steady_acting(self.agent, stretch.programs if stretch else [])
         if programs and not (stretch and stretch.programs == programs and self._follows(stretch.sentinel)):
             self._stretch = Stretch(self.agent, programs, self._native, self._sentinel_for(programs))
         return self._stretch if programs else None

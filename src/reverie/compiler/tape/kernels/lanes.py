@@ -348,7 +348,8 @@ def copy_bytes(typing: Any, target: Any, source: Any, length: Any) -> Any:
     """The two may overlap."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        cgutils.raw_memmove(builder, *(pointer(builder, each, ir.IntType(8)) for each in values[:2]), values[2], 1)
+        to, of = (pointer(builder, each, ir.IntType(8)) for each in values[:2])
+        cgutils.raw_memmove(builder, to, of, values[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
 

@@ -108,7 +108,8 @@ def multiply(table: Table, out: View, left: View, right: View, start: View | Non
     if rows > 1 and (columns == 1 or (not _leading_dimension(out) and _leading_dimension(transposed(out)))):
         return _flipped(table, out, left, right, start)
     if columns < _FEWEST_COLUMNS and rows > columns and left.strides[-1] == 1 and depth >= _LEAST_DEPTH:  # a head
-        _by_dots(table, *map(transposed, (out, right, left)), start and transposed(start.expand(out.shape)))
+        start = start and transposed(start.expand(out.shape))
+        _by_dots(table, transposed(out), transposed(right), transposed(left), start)
         return out
     if columns < _FEWEST_COLUMNS <= rows and left.strides[-2] == 1:  # the gradient of a layer with few inputs
         lying = View.new((*out.shape[:-2], columns, rows), out.dtype)
