@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -50,7 +51,9 @@ def check_env(env: str, run: RunConfig, critic_keys: Sequence[str], steps: int |
             _list_names(pool, info_keys, say)
             if pool.is_hardware:
                 say("  It is hardware, so a resumed run will start a new episode.")
-            elif isinstance(pool, EnvPool):
+            elif not pool.info.count:
+                if not isinstance(pool, EnvPool):
+                    _compare_with_plain_python(pool, generator, steps, say)
                 pool.reset_finished()
                 _compare_with_a_copy(pool, run.seed, generator, say)
             else:
@@ -109,14 +112,24 @@ def _check_evaluation(pool: VectorEnv, run: RunConfig, say: Say) -> None:
     say("  The evaluation's environment has the same spaces.")
 
 
-def _compare_with_a_copy(pool: EnvPool, seed: int, generator: np.random.Generator, say: Say) -> None:
+def _compare_with_plain_python(pool: VectorEnv, generator: np.random.Generator, steps: int, say: Say) -> None:
+    from reverie.envs.compiled.comparing import first_difference  # only now, as it imports numba
+
+    with open_envs(dataclasses.replace(pool.source, logged_keys=()), 1) as fresh:
+        difference = first_difference(cast(Any, fresh), generator, steps)
+    if difference:
+        raise RunError(f"{pool.source.name} does not do the same compiled as in plain Python. {difference}.")
+    say(f"  {steps:,} compiled steps match those of plain Python.")
+
+
+def _compare_with_a_copy(pool: VectorEnv, seed: int, generator: np.random.Generator, say: Say) -> None:
     try:
-        twin = EnvPool(pool.source, 1, seed=seed)
+        twin = (open_envs if pool.info.is_compilable else EnvPool)(pool.source, 1, seed=seed)
     except InputError as error:
         say(f"  Warning: a second copy cannot be made, so train with --num-envs 1 --eval-every 0. {error}")
         return
     with twin:
-        twin.reset(0)
+        twin.reset_all()
         names = [] if pool.source.family else differing([*pool.constants(), *twin.constants()])
         repeats = _resumes_exactly(pool, twin, generator)
     if names:
@@ -130,7 +143,7 @@ def _compare_with_a_copy(pool: EnvPool, seed: int, generator: np.random.Generato
         )
 
 
-def _resumes_exactly(pool: EnvPool, twin: EnvPool, generator: np.random.Generator) -> bool:
+def _resumes_exactly(pool: VectorEnv, twin: VectorEnv, generator: np.random.Generator) -> bool:
     if twin.restore(pool.get_state(), replay=True):
         return False
     for _ in range(_COMPARED_STEPS):

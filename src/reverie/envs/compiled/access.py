@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -15,10 +16,10 @@ from numba.np.numpy_support import as_dtype
 
 from reverie.envs.compiled.exchange import Part, Parts
 from reverie.envs.compiled.memory import BYTES, OWNER, WORD, intrinsic, overload, pointer
-from reverie.envs.compiled.native_rng import Address, AddressModel
+from reverie.envs.compiled.native_rng import Address, AddressModel, caster
 from reverie.envs.compiled.refusal import Refusal
 from reverie.envs.compiled.rows import ARRAY, CELL, HAS_MOVED, NUMBER, TABLE, TUPLE, Kind
-from reverie.envs.compiled.stand_ins import alike
+from reverie.envs.compiled.stand_ins import alike, write_over
 
 _NUMBERS = (types.Boolean, types.Integer, types.Float)
 
@@ -46,7 +47,7 @@ class ObjectType(types.Dummy):
     def __init__(self, name: str, known: Any) -> None:
         super().__init__(name)
         self.known = known
-        self._numba_type_ = self  # so that it can stand for its own value
+        self.constant = SimpleNamespace(_numba_type_=self)  # a value of this type
 
     @property
     def key(self) -> int:
@@ -55,6 +56,7 @@ class ObjectType(types.Dummy):
 
 
 SELF = SelfType("self")
+as_self = caster(SELF)
 register_model(SelfType)(AddressModel)
 register_model(PartsType)(AddressModel)
 register_model(ObjectType)(models.OpaqueModel)
@@ -201,7 +203,7 @@ def fill(out: Any, value: Any) -> None:
 @overload(fill)
 def _fill(out: Any, value: Any) -> Any:
     def items(out: Any, value: Any) -> Any:
-        out[...] = np.asarray(alike(value)).copy().reshape(out.shape)
+        write_over(out, alike(value))
 
     if value in (types.none, out) and not isinstance(value, types.Array):
         return lambda out, value: None

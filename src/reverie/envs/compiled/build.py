@@ -22,7 +22,7 @@ from reverie.envs.compiled import access, exchange
 from reverie.envs.compiled.base import WRONG_RESULT, CompiledEnv
 from reverie.envs.compiled.exchange import Exchange
 from reverie.envs.compiled.memory import intrinsic, overload, put, put_double
-from reverie.envs.compiled.native_rng import as_rng, caster
+from reverie.envs.compiled.native_rng import as_rng
 from reverie.envs.compiled.reads import MISSING, Route, take
 from reverie.envs.compiled.refusal import Refusal
 from reverie.envs.compiled.resolving import VALUE, Known
@@ -32,7 +32,6 @@ from reverie.envs.compiled.stand_ins import alike, as_number
 from reverie.envs.compiled.store import Code
 
 _OPTIONS: dict[str, Any] = {"boundscheck": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-_as_self = caster(access.SELF)
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)
@@ -58,7 +57,6 @@ class Build:
         self.late = late
         self.reads: dict[Route, str] = {}
         self.wider: dict[str, Kind] = {}  # what the layout should have been
-        self.catches = False  # whether any function so far has a `try`
         self.can_be_stored = True
         self._trouble = trouble
         self._functions: dict[int, Any] = {}
@@ -95,7 +93,6 @@ class Build:
         function = known.value
         if id(function) not in self._functions:
             code = _without_formats(function.__code__)
-            self.catches = self.catches or bool(code.co_exceptiontable)
             copy = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
             copy.__kwdefaults__ = function.__kwdefaults__
             copy.__qualname__ = f"{function.__name__}_{self._mark}_{len(self._functions)}"
@@ -128,22 +125,16 @@ class Build:
     def code(self, shared: Exchange) -> Code:
         """The function `(method, row, exchange)` that the loop over rows calls."""
         methods, lines = self._methods(shared)
-        dispatch = self.compiled(Known(VALUE, methods))
-
-        def entry(method: int, row: int, buffer: int) -> int:
-            dispatch(method, _as_self(row), as_rng(row), buffer)
-            return 0
-
-        entry.__qualname__ = f"entry_{self._mark}"
+        made = self.compiled(Known(VALUE, methods))
         before = numba.config.BOUNDSCHECK  # type: ignore[attr-defined]
         with global_compiler_lock, warnings.catch_warnings():
             warnings.simplefilter("ignore", NumbaWarning)
             numba.config.BOUNDSCHECK = 1  # type: ignore[attr-defined]  # also in numba's own functions
             try:
-                made = numba.njit("int64(int64, int64, int64)", **_OPTIONS)(entry)
+                made.compile("int64(int64, int64, int64)")
             except Refusal as refusal:
                 if refusal.file == methods.__code__.co_filename:
-                    raise self._about_a_call(refusal, *lines[refusal.line - 2]) from refusal
+                    raise self._about_a_call(refusal, *lines[refusal.line - 3]) from refusal
                 raise
             finally:
                 numba.config.BOUNDSCHECK = before  # type: ignore[attr-defined]
@@ -175,12 +166,10 @@ class Build:
             calls.append((exchange.MASK_OF, call, "action_masks", "take (self), and return an array of flags"))
         names = {"action": access.viewer(shared.action), "out": access.viewer(shared.observation), "fill": access.fill}
         names |= {"put_result": _put_result, "put_mask": _put_mask, "put_double": put_double, "alike": alike}
-        names |= {"as_number": as_number, "__name__": __name__}
+        names |= {"as_number": as_number, "as_self": access.as_self, "as_rng": as_rng, "__name__": __name__}
         text = "".join(f"\n    if method == {method}: {call}" for method, call, _, _ in calls)
-        exec(
-            compile(f"def methods(method, env, rng, buffer):{text}", "<methods>", "exec"),
-            names,
-        )
+        text = f"def methods(method, row, buffer):\n    env, rng = as_self(row), as_rng(row){text}\n    return 0"
+        exec(compile(text, "<methods>", "exec"), names)
         return names["methods"], [call[2:] for call in calls]
 
     def _about_a_call(self, refusal: Refusal, name: str, duty: str) -> Refusal:

@@ -17,7 +17,7 @@ from reverie.envs.compiled import loop, reads, rows, saving
 from reverie.envs.compiled.base import SUCCESS_NAMES, CompiledEnv, reported_names, require_complete
 from reverie.envs.compiled.exchange import Exchange
 from reverie.envs.compiled.native import Native
-from reverie.envs.compiled.program import program_for
+from reverie.envs.compiled.program import Program, program_for
 from reverie.envs.compiled.refusal import Refusal
 from reverie.envs.compiled.rng import ALL_BITS
 from reverie.envs.compiled.rows import Kind
@@ -39,6 +39,7 @@ class Copies:
         _require_filling(self.envs[0])
         _require_mask(source, first)
         self.late: dict[str, Kind] = {}
+        self._program: Program | None = None
         self._trouble: Exception | None = None
         with watching(0, "a first step in plain Python"):
             self._find_late_attributes(source)
@@ -85,7 +86,7 @@ class Copies:
     def load(self, headers: np.ndarray) -> None:
         """Fills the rows from the objects, with the program that fits what those now hold."""
         native = self.native
-        program = program_for(self.envs, self.late, self.exchange, self._trouble)
+        self._program = program = program_for(self.envs, self.late, self.exchange, self._trouble, self._program)
         self.layout = program.layout
         native.install(program.code, program.layout)
         native.cells[:, : rows.HEADER] = headers

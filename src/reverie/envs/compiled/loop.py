@@ -5,6 +5,7 @@ It reaches everything through a block of cells, whose names follow, and calls th
 
 from typing import Any
 
+import numba
 import numpy as np
 from numba import types
 
@@ -53,6 +54,8 @@ AS_FLOAT, AS_BYTE, ONE_HOT = range(3)  # how a part of an observation is written
 COLUMN_CELLS, PART_CELLS = 5, 10
 RECORD = rows.SEED + 1  # an ended episode's record is the start of its row
 _LARGEST = float(np.finfo(np.float32).max)
+# For a function with one caller. LLVM would optimise it once alone, and again for each caller above it.
+_pasted: Any = numba.njit(inline="always")
 _int32, _int16, _int8 = reader(types.int32), reader(types.int16), reader(types.int8)
 _uint16, _uint32, _uint64 = reader(types.uint16), reader(types.uint32), reader(types.uint64)
 
@@ -106,7 +109,7 @@ def _fails(block: int, row: int, method: Any) -> Any:
     return has_raised
 
 
-@routine
+@_pasted
 def _decode(block: int, action: int) -> None:
     """As `ActionLayout.decode` does."""
     out = get(block, EXCHANGE) + CELL * exchange.ACTIONS
@@ -125,7 +128,7 @@ def _decode(block: int, action: int) -> None:
             put_double(out, index, np.float64(np.float32(value)) if how == SINGLE else value)
 
 
-@routine
+@_pasted
 def _write_part(part: int, index: int, batch: int) -> Any:
     """As `ObservationLayout.write` does. Returns whether the part is sound."""
     how, source, dtype, size = get(part, 0), get(part, 1), get(part, 2), get(part, 3)
@@ -161,7 +164,7 @@ def _write_part(part: int, index: int, batch: int) -> Any:
     return is_sound
 
 
-@routine
+@_pasted
 def _write_mask(block: int, target: int, is_final: bool) -> Any:
     """As `MaskLayout.read` does. Returns whether the mask is sound."""
     places, option = get(block, MASK_PLACES), 0
@@ -200,7 +203,7 @@ def _observe(block: int, row: int, index: int, batch: int) -> Any:
     return 0
 
 
-@routine
+@_pasted
 def _note_report(block: int, row: int, index: int) -> Any:
     """The agent's keys come first among the reported values. Returns whether each of those is finite."""
     reported, count = get(block, REPORTED), get(block, REPORTED_COUNT)
@@ -216,7 +219,7 @@ def _note_report(block: int, row: int, index: int) -> Any:
     return True
 
 
-@routine
+@_pasted
 def _step(block: int, row: int, index: int) -> Any:
     size, length = 4 * get(block, ACTION_SIZE), get(row, rows.LENGTH)
     action = get(block, ACTIONS) + index * size
@@ -249,7 +252,7 @@ def _step(block: int, row: int, index: int) -> Any:
     return 0
 
 
-@routine
+@_pasted
 def _reset(block: int, row: int, index: int) -> Any:
     seed = get(get(block, SEEDS), index)
     seed = episode_seed(get(row, rows.STREAM), get(row, rows.BEGUN)) if seed < 0 else seed
@@ -275,7 +278,7 @@ def _show(block: int, index: int, batch: int) -> None:
         copy(get(block, NOW) + offset, batch + offset, size)
 
 
-@routine
+@_pasted
 def _add_to_sums(block: int) -> None:
     count, sums = get(block, REPORTED_COUNT), get(block, SUMS)
     for index in range(get(block, COUNT)):

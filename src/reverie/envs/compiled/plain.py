@@ -63,6 +63,6 @@ class PlainPool(EnvPool):
 
     def _converted(self, state: State, index: int) -> dict[str, Any]:
         with self._watching(index, "replay"), contextlib.closing(CheckedEnv(self.source)) as spare:
-            snapshot = spare.snapshot() if saving.bring_back(spare, state, index) else None
+            snapshot = spare.snapshot() | {"complete": True} if saving.bring_back(spare, state, index) else None
         episode = saving.episode_of(state, index).get_state(self.action_layout.size)
         return episode | {"episodes_begun": saving.episodes_begun(state)[index], "snapshot": snapshot}

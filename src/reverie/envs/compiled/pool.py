@@ -1,6 +1,7 @@
 """Many copies of a `CompiledEnv`, as rows of one array that a compiled loop steps."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -76,9 +77,10 @@ class CompiledPool(VectorEnv):
     def _make_copies(self) -> None:
         if self.count > MAX_BATCH:
             raise InputError(f"num_envs must be at most {MAX_BATCH:,} for a compiled environment, got {self.count}.")
+        source = self.source if self.source.spec else dataclasses.replace(self.source, factory=self.source.load())
         for index in range(1, self.count):
             with self._watching(index, "its constructor"):
-                self._checked.append(CheckedEnv(self.source))
+                self._checked.append(CheckedEnv(source))
         if len({each.identity for each in self._checked}) < self.count:
             raise InputError(f"{self.source.name} returned the same environment twice. Make a new one at each call.")
 
@@ -294,6 +296,14 @@ class CompiledPool(VectorEnv):
     def plain(self, index: int) -> CheckedEnv:
         """A plain environment that stands where this row does. Stepping it leaves the row as it is."""
         return self._copies.unload(index, self.native.rows[index])
+
+    def attributes(self, index: int) -> dict[str, Any]:
+        """A copy of the state in that row."""
+        return self._copies.layout.values(self.native.rows[index])
+
+    def is_stale(self) -> bool:
+        """Whether Python has changed a constant of the compiled code. The next step then compiles it again."""
+        return self._copies.have_changed()
 
     def mask_convention(self) -> str:
         """Where the environment offers an action mask, or nothing."""

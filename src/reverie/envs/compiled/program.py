@@ -25,14 +25,19 @@ _programs: dict[str, list[Program]] = {}
 
 
 def program_for(
-    envs: Sequence[CompiledEnv], late: Mapping[str, Kind], exchange: Exchange, trouble: Exception | None = None
+    envs: Sequence[CompiledEnv],
+    late: Mapping[str, Kind],
+    exchange: Exchange,
+    trouble: Exception | None = None,
+    in_use: Program | None = None,
 ) -> Program:
-    """One program for all these copies. See `Build` for `late` and `trouble`."""
+    """One program for all these copies: the one `in_use`, if it still fits. See `Build` for `late` and `trouble`."""
     env = envs[0]
     kinds = kinds_of(envs, late)
     key = repr((type(env).__qualname__, kinds, sorted(late), exchange.key))
     known = _programs.setdefault(key, [])
-    program = next((each for each in known if _holds(each.reads, env)), None)
+    candidates = [in_use, *known] if in_use and in_use.layout.holds(kinds) else known
+    program = next((each for each in candidates if _holds(each.reads, env)), None)
     if program is None:
         stored = (
             Program(code(), RowLayout(final), reads) for (final, reads), code in store.load(key) if _holds(reads, env)

@@ -62,6 +62,10 @@ def _reason(text: str) -> str:
     reason = lines[0] if lines else ""
     if reason.startswith("No implementation of function") and len(lines) > 1:
         reason = f"numba has no {lines[1].removeprefix('>>> ')}"
+    if method := re.search(r"'(\w+)'\) for ([^\n]*)\)\nDuring", text) if reason.startswith("- Resolution") else None:
+        reason = f"{method[2]} has no {method[1]}() for these arguments"
+    elif reason.startswith("- Resolution"):
+        reason = "numba has no such method for these arguments"
     reason = re.sub(r"Literal\[(\w+)\]\(([^()]*)\)", r"\2", reason.partition(" Raised from")[0])[:_LONGEST_REASON]
     advice = next((advice for pattern, advice in _ADVICE.items() if re.search(pattern, reason)), "")
     return f"{reason.rstrip('.')}; {advice}" if advice else reason

@@ -10,7 +10,7 @@ from numba.core import ir
 from numba.core.dispatcher import Dispatcher
 from numba.core.ir_utils import build_definitions
 
-from reverie.envs.compiled.access import SELF, ObjectType
+from reverie.envs.compiled.access import SELF, ObjectType, as_self
 from reverie.envs.compiled.reads import MISSING, Route, Step, digest, is_data, take
 from reverie.envs.compiled.refusal import Refusal
 
@@ -114,6 +114,8 @@ class Resolver:
         if not (callee and callee.role == VALUE):
             return None
         first = self(call.args[0]) if call.args else None
+        if callee.value is as_self:
+            return self.environment
         if callee.value is super:
             base = first.value if first else take(self._function.value, ("cell", "__class__"))
             return Known(SUPER, base) if base in type(self._build.env).__mro__ else None

@@ -49,7 +49,7 @@ class Rewriter:
     def rewrite(self) -> None:
         """Leaves out the branches that a constant rules out, since they may hold what cannot be compiled."""
         blocks = self._code.blocks
-        raising = {} if self._build.catches else _blocks_that_raise(blocks)
+        raising = _blocks_that_raise(blocks)
         tuples = self._lists_that_can_be_tuples()
         waiting, reached = [min(blocks)], {}
         while waiting:
@@ -58,10 +58,9 @@ class Rewriter:
             block = reached[label] = blocks[label]
             self._body, self._scope = [], block.scope
             plain_raise = self._plain_raise(raising[label]) if label in raising else None
-            for statement in block.body:
+            for statement in _before(plain_raise, block.body) if plain_raise else block.body:
                 self._place = statement.loc
-                if not plain_raise or isinstance(getattr(statement, "value", None), ir.Arg):
-                    self._statement(statement, tuples)
+                self._statement(statement, tuples)
             block.body = self._body + [plain_raise] * bool(plain_raise)
             waiting += block.terminator.get_targets()
         for header in compute_cfg_from_blocks(reached).loops():
@@ -120,6 +119,9 @@ class Rewriter:
         if isinstance(statement, ir.SetAttr):
             self._emit(self._assignment(statement))
             return
+        if isinstance(statement, ir.SetItem):
+            self._emit(self._call(stand_ins.setitem, statement.target, statement.index, statement.value))
+            return
         if isinstance(statement, ir.Assign) and statement.target.name in tuples:
             written: Any = statement.value
             items = self._emit(ir.Expr.build_tuple(written.items, self._place))
@@ -147,11 +149,13 @@ class Rewriter:
         raise self._refuse(build.about_missing(name))
 
     def _value(self, value: Any, target: Any) -> Any:
-        if isinstance(value, ir.Arg) and (known := self._resolve(value)) and known.role == ENV:
+        known = self._resolve(value)
+        if known and known.role == ENV:
             self._self = self._self or target
+            return value
         if isinstance(value, ir.Arg | ir.Const | ir.Var):
             return value
-        if known := self._resolve(value):
+        if known:
             return self._settled(known, value)
         if not isinstance(value, ir.Expr):
             return value
@@ -186,7 +190,7 @@ class Rewriter:
         elif _is_users(value):
             value = self._build.compiled(known)
         elif not _numba_knows(value):
-            value = self._build.object_type(known, name)
+            value = self._build.object_type(known, name).constant
         return ir.Global(name, value, self._place)
 
     def _indexed(self, expression: Any, table: Any) -> Any:
@@ -259,13 +263,30 @@ def _name_of(value: Any) -> str:
 
 
 def _blocks_that_raise(blocks: Any) -> dict[int, Any]:
-    """For each block from which every way leads to the same `raise`, that statement."""
+    """For each block that ends within a `raise` statement, that statement."""
     found = {label: block.terminator for label, block in blocks.items() if isinstance(block.terminator, ir.Raise)}
     for label in sorted(blocks, reverse=True):
         ends = [found.get(target) for target in blocks[label].terminator.get_targets()]
-        if ends and ends[0] is not None and all(end is ends[0] for end in ends):
+        if (
+            ends
+            and ends[0]
+            and all(end is ends[0] for end in ends)
+            and ends[0].loc.line <= blocks[label].terminator.loc.line
+        ):
             found[label] = ends[0]
     return found
+
+
+def _before(raised: Any, body: list[Any]) -> list[Any]:
+    """The statements that come before a `raise`, and do not only make its exception."""
+    kept = [
+        place
+        for place, statement in enumerate(body[:-1])
+        if statement.loc.line < raised.loc.line
+        or isinstance(statement, ir.SetAttr | ir.SetItem)
+        or isinstance(getattr(statement, "value", None), ir.Arg)
+    ]
+    return body[: max(kept, default=-1) + 1]
 
 
 def _numba_knows(value: Any) -> bool:

@@ -126,6 +126,15 @@ class RowLayout:
                 self.homes[name] = self.width
                 self.width += max(-(-kind.nbytes // CELL), 1) * CELL
 
+    def holds(self, kinds: Mapping[str, Kind]) -> bool:
+        """Whether attributes of these kinds fit into it without loss."""
+        return self.kinds.keys() == kinds.keys() and all(
+            own.fits(kinds[name])
+            and own == own.widened(kinds[name].dtypes)
+            and (own.form, kinds[name].form) != (TABLE, ARRAY)
+            for name, own in self.kinds.items()
+        )
+
     def point_at(self, env: CompiledEnv, row: np.ndarray, tables: dict[str, np.ndarray]) -> list[np.ndarray]:
         """Writes its numbers into the row, and points the row at its arrays. Keep those alive, which it returns.
 

@@ -54,6 +54,85 @@ def as_number(value: Any) -> Any:
     return (lambda value: np.float64(value)) if isinstance(value, _NUMBERS) else None
 
 
+@_stand_in
+def write_over(target: Any, value: Any) -> Any:
+    """`target[...] = value`, which numba takes seconds to compile, most of them for the message of its error."""
+
+    def items(target: Any, value: Any) -> None:
+        if len(value) != len(target) and len(value) != 1:
+            raise ValueError("could not broadcast the value into the shape of its target")
+        for index in range(len(target)):
+            _write_item(target, index, value[index if len(value) > 1 else 0])
+
+    def to_each(target: Any, value: Any) -> None:
+        for index in range(len(target)):
+            _write_item(target, index, value)
+
+    def first(target: Any, value: Any) -> None:
+        if len(value) != 1:
+            raise ValueError("could not broadcast the value into the shape of its target")
+        write_over(target, value[0])
+
+    if not (isinstance(target, types.Array) and target.mutable and target.ndim and (depth := _depth(value)) >= 0):
+        return None
+    return items if depth == target.ndim else to_each if depth < target.ndim else first
+
+
+def _depth(value: Any) -> int:
+    """The dimensions of a number, an array or a sequence; -1 for anything else."""
+    if isinstance(value, types.Array):
+        return value.ndim or -1
+    if isinstance(value, types.UniTuple | types.List):
+        return inner + 1 if (inner := _depth(value.dtype)) >= 0 else -1
+    return 0 if isinstance(value, _NUMBERS) else -1
+
+
+@_stand_in
+def _write_item(target: Any, index: Any, value: Any) -> Any:
+    def number(target: Any, index: Any, value: Any) -> None:
+        target[index] = value
+
+    return number if target.ndim == 1 else lambda target, index, value: write_over(target[index], value)
+
+
+@_stand_in
+def _apart(target: Any, value: Any) -> Any:
+    """The value, or a copy if writing the target could change it."""
+
+    def array(target: Any, value: Any) -> Any:
+        distance = abs(np.int64(target.ctypes.data) - np.int64(value.ctypes.data))
+        return value.copy() if distance < target.nbytes + value.nbytes else value
+
+    if not isinstance(value, types.Array):
+        return lambda target, value: value
+    return array if target.layout == value.layout == "C" else lambda target, value: value.copy()
+
+
+def _write_view(array: Any, index: Any, value: Any) -> None:
+    view = array[index]
+    write_over(view, _apart(view, value))
+
+
+@intrinsic(prefer_literal=True)
+def setitem(typing: Any, target: Any, index: Any, value: Any) -> Any:
+    """`target[index] = value`, with `write_over` where many numbers go into a view."""
+    plain = [types.unliteral(each) for each in (target, index, value)]
+    axes = list(plain[1]) if isinstance(plain[1], types.BaseTuple) else [plain[1]]
+    is_basic = all(isinstance(axis, types.Integer | types.SliceType | types.EllipsisType) for axis in axes)
+    is_view = is_basic and sum(isinstance(axis, types.Integer) for axis in axes) < getattr(target, "ndim", 0)
+    if is_view and isinstance(target, types.Array) and target.mutable and _depth(plain[2]) > 0:
+        viewed = types.none(*plain)
+        return viewed, lambda context, builder, _, given: context.compile_internal(builder, _write_view, viewed, given)
+    function = typing.resolve_value_type(operator.setitem)
+    found = function.get_call_type(typing, (target, index, value), {})
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        context.get_function(function, found)(builder, arguments)
+        return context.get_dummy_value()
+
+    return types.none(*found.args), generate
+
+
 @register_jitable(boundscheck=True)
 def look_up(keys: Any, values: Any, key: Any) -> Any:
     """An entry of a constant dict."""
