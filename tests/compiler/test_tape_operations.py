@@ -267,7 +267,7 @@ def test_a_layer(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("blocks", [LARGE_BLOCKS, SMALL_BLOCKS, SMALL_BLOCKS._replace(largest=0)])
+@pytest.mark.parametrize("blocks", [LARGE_BLOCKS, SMALL_BLOCKS, SMALL_BLOCKS._replace(largest=900)])
 @settings(max_examples=50)
 @given(st.tuples(*[st.sampled_from([1, 2, 5, 8, 13, 16, 17, 35, 50, 70])] * 3), st.tuples(*[st.booleans()] * 5))
 def test_a_product_of_any_shape_and_layout(blocks, sizes, choices):
@@ -368,3 +368,23 @@ def test_a_nan_that_pytorch_passes_on_to_a_gradient_is_not_lost(name):
 
     with_nan = np.tile(np.float32([np.nan, -4, -3, -1, 0, 0.5, 1, 3]), 8)  # long enough for PyTorch's vectors
     assert_agrees(function, {"x": 3 * normal(0, 64)}, {"x": with_nan})
+
+
+FUSED = {
+    "a product that is also a result": lambda x, w: torch.cat([(y := x @ w).relu(), y]),
+    "a sum of two products": lambda x, w: (x @ w + x.tanh() @ w.T).relu(),
+    "a sum with itself": lambda x, w: (y := x @ w) + y,
+    "a sum with what is made later": lambda x, w: x @ w + x.exp(),
+    "a sum with what changes in between": lambda x, w: (y := x.clone(), z := x @ w, y.mul_(2), z + y)[-1],
+    "a sum that broadcasts": lambda x, w: x @ w + w[0],
+    "a part of a product": lambda x, w: (x @ w)[:3].relu(),
+    "short runs of several lengths": lambda x, w: ((x[0, :4].exp() * x[0, 0] + w[0, :4]).sum() * x[1, :9]).tanh() - 1,
+    "a short run that changes its input": lambda x, w: (y := x[0, :5] * 2).add_(y[0].clone()).mul_(y.flip(0)) + y,
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("rows", [4, 20])
+def test_instructions_that_may_be_fused(name, rows):
+    calls = [{"x": normal(n, rows, 16), "w": normal(n + 2, 16, 16)} for n in (0, 1)]
+    assert_agrees(with_gradients(FUSED[name]), *calls, tolerance=1e-4)

@@ -61,6 +61,8 @@ class ActionLayout:
             )
         self.bounded = np.array([flag for _, leaf in continuous for flag in scaling(leaf)[2]], bool)
         self._unclipped = np.zeros(self.size, bool) if unclipped is None else unclipped
+        self._bounds = np.concatenate([self.choices, np.where(self.bounded, 1, np.inf)], dtype=np.float32)
+        self._bounds[self._unclipped] = np.inf
         self._leaf_decoders = {
             path: _discrete_decoder(leaf, self.starts[path])
             if is_discrete(leaf)
@@ -100,9 +102,7 @@ class ActionLayout:
 
     def clipped(self, rows: np.ndarray) -> np.ndarray:
         """Within their bounds, as `decode` would put them."""
-        bound = np.concatenate([self.choices, np.where(self.bounded, 1, np.inf)], dtype=np.float32)
-        bound[self._unclipped] = np.inf
-        return rows.clip(-bound, bound)
+        return np.minimum(np.maximum(rows, -self._bounds), self._bounds)
 
     def random(self, generator: np.random.Generator, count: int, masks: np.ndarray | None = None) -> np.ndarray:
         """`count` uniformly random rows, among those that `masks` allow."""
@@ -216,14 +216,16 @@ def _continuous_decoder(leaf: Leaf, start: int, held: Leaf) -> Decoder:
         first = np.where(np.isinf(held.low), dtype.type(ends.min), first)
         last = np.where(np.isinf(held.high), dtype.type(ends.max), last)
 
-    terms = list(
-        zip(range(span.start, span.stop), *(each.tolist() for each in (scale, centre, low, high)), strict=True)
-    )
+    terms = list(enumerate(np.stack([scale, centre, low, high], 1).tolist()))
     is_short = is_float and len(leaf.shape) == 1 and leaf.size <= _MOST_DECODED_SINGLY
 
     def decode(row: np.ndarray) -> np.ndarray:
         if is_short and row.ndim == 1:
-            return np.array([min(max(row.item(n) * a + b, least), most) for n, a, b, least, most in terms], dtype)
+            action = np.empty(len(terms), dtype)
+            for index, (factor, middle, least, most) in terms:
+                number = row.item(start + index) * factor + middle
+                action[index] = least if number < least else most if number > most else number
+            return action
         # Clipped in float64, which holds the bounds exactly, so the cast cannot round past them.
         value = np.minimum(np.maximum(row[..., span] * scale + centre, low), high)
         shape = row.shape[:-1] + leaf.shape

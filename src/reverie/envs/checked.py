@@ -155,7 +155,8 @@ class CheckedEnv:
             raise wrong_length(len(result) if isinstance(result, tuple | list) else 1) from None
         self.latest_info = info
         if not (isinstance(reward, float) and -MAX_REWARD <= reward <= MAX_REWARD):
-            reward = as_reward(reward)
+            is_whole = type(reward) is int and -MAX_REWARD <= reward <= MAX_REWARD
+            reward = float(reward) if is_whole else as_reward(reward)
         if terminated is not False:
             terminated = as_flag("terminated", terminated)
         if truncated is not False:

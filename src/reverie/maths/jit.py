@@ -154,7 +154,8 @@ class _ForLinking(Compiler):
 
 def _internal(function: Function, **options: bool) -> Function:
     """numba would compile it anew for each constant that it is given."""
-    compiled: Any = numba.njit(pipeline_class=_ForLinking, **(_INTERNAL | options))(function)
+    settings: dict[str, Any] = {"pipeline_class": _ForLinking, **_INTERNAL, **options}
+    compiled: Any = numba.njit(**settings)(function)
     template = compiled.get_call_template
     compiled.get_call_template = lambda given, named: template(tuple(map(numba.types.unliteral, given)), named)
     return cast(Function, compiled)

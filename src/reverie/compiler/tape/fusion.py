@@ -1,8 +1,9 @@
-"""Joins instructions, so that a result is used while it is still in registers. No number changes by it."""
+"""Joins instructions, so that a result is used while it is still in registers."""
 
 import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from reverie.compiler.tape.kernels.products import Gate
 from reverie.compiler.tape.table import Axis, Instruction
 from reverie.compiler.tracing.trace import Buffer, Node, View, views_in
 
-_GATED_KERNELS = (Kernel.LARGE_BLOCKS, Kernel.SMALL_BLOCKS, Kernel.ROWS, Kernel.DOTS)
+_PRODUCTS = (Kernel.LARGE_BLOCKS, Kernel.SMALL_BLOCKS, Kernel.ROWS, Kernel.DOTS)
 
 
 @dataclass(slots=True)
@@ -31,50 +32,65 @@ class Step:
         return [view.buffer for view in (*given, *(view for each in self.instructions or () for view in each.views))]
 
 
-def _gate_of(node: Node) -> tuple[Gate, View] | None:
+class _Ending(NamedTuple):
+    """What a node does to `source`, as a product could do it to its own result."""
+
+    source: View
+    other: View  # the gate, or without gating what is added
+    gating: Gate = Gate.NOWHERE
+
+
+def _endings_of(node: Node) -> list[_Ending]:
     if node.name == "relu.default":
-        return Gate.UP_TO_ZERO, node.results
+        return [_Ending(node.arguments[0], node.results, Gate.UP_TO_ZERO)]
     if node.name == "threshold_backward.default" and node.arguments[2] == 0:
-        return Gate.GATE_UP_TO_ZERO, node.arguments[1]
-    return None
+        return [_Ending(node.arguments[0], node.arguments[1], Gate.GATE_UP_TO_ZERO)]
+    if node.name == "add.Tensor" and [*map(type, node.arguments)] == [View, View] and not node.keywords:
+        return [_Ending(*node.arguments), _Ending(*node.arguments[::-1])]
+    return []
 
 
-def with_gates_in_products(steps: list[Step], outputs: Sequence[View]) -> list[Step]:
-    """A ReLU or its gradient joins the product before it, if nothing else reads that product."""
+def with_endings_in_products(steps: list[Step], outputs: Sequence[View]) -> list[Step]:
+    """A sum, a ReLU or its gradient joins the product before it, if nothing else reads that product."""
     users = collections.Counter(buffer for step in steps for buffer in set(step.buffers))
     users.update(view.buffer for view in outputs)
     written_at: dict[Buffer, int] = {}
     kept: list[Step] = []
     for step in steps:
-        node, place = step.node, len(kept)
-        if step.instructions and (gating := _gate_of(node)):
-            source = node.arguments[0]
-            earlier = written_at.get(source.buffer, -1)
-            is_private = source.buffer.storage is None and users[source.buffer] == 2
-            is_ready = earlier > written_at.get(gating[1].buffer, -1)
-            if is_private and is_ready and _join(kept[earlier], node, *gating):
-                place = earlier
-        if place == len(kept):
+        for ending in _endings_of(step.node) if step.instructions else ():
+            buffer = ending.source.buffer
+            place = written_at.get(buffer, -1)
+            is_private = buffer.storage is None and users[buffer] == 2
+            if is_private and place > written_at.get(ending.other.buffer, -1) and _join(kept[place], step.node, ending):
+                break
+        else:
+            place = len(kept)
             kept.append(step)
-        written_at |= {view.buffer: place for view in node.writes}
+        written_at |= {view.buffer: place for view in step.node.writes}
     return kept
 
 
-def _join(product: Step, node: Node, gating: Gate, gate: View) -> bool:
+def _join(product: Step, node: Node, ending: _Ending) -> bool:
     """The product then stands for that node, and writes its result."""
-    source, result = node.arguments[0], node.results
+    source, other, gating = ending
     if not product.instructions or product.node.writes != (source,):
         return False
     *earlier, last = product.instructions
-    if last.kernel not in _GATED_KERNELS or last.variant != Gate.NOWHERE:
+    if last.kernel not in _PRODUCTS or last.variant != Gate.NOWHERE:
         return False
-    _, *inputs, _ = last.views
-    others = [*inputs, *(view for each in earlier for view in each.views)]
-    is_alike = source == last.views[0] and all(view[2:] == source[2:] for view in (result, gate))
-    if not is_alike or any(view.buffer is source.buffer for view in (*others, gate)):
+    out, left, right, start, _ = last.views
+    read = [left, right, start, other, *(view for each in earlier for view in each.views)]
+    is_alike = source == out and all(view[2:] == source[2:] for view in (node.results, other))
+    if not is_alike or any(view.buffer is source.buffer for view in read):
         return False
-    last.variant, last.views = gating, (result, *inputs, gate)
-    product.node = Node(node.operation, product.node.arguments, (), result, node.writes, expected=node.expected)
+    if gating == Gate.NOWHERE:
+        if product.node.name != "mm.default":  # which alone starts from zeros
+            return False
+        start = other
+        last.rows, last.columns = (Axis(size, (*by[:3], by[0], by[0])) for size, by in (last.rows, last.columns))
+    last.variant, last.views = gating, (node.results, left, right, start, other)
+    arguments = (*product.node.arguments, other)
+    product.node = Node(node.operation, arguments, (), node.results, node.writes, expected=node.expected)
     return True
 
 

@@ -12,7 +12,7 @@ from reverie.compiler.program import Player
 from reverie.compiler.tape import rules
 from reverie.compiler.tape.agreement import agrees
 from reverie.compiler.tape.arena import lay_out
-from reverie.compiler.tape.fusion import Step, mark_short, with_gates_in_products, words_of
+from reverie.compiler.tape.fusion import Step, mark_short, with_endings_in_products, words_of
 from reverie.compiler.tape.kernels.player import FEED_WORDS, play
 from reverie.compiler.tape.simplify import simplified
 from reverie.compiler.tape.table import DTYPES, LeftToPyTorch, NoKernel, Table
@@ -63,7 +63,7 @@ class Tape(Player):
         changed = {storage for storage in written if storage is not None}  # weights, moments and the like
         table, self.lacking = Table(), set()
         steps = [self._lower(table, node, self.lacking) for node in nodes.values()]
-        self._steps = with_gates_in_products(steps, outputs)
+        self._steps = with_endings_in_products(steps, outputs)
         left = [step.node for step in self._steps if step.instructions is None]
         only_draws = all(map(_is_a_draw, left))
         lay_out([step.buffers for step in self._steps], table.constants, [view.buffer for view in outputs])

@@ -19,7 +19,6 @@ from reverie.maths import blas
 _WORTH_THREADS = 2**20
 _FEWEST_COLUMNS = 12  # with fewer, most lanes would be idle
 _LEAST_DEPTH = 8  # likewise, for dot products
-_MOST_DEPTH = 512  # with more, the columns that several rows are multiplied by do not stay in the cache
 _ROWS_WORTH_TRANSPOSING = 16
 
 
@@ -132,8 +131,12 @@ def multiply(table: Table, out: View, left: View, right: View, start: View | Non
         _by_blocks(Kernel.ROWS, table, out, left, right, start)
     elif rows > 1 and _suits_blocks(table.count_rows(right, rows), left, right):
         _by_blocks(BLOCKS.kernel, table, out, left, right, start)
-    elif rows == 1 or (is_forward and rows < _ROWS_WORTH_TRANSPOSING and depth <= _MOST_DEPTH):
+    elif rows == 1 or (is_forward and rows < _ROWS_WORTH_TRANSPOSING):
         _by_dots(table, out, left, right, start)
+    elif is_forward and rows < columns and _suits_blocks(columns, transposed(right), transposed(left)):
+        lying = View.new((*out.shape[:-2], columns, rows), out.dtype)  # so that a large weight is read once, as it lies
+        _by_blocks(BLOCKS.kernel, table, lying, transposed(right), transposed(left), None)
+        table.write(out, Map.ADD, _with_dense_rows(table, transposed(lying)), start or 0)
     else:
         left, right = _readable(table, left), _readable(table, right)
         if start and start != out:
