@@ -118,8 +118,9 @@ def test_where_a_fork_is_not_safe_each_run_has_a_new_interpreter(settings, syste
     assert not Path("out/.sweep/.warm.log").exists()
 
 
-def test_the_time_left_holds_steady_through_starts_failures_and_resumed_runs():
-    """After 30 s of loading, each run takes 3 s to start and 2 s for its 1,000 steps."""
+@pytest.mark.parametrize("taken", [1000, 200])
+def test_the_time_left_holds_steady_through_starts_failures_and_resumed_runs(taken):
+    """After 30 s of loading, each run takes 3 s to start, and 2 s until it has 1,000 steps or has its return."""
     jobs = [Job(Path(str(index))) for index in range(22)]
     Path(".sweep").mkdir()
 
@@ -128,7 +129,7 @@ def test_the_time_left_holds_steady_through_starts_failures_and_resumed_runs():
         (job.folder / "metrics.csv").write_text(f"step,return\n{step},0\n")
 
     broken, resumed, *usual = jobs
-    log(resumed, 999)
+    log(resumed, 1000)
     progress = Progress(dict.fromkeys(jobs, 1000))
     progress.look([], 1)
     assert (progress.position, progress.speed) == (999, 0)
@@ -137,11 +138,11 @@ def test_the_time_left_holds_steady_through_starts_failures_and_resumed_runs():
     ends = []
     for index, job in enumerate(usual):
         for half_seconds in range(1, 11):
-            log(job, max(half_seconds - 6, 0) * 250)
+            log(job, max(half_seconds - 6, 0) * taken // 4)
             job.note("json").write_text('{"problem": ""}')
             progress.look([job] * (half_seconds == 10), now := 30 + 5 * index + half_seconds / 2)
             if index >= 5:
                 ends.append(now + (progress.total - progress.position) / progress.speed)
     assert (progress.position, progress.note) == (22_000, "22/22 runs ended, 1 failed")
-    assert ends == pytest.approx([130] * len(ends), abs=7.5)
-    assert max(abs(after - before) for before, after in itertools.pairwise(ends)) < 5  # one run's length
+    assert ends == pytest.approx([130] * len(ends), rel=0.1)
+    assert max(abs(after - before) for before, after in itertools.pairwise(ends)) < 13  # a tenth of the whole

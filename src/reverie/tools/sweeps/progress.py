@@ -10,8 +10,8 @@ from reverie.tools.sweeps.job import Job
 class Progress:
     """The speed is the mean since the first logged step, as a recent one would swing each time that a run starts.
 
-    Only steps that were taken since then count towards it: not those of an earlier sweep, nor those that a failed
-    run or one that stopped early never took.
+    The steps of an earlier sweep do not count towards it, nor do those that a failed run never took. A run that
+    reaches its return early counts whole, as the others are likely to do the same.
     """
 
     def __init__(self, steps: Mapping[Job, int]) -> None:
@@ -31,9 +31,11 @@ class Progress:
             self._logged[job] = max(_logged_steps(job), before)
             self._taken += self._logged[job] - before
         for job in ended:
-            del self._logged[job]
+            has_failed = job.outcome().get("problem") != ""
+            skipped = max(self._steps[job] - self._logged.pop(job), 0)
+            self._taken += 0 if has_failed else skipped
             self._ended_steps += self._steps[job]
-            self._failures += job.outcome().get("problem") != ""
+            self._failures += has_failed
         if self._first is None and self._taken:
             self._first = self._taken, seconds
         if self._first and self._taken > self._first[0]:
