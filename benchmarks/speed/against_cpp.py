@@ -60,7 +60,7 @@ def our_trainer(row: Row) -> Callable[[int], Callable[[], Policy]]:
 
     def train(seed: int) -> Callable[[], Policy]:
         run = reverie.train(row.agent, row.env, seed=seed, eval_every=0, quiet=True, **OURS[row.agent])
-        return lambda: reverie.load(run.path).act
+        return lambda: reverie.load(run.path)
 
     return train
 
