@@ -36,6 +36,7 @@ nav:
       - online.md
   - Environments and robots:
       - environments.md
+      - compiled-envs.md
       - demonstrations.md
       - offline.md
       - hardware.md

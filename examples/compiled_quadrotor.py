@@ -1,6 +1,6 @@
 """Fly a quadrotor to a point and hover there, as a compiled environment.
 
-    reverie train ppo examples/compiled_quadrotor.py:Quadrotor --steps 1000000
+    reverie train ppo examples/compiled_quadrotor.py:Quadrotor --steps 300k
 
 It is a rigid body with four rotors in an X, each of which follows its command with a lag. It starts off-centre, tilted
 and moving, in a wind that it cannot see. The equations are Newton's and Euler's, as in Mahony, Kumar and Corke (2012),

@@ -156,7 +156,9 @@ class Arrays(reverie.CompiledEnv):
         self.a, self.b = self.b, self.a
         self.head += action
         self.counts[int(action[0] > 0)] += 1
-        moved = np.linalg.norm(old - self.position) + np.dot(action, action) + np.concatenate([old, self.a]).sum()
+        moved = (
+            np.linalg.norm(old - self.position) + np.dot(action, action) + np.concatenate([abs(old), [1, 0.5]]).sum()
+        )
         return moved + sum([x**2 for x in self.head]), np.any(self.counts > 4)
 
     def observe(self, out):
@@ -185,6 +187,7 @@ class Grid(reverie.CompiledEnv):
         if cell not in self.walls:
             self.cell = cell
         self.visits[self.cell] += 1
+        self.visits[self.visits > 3] = 1
         return self.heights[self.cell] / self.visits[self.cell] - PRICES[action], False
 
     def observe(self, out):

@@ -1,6 +1,6 @@
 """Kills, hangs and hangs up on runs, fills their disk and damages their checkpoints. Each must end unbroken.
 
-    python3 run.py benchmark fault_drill [--agents NAME...] [--kills N] [--small-disk DIR]
+    python3 run.py benchmark fault_drill [--agents NAME...] [--kills N] [--small-disk DIR] [--compiled-env]
 
 DIR is on a file system of a few megabytes that holds nothing else, such as a tmpfs: the drill fills it to the
 last byte. Without it, a limit on the size of files stands in for the full disk.
@@ -19,6 +19,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests"))
 
@@ -26,12 +27,15 @@ import psutil
 from helpers import SMALL, assert_same_run, drop_checkpoints_after, have_ended, rows_in, suited, toy, train, wait_until
 
 import reverie
+from reverie.envs import watchdog
 from reverie.storage.checkpoints import CheckpointStore
 
 STEPS = {"ppo": 12_000, "rainbow": 6000, "cqn": 2000, "sac": 2000, "storm": 2000}
 LARGEST_SMALL_DISK = 200_000_000
 DAMAGES = 10
 HANG_STEPS = 400
+ROOT = Path(__file__).resolve().parents[2]
+COMPILED = {"CartPole-v1": "compiled_cartpole.py:CartPole", "Pendulum-v1": "compiled_pendulum.py:Pendulum"}
 
 
 def forked(work: Callable[[], object]) -> int:
@@ -151,6 +155,34 @@ def hang(agent: str, call: str, how: str, workers: int, ending: signal.Signals |
         assert_same_run(whole, out)
 
 
+def hang_compiled(agent: str, call: str, ending: signal.Signals | None, chance: random.Random) -> None:
+    """The same for an endless loop in a compiled environment. Its warning shows when it has begun."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        after = chance.randrange(50, 150) if call == "step" else 10 * chance.randrange(5, 15)
+        env_args = {"call": call, "after": after, "is_continuous": bool(suited(agent)[1])}
+        env = f"{ROOT / 'tests' / 'compiled_envs.py'}:Hangs"
+        whole = train(env, "whole", agent, steps=HANG_STEPS, checkpoint_every=0, compiled=True, env_args=env_args).path
+        out, warnings = Path("hung"), Path("warnings")
+
+        def work() -> None:
+            sys.stderr, watchdog.WARNING_SECONDS = warnings.open("w", buffering=1), 0.5
+            go_on(whole, out, step_timeout=None if ending else 1)
+
+        Path("hang").touch()
+        warnings.touch()
+        pid = forked(work)
+        wait_until(lambda: "has been in" in warnings.read_text())
+        if ending:
+            os.kill(pid, ending)
+        assert status_of(pid) == {None: 1, signal.SIGKILL: -signal.SIGKILL}.get(ending, 128 + (ending or 0))
+        if ending != signal.SIGKILL:
+            assert CheckpointStore(out / "checkpoints").newest() in (2 * after - 2, 2 * after)
+        Path("hang").unlink()
+        go_on(whole, out, step_timeout=None)
+        assert_same_run(whole, out)
+
+
+COMPILED_HANGS = [("step", signal.SIGTERM), ("step", None), ("reset", signal.SIGHUP), ("step", signal.SIGKILL)]
 HANGS = [
     ("step", "sleep", 0, signal.SIGTERM),
     ("step", "native", 0, signal.SIGHUP),
@@ -167,6 +199,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--agents", nargs="+", choices=SMALL, default=list(SMALL))
     parser.add_argument("--small-disk", type=Path)
+    parser.add_argument("--compiled-env", action="store_true", help="drill on compiled environments")
     options, chance = parser.parse_args(), random.Random(0)
     if options.small_disk and shutil.disk_usage(options.small_disk).total > LARGEST_SMALL_DISK:
         parser.error(f"{options.small_disk} is on a file system of more than {LARGEST_SMALL_DISK:,} bytes")
@@ -179,17 +212,20 @@ def main() -> None:
                 "eval_every": steps // 4,
                 "eval_max_steps": 20,
             }
-            whole = train(suited(agent)[0], Path(folder, "whole"), agent, steps=steps, compiled=True, **periods).path
+            env = str(ROOT / "examples" / COMPILED[suited(agent)[0]]) if options.compiled_env else suited(agent)[0]
+            whole = train(env, Path(folder, "whole"), agent, steps=steps, compiled=True, **periods).path
             kill_at_random(whole, options.kills, chance)
             fill_the_disk(whole, options.small_disk, chance.randrange(steps // 2))
             for _ in range(DAMAGES):
                 damage_a_checkpoint(whole, chance)
             hang_up(whole, chance)
-            for case in HANGS:
-                hang(agent, *case, chance)
+            hangs: Any = COMPILED_HANGS if options.compiled_env else HANGS
+            for case in hangs:
+                (hang_compiled if options.compiled_env else hang)(agent, *case, chance)
+            killed = sum(case[-1] == signal.SIGKILL for case in hangs)
             print(
                 f"{agent}: {options.kills} kills, a full disk, {DAMAGES} damaged checkpoints, a SIGHUP and "
-                f"{len(HANGS)} hangs, of which 2 with a killed parent; nothing was lost",
+                f"{len(hangs)} hangs, of which {killed} with a killed parent; nothing was lost",
                 flush=True,
             )
 

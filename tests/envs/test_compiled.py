@@ -139,6 +139,13 @@ def test_an_example_matches_gymnasiums_from_the_same_state(ours, theirs, names):
             pool.reset_finished()
 
 
+@pytest.mark.slow
+def test_the_quadrotor_passes_the_check(capsys):
+    status, output, _ = cli(capsys, "check", EXAMPLES / "compiled_quadrotor.py:Quadrotor", "--steps", 200)
+    assert status == 0
+    assert "200 compiled steps match" in output
+
+
 def test_a_rows_episodes_do_not_depend_on_the_number_of_rows():
     def rewards(pool, row):
         return [(pool.step(actions_for(pool, step)).reward[row], pool.reset_finished())[0] for step in range(70)]
@@ -206,6 +213,27 @@ def test_a_constant_that_changes_during_a_run_is_followed(monkeypatch):
     with opened(Glide) as compiled, opened(Glide, plain_because="of a test") as plain:
         monkeypatch.setitem(compiled_envs.SETTINGS, "drag", 0.7)
         assert_close(play(compiled, range(9)), play(plain, range(9)))
+
+
+def test_what_a_callback_sets_on_the_class_or_on_an_object_is_followed():
+    class Levels(Walk):
+        stride = 1.0
+
+        def lengthen(self):
+            type(self).stride += 1
+
+    def seen(plain_because):
+        made, Levels.stride = [], 1.0
+        with opened(lambda: made.append(Levels()) or made[-1], 1, plain_because=plain_because) as pool:
+            found = play(pool, range(3))
+            for change in (lambda: pool.call(MethodCall.of("lengthen", (), {})), made[0].lengthen):
+                change()
+                found += play(pool, range(3))
+            pool.cautions()
+            made[0].goal = -4.0
+            return found + play(pool, range(3))
+
+    assert_close(seen(""), seen("of a test"))
 
 
 EDITED = """

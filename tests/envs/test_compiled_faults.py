@@ -1,20 +1,22 @@
 """A compiled environment fails as clearly as a plain one."""
 
 import dataclasses
+import os
 import signal
-import subprocess
 from pathlib import Path
 
 import compiled_envs
 import numpy as np
 import pytest
 from compiled_envs import Breaks
-from helpers import assert_same_run, cli, process, table, train, wait_until
+from helpers import assert_same_run, cli, table, train
 
 import reverie
+from reverie.envs import watchdog
 from reverie.envs.opening import open_envs
 from reverie.envs.source import find_env
 from reverie.envs.vector import EnvFault, EnvHang
+from reverie.storage.checkpoints import CheckpointStore
 
 FILE = compiled_envs.__file__
 ACTIONS = np.ones((3, 1), np.float32)
@@ -123,15 +125,16 @@ def test_a_runs_fault_replays_in_plain_python(capsys):
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_an_endless_loop_and_the_run_resumes_exactly():
+def test_ctrl_c_ends_an_endless_loop_and_the_run_resumes_exactly(monkeypatch):
     whole = train(f"{FILE}:Hangs", "whole", compiled=True).path
     Path("hang").touch()
-    child = process("train", "--config", whole / "config.toml", "--out", "cut")
-    wait_until(lambda: any(Path("cut").glob("policy.*")))
-    with pytest.raises(subprocess.TimeoutExpired):
-        child.wait(5)
-    child.send_signal(signal.SIGINT)
-    assert child.wait(60) == 130
+    monkeypatch.setattr(watchdog, "GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(watchdog, "WARNING_SECONDS", 0.5)
+    monkeypatch.setattr(watchdog.Watchdog, "_warn", lambda *_: sent or sent.append(os.kill(os.getpid(), signal.SIGINT)))
+    sent = []
+    with pytest.raises(KeyboardInterrupt):
+        reverie.train(config=whole / "config.toml", out="cut", quiet=True)
+    assert CheckpointStore(Path("cut/checkpoints")).newest() == 2 * 49
     Path("hang").unlink()
     reverie.resume("cut", quiet=True)
     assert_same_run(whole, Path("cut"))

@@ -1,11 +1,10 @@
 """One attempt to compile an environment's methods, for one layout of its row."""
 
-import dis
 import inspect
 import uuid
 import warnings
 from collections.abc import Collection
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import numba
@@ -20,6 +19,7 @@ from numba.core.untyped_passes import InlineClosureLikes
 from reverie.core.errors import describe
 from reverie.envs.compiled import access, exchange
 from reverie.envs.compiled.base import WRONG_RESULT, CompiledEnv
+from reverie.envs.compiled.bytecode import acceptable
 from reverie.envs.compiled.exchange import Exchange
 from reverie.envs.compiled.memory import intrinsic, overload, put, put_double
 from reverie.envs.compiled.native_rng import as_rng
@@ -92,7 +92,7 @@ class Build:
         """numba's dispatcher for one of the user's functions."""
         function = known.value
         if id(function) not in self._functions:
-            code = _without_formats(function.__code__)
+            code = acceptable(function.__code__)
             copy = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
             copy.__kwdefaults__ = function.__kwdefaults__
             copy.__qualname__ = f"{function.__name__}_{self._mark}_{len(self._functions)}"
@@ -178,19 +178,7 @@ class Build:
             return Refusal(self.about_missing(name))
         code = getattr(getattr(member, "fget", member), "__code__", None)
         place = (code.co_filename, code.co_firstlineno) if code else ("", 0)
-        return Refusal(f"{name} must {duty} ({refusal.reason})", *place)
-
-
-def _without_formats(code: CodeType) -> CodeType:
-    """numba refuses a whole function for one format in an f-string, even in the message of a `raise`."""
-    patched = bytearray(code.co_code)
-    for each in dis.get_instructions(code):
-        has_format = each.opname == "FORMAT_VALUE" and (each.arg or 0) & 4
-        if has_format or each.opname == "FORMAT_WITH_SPEC":
-            patched[each.offset : each.offset + 2] = dis.opmap["POP_TOP"], 0
-        elif each.opname == "CONVERT_VALUE" or (each.opname == "FORMAT_VALUE" and each.arg):
-            patched[each.offset : each.offset + 2] = dis.opmap["NOP"], 0
-    return code.replace(co_code=bytes(patched))
+        return Refusal(f"{name} must {duty}", *place)
 
 
 def _put_result(buffer: int, result: Any) -> None:

@@ -17,7 +17,7 @@ from reverie.envs.compiled import loop, reads, rows, saving
 from reverie.envs.compiled.base import SUCCESS_NAMES, CompiledEnv, reported_names, require_complete
 from reverie.envs.compiled.exchange import Exchange
 from reverie.envs.compiled.native import Native
-from reverie.envs.compiled.program import Program, program_for
+from reverie.envs.compiled.program import Program, holds, program_for
 from reverie.envs.compiled.refusal import Refusal
 from reverie.envs.compiled.rng import ALL_BITS
 from reverie.envs.compiled.rows import Kind
@@ -95,11 +95,30 @@ class Copies:
         native.call(native.handles[loop.SETTLE])
         native.cells[:, rows.LIMIT] = [_limit_of(each) for each in self.checked]
         native.make_room_for(int(native.cells[:, rows.LIMIT].max()))
-        self.have_changed = reads.watcher(self.envs[0], list(program.reads))
+        self._inherited = saving.inherited_by(self.envs[0], self.layout.kinds)
+        routes = [*program.reads, *((("member", name),) for name in self._inherited)]
+        self.have_changed = reads.watcher(self.envs[0], routes)
+        self._seen = {index: dict(vars(env)) for index, env in enumerate(self.envs)}
+
+    def follow_python(self) -> None:
+        """Takes on what Python has assigned to the objects, or changed among the constants. It looks at everything."""
+        assert self._program
+        assigned = {
+            index: {name: value for name, value in vars(self.envs[index]).items() if value is not seen.get(name)}
+            for index, seen in self._seen.items()
+        }
+        if any(assigned.values()) or self.have_changed() or not holds(self._program.reads, self.envs[0]):
+            headers = self.unload_all()
+            for index, values in assigned.items():
+                vars(self.envs[index]).update(values)
+            self.load(headers)
+        elif len(self._seen) < len(self.envs):
+            self._seen = {index: dict(vars(env)) for index, env in enumerate(self.envs)}
 
     def unload(self, index: int, row: np.ndarray) -> CheckedEnv:
         """Puts an object where this row stands."""
-        saving.place(self.checked[index], row.view(np.int64), self.layout.values(row))
+        saving.place(self.checked[index], row.view(np.int64), self.layout.values(row), self._inherited)
+        self._seen.pop(index, None)
         return self.checked[index]
 
     def unload_all(self) -> np.ndarray:

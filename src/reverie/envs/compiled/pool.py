@@ -66,6 +66,7 @@ class CompiledPool(VectorEnv):
         self._failed: dict[int, Episode] = {}  # those that a survived fault has cut short
         self._is_in_mid_step = False
         self._is_running_natively = False
+        self._expects_a_callback = False
         # Two batches take turns, so that what an agent acted on is still there when it observes the step.
         self._batch, self._spare = (Batch(self.observation_layout, count) for _ in range(2))
         self.observations = self._batch.arrays
@@ -88,6 +89,11 @@ class CompiledPool(VectorEnv):
         """Says that it is compiled."""
         return ["The environment runs compiled. --no-compiled runs it in plain Python."]
 
+    def cautions(self) -> list[str]:
+        """There are none. But a run asks just before its callback, so the next step looks for what that has changed."""
+        self._expects_a_callback = True
+        return []
+
     # Steps
 
     def _run(self, mode: int) -> int:
@@ -100,8 +106,9 @@ class CompiledPool(VectorEnv):
     def _prepare(self) -> None:
         if self._inside.stall:  # the call returned just as it was given up on
             self._inside.take_stall()
-        if self._copies.have_changed():  # as by a callback that sets a module's variable
-            self._copies.load(self._copies.unload_all())
+        if self._expects_a_callback or self._copies.have_changed():
+            self._expects_a_callback = False
+            self._copies.follow_python()
         for sums, place in self._sums:
             self.native.sums[place] = sums
         self._is_in_mid_step = False

@@ -37,17 +37,17 @@ def program_for(
     key = repr((type(env).__qualname__, kinds, sorted(late), exchange.key))
     known = _programs.setdefault(key, [])
     candidates = [in_use, *known] if in_use and in_use.layout.holds(kinds) else known
-    program = next((each for each in candidates if _holds(each.reads, env)), None)
+    program = next((each for each in candidates if holds(each.reads, env)), None)
     if program is None:
         stored = (
-            Program(code(), RowLayout(final), reads) for (final, reads), code in store.load(key) if _holds(reads, env)
+            Program(code(), RowLayout(final), reads) for (final, reads), code in store.load(key) if holds(reads, env)
         )
         program = next(stored, None) or _compiled(key, env, kinds, late, exchange, trouble)
         known.append(program)
     own = {route: found for route, found in program.reads.items() if route[0][1] in vars(env)}
     for other in envs[1:]:
-        if type(other) is not type(env) or not _holds(own, other):
-            names = [route[0][1] for route, found in own.items() if not _holds({route: found}, other)]
+        if type(other) is not type(env) or not holds(own, other):
+            names = [route[0][1] for route, found in own.items() if not holds({route: found}, other)]
             raise InputError(
                 f"The copies of {type(env).__name__} differ in {f'self.{names[0]}' if names else 'their class'}, but "
                 "share one compiled program. Only numbers and NumPy arrays may differ. Or pass --no-compiled."
@@ -55,7 +55,8 @@ def program_for(
     return program
 
 
-def _holds(reads: dict[Route, str], env: CompiledEnv) -> bool:
+def holds(reads: dict[Route, str], env: CompiledEnv) -> bool:
+    """Whether all that a program has read is still the same."""
     return all(digest(follow(env, route)) == found for route, found in reads.items())
 
 

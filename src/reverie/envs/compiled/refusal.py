@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import traceback
 from typing import Any
 
 from reverie.core.errors import InputError
@@ -16,7 +17,8 @@ _ADVICE = {
     r"attribute '(append|extend|pop|insert|remove|clear|add)' of type \w*Tuple": (
         "a list cannot be state, so use a NumPy array of a fixed size, and a count"
     ),
-    r"yield": "write a loop or a list in place of the generator",
+    r"build_map|DictType": "keep values in attributes, and name those for the info in info_keys",
+    r"yield": "put the generator in square brackets, or write a loop",
 }
 
 
@@ -40,11 +42,13 @@ class Refusal(BaseException):
         """From what numba raised while it compiled this function."""
         code = function.__code__
         text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
-        place = getattr(error, "loc", None)
+        # An error within numba itself has no place, but a frame of its traceback was at one of the statements.
+        statements = (frame.f_locals.get("inst") for frame, _ in traceback.walk_tb(error.__traceback__))
+        place = getattr(error, "loc", None) or next((each.loc for each in statements if hasattr(each, "loc")), None)
         named = re.search(rf'{re.escape(code.co_filename.rpartition("/")[2])}(?:", line | \()(\d+)', text)
         is_here = place is not None and place.filename == code.co_filename and place.line
         line = place.line if place and is_here else int(named[1]) if named else code.co_firstlineno
-        return cls(_reason(text) or type(error).__name__, code.co_filename, line)
+        return cls(_reason(text) or "numba does not support this", code.co_filename, line)
 
     def as_error(self, name: str) -> InputError:
         """The error for the user."""
@@ -59,7 +63,7 @@ class Refusal(BaseException):
 
 def _reason(text: str) -> str:
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("Failed in ")]
-    reason = lines[0] if lines else ""
+    reason = lines[0] if lines and not lines[0].startswith("During:") else ""
     if reason.startswith("No implementation of function") and len(lines) > 1:
         reason = f"numba has no {lines[1].removeprefix('>>> ')}"
     if method := re.search(r"'(\w+)'\) for ([^\n]*)\)\nDuring", text) if reason.startswith("- Resolution") else None:

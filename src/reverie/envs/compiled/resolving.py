@@ -11,6 +11,7 @@ from numba.core.dispatcher import Dispatcher
 from numba.core.ir_utils import build_definitions
 
 from reverie.envs.compiled.access import SELF, ObjectType, as_self
+from reverie.envs.compiled.bytecode import INHERITED
 from reverie.envs.compiled.reads import MISSING, Route, Step, digest, is_data, take
 from reverie.envs.compiled.refusal import Refusal
 
@@ -59,6 +60,9 @@ class Resolver:
         if isinstance(value, ir.Arg):
             kind = self._arguments[value.index]
             return self.environment if kind == SELF else kind.known if isinstance(kind, ObjectType) else None
+        if isinstance(value, ir.Global) and value.name.startswith(INHERITED):
+            parent = Known(SUPER, take(self._function.value, ("cell", "__class__")))
+            return self.attribute(parent, value.name.removeprefix(INHERITED), value.loc)
         if isinstance(value, ir.Global | ir.FreeVar):
             step = ("global" if isinstance(value, ir.Global) else "cell", value.name)
             if value.value is ir.UNDEFINED:

@@ -245,7 +245,11 @@ class Rewriter:
                 return self._call(stand_in, *arguments)
             if len(arguments) == 1 and (guard := stand_ins.GUARDS.get(function)):
                 arguments = [self._emit(self._call(guard, *arguments))]
-        if arguments and any(function is each for each in stand_ins.TAKE_TUPLES):
+        written: Any = self._resolve.definition(arguments[0]) if arguments and function in stand_ins.JOIN else None
+        if isinstance(written, ir.Expr) and written.op in ("build_list", "build_tuple"):
+            pieces = [self._emit(self._call(stand_ins.as_array, piece)) for piece in written.items]
+            arguments[0] = self._emit(ir.Expr.build_tuple(pieces, self._place))
+        elif arguments and any(function is each for each in stand_ins.TAKE_TUPLES):
             arguments[0] = self._emit(self._call(stand_ins.alike, arguments[0]))
         return ir.Expr.call(call.func, arguments, keywords, self._place, call.vararg, call.varkwarg)
 

@@ -1,7 +1,7 @@
 """A compiled pool's rows in a checkpoint. Attributes are stored by name, so an edited or plain class can take them."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -35,9 +35,14 @@ def write_episode(episode: Episode, header: np.ndarray) -> None:
     header.view(np.float64)[rows.TOTAL] = episode.total_reward
 
 
-def place(checked: CheckedEnv, header: np.ndarray, values: Mapping[str, Any]) -> None:
-    """Puts a plain environment, and Gymnasium's wrappers around it, where a row stands."""
+def place(checked: CheckedEnv, header: np.ndarray, values: Mapping[str, Any], inherited: Mapping[str, Any]) -> None:
+    """Puts a plain environment, and Gymnasium's wrappers around it, where a row stands.
+
+    A number that still has the value `inherited` from the class stays the class's, since a curriculum may set it there.
+    """
     *wrappers, env = layers_of(checked.env)
+    same = {name for name, value in inherited.items() if name not in vars(env) and value == values.get(name)}
+    values = {name: value for name, value in values.items() if name not in same}
     length = int(header[rows.LENGTH])
     vars(env).update(values, _rng_state=int(header[rows.RNG]) & ALL_BITS, _episode_steps=length)
     for wrapper in wrappers:
@@ -45,6 +50,12 @@ def place(checked: CheckedEnv, header: np.ndarray, values: Mapping[str, Any]) ->
             vars(wrapper)["_elapsed_steps"] = length
         elif isinstance(wrapper, gym.wrappers.OrderEnforcing):
             wrapper._has_reset = True
+
+
+def inherited_by(env: Any, names: Iterable[str]) -> dict[str, Any]:
+    """Those of these attributes that are numbers of its class."""
+    found = {name: getattr(env, name, None) for name in names if name not in vars(env)}
+    return {name: value for name, value in found.items() if (kind := kind_of(value)) and kind.form != ARRAY}
 
 
 def columns_of(layout: RowLayout, table: np.ndarray) -> dict[str, list[np.ndarray]]:
@@ -130,7 +141,7 @@ def bring_back(checked: CheckedEnv, state: State, index: int, late: Mapping[str,
     if any(kind_of(getattr(env, name, None)) or name in (late or {}) for name in unknown):
         return False
     for name in saved["forms"].keys() - values.keys():
-        if (value := getattr(env, name, None)) is not None:
+        if (value := vars(env).get(name)) is not None:
             values[name] = value.copy() if isinstance(value, np.ndarray) else value
     for name, places in saved["views"].items():
         holder, start = values.get(saved["arrays"][places[index, 0]]), int(places[index, 1])
@@ -138,7 +149,7 @@ def bring_back(checked: CheckedEnv, state: State, index: int, late: Mapping[str,
         if isinstance(holder, np.ndarray) and isinstance(view, np.ndarray) and start + view.nbytes <= holder.nbytes:
             values[name] = np.ndarray(view.shape, view.dtype, holder, start)
     make_calls(checked, state, int(saved["header"][index, rows.SEED]))
-    place(checked, saved["header"][index], values)
+    place(checked, saved["header"][index], values, inherited_by(env, values))
     return True
 
 

@@ -113,6 +113,20 @@ def _write_view(array: Any, index: Any, value: Any) -> None:
     write_over(view, _apart(view, value))
 
 
+def _is_mask_of(mask: Any, array: Any) -> bool:
+    """Whether it has a flag for each item of an array of several dimensions, which numba's indexing does not take."""
+    are_arrays = isinstance(mask, types.Array) and isinstance(array, types.Array) and array.mutable
+    return bool(are_arrays and mask.dtype == types.boolean and mask.ndim == array.ndim > 1)
+
+
+def _write_where(array: Any, mask: Any, value: Any) -> None:
+    if mask.shape != array.shape:
+        raise IndexError("the mask does not have the shape of the array")
+    for index in np.ndindex(array.shape):
+        if mask[index]:
+            array[index] = value
+
+
 @intrinsic(prefer_literal=True)
 def setitem(typing: Any, target: Any, index: Any, value: Any) -> Any:
     """`target[index] = value`, with `write_over` where many numbers go into a view."""
@@ -123,6 +137,9 @@ def setitem(typing: Any, target: Any, index: Any, value: Any) -> Any:
     if is_view and isinstance(target, types.Array) and target.mutable and _depth(plain[2]) > 0:
         viewed = types.none(*plain)
         return viewed, lambda context, builder, _, given: context.compile_internal(builder, _write_view, viewed, given)
+    if _is_mask_of(plain[1], target) and _depth(plain[2]) == 0:
+        masked = types.none(*plain)
+        return masked, lambda context, builder, _, given: context.compile_internal(builder, _write_where, masked, given)
     function = typing.resolve_value_type(operator.setitem)
     found = function.get_call_type(typing, (target, index, value), {})
 
@@ -228,6 +245,14 @@ def _sqrt(x: Any) -> Any:
 
 
 @register_jitable
+def _exp(x: Any) -> Any:
+    result = math.exp(x)
+    if result == math.inf and x != math.inf:
+        raise OverflowError("math range error")
+    return result
+
+
+@register_jitable
 def _log(x: Any) -> Any:
     if x <= 0:
         raise ValueError("math domain error")
@@ -270,6 +295,19 @@ def _int(x: Any) -> Any:
 
 
 @_stand_in
+def _abs(x: Any) -> Any:
+    return (lambda x: np.abs(x)) if isinstance(x, types.Array) else lambda x: abs(x)
+
+
+@_stand_in
+def as_array(x: Any) -> Any:
+    """One of the pieces that NumPy joins, which may be a number or a tuple."""
+    if isinstance(x, _NUMBERS):
+        return lambda x: np.array((x,))
+    return (lambda x: x) if isinstance(x, types.Array) else lambda x: np.array(alike(x))
+
+
+@_stand_in
 def _float(x: Any) -> Any:
     return (lambda x: as_number(x)) if isinstance(x, (types.Array, *_NUMBERS)) else lambda x: float(x)
 
@@ -284,6 +322,8 @@ STAND_INS: dict[tuple[Any, int], Any] = {
     (operator.pow, 2): _power,
     (pow, 2): _power,
     (math.sqrt, 1): _sqrt,
+    (math.exp, 1): _exp,
+    (abs, 1): _abs,
     (math.log, 1): _log,
     (math.log, 2): _log_to_base,
     (math.hypot, 3): _hypot,
@@ -296,5 +336,6 @@ GUARDS: dict[Any, Any] = {math.acos: _within_one, math.asin: _within_one} | dict
     (math.floor, math.ceil, math.trunc, round), _convertible
 )
 # numba takes only a tuple for some of these, and for the others a tuple saves making a list.
-TAKE_TUPLES = (np.array, np.asarray, np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack, np.linalg.norm)
+JOIN = (np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack)
+TAKE_TUPLES = (np.array, np.asarray, np.linalg.norm, *JOIN)
 DTYPES: dict[Any, Any] = {bool: np.bool_, int: np.int64, float: np.float64}
