@@ -43,7 +43,7 @@ class Refusal(BaseException):
         code = function.__code__
         text = re.sub(r"\x1b\[[\d;]*m", "", str(error))
         # An error within numba itself has no place, but a frame of its traceback was at one of the statements.
-        statements = (frame.f_locals.get("inst") for frame, _ in traceback.walk_tb(error.__traceback__))
+        statements: Any = (frame.f_locals.get("inst") for frame, _ in traceback.walk_tb(error.__traceback__))
         place = getattr(error, "loc", None) or next((each.loc for each in statements if hasattr(each, "loc")), None)
         named = re.search(rf'{re.escape(code.co_filename.rpartition("/")[2])}(?:", line | \()(\d+)', text)
         is_here = place is not None and place.filename == code.co_filename and place.line

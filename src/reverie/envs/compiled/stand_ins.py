@@ -130,8 +130,8 @@ def _write_where(array: Any, mask: Any, value: Any) -> None:
 @intrinsic(prefer_literal=True)
 def setitem(typing: Any, target: Any, index: Any, value: Any) -> Any:
     """`target[index] = value`, with `write_over` where many numbers go into a view."""
-    plain = [types.unliteral(each) for each in (target, index, value)]
-    axes = list(plain[1]) if isinstance(plain[1], types.BaseTuple) else [plain[1]]
+    plain: Any = [types.unliteral(each) for each in (target, index, value)]
+    axes = getattr(plain[1], "types", [plain[1]])
     is_basic = all(isinstance(axis, types.Integer | types.SliceType | types.EllipsisType) for axis in axes)
     is_view = is_basic and sum(isinstance(axis, types.Integer) for axis in axes) < getattr(target, "ndim", 0)
     if is_view and isinstance(target, types.Array) and target.mutable and _depth(plain[2]) > 0:
