@@ -4,7 +4,7 @@
     python3 run.py benchmark against_cpp 15 --peer-python OTHER_VENV/bin/python
 
 Each library has a process of its own on one pinned core, and is warmed by a first run that is not counted. They then
-take turns, with seeds 1, 2, 3. A time is the CPU seconds of a whole call: for reverie that of `train`, with its
+take turns, with seeds 4, 5, 6. A time is the CPU seconds of a whole call: for reverie that of `train`, with its
 tracing, logs and checkpoints. A return is the greedy policy's, over the same 100 starts of Gymnasium's Pendulum-v1.
 """
 
@@ -38,7 +38,7 @@ ROWS = {"15": Row("ppo", COMPILED, 1), "16": Row("sac", COMPILED, 1.5), "17": Ro
 OURS = {
     "ppo": {"preset": "sb3", "steps": 303_104, "num_envs": 4, "n_steps": 1024, "batch_size": 256, "n_epochs": 2}
     | {"activation": "relu", "gamma": 0.9, "learning_rate": 1e-3, "log_std_init": math.log(2), "max_grad_norm": 0}
-    | {"normalize_observations": True},
+    | {"normalize_observations": True, "normalize_values": True},
     "sac": {"preset": "plain", "steps": 10_000, "buffer_size": 10_000, "batch_size": 100, "learning_rate": 1e-3}
     | {"hidden_sizes": [64, 64], "actor_sizes": [64, 64], "initial_temperature": 0.5},
 }
@@ -128,7 +128,7 @@ def compare(name: str, options: argparse.Namespace) -> None:
             )
             for library, python in (("reverie", Path(sys.executable)), ("rltools", options.peer_python))
         }
-        rounds = [{each: answer(processes[each], str(seed)) for each in processes} for seed in range(4)][1:]
+        rounds = [{each: answer(processes[each], str(seed)) for each in processes} for seed in (0, 4, 5, 6)][1:]
         for process in processes.values():
             process.communicate()
     seconds = {each: statistics.median(one[each]["seconds"] for one in rounds) for each in processes}

@@ -42,21 +42,22 @@ class Guards:
 
     def _hold_at_first(self) -> bool:
         """A trace that is only compared with another never needs the quick test."""
-        self._write_test()
-        return self.holds()
-
-    def _write_test(self) -> None:
-        """As one expression, which is three times as quick as a loop."""
-        words = {scope: scope.words() for scope in self.scopes if self._changes[scope] < _FORGIVEN_CHANGES}
+        words = {scope: scope.words() for scope in self.scopes}
         self._owners = [scope for scope, addresses in words.items() for _ in addresses]
         self._words = Words([address for addresses in words.values() for address in addresses])
+        # The words are those of now, and the places may have changed since they were found.
+        self._write_test(unchecked=set(self._owners))
+        return self.holds()
+
+    def _write_test(self, unchecked: set[Scope]) -> None:
+        """As one expression, which is three times as quick as a loop."""
         self._names: dict[str, Any] = {"moved": self._words.first_moved, "look": self._look_into}
         self._names |= {"same": is_same, "is_": operator.is_, "get": dict.get, "MISSING": MISSING}
         terms = ["(not ((entry := moved()) or unchecked) or look(entry))"]
-        # The words are those of now, and the places may have changed since they were found.
-        self._names["unchecked"] = set(self._owners)
+        self._names["unchecked"] = unchecked
+        with_words = set(self._owners)
         for scope in self.scopes:
-            terms += [] if words.get(scope) else self._terms_for(scope)
+            terms += [] if scope in with_words else self._terms_for(scope)
         for probe in self.every_probe:
             terms.append(f"{self._named(probe.measure)}() == {self._named(probe.value)}")
         exec(f"def holds():\n try: return {' and '.join(terms)}\n except Exception: return False", self._names)
@@ -104,8 +105,10 @@ class Guards:
         if self._borrowings == Guards.borrowings:
             self._changes.update(moved)
         self._borrowings = Guards.borrowings
-        if any(self._changes[scope] >= _FORGIVEN_CHANGES for scope in moved):
-            self._write_test()
+        if restless := {scope for scope in moved if self._changes[scope] >= _FORGIVEN_CHANGES}:
+            self._words.keep([scope not in restless for scope in self._owners])
+            self._owners = [scope for scope in self._owners if scope not in restless]
+            self._write_test(unchecked)
         return True
 
     def changed(self, *, with_requirements: bool = True) -> list[str]:

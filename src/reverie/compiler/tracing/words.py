@@ -31,6 +31,14 @@ class Words:
 
     def __init__(self, addresses: Sequence[int]) -> None:
         self._table = np.array([(each, words_at(each, 1)[0]) for each in addresses], np.int64).reshape(-1, 2)
+        self._follow_table()
+
+    def keep(self, flags: Sequence[bool]) -> None:
+        """Only those words, each with its last value."""
+        self._table = self._table[np.array(flags, bool)]
+        self._follow_table()
+
+    def _follow_table(self) -> None:
         self._start = self._table.ctypes.data
         self._stop = self._start + self._table.nbytes
         self.first_moved = functools.partial(first_moved, self._start, self._stop)
