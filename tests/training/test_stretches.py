@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, TAXI, assert_same_run, drop_checkpoints_after, given, toy
+from helpers import SMALL, TAXI, assert_same_run, drop_checkpoints_after, given, table, toy
 from toy_envs import Toy
 
 import reverie
@@ -176,6 +176,14 @@ def test_a_fault_in_a_stretch_leaves_what_single_steps_do(agent, tmp_path):
     assert messages[0] == messages[1]
     assert stored(tmp_path / "stretches")["/tally/step"] == 180
     assert stored(tmp_path / "stretches") == stored(tmp_path / "single")
+
+
+@pytest.mark.slow
+def test_a_runs_evaluation_on_the_tape_gives_what_evaluate_does(tmp_path):
+    train("ppo", Drift, tmp_path / "run", eval_every=200, eval_episodes=5, frame_stack=2)
+    found = [float(row["mean_return"]) for row in table(tmp_path / "run", "evaluations.csv")]
+    assert found[0] != found[1]
+    assert found[1] == pytest.approx(reverie.evaluate(tmp_path / "run", episodes=5).mean_return, rel=1e-4)
 
 
 class Biased(extend.PPO):

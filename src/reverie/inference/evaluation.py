@@ -17,6 +17,7 @@ from reverie.envs.episode import Episode
 from reverie.envs.vector import VectorEnv
 from reverie.inference.episodes import EpisodePlayer, OnFrame, Period
 from reverie.inference.fitting import require_fit
+from reverie.inference.greedy import GreedyTape, TapePlayer
 from reverie.inference.players import FunctionPlayer, Player, PolicyPlayer
 from reverie.nn.encoders import to_tensors
 from reverie.nn.modes import evaluating
@@ -60,7 +61,11 @@ def require_sampling(policy: PolicyModule) -> None:
 
 @contextlib.contextmanager
 def player_for(
-    policy: PolicyModule | Callable[..., Any], pool: VectorEnv, seed: int, sample: bool = False
+    policy: PolicyModule | Callable[..., Any],
+    pool: VectorEnv,
+    seed: int,
+    sample: bool = False,
+    tape: GreedyTape | None = None,
 ) -> Iterator[Player]:
     """Refuses a policy that does not fit the pool."""
     if not isinstance(policy, PolicyModule):
@@ -70,7 +75,10 @@ def player_for(
     if sample:
         require_sampling(policy)
     with policy.commands.on_a_machine() if pool.is_hardware else contextlib.nullcontext(), evaluating(policy):
-        yield PolicyPlayer(policy, pool, derive_generator(seed, "evaluation") if sample else None)
+        if tape and tape.suits(pool) and not sample:
+            yield TapePlayer(tape, pool)
+        else:
+            yield PolicyPlayer(policy, pool, derive_generator(seed, "evaluation") if sample else None)
 
 
 def play_episodes(
@@ -84,13 +92,14 @@ def play_episodes(
     should_stop: Callable[[], bool] = lambda: False,
     period: Period | None = None,
     on_frame: OnFrame = lambda _: None,
+    tape: GreedyTape | None = None,
 ) -> Evaluation:
     """Plays episodes on a pool of environments, with greedy actions or with `sample`d ones.
 
     Episode k always has the same seed.
     """
     played: list[Episode] = []
-    with player_for(policy, pool, seed, sample) as player:
+    with player_for(policy, pool, seed, sample, tape) as player:
         playing = EpisodePlayer(player, pool, max_steps=max_steps, period=period or Period(), should_stop=should_stop)
         for first in range(0, episodes, pool.count):
             numbers = range(first, min(first + pool.count, episodes))

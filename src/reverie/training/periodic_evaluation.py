@@ -1,5 +1,6 @@
 """The evaluations that a run makes while it trains."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from reverie.envs.source import EnvSource
 from reverie.envs.vector import EnvFault, EnvHang
 from reverie.inference.episodes import PlayingStopped
 from reverie.inference.evaluation import Evaluation, can_sample, play_episodes
+from reverie.inference.greedy import GreedyTape
 from reverie.storage.faults import report_fault
 from reverie.storage.folder import RunFolder
 from reverie.storage.logs import Logs, Row
@@ -31,6 +33,10 @@ class PeriodicEvaluator:
     tally: Tally
     folder: RunFolder
     has_hinted: bool = False
+
+    @functools.cached_property
+    def _tape(self) -> GreedyTape:
+        return GreedyTape(self.session.agent.policy)
 
     def evaluate(self, logs: Logs, *, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> Row | None:
         """Returns the logged row, or None if `should_stop` cut the evaluation short.
@@ -101,4 +107,5 @@ class PeriodicEvaluator:
                 max_steps=run.eval_max_steps,
                 sample=run.sample,
                 should_stop=should_stop,
+                tape=self._tape,
             )
