@@ -73,14 +73,16 @@ def their_trainer(row: Row) -> Callable[[int], Callable[[], Policy]]:
     def make() -> Any:
         """RLtools' actions lie within ±1. It gets the bare environment, and keeps the time limit itself."""
         env = gymnasium.make(GYMNASIUM).unwrapped
-        step = env.step
+        env.spec, step = gymnasium.spec(GYMNASIUM), env.step
         env.step = lambda action: step(2 * action)
         return env
 
     Path("environment.h").write_text(THEIR_PENDULUM)
     env = make if row.env == GYMNASIUM else {"path": str(Path.cwd()), "action_dim": 1, "observation_dim": 3}
     name = f"{row.agent}_{'python' if row.env == GYMNASIUM else 'native'}"
-    module = getattr(rltools, row.agent.upper())(env, enable_evaluation=False, interface_name=name, **THEIRS[row.agent])
+    module = getattr(rltools, row.agent.upper())(
+        env, enable_evaluation=False, force_blas=True, interface_name=name, **THEIRS[row.agent]
+    )
 
     def train(seed: int) -> Callable[[], Policy]:
         state = module.State(seed)

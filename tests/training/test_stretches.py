@@ -63,9 +63,12 @@ class Meddles(Toy):
     def step(self, action):
         if self.key == "other":
             SHARED["other"] += 1
-        elif self.t == 13 and self.np_random.random() < 0.3:
+        elif self.t == 2 and self.np_random.random() < 0.05:
             SHARED["bias"] = 1.0
         return super().step(action)
+
+    def outcome(self, action):
+        return float(action), False, self.t >= 3
 
 
 def train(agent, env, out, **settings):
@@ -152,7 +155,8 @@ def test_stretches_store_what_single_steps_do(name, tmp_path):
 @pytest.mark.slow
 def test_a_stretch_that_its_environments_cut_short_takes_back_its_draws(tmp_path):
     with mock.patch("reverie.envs.compiled.native._ENDED_ROOM", 2):
-        assert_as_single_steps("sac", Drift, tmp_path, train_freq=1)
+        counts = assert_as_single_steps("sac", Drift, tmp_path, train_freq=1)
+    assert max(counts) <= 2 * Drift.max_episode_steps
 
 
 @pytest.mark.slow
@@ -194,7 +198,7 @@ class Biased(extend.PPO):
 @pytest.mark.slow
 @pytest.mark.parametrize("key", ["bias", "other"])
 def test_an_environment_may_change_what_acting_reads(key, tmp_path):
-    assert_as_single_steps(Biased, Meddles, tmp_path, least=10, env_args={"key": key})
+    assert_as_single_steps(Biased, Meddles, tmp_path, least=5, env_args={"key": key})
     assert SHARED["bias"] == (key == "bias")
 
 
@@ -229,6 +233,13 @@ def test_so_does_a_patched_class_a_reward_model_and_a_component(tmp_path):
         def store(self, step):
             seen.append("component")
 
+    class Child(Watches):
+        def store(self, step):
+            super().store(step)
+
+        def store_stretch(self, steps):
+            pass
+
     class WithModel(extend.PPO):
         def reward_models(self):
             return {"counts": Counts()}
@@ -236,7 +247,7 @@ def test_so_does_a_patched_class_a_reward_model_and_a_component(tmp_path):
     class WithComponent(extend.PPO):
         def __init__(self, config, setup):
             super().__init__(config, setup)
-            self.watches = Watches(self)
+            self.watches = Child(self)
 
     store = extend.Rollout.store
     with mock.patch.object(extend.Rollout, "store", lambda *given: (seen.append("patch"), store(*given))):
@@ -278,10 +289,57 @@ class Twice(extend.SAC):
             self.traced(self.gradient_step, rows, with_actor)
 
 
+class Overlaps(extend.SAC):
+    def learn(self):
+        first = self.reward_scale.add_to(self.replay.sample(8))
+        self.replay.sample(4)
+        self.reward_scale.add_to(self.replay.sample(8))
+        self.traced(self.gradient_step, first, True)
+
+
+class Doubles(extend.SAC):
+    def loss(self, batch):
+        return {"td": super().loss(batch)["td"].double()}
+
+
+class Bonus(extend.Component):
+    def store(self, step):
+        step.reward = step.reward + 1
+
+    def store_stretch(self, steps):
+        steps.reward = steps.reward + 1
+
+
+class PaysEarly(extend.SAC):
+    def __init__(self, config, setup):
+        super().__init__(config, setup)
+        self.bonus = Bonus(self)
+        self.components.insert(self.components.index(self.replay), self.components.pop())
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("agent", "least"), [(Reads, 0), (Branches, 0), (Shrinks, 20), (Counts, 0), (Twice, 50)])
+@pytest.mark.parametrize(
+    ("agent", "least"),
+    [(Overlaps, 0), (Doubles, 50), (PaysEarly, 0), (Reads, 0), (Branches, 0), (Shrinks, 20), (Counts, 0), (Twice, 50)],
+)
 def test_an_update_that_needs_python_gets_it(agent, least, tmp_path):
     assert_as_single_steps(agent, Drift, tmp_path, least=least, steps=240, actor_sizes=(8,), n_atoms=11, train_freq=2)
+
+
+class Pays(extend.PPO):
+    def __init__(self, config, setup):
+        super().__init__(config, setup)
+        self.bonus = Bonus(self)
+        self.components.insert(self.components.index(self.rollout), self.components.pop())
+
+    def choose(self, observation, noise):
+        action, notes = super().choose(observation, noise)
+        return action, notes | {"wide": action.double().sum(1)}
+
+
+@pytest.mark.slow
+def test_a_users_component_and_a_float64_note_join_a_stretch(tmp_path):
+    assert_as_single_steps(Pays, Drift, tmp_path)
 
 
 class Blows(extend.SAC):
@@ -293,8 +351,14 @@ class Blows(extend.SAC):
         return {"td": super().loss(batch)["td"] / self.fuse.sub_(1)}
 
 
+class Strays(Blows):
+    def loss(self, batch):
+        return {"td": extend.SAC.loss(self, batch)["td"] * torch.ones(61)[60 - self.fuse.sub_(1).long()[None]].sum()}
+
+
 @pytest.mark.slow
-def test_a_loss_that_is_not_finite_stops_a_stretch(tmp_path):
-    with counted() as counts, pytest.raises(RunError, match="the loss or its gradient"):
-        train(Blows, Drift, tmp_path / "run", actor_sizes=(8,), n_atoms=11, train_freq=2)
+@pytest.mark.parametrize(("agent", "cause"), [(Blows, "the loss or its gradient"), (Strays, "index out of range")])
+def test_an_update_that_fails_stops_a_stretch(agent, cause, tmp_path):
+    with counted() as counts, pytest.raises(RunError, match=cause):
+        train(agent, Drift, tmp_path / "run", actor_sizes=(8,), n_atoms=11, train_freq=2)
     assert sum(counts) > 30

@@ -8,6 +8,7 @@ import numpy as np
 from reverie.compiler.program import Program
 from reverie.compiler.tape.kernels.script import TASK_WORDS, Task, play_script
 from reverie.compiler.tape.program import Tape
+from reverie.core.errors import RunError
 from reverie.maths.bound import Call
 
 
@@ -20,6 +21,7 @@ class Tasks:
     """What one line of a script does, in order. It keeps its arrays alive, which must be contiguous."""
 
     def __init__(self) -> None:
+        self._failed = np.zeros((), np.int64)  # the instruction of its latest play that did, or else 0
         self._tasks: list[list[int]] = []
         self._held: list[object] = []
 
@@ -59,14 +61,19 @@ class Tasks:
         self._held.append(program)
         *earlier, last = program.player.spans
         for span, (_, place), rows in zip(earlier, draws_of(program) or (), drawn, strict=True):
-            self._add(Task.PLAY, *span)
+            self._add(Task.PLAY, *span, self._address(self._failed))
             self.take_row(place, rows)
-        self._add(Task.PLAY, *last)
+        self._add(Task.PLAY, *last, self._address(self._failed))
 
     def require_finite(self, number: np.ndarray) -> None:
-        """Ends the script within this line, unless that float32 is."""
-        assert number.dtype == np.float32
-        self._add(Task.REQUIRE_FINITE, self._address(number))
+        """Ends the script within this line, unless that number is."""
+        if number.dtype.kind == "f":
+            self._add(Task.REQUIRE_FINITE, self._address(number), number.itemsize)
+
+    def failure_in(self, program: Program) -> RunError | None:
+        """The error of the one program that they play, if its latest play failed."""
+        assert isinstance(program.player, Tape)
+        return program.player.failure(int(self._failed)) if self._failed else None
 
     def require_unmoved(self, table: np.ndarray) -> None:
         """Likewise, unless each address in the first column holds the word in the second."""

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 
-from reverie.agents.chunk_policy import ChunkPolicy
 from reverie.agents.policy import PolicyModule
 from reverie.compiler.array_function import ArrayFunction
 from reverie.compiler.function import TAPE
@@ -26,7 +25,8 @@ class GreedyTape:
 
     def suits(self, pool: VectorEnv) -> bool:
         """Whether the environments are compiled, and the policy acts step by step on the CPU."""
-        return hasattr(pool, "native") and self.policy.device.type == "cpu" and not isinstance(self.policy, ChunkPolicy)
+        has_no_plan = type(self.policy).decide is PolicyModule.decide
+        return hasattr(pool, "native") and self.policy.device.type == "cpu" and has_no_plan
 
 
 class TapePlayer(PolicyPlayer):

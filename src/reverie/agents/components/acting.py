@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
 
 # With a space, so that no note has these names.
-_NOISE = "the noise"
-_COMMAND = "the command"
-_ACTION = "the action"
-_SUM = "the sum"
+NOISE = "the noise"
+COMMAND = "the command"
+ACTION = "the action"
+SUM = "the sum"
 
 
 class Acting(Stateful):
@@ -68,16 +68,16 @@ class Acting(Stateful):
             return self._at_random(inputs)
         progress = self.steps / self._total_steps
         if len(self.noise.rows):
-            found = self.function({**inputs, _NOISE: self.noise.next_row(progress)})
+            found = self.function({**inputs, NOISE: self.noise.next_row(progress)})
         else:
             found = self._first_choice(inputs, progress)
-        total = found.pop(_SUM)
+        total = found.pop(SUM)
         # On a device this would be one more wait. There, the next observation's check or the update's notices.
         if not (self.setup.keeps_tensors or math.isfinite(total)):
             raise diverged("the policy's output")
         self.carried.take_plan(found)
-        command = found.pop(_COMMAND)
-        return Step(inputs, command, found.pop(_ACTION, command), found)
+        command = found.pop(COMMAND)
+        return Step(inputs, command, found.pop(ACTION, command), found)
 
     def _at_random(self, inputs: Observations) -> Step:
         drawn = self.setup.actions.random(self.generator, self.setup.num_envs, inputs.get(MASK))
@@ -85,8 +85,8 @@ class Acting(Stateful):
         commands = self.agent.policy.commands
         if commands.changes_nothing:
             return Step(inputs, action, action, {}, is_random=True)
-        tensors = as_tensors({**inputs, _ACTION: action}, self.setup.device)
-        command = to_host(commands.of(tensors[_ACTION], tensors))
+        tensors = as_tensors({**inputs, ACTION: action}, self.setup.device)
+        command = to_host(commands.of(tensors[ACTION], tensors))
         return Step(inputs, command, self.own_actions(command, inputs), {}, is_random=True)
 
     def _first_choice(self, inputs: Observations, progress: float) -> Outputs:
@@ -100,7 +100,7 @@ class Acting(Stateful):
         return Noise(row, self.noise.uniforms, self.setup.actions, self.setup.num_envs)
 
     def _choose(self, inputs: Tensors) -> Tensors:
-        return self._choose_with(inputs, self._noise_in(inputs.pop(_NOISE)))
+        return self._choose_with(inputs, self._noise_in(inputs.pop(NOISE)))
 
     @torch.no_grad()
     def _choose_with(self, inputs: Tensors, noise: Noise) -> Tensors:
@@ -108,13 +108,13 @@ class Acting(Stateful):
         with evaluating(*agent.acting_networks):
             action, notes = self._checked(agent.choose(dict(inputs), noise))
         numbers = [note for note in notes.values() if note.ndim == 1 and note.is_floating_point()]
-        found = {_SUM: sum((each.sum() for each in numbers), action.sum())}
+        found = {SUM: sum((each.sum() for each in numbers), action.sum())}
         commands = agent.policy.commands
         if commands.changes_nothing and self._bounds is not None:  # as the environment will get it
             action = action.clamp(-self._bounds, self._bounds)
-        found[_COMMAND] = commands.of(action, inputs)
+        found[COMMAND] = commands.of(action, inputs)
         if not commands.changes_nothing:
-            found[_ACTION] = commands.own(found[_COMMAND], inputs) if commands.is_limited else action
+            found[ACTION] = commands.own(found[COMMAND], inputs) if commands.is_limited else action
         return notes | found
 
     def _checked(self, chosen: Any) -> tuple[Tensor, Tensors]:
@@ -136,7 +136,7 @@ class Acting(Stateful):
             return self._first_choice(inputs, self.steps / self._total_steps)
         held = [step.command, step.action, *step.notes.values()] if step else []
         before = [copy_of(array) for array in held]
-        found = self.function({**inputs, _NOISE: self.noise.rows[0]})
+        found = self.function({**inputs, NOISE: self.noise.rows[0]})
         notes = {name: copy_of(array) for name, array in found.items()}
         for array, values in zip(held, before, strict=True):
             array[...] = values
@@ -148,15 +148,15 @@ class Acting(Stateful):
         blank = self.setup.observations.zeros(self.setup.num_envs)
         inputs = self.carried.peek({key: np.full_like(array, key == MASK) for key, array in blank.items()})
         for _ in range(2):
-            command = self.notes_at(inputs)[_COMMAND]
+            command = self.notes_at(inputs)[COMMAND]
         self.carried.after(inputs, command)
 
     def own_actions(self, commands: np.ndarray, inputs: Observations) -> np.ndarray:
         """The policy's own actions that stand for these commands."""
         if self.agent.policy.commands.changes_nothing:
             return commands
-        tensors = as_tensors({**inputs, _COMMAND: commands}, self.setup.device)
-        return to_host(self.agent.policy.commands.own(tensors[_COMMAND], tensors))
+        tensors = as_tensors({**inputs, COMMAND: commands}, self.setup.device)
+        return to_host(self.agent.policy.commands.own(tensors[COMMAND], tensors))
 
     @torch.no_grad()
     def override(self, step: Step, commands: np.ndarray) -> None:
@@ -164,9 +164,9 @@ class Acting(Stateful):
         is_kept = (step.command == commands).all(1)
         step.command = commands
         step.action = self.own_actions(commands, step.inputs)
-        observation = as_tensors({**step.inputs, _ACTION: step.action}, self.setup.device)
+        observation = as_tensors({**step.inputs, ACTION: step.action}, self.setup.device)
         # A joint that the demonstrations never moved has a range so narrow that a correction lies millions beyond it.
-        action = self.agent.policy.commands.within_own_range(observation.pop(_ACTION))
+        action = self.agent.policy.commands.within_own_range(observation.pop(ACTION))
         with evaluating(*self.agent.acting_networks):
             amended = self.agent.notes_for(observation, action)
         for name in amended.keys() & step.notes.keys():

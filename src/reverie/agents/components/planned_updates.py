@@ -164,6 +164,4 @@ class PlannedUpdates:
         line = self._lines[row]
         assert isinstance(line, _Playing)
         line.program.has_failed = True
-        if np.isfinite(line.program.results.get(SUM, 0)):
-            line.program.player.play()  # which names the operation
-        return diverged("the loss or its gradient")
+        return line.tasks.failure_in(line.program) or diverged("the loss or its gradient")

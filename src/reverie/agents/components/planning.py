@@ -34,10 +34,13 @@ Event = PlannedBatch | Traced  # a batch is drawn, or a method is run
 
 
 def has_twin(owner: Any, name: str, twin: str) -> bool:
-    """Whether the method, as it is now, was written beside that other one."""
-    defining = next((kind for kind in type(owner).__mro__ if name in vars(kind)), None)
-    codes = [getattr(vars(defining).get(each), "__code__", None) for each in (name, twin)] if defining else [None]
-    return all(codes) and len({code.co_filename for code in codes if code}) == 1 and name not in vars(owner)
+    """Whether each class that defines the method, as it is now, has that other one beside it."""
+    tables = [vars(kind) for kind in type(owner).__mro__ if name in vars(kind) and kind is not Component]
+    files = [
+        [getattr(getattr(table.get(each), "__code__", None), "co_filename", None) for each in (name, twin)]
+        for table in tables
+    ]
+    return all(own and own == other for own, other in files) and name not in vars(owner)
 
 
 @functools.cache
@@ -97,6 +100,7 @@ class Planner:
         self._events: list[Event] = []
         self._batches: dict[Hashable, PlannedBatch] = {}
         self._self = _StandIn(self._attribute)
+        self._latest: _Opaque | None = None  # no earlier batch will do, as it may share its arrays with this one
         self._known: dict[str, Any] = {}
 
     def events(self) -> list[Event]:
@@ -134,23 +138,24 @@ class Planner:
         if f"_plan_{name}" not in vars(type(component)) or not has_twin(component, name, f"_plan_{name}"):
             raise CannotPlan
 
-        def call(*given: Any) -> _Opaque:
-            given = tuple(each if type(each) in _PLAIN else _opened(each, PlannedBatch) for each in given)
+        def call(*passed: Any) -> _Opaque:
+            given = tuple(each if type(each) in _PLAIN else _opened(each, PlannedBatch) for each in passed)
             key = (component, name, *given)
             batch = self._batches.get(key) or self._batches.setdefault(key, getattr(component, f"_plan_{name}")(*given))
             if not any(isinstance(each, PlannedBatch) for each in given):
                 self._events.append(batch)
-            elif self._events[-1] is given[0]:  # it adds to a batch that has just been drawn
+            elif any(each is self._latest for each in passed) and self._events[-1] is given[0]:  # it adds to that batch
                 self._events[-1] = batch
             else:
                 raise CannotPlan
-            return _Opaque(batch)
+            self._latest = _Opaque(batch)
+            return self._latest
 
         return call
 
     def _traced(self, method: Any, batch: Any, *switches: Any) -> _Opaque:
         rows = _opened(batch, PlannedBatch)
-        if rows not in self._events or not all(type(each) in _PLAIN for each in switches):
+        if batch is not self._latest or not all(type(each) in _PLAIN for each in switches):
             raise CannotPlan
         self._events.append(Traced(_opened(method, object), rows, switches))
         return _Opaque(None)

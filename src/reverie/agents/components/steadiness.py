@@ -7,8 +7,9 @@ from reverie.agents.chunk_policy import ChunkPolicy
 from reverie.agents.components.acting import Acting
 from reverie.agents.components.carried import CarriedState
 from reverie.agents.components.component import Component
+from reverie.agents.components.normaliser_fit import NormaliserFit
 from reverie.agents.components.planning import can_plan, has_twin
-from reverie.agents.components.rewards import PENALTY, RewardModel
+from reverie.agents.components.rewards import PENALTY, RewardModel, Rewards
 from reverie.agents.components.rollout import Rollout
 from reverie.agents.components.traces import Traces
 from reverie.agents.components.update_clock import UpdateClock
@@ -54,6 +55,10 @@ def can_take_stretches(agent: Algorithm, *, is_native: bool) -> bool:
     if not isinstance(agent._clock, UpdateClock):
         return isinstance(agent._clock, Rollout) and not in_the_kernel
     if agent.reward_pipeline.clips or not all("_calls_to_store" in vars(type(each)) for each in in_the_kernel):
+        return False
+    # A component that comes before those could change what they store.
+    earlier = agent._storing[: agent._storing.index(in_the_kernel[-1])] if in_the_kernel else []
+    if not all(type(each) in (Rewards, NormaliserFit) or each in in_the_kernel for each in earlier):
         return False
     # A user's schedule might go by what the updates find.
     goes_by_counts = getattr(agent.scheduled_share, "__globals__", {}).get("__name__", "").startswith("reverie.")

@@ -6,10 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from reverie.agents.components.acting import _ACTION as ACTION
-from reverie.agents.components.acting import _COMMAND as COMMAND
-from reverie.agents.components.acting import _NOISE as NOISE
-from reverie.agents.components.acting import _SUM as SUM
+from reverie.agents.components.acting import ACTION, COMMAND, NOISE, SUM
 from reverie.agents.components.component import Step
 from reverie.compiler.inputs import prefixed
 from reverie.compiler.program import Program
@@ -155,9 +152,8 @@ class Stretch:
         acting, setup = self.agent.acting, self.agent.setup
         noise = acting.noise.upcoming(min(most, self.room))
         self._noise[: len(noise)] = noise
-        self._noise[: len(noise), 0] = (acting.steps + setup.num_envs * np.arange(len(noise))) / max(
-            setup.total_steps, 1
-        )
+        steps = acting.steps + setup.num_envs * np.arange(len(noise))
+        self._noise[: len(noise), 0] = steps / max(setup.total_steps, 1)
         self._terminated.fill(False)
         self._truncated.fill(False)
         self.answer.fill(0)
@@ -165,7 +161,9 @@ class Stretch:
 
     def note(self, index: int, transition: Transition) -> bool:
         """Completes a step that `choose` began. Returns False, having changed nothing, if only `observe` could."""
-        is_usual = not transition.corrected and transition.lost is None and transition.goes_on is None
+        # A truncation is valued at once, as the environments may go on to change what that depends on.
+        is_usual = not (transition.corrected or (transition.any_ended and transition.truncated.any()))
+        is_usual = is_usual and transition.goes_on is None
         if not is_usual or (self._memory and self.script.play(index, index + 1) == index):
             return False
         self._reward[index] = transition.reward
@@ -175,7 +173,6 @@ class Stretch:
             rows[index] = transition.info[key]
         if transition.any_ended:
             self._terminated[index] = transition.terminated
-            self._truncated[index] = transition.truncated
             self._carried.restart(transition.restarts)
         return True
 

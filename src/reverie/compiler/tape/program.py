@@ -143,11 +143,11 @@ class Tape(Player):
         """Each stretch, and the call to PyTorch that ends it."""
         for start, stop, call in self._stretches:
             if failed := play(start, stop, 1, 0, 0, 0):
-                raise self._failure(failed)
+                raise self.failure(failed)
             self.has_begun_to_write = stop > self._first_change
             call()
         if failed := play(self._last_start, self._stop, 1, 0, 0, 0):
-            raise self._failure(failed)
+            raise self.failure(failed)
 
     @property
     def spans(self) -> list[tuple[int, int]]:
@@ -166,10 +166,11 @@ class Tape(Player):
         for feed, target, output in zip(feeds[len(rows) :], results, outputs, strict=True):
             feed[:] = target.ctypes.data, output.ctypes.data, output.nbytes, output.nbytes, 0
         if failed := play(self._start, self._stop, count, feeds.ctypes.data, len(rows), len(results)):
-            raise self._failure(failed)
+            raise self.failure(failed)
         return results
 
-    def _failure(self, address: int) -> RunError:
+    def failure(self, address: int) -> RunError:
+        """The error for the instruction at that address."""
         self.has_begun_to_write = address >= self._first_change
         name = self._steps[bisect.bisect_right(self._steps, address, key=lambda step: step.stop)].node.name
         if name.startswith("_is_all_true"):

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from reverie.agents.base import Algorithm
 from reverie.agents.components.planned_updates import PlannedUpdates
 from reverie.agents.components.steadiness import can_take_stretches, steady_acting
@@ -17,12 +19,24 @@ from reverie.core.signals import StopRequest
 from reverie.core.transition import Transition
 from reverie.envs.pool import EnvPool
 from reverie.envs.vector import EnvFault, VectorEnv
+from reverie.memory.replay import ReplayMemory
 from reverie.training.tally import Tally
 
 _SECONDS_IN_A_KERNEL = 0.05  # a signal waits for it to return
 _FIRST_NATIVE_STEPS = 4
 _MOST_MISSES = 8
 _MOST_ALARMS = 8  # more show that the environments keep changing something else in a dict that acting reads
+
+
+def _addressed_by_a_kernel(agent: Algorithm) -> list[object]:
+    """A script would go on using one of these after the agent had replaced it."""
+    values = [value for component in agent._storing for value in vars(component).values()]
+    held = [value for value in values if isinstance(value, np.ndarray | ReplayMemory)]
+    return [agent.generator, *agent._storing, *held, *agent.acting.carried.arrays.values()]
+
+
+def _are_same(first: list[object], second: list[object]) -> bool:
+    return [*map(id, first)] == [*map(id, second)]
 
 
 class Stretches:
@@ -49,6 +63,7 @@ class Stretches:
         self._misses = 0  # tries in a row that took no step
         self._updates: PlannedUpdates | None = None
         self._alarms = 0  # stretches in a row that a sentinel has cut short
+        self._addressed: list[object] = []
         self._stretch: Stretch | None = None
         self._unstored: tuple[int, bool] = (0, False)  # its whole steps, and whether another has begun
 
@@ -61,6 +76,8 @@ class Stretches:
             suits_the_pool and is_on_the_tape and can_take_stretches(agent, is_native=bool(self._native))
         )
         self._misses = 0
+        if not _are_same(self._addressed, addressed := _addressed_by_a_kernel(agent)):
+            self._addressed, self._stretch, self._updates = addressed, None, None
         is_current = self._updates and self._updates.settings == vars(agent.config)
         if self.are_possible and isinstance(agent._clock, UpdateClock) and not is_current:
             self._updates = PlannedUpdates(agent)
@@ -150,15 +167,15 @@ class Stretches:
             self._unstored = index, True
             transition = pool.step(commands)
             if (holds and is_carried and not holds()) or not note(index, transition):
-                self._alarms += is_carried
+                self._alarms += is_carried and not (transition.any_ended or transition.corrected)
                 transition.action = transition.action.copy()  # storing may act again
                 self.settle()
                 return self._finish_step(transition)
             self._unstored = index + 1, False
+            if index == _MOST_ALARMS and not holds:
+                self._alarms = 0
             tally.step += stride
             if index + 1 == count:
-                if stretch.sentinel and index:
-                    self._alarms = 0
                 self.settle()
                 self.agent.update()
             if pool.finished:

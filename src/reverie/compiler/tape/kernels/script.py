@@ -17,8 +17,8 @@ class Task(IntEnum):
     """A task is its number, and then the words that are given here."""
 
     COPY = 0  # a feed
-    PLAY = auto()  # a tape's start and stop
-    REQUIRE_FINITE = auto()  # the address of a float32
+    PLAY = auto()  # a tape's start and stop, and where to note the address of an instruction that fails
+    REQUIRE_FINITE = auto()  # the address of a float, and its size
     REQUIRE_UNMOVED = auto()  # the start and stop of a table of addresses, each with the word that it must hold
     CALL = auto()  # a C function, its argument, and where its answer is kept
     CLEAR_ROWS = auto()  # an array, the length of a row, the number of rows, and a flag for each
@@ -31,9 +31,12 @@ def _do(at: int, row: int) -> int:
     if task == Task.COPY:
         feed(at + 8, 1, row)
     elif task == Task.PLAY:
-        return -1 if play_once(word(at, 1), word(at, 2)) != 0 else 0
+        failed = play_once(word(at, 1), word(at, 2))
+        poke(word(at, 3), failed)
+        return -1 if failed != 0 else 0
     elif task == Task.REQUIRE_FINITE:
-        return 0 if math.isfinite(peek(np.float32, word(at, 1))) else -1
+        number = peek(np.float64, word(at, 1)) if word(at, 2) == 8 else np.float64(peek(np.float32, word(at, 1)))
+        return 0 if math.isfinite(number) else -1
     elif task == Task.REQUIRE_UNMOVED:
         for entry in range(word(at, 1), word(at, 2), 16):
             if peek(np.int64, word(entry, 0)) != word(entry, 1):
