@@ -74,6 +74,7 @@ def their_trainer(row: Row) -> Callable[[int], Callable[[], Policy]]:
         """RLtools' actions lie within ±1. It gets the bare environment, and keeps the time limit itself."""
         env = gymnasium.make(GYMNASIUM).unwrapped
         env.spec, step = gymnasium.spec(GYMNASIUM), env.step
+        env.action_space = gymnasium.spaces.Box(-1, 1, (1,))
         env.step = lambda action: step(2 * action)
         return env
 
