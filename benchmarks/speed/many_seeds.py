@@ -9,7 +9,8 @@ The same runs in one process are timed from its launch too, and also alone, afte
 Row 20 is on two pinned cores, from launch, with reverie's kernels on disk. Each library has CartPole in its own
 compiled form, and the same networks, rollouts, updates and limit of steps. A seed is solved once 10 greedy episodes
 have a mean return of 475, and both evaluate equally often. reverie stops each run there. Rejax maps its training over
-the seeds, so it stops when all are solved. Its compilation is within its time, and is also given apart.
+the seeds, so it stops when all are solved. Its compilation is within its time, and is also given apart. It is run
+twice: cold, which is what the target is set against, and then with JAX's compilation cache on disk, as reverie's is.
 """
 
 import argparse
@@ -161,8 +162,12 @@ def row_20(seeds: list[int], env: str, recipe: dict[str, Any], peer: Path | None
     show("reverie", *sweep(settings, seeds, 2))
     for devices in (1, 2)[: 2 - len(seeds) % 2] if peer else ():
         variables = {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}", "JAX_PLATFORMS": "cpu"}
-        wall, cpu, result = called(peer, "with_rejax", seeds, recipe, variables=variables)
-        show(f"Rejax on {devices} JAX devices, compiling for {result['compiling']:.0f} s", wall, cpu, result["returns"])
+        with tempfile.TemporaryDirectory() as cache:
+            variables |= {"JAX_COMPILATION_CACHE_DIR": cache, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+            for how in ("cold", "cached"):
+                wall, cpu, result = called(peer, "with_rejax", seeds, recipe, variables=variables)
+                name = f"Rejax on {devices} JAX devices, {how}, compiling for {result['compiling']:.0f} s"
+                show(name, wall, cpu, result["returns"])
 
 
 def install_rejax() -> Path:

@@ -20,7 +20,7 @@ from reverie.core.state import StateMismatch
 from reverie.envs.calls import MethodCall
 from reverie.envs.compiled import program
 from reverie.envs.compiled.pool import CompiledPool
-from reverie.envs.opening import compile_ahead, open_envs
+from reverie.envs.opening import open_envs
 from reverie.envs.source import find_env
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -229,7 +229,7 @@ def test_what_a_callback_sets_on_the_class_or_on_an_object_is_followed():
             for change in (lambda: pool.call(MethodCall.of("lengthen", (), {})), made[0].lengthen):
                 change()
                 found += play(pool, range(3))
-            pool.cautions()
+            pool.before_callback()
             made[0].goal = -4.0
             return found + play(pool, range(3))
 
@@ -269,14 +269,6 @@ def test_every_edit_is_compiled_again_and_nothing_else_is(monkeypatch, tmp_path)
     for file in tmp_path.rglob("*.code"):
         file.write_bytes(file.read_bytes()[:-1])
     assert reward(EDITED, 2) == (112, 5)
-
-
-def test_compiling_ahead_leaves_nothing_to_compile(monkeypatch):
-    compile_ahead(find_env(Walk))
-    monkeypatch.setattr(program, "Build", None)
-    monkeypatch.setattr(program.store, "load", None)
-    with opened(Walk, args={"goal": 9.0}) as pool:
-        assert pool.attributes(0)["goal"] == 9
 
 
 def test_a_registered_one_is_compiled_and_keeps_the_shorter_time_limit(monkeypatch):

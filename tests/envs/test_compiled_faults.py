@@ -142,13 +142,23 @@ def test_ctrl_c_ends_an_endless_loop_and_the_run_resumes_exactly(monkeypatch):
 
 TEMPLATE = """
 import math, random, time
-import numpy as np, reverie
+import numba, numpy as np, reverie
 from gymnasium.spaces import Box, Discrete
 START = np.zeros(2)
+double = numba.vectorize(lambda x: 2 * x)
+def apply(function, x): return function(x)
+class Task:
+    def __init__(self, env): self.env, self.parts = env, [env.cells]
+    def pay(self): return self.env.x  # self.task.pay()
+    @property
+    def gust(self): return np.random.normal()  # self.task.gust
+    def __getattr__(self, name): return self.env.x
 class Mine(reverie.CompiledEnv):
     observation_space, action_space, max_episode_steps = Box(-9, 9, (1,)), Discrete(2), 5
     def __init__(self):
         self.x, self.cells, self.seen, self.last = 0.0, np.zeros(2), [], None
+        self.task = Task(self)
+        self.pay = lambda: self.x  # self.pay()
     def start(self, rng):
         {start}
     def advance(self, action, rng):
@@ -176,6 +186,18 @@ class Mine(reverie.CompiledEnv):
         ("advance", "Mine.count = 1", "only self's own attributes"),
         ("advance", "self.x = self.cells.flat[9]", "'flat' is not checked"),
         ("advance", "import os", "IMPORT_NAME"),
+        ("advance", "self.x = self.pay()", "through a closure or another object"),
+        ("advance", "self.x = self.task.pay()", "through a closure or another object"),
+        ("advance", "self.x = self.task.gust", "would not follow the seed"),
+        ("advance", "self.x = self.task.anything", "comes from Task.__getattr__()"),
+        ("advance", "self.x = self.task.parts[0][1]", "shares its memory with self.cells"),
+        ("advance", "self.x = apply(lambda v: np.random.rand(), 1.0)", "would not follow the seed"),
+        ("advance", "self.x = apply(lambda v: v * action, 1.0)", "the variables around it"),
+        ("advance", "self.x = double(1.0)", "Remove its decorator"),
+        ("advance", "np.lib.stride_tricks.as_strided(self.cells, (4,), (8,))[3] = 1", "as_strided() is not checked"),
+        ("advance", "cells = START; cells += 1", "that the constructor puts on self"),
+        ("advance", "START.fill(1)", "that the constructor puts on self"),
+        ("advance", "counts = np.zeros(2, int); counts += 0.5", "floats cannot be put into an array of int64"),
         ("observe", "out = np.array([self.x])", "write out[:] ="),
     ],
 )
@@ -184,7 +206,9 @@ def test_code_that_cannot_be_compiled_is_named_by_its_line(method, code, reason,
     Path("mine.py").write_text(text)
     status, _, error = cli(capsys, "check", "mine.py:Mine")
     assert status == 2
-    assert f"mine.py, line {text.splitlines().index(' ' * 8 + code) + 1}: " in error
+    marks = (" " * 8 + code, f"# {code.removeprefix('self.x = ')}")  # the line itself, or the one that it calls
+    line = next(number for number, line in enumerate(text.splitlines(), 1) if line.endswith(marks))
+    assert f"mine.py, line {line}: " in error
     assert reason in error
     assert len(error.splitlines()) == 3
 
@@ -194,6 +218,8 @@ def test_code_that_cannot_be_compiled_is_named_by_its_line(method, code, reason,
     [
         ("self.x = 0.0", "self.x += 1", "compiled steps match those of plain Python"),
         ("self.x = 3 * rng.integers(1, 3)", "self.x = float(int(self.x) ** 50 % 7)", "self.x is"),
+        ("self.cells = self.cells + 1", "self.x = self.cells[0]", "compiled steps match those of plain Python"),
+        ("self.x = 0.3", "self.x = 4 * np.float32(self.x) * (1 - np.float32(self.x))", "compiled steps match"),
         ("self.cells = START", "self.cells += 1", "takes for a constant"),
     ],
 )

@@ -2,17 +2,14 @@
 
 import contextlib
 import csv
-import io
 from pathlib import Path
 
 import numpy as np
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
-from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_ndarray
 
 from reverie.core.errors import InputError
-from reverie.storage.event_records import as_record
 from reverie.storage.folder import RunFolder
 from reverie.storage.logs import Logs
 from reverie.storage.table_file import read_chunks
@@ -106,9 +103,3 @@ def test_an_open_tensorboard_follows_a_run_through_its_resumes():
     log(log(marks, [30], 3), [40], 4)
     assert curve(watching) == curve(EventAccumulator("run")) == [(10, 1), (20, 2), (30, 3), (40, 4)]
     assert len(list(Path("run").glob("events.*"))) == 3  # the last resume had nothing to cut
-
-
-@pytest.mark.parametrize("data", [b"", b"123456789", bytes(range(256)) * 3])
-def test_an_event_is_framed_as_tensorboard_frames_it(data):
-    RecordWriter(theirs := io.BytesIO()).write(data)
-    assert as_record(data) == theirs.getvalue()

@@ -146,3 +146,9 @@ def test_the_time_left_holds_steady_through_starts_failures_and_resumed_runs(tak
     assert (progress.position, progress.note) == (22_000, "22/22 runs ended, 1 failed")
     assert ends == pytest.approx([130] * len(ends), rel=0.1)
     assert max(abs(after - before) for before, after in itertools.pairwise(ends)) < 13  # a tenth of the whole
+
+
+@pytest.mark.parametrize(("code", "status", "said"), [("no licence", 1, "no licence\n"), (None, 0, ""), (3, 3, "")])
+def test_a_fork_takes_an_exit_as_python_does(code, status, said, monkeypatch, capsys):
+    monkeypatch.setattr("reverie.tools.sweeps.job.main", lambda: sys.exit(code))
+    assert (warm_parent._run_job(), capsys.readouterr().err) == (status, said)

@@ -133,13 +133,16 @@ def _compare_with_a_copy(pool: VectorEnv, seed: int, generator: np.random.Genera
         names = [] if pool.source.family else differing([*pool.constants(), *twin.constants()])
         repeats = _resumes_exactly(pool, twin, generator)
     if names:
-        say(f"  Warning: {guesses.about_differences(names)}")
+        say(f"  Warning: {guesses.about_differences(names, is_compilable=pool.info.is_compilable)}")
     if repeats:
         say("  A restored copy behaves like the original, so a resumed run will be exact.")
     else:
+        generator_name = "self.np_random, which reset(seed=...) seeds"
+        if pool.info.is_compilable:
+            generator_name = "the rng that start() and advance() are given"
         say(
             "  Warning: a restored copy does not behave like the original, so a resumed run will not be exact. "
-            "Draw all randomness from self.np_random, which reset(seed=...) seeds."
+            f"Draw all randomness from {generator_name}."
         )
 
 

@@ -78,11 +78,3 @@ def open_envs(
         simulator = made.take(source, False)
         assert isinstance(simulator, Simulator)
         return BatchedEnv(simulator, supervision, seed=seed, before_exit=before_exit)
-
-
-def compile_ahead(source: EnvSource) -> None:
-    """Compiles a `CompiledEnv`, or loads its code, for this process and those that it forks. No thread is left.
-
-    Any other environment is only made and closed.
-    """
-    open_envs(source, 1).close()

@@ -165,6 +165,9 @@ class VectorEnv(ABC):
         """What has come to light, since the last call, that the user should know."""
         return []
 
+    def before_callback(self) -> None:  # noqa: B027
+        """Tells it that the user's code is about to run, and may change an environment's variables."""
+
     def _next_seed(self, index: int) -> int:
         if self.info.is_compilable:  # as its compiled loop does
             return episode_seed(stream_of(self._seed, self.first + index), self._episodes_begun[index])

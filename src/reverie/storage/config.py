@@ -90,7 +90,10 @@ class RunConfig(Config):
         "Of convolutions, and of all STORM's products. auto is bfloat16 where the hardware has it and it pays.",
         needs="precision=float32 or has_images or uses_bfloat16",
     )
-    compiled: bool = _resumable(True, "Run on the tape, or on a GPU as CUDA graphs; off is eager PyTorch.")
+    compiled: bool = _resumable(
+        True,
+        "Run on the tape, or on a GPU as CUDA graphs, and compile a CompiledEnv; off is eager PyTorch and plain Python.",
+    )
     torch_compile: bool = _resumable(
         False,
         "Give CQN's and STORM's losses to torch.compile, wherever the tape does not run them.",

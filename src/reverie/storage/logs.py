@@ -10,7 +10,6 @@ from pathlib import Path
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from reverie.core.errors import InputError, describe
-from reverie.storage.event_records import as_record
 from reverie.storage.files import write_atomically, writing
 from reverie.storage.folder import RunFolder
 from reverie.storage.table_file import TableText
@@ -117,6 +116,7 @@ class _Events(_Appender):
     def __init__(self, first: Path, keep_bytes: int, last_step: int) -> None:
         self.size = 0  # of all the files
         self.last_step = last_step
+        self._waiting: list[Event] = []  # a new file's first events, which go out with its first row
         with writing(first):
             paths = [*first.parent.glob(first.name), *sorted(first.parent.glob(f"{first.name}.{'[0-9]' * 6}"))]
             sizes = [path.stat().st_size for path in paths]
@@ -124,18 +124,17 @@ class _Events(_Appender):
                 kept = min(size, keep_bytes - self.size)
                 os.truncate(path, kept)
                 self.size += kept
-        if sum(sizes) == keep_bytes > 0:
+        if sum(sizes) == keep_bytes > 0 and sizes[-1]:
             super().__init__(paths[-1])
             return
         # TensorBoard reads them in the order of their names.
         number = max((int(path.suffix[1:]) for path in paths if path != first), default=0) + 1
         super().__init__(first.with_name(f"{first.name}.{number:06}") if paths else first)
-        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self._waiting.append(Event(wall_time=time.time(), file_version="brain.Event:2"))
         if paths and last_step != _UNKNOWN:
             # This has TensorBoard forget the later steps. It takes the first that it reads for the run's own start.
             restart = Event(wall_time=time.time(), step=last_step + 1, session_log=SessionLog(status=SessionLog.START))
-            self._write(restart)
-            self._write(restart)
+            self._waiting += [restart, restart]
 
     def add(self, prefix: str, row: Row) -> None:
         self.last_step = int(row["step"] or 0)
@@ -143,12 +142,15 @@ class _Events(_Appender):
         for name, value in row.items():
             if value is not None and name != "step":
                 event.summary.value.add(tag=prefix + name, simple_value=value)
-        self._write(event)
+        # Its import takes a tenth of a second, which a run's first step need not wait for.
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-    def _write(self, event: Event) -> None:
-        record = as_record(event.SerializeToString())
-        self.append(record)
-        self.size += len(record)
+        writer = RecordWriter(records := io.BytesIO())
+        for each in (*self._waiting, event):
+            writer.write(each.SerializeToString())
+        self._waiting = []
+        self.append(records.getvalue())
+        self.size += records.tell()
 
 
 class Logs:

@@ -38,6 +38,7 @@ class Advisor:
         """A key may be reported only at an episode's end, so it is not missed before one has ended."""
         for caution in self._pool.cautions():
             self._warn(caution)
+        self._pool.before_callback()  # the row goes to on_metrics next
         self._unreported = [key for key in self._unreported if row[info_column(key)] is None]
         for key in self._unreported if row["episodes"] or is_last else ():
             self._warn(f"No step's info has had a number under '{key}' yet. `reverie check` lists the keys that have.")

@@ -19,7 +19,8 @@ from reverie.envs.compiled.memory import BYTES, OWNER, WORD, intrinsic, overload
 from reverie.envs.compiled.native_rng import Address, AddressModel, caster
 from reverie.envs.compiled.refusal import Refusal
 from reverie.envs.compiled.rows import ARRAY, CELL, HAS_MOVED, NUMBER, TABLE, TUPLE, Kind
-from reverie.envs.compiled.stand_ins import alike, write_over
+from reverie.envs.compiled.stand_ins import alike
+from reverie.envs.compiled.writing import write_over
 
 _NUMBERS = (types.Boolean, types.Integer, types.Float)
 
@@ -82,12 +83,12 @@ def _array_at(context: Any, builder: Any, kind: Any, address: Any, shape: tuple[
     return array._getvalue()
 
 
-def getter(kind: Kind, offset: int) -> Any:
+def getter(kind: Kind, offset: int, *, is_read_only: bool) -> Any:
     """A function `(self)` that gives an attribute."""
     items = [_type(dtype) for dtype in kind.dtypes]
     result = items[0] if kind.form == NUMBER else types.BaseTuple.from_types(items)
     if kind.form in (ARRAY, TABLE):
-        result = types.Array(items[0], len(kind.shape), "C", readonly=kind.form == TABLE)
+        result = types.Array(items[0], len(kind.shape), "C", readonly=is_read_only)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         row = arguments[0]
@@ -102,8 +103,11 @@ def getter(kind: Kind, offset: int) -> Any:
     return intrinsic(lambda typing, env: (result(env), generate))
 
 
-def setter(name: str, kind: Kind, offset: int, place: Any, widen: Callable[[str, Kind], None]) -> Any:
-    """A function `(self, value)` that assigns an attribute. It tells `widen` of a value that would not fit."""
+def setter(name: str, kind: Kind, offset: int, place: Any, note: Callable[[Kind, bool], None]) -> Any:
+    """A function `(self, value)` that assigns an attribute.
+
+    It tells `note` the kind that would hold the value, and whether that is an array that is only for reading.
+    """
 
     @intrinsic
     def assign(typing: Any, env: Any, value: Any) -> Any:
@@ -121,7 +125,7 @@ def setter(name: str, kind: Kind, offset: int, place: Any, widen: Callable[[str,
         dtypes: list[Any] = [as_dtype(item) for item in items]
         if kind.form != ARRAY:
             dtypes = [{"b": "bool", "f": "float64"}.get(dtype.kind, "int64") for dtype in dtypes]
-        widen(name, kind.widened(dtypes))
+        note(kind.widened(dtypes), kind.form == ARRAY and not given.mutable)
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             row, new = arguments

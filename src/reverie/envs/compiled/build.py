@@ -23,11 +23,11 @@ from reverie.envs.compiled.bytecode import acceptable
 from reverie.envs.compiled.exchange import Exchange
 from reverie.envs.compiled.memory import intrinsic, overload, put, put_double
 from reverie.envs.compiled.native_rng import as_rng
-from reverie.envs.compiled.reads import MISSING, Route, take
+from reverie.envs.compiled.reads import MISSING, Route, digest, take
 from reverie.envs.compiled.refusal import Refusal
 from reverie.envs.compiled.resolving import VALUE, Known
 from reverie.envs.compiled.rewriting import Rewriter
-from reverie.envs.compiled.rows import CELL, Kind, RowLayout
+from reverie.envs.compiled.rows import CELL, TABLE, Kind, RowLayout
 from reverie.envs.compiled.stand_ins import alike, as_number
 from reverie.envs.compiled.store import Code
 
@@ -50,14 +50,29 @@ class _Rewrite(FunctionPass):
 class Build:
     """Compiles each function that the environment's methods reach, and notes all that it `reads` on the way."""
 
-    def __init__(self, env: CompiledEnv, layout: RowLayout, late: Collection[str], trouble: Exception | None) -> None:
-        """`late` attributes are not set by the constructor. `trouble` is what stopped a look for them."""
+    def __init__(
+        self,
+        env: CompiledEnv,
+        layout: RowLayout,
+        late: Collection[str],
+        trouble: Exception | None,
+        borrowers: dict[str, set[str]],
+    ) -> None:
+        """`late` attributes are not set by the constructor. `trouble` is what stopped a look for them.
+
+        `borrowers` are the attributes that are known to be given a part of a table, each with the likely tables.
+        """
         self.env = env
         self.layout = layout
         self.late = late
         self.reads: dict[Route, str] = {}
         self.wider: dict[str, Kind] = {}  # what the layout should have been
+        self.borrowers = dict(borrowers)
+        self.arrays = layout.arrays_of(env)
+        self._tables = {name for name, kind in layout.kinds.items() if kind.form == TABLE}
+        self.read_only = self._tables | borrowers.keys()
         self.can_be_stored = True
+        self._routes: dict[int, Route] = {}  # the first way to each function and object
         self._trouble = trouble
         self._functions: dict[int, Any] = {}
         self._objects: dict[int, access.ObjectType] = {}
@@ -70,15 +85,23 @@ class Build:
         self._kept.append(constant)
         return constant
 
-    def widen(self, name: str, kind: Kind) -> None:
-        """Notes that an attribute is given values of this kind."""
+    def note_assignment(self, name: str, sources: Collection[str] | None, kind: Kind, is_read_only: bool) -> None:
+        """Notes that an attribute is given values of this kind, from what has one of these names or is a constant."""
+        if is_read_only and self._tables and sources is not None:
+            self.borrowers[name] = self.borrowers.get(name, set()) | (self._tables & set(sources) or self._tables)
         if kind != self.layout.kinds[name]:
             self.wider[name] = self.wider.get(name, kind).widened(kind.dtypes)
 
     def object_type(self, known: Known, name: str) -> access.ObjectType:
         """The type that stands for a Python object."""
+        self._note_identity(known)
         label = f"{name} ({type(known.value).__name__} {len(self._objects)})"
         return self._objects.setdefault(id(known.value), access.ObjectType(label, known))
+
+    def _note_identity(self, known: Known) -> None:
+        """What is reached in two ways is compiled once, so the code is good only while both lead to one object."""
+        if known.route is not None and (first := self._routes.setdefault(id(known.value), known.route)) != known.route:
+            self.reads[(*known.route, ("same", first))] = digest(True)
 
     def about_missing(self, name: str) -> str:
         """Why an attribute is no part of the state."""
@@ -91,6 +114,7 @@ class Build:
     def compiled(self, known: Known) -> Any:
         """numba's dispatcher for one of the user's functions."""
         function = known.value
+        self._note_identity(known)
         if id(function) not in self._functions:
             code = acceptable(function.__code__)
             copy = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)

@@ -16,21 +16,22 @@ _TOLERANCE = 1e-4  # NumPy does in float32 some of what numba does in float64
 def first_difference(pool: CompiledPool, generator: np.random.Generator, steps: int) -> str:
     """Takes random steps of a pool of one row, and says where the two first differ, or nothing.
 
-    Each plain step starts from the compiled state, so that rounding does not add up.
+    The pool must be new. Its plain object stays as the constructor made it, with whatever shares its arrays. After each
+    step that is given the compiled numbers, in place, so that rounding does not add up.
     """
+    plain = pool.first_object()
     out = pool.observation_layout.zeros()
     length = 0
     try:
         for _ in range(steps):
             if not length:
-                plain = pool.plain(0)
+                _align(layers_of(plain.env)[-1], pool.attributes(0))
                 pool.reset_all()
                 seed = pool.episode(0).seed
                 plain.reset(seed, out)
                 if difference := _differing(pool, plain, out, {}):
                     return f"After start() with seed {seed}, {difference}"
-            else:  # but not for the first, as an array that start() has bound may be a constant
-                plain = pool.plain(0)
+            _align(layers_of(plain.env)[-1], pool.attributes(0))
             length += 1
             action = pool.action_layout.random(generator, 1, pool.observations.get(MASK))
             step = pool.step(action)
@@ -47,6 +48,17 @@ def first_difference(pool: CompiledPool, generator: np.random.Generator, steps: 
     except Misbehaviour as error:
         return f"At step {length} of the episode with seed {seed}, only in plain Python, {error}"
     return ""
+
+
+def _align(env: Any, compiled: dict[str, Any]) -> None:
+    for name, value in compiled.items():
+        own = getattr(env, name, None)
+        if own is None or np.array_equal(own, value):
+            continue
+        if not isinstance(own, np.ndarray):
+            vars(env)[name] = value
+        elif own.flags.writeable and own.shape == np.shape(value):
+            own[...] = value
 
 
 def _differing(pool: CompiledPool, plain: CheckedEnv, out: Any, results: dict[str, tuple[Any, Any]]) -> str:

@@ -33,7 +33,7 @@ class Copies:
     """Makes `native` for some environments, and moves their attributes to and from its rows."""
 
     def __init__(self, source: EnvSource, checked: list[CheckedEnv], watching: Watching) -> None:
-        self.checked = checked
+        self.source, self.checked = source, checked
         self.envs: list[CompiledEnv] = [layers_of(each.env)[-1] for each in checked]
         first = checked[0]
         _require_filling(self.envs[0])
@@ -99,6 +99,12 @@ class Copies:
         routes = [*program.reads, *((("member", name),) for name in self._inherited)]
         self.have_changed = reads.watcher(self.envs[0], routes)
         self._seen = {index: dict(vars(env)) for index, env in enumerate(self.envs)}
+
+    def as_made(self) -> saving.Made:
+        """Call it after the first `load`."""
+        assert self._program
+        names = {*self.layout.kinds, *(route[0][1] for route in self._program.reads if route[0][0] == "member")}
+        return saving.Made.of(self.envs, self.layout, self.native.rows, names - self.late.keys())
 
     def follow_python(self) -> None:
         """Takes on what Python has assigned to the objects, or changed among the constants. It looks at everything."""

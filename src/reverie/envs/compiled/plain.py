@@ -11,8 +11,9 @@ from reverie.core.state import State
 from reverie.envs.checked import CheckedEnv
 from reverie.envs.compiled import saving
 from reverie.envs.compiled.base import CompiledEnv
+from reverie.envs.compiled.draws import drawn_names
 from reverie.envs.pool import EnvPool
-from reverie.envs.snapshot import layers_of
+from reverie.envs.snapshot import Snapshotter, layers_of
 from reverie.envs.source import EnvSource
 
 _UNDERSTOOD = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
@@ -57,12 +58,20 @@ class PlainPool(EnvPool):
         """It also takes the state of a run that was compiled so far."""
         if saving.KEY in state:
             self._require_fit(state, saving.KEY)
-            state = state | {"envs": [self._converted(state, index) for index in range(self.count)]}
+            with self._watching(0, "its constructor"):
+                drawn = drawn_names(self.source, [], state[saving.KEY]["digests"])
+            state = state | {"envs": [self._converted(state, index, drawn) for index in range(self.count)]}
             state["ended"] = saving.ended_rows(state)
         return super().restore(state, replay=replay, on_progress=on_progress)
 
-    def _converted(self, state: State, index: int) -> dict[str, Any]:
+    def _converted(self, state: State, index: int, drawn: set[str]) -> dict[str, Any]:
         with self._watching(index, "replay"), contextlib.closing(CheckedEnv(self.source)) as spare:
-            snapshot = spare.snapshot() | {"complete": True} if saving.bring_back(spare, state, index) else None
+            # The spare's own draw may by chance be the saved one, which its snapshot would leave out.
+            attributes = vars(layers_of(spare.env)[-1])
+            own = {name: attributes.pop(name) for name in {*drawn, *state[saving.KEY]["changed"]} & attributes.keys()}
+            snapshotter = Snapshotter(spare.env)
+            attributes.update(own)
+            is_back = saving.bring_back(spare, state, index, drawn)
+            snapshot = spare.snapshot() | snapshotter.take() | {"complete": True} if is_back else None
         episode = saving.episode_of(state, index).get_state(self.action_layout.size)
         return episode | {"episodes_begun": saving.episodes_begun(state)[index], "snapshot": snapshot}

@@ -56,9 +56,7 @@ class CompiledPool(VectorEnv):
             raise
         self.native = native = self._copies.native
         self._is_ready = True
-        self._initial = saving.columns_of(self._copies.layout, native.rows)
-        for name in self._copies.late:
-            self._initial.pop(name, None)
+        self._made = self._copies.as_made()
         self._inside = faults.Inside(native, self._copies.envs[0])
         reported = self._copies.exchange.reported
         self._sums = [(sums, reported.index(key)) for key, sums in self.info_sums.items() if key in reported]
@@ -87,12 +85,11 @@ class CompiledPool(VectorEnv):
 
     def describe(self) -> list[str]:
         """Says that it is compiled."""
-        return ["The environment runs compiled. --no-compiled runs it in plain Python."]
+        return ["The environment runs compiled."]
 
-    def cautions(self) -> list[str]:
-        """There are none. But a run asks just before its callback, so the next step looks for what that has changed."""
+    def before_callback(self) -> None:
+        """The next step then looks at everything that the callback could have changed."""
         self._expects_a_callback = True
-        return []
 
     # Steps
 
@@ -300,9 +297,9 @@ class CompiledPool(VectorEnv):
             self._call_steps[index] = number, (*self._steps_of_calls(index), length)
         return answers
 
-    def plain(self, index: int) -> CheckedEnv:
-        """A plain environment that stands where this row does. Stepping it leaves the row as it is."""
-        return self._copies.unload(index, self.native.rows[index])
+    def first_object(self) -> CheckedEnv:
+        """The plain environment behind the first row. Stepping it leaves the row as it is."""
+        return self._checked[0]
 
     def attributes(self, index: int) -> dict[str, Any]:
         """A copy of the state in that row."""
@@ -311,6 +308,12 @@ class CompiledPool(VectorEnv):
     def is_stale(self) -> bool:
         """Whether Python has changed a constant of the compiled code. The next step then compiles it again."""
         return self._copies.have_changed()
+
+    def constants(self) -> list[dict[str, str]]:
+        """Only for the first copy."""
+        changed = self._made.changed(saving.columns_of(self._copies.layout, self.native.rows))
+        title = type(self._copies.envs[0]).__name__
+        return [{f"{title}.{name}": found for name, found in self._made.digests.items() if name not in changed}]
 
     def mask_convention(self) -> str:
         """Where the environment offers an action mask, or nothing."""
@@ -332,7 +335,7 @@ class CompiledPool(VectorEnv):
         call_steps = [list(self._steps_of_calls(index)) for index in range(self.count)]
         return {
             "observations": {key: array.copy() for key, array in native.observations.items()},
-            saving.KEY: saving.state_of(self._copies.layout, native.rows, self._initial, native.log, call_steps),
+            saving.KEY: saving.state_of(self._copies.layout, native.rows, self._made, native.log, call_steps),
             "calls": [list(call) for call in self.calls],
         }
 

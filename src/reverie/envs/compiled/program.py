@@ -8,8 +8,8 @@ from reverie.envs.compiled import store
 from reverie.envs.compiled.base import CompiledEnv
 from reverie.envs.compiled.build import Build
 from reverie.envs.compiled.exchange import Exchange
-from reverie.envs.compiled.reads import Route, digest, follow
-from reverie.envs.compiled.refusal import Refusal
+from reverie.envs.compiled.reads import Route, digest, follow, sharer_of
+from reverie.envs.compiled.refusal import PLAIN_ADVICE, Refusal
 from reverie.envs.compiled.rows import ARRAY, TABLE, Kind, RowLayout, kinds_of
 
 
@@ -37,11 +37,10 @@ def program_for(
     key = repr((type(env).__qualname__, kinds, sorted(late), exchange.key))
     known = _programs.setdefault(key, [])
     candidates = [in_use, *known] if in_use and in_use.layout.holds(kinds) else known
-    program = next((each for each in candidates if holds(each.reads, env)), None)
+    program = next((each for each in candidates if _fits(each.layout, each.reads, env)), None)
     if program is None:
-        stored = (
-            Program(code(), RowLayout(final), reads) for (final, reads), code in store.load(key) if holds(reads, env)
-        )
+        labelled = ((RowLayout(final), reads, code) for (final, reads), code in store.load(key))
+        stored = (Program(code(), layout, reads) for layout, reads, code in labelled if _fits(layout, reads, env))
         program = next(stored, None) or _compiled(key, env, kinds, late, exchange, trouble)
         known.append(program)
     own = {route: found for route, found in program.reads.items() if route[0][1] in vars(env)}
@@ -50,7 +49,7 @@ def program_for(
             names = [route[0][1] for route, found in own.items() if not holds({route: found}, other)]
             raise InputError(
                 f"The copies of {type(env).__name__} differ in {f'self.{names[0]}' if names else 'their class'}, but "
-                "share one compiled program. Only numbers and NumPy arrays may differ. Or pass --no-compiled."
+                f"share one compiled program. Only numbers and NumPy arrays may differ. Or {PLAIN_ADVICE}."
             )
     return program
 
@@ -58,6 +57,12 @@ def program_for(
 def holds(reads: dict[Route, str], env: CompiledEnv) -> bool:
     """Whether all that a program has read is still the same."""
     return all(digest(follow(env, route)) == found for route, found in reads.items())
+
+
+def _fits(layout: RowLayout, reads: dict[Route, str], env: CompiledEnv) -> bool:
+    """Not where a constant has come to share its memory with the state, which compiling then refuses by its line."""
+    arrays = layout.arrays_of(env)
+    return holds(reads, env) and not any(sharer_of(follow(env, route), arrays) for route in reads)
 
 
 def _compiled(
@@ -68,21 +73,28 @@ def _compiled(
     exchange: Exchange,
     trouble: Exception | None,
 ) -> Program:
-    """Starts again whenever an attribute turns out to need a wider type, or a table to be written."""
+    """Starts again whenever an attribute turns out to need a wider type, or a table to be written.
+
+    An attribute that is given a part of a table gets a copy. That is right only if nothing writes to it, so the next
+    attempt has it read-only, and a write then counts as one to the table.
+    """
+    borrowers: dict[str, set[str]] = {}
     while True:
-        build = Build(env, RowLayout(kinds), late, trouble)
+        build = Build(env, RowLayout(kinds), late, trouble, borrowers)
         try:
             code = build.code(exchange)
         except Refusal as refusal:
-            tables = [name for name, kind in kinds.items() if kind.form == TABLE]
+            tables = {name for name, kind in kinds.items() if kind.form == TABLE}
             if not (tables or build.wider):
                 raise refusal.as_error(type(env).__name__) from refusal.__cause__
-            written = [name for name in tables if name in refusal.names] or tables
+            lent = {table for name in borrowers.keys() & set(refusal.names) for table in borrowers[name]}
+            written = lent or tables & set(refusal.names) or tables
             kinds = kinds | (build.wider or {name: kinds[name]._replace(form=ARRAY) for name in written})
+            borrowers = {}
             continue
-        if not build.wider:
+        if not build.wider and build.borrowers.keys() == borrowers.keys():
             break
-        kinds = kinds | build.wider
+        kinds, borrowers = kinds | build.wider, build.borrowers
     if build.can_be_stored:
         store.save(key, (kinds, build.reads), code)
     return Program(code, build.layout, build.reads)

@@ -38,8 +38,20 @@ def take(value: Any, step: Step) -> Any:
 
 
 def follow(env: Any, route: Route) -> Any:
-    """What a route leads to now."""
+    """What a route leads to now. A last step of `same` asks whether that is the very object at another route."""
+    if route and route[-1][0] == "same":
+        return follow(env, route[:-1]) is follow(env, route[-1][1])
     return functools.reduce(take, route, env)
+
+
+def sharer_of(value: Any, arrays: Mapping[str, np.ndarray]) -> str:
+    """The name of one of these arrays whose memory a constant shares, or an item or a default of it; or nothing."""
+    if isinstance(value, np.ndarray):
+        return next((name for name, array in arrays.items() if np.shares_memory(value, array)), "")
+    if inspect.isfunction(value):
+        value = value.__defaults__, value.__kwdefaults__
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+    return next(filter(None, (sharer_of(item, arrays) for item in items)), "") if arrays else ""
 
 
 def is_data(value: Any) -> bool:

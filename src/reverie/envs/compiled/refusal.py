@@ -8,12 +8,12 @@ from typing import Any
 from reverie.core.errors import InputError
 
 RNG_ADVICE = "rng has random(), uniform(low, high), normal(loc, scale) and integers(low, high), each for one number"
+ONLY_STATE_CHANGES = "only numbers and NumPy arrays that the constructor puts on self can be changed"
+PLAIN_ADVICE = "train with --no-compiled, which runs it in plain Python, and the agent in slower, eager PyTorch"
 _LONGEST_REASON = 240
 _ADVICE = {
     r"\brng\b": RNG_ADVICE,
-    r"readonly|read-only|setitem\(\w*Tuple|immutable": (
-        "only numbers and NumPy arrays that the constructor puts on self can be changed"
-    ),
+    r"readonly|read-only|setitem\(\w*Tuple|immutable": ONLY_STATE_CHANGES,
     r"attribute '(append|extend|pop|insert|remove|clear|add)' of type \w*Tuple": (
         "a list cannot be state, so use a NumPy array of a fixed size, and a count"
     ),
@@ -56,8 +56,7 @@ class Refusal(BaseException):
         where = f" {self.file}, line {self.line}:" if self.line else ""
         shown = f"\n    {text}" if text else ""
         return InputError(
-            f"{name} cannot be compiled:{where} {self.reason.rstrip('.')}.{shown}\n"
-            "Change that, or pass --no-compiled to run it in plain Python."
+            f"{name} cannot be compiled:{where} {self.reason.rstrip('.')}.{shown}\nChange that. Or {PLAIN_ADVICE}."
         )
 
 

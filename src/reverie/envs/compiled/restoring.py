@@ -7,6 +7,7 @@ from reverie.core.state import State
 from reverie.envs.calls import MethodCall
 from reverie.envs.compiled import rows, saving
 from reverie.envs.compiled.copies import Copies, Watching
+from reverie.envs.compiled.draws import drawn_names
 from reverie.envs.episode import Episode, SavedEnv
 from reverie.envs.replaying import replay_all
 
@@ -32,12 +33,14 @@ def restore_copies(
     observations = rows_of(state["observations"], count)
     are_older = state.get("snapshots_are_older", False)
     restored, wanted = set(), {}
+    with watching(0, "its constructor"):
+        drawn = drawn_names(copies.source, copies.envs, state[saving.KEY]["digests"] if saving.KEY in state else {})
     for index, (checked, episode) in enumerate(zip(copies.checked, episodes, strict=True)):
         saving.write_episode(episode, headers[index])
         with watching(index, "a curriculum's calls"):
             if not replay:
                 saving.make_calls(checked, state, episode.seed)
-            elif saving.KEY in state and saving.bring_back(checked, state, index, copies.late):
+            elif saving.KEY in state and saving.bring_back(checked, state, index, drawn, copies.late):
                 restored.add(index)
             else:
                 wanted[index] = SavedEnv(episode, observations[index], snapshots[index], are_older, calls)

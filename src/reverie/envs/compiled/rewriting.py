@@ -3,11 +3,10 @@
 It works from the loaded bytecode. So it needs no source file, and never compiles a text that was edited after import.
 """
 
-import enum
-import inspect
+import functools
 import operator
-import sys
 from collections.abc import Mapping
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,18 +16,28 @@ from numba.core.ir_utils import build_definitions
 from numba.core.postproc import PostProcessor
 from numba.core.registry import cpu_target
 
-from reverie.core.user_files import users_file
-from reverie.envs.compiled import access, stand_ins
+from reverie.envs.compiled import access, stand_ins, writing
+from reverie.envs.compiled.callees import numba_knows, objection_to, title_of
 from reverie.envs.compiled.memory import interruption_at
+from reverie.envs.compiled.raising import blocks_that_raise, plain_raise_for, statements_before
 from reverie.envs.compiled.reads import frozen, is_data
 from reverie.envs.compiled.refusal import Refusal
-from reverie.envs.compiled.resolving import ENV, FIELD, METHOD, PROPERTY, SUPER, VALUE, Known, Resolver
-from reverie.envs.compiled.rows import TABLE
+from reverie.envs.compiled.resolving import (
+    ENV,
+    FIELD,
+    INDIRECT_SELF,
+    METHOD,
+    PROPERTY,
+    SUPER,
+    VALUE,
+    Known,
+    Resolver,
+    is_users,
+)
 
 if TYPE_CHECKING:
     from reverie.envs.compiled.build import Build
 
-_LIBRARIES = {"numpy", "scipy", "numba", "torch", "gymnasium", "reverie", *sys.stdlib_module_names}
 _UNCHECKED = ("flat", "ctypes", "itemset")  # numba does not check their indices
 _IN_PLACE = ("sort", "fill", "put", "partition")
 
@@ -39,7 +48,7 @@ class Rewriter:
     def __init__(self, build: "Build", function: Known, code: Any, arguments: Any) -> None:
         self._build = build
         self._code = code
-        self._names = function.value.__code__.co_names
+        self._function = function
         self._resolve = Resolver(build, function, code.blocks, arguments)
         self._body: list[Any] = []
         self._scope: Any = None
@@ -49,17 +58,17 @@ class Rewriter:
     def rewrite(self) -> None:
         """Leaves out the branches that a constant rules out, since they may hold what cannot be compiled."""
         blocks = self._code.blocks
-        raising = _blocks_that_raise(blocks)
+        raising = blocks_that_raise(blocks)
         tuples = self._lists_that_can_be_tuples()
         waiting, reached = [min(blocks)], {}
         while waiting:
             if (label := waiting.pop()) in reached:
                 continue
             block = reached[label] = blocks[label]
-            self._body, self._scope = [], block.scope
-            plain_raise = self._plain_raise(raising[label]) if label in raising else None
-            for statement in _before(plain_raise, block.body) if plain_raise else block.body:
-                self._place = statement.loc
+            self._body, self._scope, self._resolve.place = [], block.scope, block.loc
+            plain_raise = plain_raise_for(raising[label], self._resolve) if label in raising else None
+            for statement in statements_before(plain_raise, block.body) if plain_raise else block.body:
+                self._place = self._resolve.place = statement.loc
                 self._statement(statement, tuples)
             block.body = self._body + [plain_raise] * bool(plain_raise)
             waiting += block.terminator.get_targets()
@@ -83,18 +92,6 @@ class Rewriter:
 
     def _refuse(self, reason: str) -> Refusal:
         return Refusal.at(self._place, reason)
-
-    def _plain_raise(self, statement: Any) -> Any:
-        """numba can format few messages. The same step in plain Python gives the whole one, when it is needed."""
-        made = self._resolve.definition(statement.exception) if statement.exception else None
-        is_call = isinstance(made, ir.Expr) and made.op == "call"
-        call: Any = made if is_call else None
-        kind = self._resolve(call.func if call else made)
-        if not (kind and isinstance(kind.value, type) and issubclass(kind.value, BaseException)):
-            return None
-        texts = [self._resolve.definition(argument) for argument in (call.args if call else ())]
-        message = tuple(text.value for text in texts[:1] if isinstance(text, ir.Const))
-        return ir.StaticRaise(kind.value, message, statement.loc)
 
     def _lists_that_can_be_tuples(self) -> set[str]:
         """Those that are only written out to be copied into an array."""
@@ -120,7 +117,8 @@ class Rewriter:
             self._emit(self._assignment(statement))
             return
         if isinstance(statement, ir.SetItem):
-            self._emit(self._call(stand_ins.setitem, statement.target, statement.index, statement.value))
+            index = self._index(statement.target, statement.index)
+            self._emit(self._call(writing.setitem, statement.target, index, statement.value))
             return
         if isinstance(statement, ir.Assign) and statement.target.name in tuples:
             written: Any = statement.value
@@ -140,13 +138,29 @@ class Rewriter:
         if name == "max_episode_steps":
             raise self._refuse("max_episode_steps is set by the constructor or a curriculum, not during an episode")
         if kind := build.layout.kinds.get(name):
-            assign = access.setter(name, kind, build.layout.offsets[name], self._place, build.widen)
+            sources = None if self._is_constant(statement.value) else self._function.value.__code__.co_names
+            note = functools.partial(build.note_assignment, name, sources)
+            assign = access.setter(name, kind, build.layout.offsets[name], self._place, note)
             return self._call(assign, statement.target, statement.value)
         member = self._resolve.read(owner, ("member", name))
         if isinstance(member.value, property) and member.value.fset:
             assign = build.compiled(self._resolve.read(member, ("attribute", "fset")))
             return self._call(assign, statement.target, statement.value)
         raise self._refuse(build.about_missing(name))
+
+    def _is_constant(self, variable: Any) -> bool:
+        made, known = self._resolve.definition(variable), self._resolve(variable)
+        is_item = isinstance(made, ir.Expr) and made.op == "getitem"
+        return self._is_constant(made.value) if is_item else bool(known and known.role == VALUE)
+
+    def _index(self, array: Any, index: Any) -> Any:
+        """A constant list picks items, where the tuple that it has become would name one."""
+        known, made = self._resolve(index), self._resolve.definition(index)
+        if known and isinstance(known.value, list):
+            index = self._emit(ir.Global("index", self._build.keep(np.array(known.value)), self._place))
+        if not isinstance(made, ir.Const):
+            self._emit(self._call(writing.require_fitting_masks, array, index))
+        return index
 
     def _value(self, value: Any, target: Any) -> Any:
         known = self._resolve(value)
@@ -161,20 +175,48 @@ class Rewriter:
             return value
         if value.op == "call":
             return self._called(value)
-        if value.op == "getattr":
-            tables = [name for name, kind in self._build.layout.kinds.items() if kind.form == TABLE]
-            if value.attr in _UNCHECKED or (value.attr in _IN_PLACE and set(tables) & set(self._names)):
-                raise self._refuse(f"'{value.attr}' is not checked in compiled code. Index the array, or its ravel()")
+        if value.op == "make_function":
+            return self._inner_function(value)
+        if value.op == "getattr" and value.attr in _UNCHECKED:
+            raise self._refuse(f"'{value.attr}' is not checked in compiled code. Index the array, or its ravel()")
+        if value.op == "getattr" and value.attr in _IN_PLACE:
+            self._emit(self._call(writing.changing(self._place), value.value))
+        if value.op == "getitem":
+            value = ir.Expr.getitem(value.value, self._index(value.value, value.index), self._place)
         if value.op in ("getitem", "getiter") and (table := self._resolve(value.value)) and table.role == VALUE:
             return self._indexed(value, table.value)
+        if value.op == "inplace_binop":
+            return self._in_place(value)
         return self._operation(value) if value.op == "binop" else value
+
+    def _inner_function(self, made: Any) -> Any:
+        """A lambda that is passed on. One that is only called has been pasted in. It has its maker's globals."""
+        if made.code.co_freevars or made.defaults:
+            raise self._refuse("a function that is passed on cannot use self, the variables around it, or defaults")
+        function = self._build.keep(FunctionType(made.code, self._function.value.__globals__))
+        return ir.Global("inner", self._build.compiled(self._function._replace(value=function)), self._place)
+
+    def _in_place(self, operation: Any) -> Any:
+        target, plain = operation.lhs, operation.immutable_fn
+        if (plain, 2) in stand_ins.STAND_INS:
+            result = self._emit(self._operation(ir.Expr.binop(plain, target, operation.rhs, self._place)))
+            return self._call(writing.into(self._place), result, target)
+        operand = self._emit(self._call(writing.operand(self._place), operation.rhs, target))
+        return ir.Expr.inplace_binop(operation.fn, plain, target, operand, self._place)
+
+    def _owner(self, owner: Known) -> Any:
+        """The first argument of a method or a property."""
+        if owner.role == ENV and self._self is None:
+            raise self._refuse(INDIRECT_SELF)
+        return self._self if owner.role == ENV else self._emit(self._constant(owner, "object"))
 
     def _settled(self, known: Known, value: Any) -> Any:
         if known.role == FIELD:
-            layout = self._build.layout
-            return self._call(access.getter(layout.kinds[known.value], layout.offsets[known.value]), value.value)
-        if known.role == PROPERTY:
-            return self._call(self._build.compiled(known), self._self)
+            layout, is_read_only = self._build.layout, known.value in self._build.read_only
+            get = access.getter(layout.kinds[known.value], layout.offsets[known.value], is_read_only=is_read_only)
+            return self._call(get, value.value)
+        if known.role == PROPERTY and known.owner:
+            return self._call(self._build.compiled(known), self._owner(known.owner))
         if known.role in (METHOD, SUPER):  # whatever uses it is rewritten
             return ir.Const(None, self._place)
         return self._constant(known, _name_of(value))
@@ -185,11 +227,13 @@ class Rewriter:
             value = frozen(value)
             is_simple = value is None or type(value) in (bool, int, float, str)
             return ir.Const(value, self._place) if is_simple else ir.Global(name, self._build.keep(value), self._place)
+        if reason := callable(value) and known.route is not None and objection_to(known):
+            raise self._refuse(reason)
         if value is print:
             self._build.can_be_stored = False  # it needs Python objects of this process
-        elif _is_users(value):
+        elif is_users(value):
             value = self._build.compiled(known)
-        elif not _numba_knows(value):
+        elif not numba_knows(value):
             value = self._build.object_type(known, name).constant
         return ir.Global(name, value, self._place)
 
@@ -220,16 +264,14 @@ class Rewriter:
         callee = self._resolve(call.func)
         function, arguments = call.func, list(call.args)
         if callee and callee.role in (VALUE, METHOD):
-            name = getattr(callee.value, "__qualname__", None) or getattr(callee.value, "__name__", "this object")
-            if _draws_at_random(callee):
-                raise self._refuse(f"{name}() would not follow the seed. Draw from the rng of start() or advance()")
-            if not (_is_users(callee.value) or (callee.role == VALUE and _numba_knows(callee.value))):
-                raise self._refuse(f"numba cannot compile a call to {name}()")
+            if reason := callee.route is not None and objection_to(callee):
+                raise self._refuse(reason)
+            if not (is_users(callee.value) or (callee.role == VALUE and numba_knows(callee.value))):
+                raise self._refuse(f"numba cannot compile a call to {title_of(callee.value)}()")
         if callee and callee.owner:
             function = self._emit(ir.Global("method", self._build.compiled(callee), self._place))
-            is_env = callee.owner.role == ENV
-            arguments.insert(0, self._self if is_env else self._emit(self._constant(callee.owner, "object")))
-        elif callee and callee.role == VALUE and _is_users(callee.value):
+            arguments.insert(0, self._owner(callee.owner))
+        elif callee and callee.role == VALUE and is_users(callee.value):
             return call
         elif not (callee and callee.value is isinstance):
             if callee and callee.route and any((each := self._resolve(a)) and each.role == ENV for a in arguments):
@@ -238,6 +280,17 @@ class Rewriter:
         return ir.Expr.call(function, arguments, call.kws, self._place, call.vararg, call.varkwarg)
 
     def _library_call(self, call: Any, function: Any) -> Any:
+        place = writing.place_of_out(function or _name_of(self._resolve.definition(call.func)))
+        arguments, keywords = list(call.args), dict(call.kws)
+        if place is not None and call.vararg:
+            raise self._refuse("write these arguments out, without *")
+        out = arguments.pop() if place is not None and len(arguments) == place + 1 else keywords.pop("out", None)
+        if out is None:
+            return self._new_result(call, function)
+        without = ir.Expr.call(call.func, arguments, list(keywords.items()), self._place)
+        return self._call(writing.into(self._place), self._emit(self._new_result(without, function)), out)
+
+    def _new_result(self, call: Any, function: Any) -> Any:
         arguments = [self._as_dtype(argument) for argument in call.args]
         keywords = [(name, self._as_dtype(argument)) for name, argument in call.kws]
         if not (keywords or call.vararg):
@@ -264,53 +317,3 @@ def _name_of(value: Any) -> str:
     if isinstance(value, ir.Global | ir.FreeVar):
         return str(value.name)
     return value.attr if isinstance(value, ir.Expr) and value.op == "getattr" else "constant"
-
-
-def _blocks_that_raise(blocks: Any) -> dict[int, Any]:
-    """For each block that ends within a `raise` statement, that statement."""
-    found = {label: block.terminator for label, block in blocks.items() if isinstance(block.terminator, ir.Raise)}
-    for label in sorted(blocks, reverse=True):
-        ends = [found.get(target) for target in blocks[label].terminator.get_targets()]
-        if (
-            ends
-            and ends[0]
-            and all(end is ends[0] for end in ends)
-            and ends[0].loc.line <= blocks[label].terminator.loc.line
-        ):
-            found[label] = ends[0]
-    return found
-
-
-def _before(raised: Any, body: list[Any]) -> list[Any]:
-    """The statements that come before a `raise`, and do not only make its exception."""
-    kept = [
-        place
-        for place, statement in enumerate(body[:-1])
-        if statement.loc.line < raised.loc.line
-        or isinstance(statement, ir.SetAttr | ir.SetItem)
-        or isinstance(getattr(statement, "value", None), ir.Arg)
-    ]
-    return body[: max(kept, default=-1) + 1]
-
-
-def _numba_knows(value: Any) -> bool:
-    if isinstance(value, enum.Enum | Mapping | list | tuple):
-        return False
-    try:
-        cpu_target.typing_context.resolve_value_type(value)
-    except Exception:
-        return value is np.matmul
-    return True
-
-
-def _is_users(value: Any) -> bool:
-    if not inspect.isfunction(value):
-        return False
-    is_library = (value.__module__ or "").partition(".")[0] in _LIBRARIES and not users_file(value.__code__.co_filename)
-    return not (is_library or _numba_knows(value))
-
-
-def _draws_at_random(callee: Known) -> bool:
-    owner = callee.owner.value if callee.owner else getattr(callee.value, "__self__", None)
-    modules = (type(owner).__module__, getattr(callee.value, "__module__", None) or "")
-    return any(module == "random" or module.startswith("numpy.random") for module in modules)

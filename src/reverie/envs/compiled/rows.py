@@ -135,6 +135,11 @@ class RowLayout:
             for name, own in self.kinds.items()
         )
 
+    def arrays_of(self, env: CompiledEnv) -> dict[str, np.ndarray]:
+        """Those of its arrays that a row holds a copy of."""
+        found = {name: inspect.getattr_static(env, name, None) for name in self.homes}
+        return {name: value for name, value in found.items() if isinstance(value, np.ndarray)}
+
     def point_at(self, env: CompiledEnv, row: np.ndarray, tables: dict[str, np.ndarray]) -> list[np.ndarray]:
         """Writes its numbers into the row, and points the row at its arrays. Keep those alive, which it returns.
 

@@ -1,8 +1,8 @@
 """A compiled pool's rows in a checkpoint. Attributes are stored by name, so an edited or plain class can take them."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +11,7 @@ from reverie.core.state import State
 from reverie.envs.calls import MethodCall
 from reverie.envs.checked import CheckedEnv, Misbehaviour
 from reverie.envs.compiled import rows
+from reverie.envs.compiled.draws import digests_of
 from reverie.envs.compiled.rng import ALL_BITS
 from reverie.envs.compiled.rows import ARRAY, CELL, NUMBER, TABLE, RowLayout, kind_of
 from reverie.envs.episode import Episode
@@ -18,6 +19,7 @@ from reverie.envs.snapshot import layers_of
 
 KEY = "compiled_rows"
 _VERDICTS = (False, True, None)  # by a cell that is 0, 1 or -1
+_LARGEST_SAVED_TABLE = 2**20  # bytes, unless the copies differ in it
 
 
 def episode_from(cells: Sequence[int], total: float) -> Episode:
@@ -73,16 +75,46 @@ def columns_of(layout: RowLayout, table: np.ndarray) -> dict[str, list[np.ndarra
     return found
 
 
-def state_of(
-    layout: RowLayout,
-    table: np.ndarray,
-    initial: Mapping[str, list[np.ndarray]],
-    log: np.ndarray,
-    call_steps: list[list[int]],
-) -> State:
-    """An attribute that has its `initial` values is left out, so a constant that is corrected stays corrected."""
+class Made(NamedTuple):
+    """What the constructors gave."""
+
+    alike: dict[str, list[np.ndarray]]  # each attribute that is the same in all copies, as a column of one row
+    tables: dict[str, list[np.ndarray]]  # those in which the copies differ
+    digests: dict[str, str]  # of the first copy's state, and of the constants on it that compiled code reads
+
+    @classmethod
+    def of(cls, envs: Sequence[Any], layout: RowLayout, table: np.ndarray, names: Collection[str]) -> "Made":
+        """Before any episode. `names` are the attributes that count."""
+        columns = {name: items for name, items in columns_of(layout, table).items() if name in names}
+        firsts = {name: [item[:1].copy() for item in items] for name, items in columns.items()}
+        made = cls(_unchanged(columns, firsts), {}, digests_of(envs[0], names))
+        for name in (name for name, kind in layout.kinds.items() if kind.form == TABLE):
+            first, *others = (getattr(env, name) for env in envs)
+            if not all(other is first or np.array_equal(other, first, equal_nan=True) for other in others):
+                made.tables[name] = [np.stack([first, *others])]
+            elif not others and first.nbytes <= _LARGEST_SAVED_TABLE:  # one copy cannot show that it was drawn
+                made.alike[name] = [first[None].copy()]
+        return made
+
+    def changed(self, columns: Mapping[str, list[np.ndarray]]) -> dict[str, list[np.ndarray]]:
+        """Those in which some row differs from what all were given."""
+        unchanged = _unchanged(columns, self.alike)
+        return {name: items for name, items in columns.items() if name not in unchanged}
+
+
+def _unchanged(columns: Mapping[str, list[np.ndarray]], firsts: Mapping[str, list[np.ndarray]]) -> dict[str, Any]:
+    return {
+        name: firsts[name]
+        for name, items in columns.items()
+        if [item.shape[1:] for item in items] == [item.shape[1:] for item in firsts.get(name, ())]
+        and all((item == first).all() for item, first in zip(items, firsts[name], strict=True))
+    }
+
+
+def state_of(layout: RowLayout, table: np.ndarray, made: Made, log: np.ndarray, call_steps: list[list[int]]) -> State:
+    """What is still as the constructor `made` it is kept apart, so that a constant that is corrected stays so."""
     header = table.view(np.int64)[:, : rows.HEADER].copy()
-    columns = columns_of(layout, table)
+    changed = made.changed(columns_of(layout, table)) | made.tables
     views = {}  # for each row, the array that holds this one, and where
     homes = np.array(list(layout.homes.values()))
     for name, home in layout.homes.items():
@@ -93,13 +125,11 @@ def state_of(
     logged = np.minimum(header[:, rows.LENGTH], log.shape[1])
     return {
         "header": header,
-        "forms": {name: layout.kinds[name].form for name in columns},
-        "changed": {
-            name: items
-            for name, items in columns.items()
-            if not (name in initial and len(items) == len(initial[name]))
-            or not all(map(np.array_equal, items, initial[name]))
-        },
+        "forms": {name: ARRAY if kind.form == TABLE else kind.form for name, kind in layout.kinds.items()},
+        "changed": changed,
+        "unchanged": {name: items for name, items in made.alike.items() if name not in changed},
+        "digests": {name: found for name, found in made.digests.items() if name not in changed},
+        "tables": [name for name, kind in layout.kinds.items() if kind.form == TABLE],
         "arrays": list(layout.homes),
         "views": views,
         "actions": np.concatenate([actions[:length] for actions, length in zip(log, logged, strict=True)]),
@@ -128,11 +158,19 @@ def episode_of(state: State, index: int) -> Episode:
     return episode
 
 
-def bring_back(checked: CheckedEnv, state: State, index: int, late: Mapping[str, Any] | None = None) -> bool:
-    """Puts a new plain environment where a saved row stood, unless its attributes no longer fit, and says which."""
+def bring_back(
+    checked: CheckedEnv, state: State, index: int, drawn: set[str], late: Mapping[str, Any] | None = None
+) -> bool:
+    """Puts a new plain environment where a saved row stood, and says whether it could.
+
+    It cannot if its attributes no longer fit, or if the constructor has `drawn` anew what was not saved.
+    """
     saved = state[KEY]
     env = layers_of(checked.env)[-1]
     values = {name: _value(saved["forms"][name], items, index) for name, items in saved["changed"].items()}
+    if drawn - saved["unchanged"].keys():
+        return False
+    values |= {name: _value(saved["forms"][name], saved["unchanged"][name], 0) for name in drawn}
     for name, value in values.items():
         then, now = kind_of(value), kind_of(getattr(env, name, None)) or (late or {}).get(name)
         if then and now and not then.fits(now):
@@ -141,13 +179,15 @@ def bring_back(checked: CheckedEnv, state: State, index: int, late: Mapping[str,
     if any(kind_of(getattr(env, name, None)) or name in (late or {}) for name in unknown):
         return False
     for name in saved["forms"].keys() - values.keys():
-        if (value := vars(env).get(name)) is not None:
+        if (value := vars(env).get(name)) is not None and name not in saved["tables"]:
             values[name] = value.copy() if isinstance(value, np.ndarray) else value
     for name, places in saved["views"].items():
         holder, start = values.get(saved["arrays"][places[index, 0]]), int(places[index, 1])
         view = values.get(name)
         if isinstance(holder, np.ndarray) and isinstance(view, np.ndarray) and start + view.nbytes <= holder.nbytes:
             values[name] = np.ndarray(view.shape, view.dtype, holder, start)
+    # A table is saved as the constructor made it, so a curriculum's calls come after.
+    vars(env).update({name: values.pop(name) for name in saved["tables"] if name in values})
     make_calls(checked, state, int(saved["header"][index, rows.SEED]))
     place(checked, saved["header"][index], values, inherited_by(env, values))
     return True

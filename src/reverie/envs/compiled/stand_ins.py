@@ -13,10 +13,10 @@ from numba.np.numpy_support import as_dtype
 
 from reverie.envs.compiled.memory import intrinsic, overload
 
-_NUMBERS = (types.Boolean, types.Integer, types.Float)
+NUMBERS = (types.Boolean, types.Integer, types.Float)
 
 
-def _stand_in(choose: Callable[..., Any]) -> Any:
+def stand_in(choose: Callable[..., Any]) -> Any:
     """A function for compiled code alone, whose body `choose` picks by the types of its arguments."""
 
     def function(*arguments: Any) -> Any:
@@ -31,7 +31,7 @@ def _stand_in(choose: Callable[..., Any]) -> Any:
 def alike(typing: Any, value: Any) -> Any:
     """A tuple of numbers with all its items of one type. Anything else as it is."""
     result = value = types.unliteral(value)
-    if isinstance(value, types.Tuple) and len(value) and all(isinstance(item, _NUMBERS) for item in value):
+    if isinstance(value, types.Tuple) and len(value) and all(isinstance(item, NUMBERS) for item in value):
         result = types.UniTuple(typing.unify_types(*value), len(value))
     elif isinstance(value, types.Tuple) and len(value) and all(isinstance(item, types.UniTuple) for item in value):
         result = types.UniTuple(typing.unify_types(*value) or value[0], len(value))
@@ -46,108 +46,12 @@ def alike(typing: Any, value: Any) -> Any:
     return result(value), generate
 
 
-@_stand_in
+@stand_in
 def as_number(value: Any) -> Any:
     """A float from a number, or from an array that holds one."""
     if isinstance(value, types.Array):
         return lambda value: np.float64(value.item())
-    return (lambda value: np.float64(value)) if isinstance(value, _NUMBERS) else None
-
-
-@_stand_in
-def write_over(target: Any, value: Any) -> Any:
-    """`target[...] = value`, which numba takes seconds to compile, most of them for the message of its error."""
-
-    def items(target: Any, value: Any) -> None:
-        if len(value) != len(target) and len(value) != 1:
-            raise ValueError("could not broadcast the value into the shape of its target")
-        for index in range(len(target)):
-            _write_item(target, index, value[index if len(value) > 1 else 0])
-
-    def to_each(target: Any, value: Any) -> None:
-        for index in range(len(target)):
-            _write_item(target, index, value)
-
-    def first(target: Any, value: Any) -> None:
-        if len(value) != 1:
-            raise ValueError("could not broadcast the value into the shape of its target")
-        write_over(target, value[0])
-
-    if not (isinstance(target, types.Array) and target.mutable and target.ndim and (depth := _depth(value)) >= 0):
-        return None
-    return items if depth == target.ndim else to_each if depth < target.ndim else first
-
-
-def _depth(value: Any) -> int:
-    """The dimensions of a number, an array or a sequence; -1 for anything else."""
-    if isinstance(value, types.Array):
-        return value.ndim or -1
-    if isinstance(value, types.UniTuple | types.List):
-        return inner + 1 if (inner := _depth(value.dtype)) >= 0 else -1
-    return 0 if isinstance(value, _NUMBERS) else -1
-
-
-@_stand_in
-def _write_item(target: Any, index: Any, value: Any) -> Any:
-    def number(target: Any, index: Any, value: Any) -> None:
-        target[index] = value
-
-    return number if target.ndim == 1 else lambda target, index, value: write_over(target[index], value)
-
-
-@_stand_in
-def _apart(target: Any, value: Any) -> Any:
-    """The value, or a copy if writing the target could change it."""
-
-    def array(target: Any, value: Any) -> Any:
-        distance = abs(np.int64(target.ctypes.data) - np.int64(value.ctypes.data))
-        return value.copy() if distance < target.nbytes + value.nbytes else value
-
-    if not isinstance(value, types.Array):
-        return lambda target, value: value
-    return array if target.layout == value.layout == "C" else lambda target, value: value.copy()
-
-
-def _write_view(array: Any, index: Any, value: Any) -> None:
-    view = array[index]
-    write_over(view, _apart(view, value))
-
-
-def _is_mask_of(mask: Any, array: Any) -> bool:
-    """Whether it has a flag for each item of an array of several dimensions, which numba's indexing does not take."""
-    are_arrays = isinstance(mask, types.Array) and isinstance(array, types.Array) and array.mutable
-    return bool(are_arrays and mask.dtype == types.boolean and mask.ndim == array.ndim > 1)
-
-
-def _write_where(array: Any, mask: Any, value: Any) -> None:
-    if mask.shape != array.shape:
-        raise IndexError("the mask does not have the shape of the array")
-    for index in np.ndindex(array.shape):
-        if mask[index]:
-            array[index] = value
-
-
-@intrinsic(prefer_literal=True)
-def setitem(typing: Any, target: Any, index: Any, value: Any) -> Any:
-    """`target[index] = value`, with `write_over` where many numbers go into a view."""
-    plain: Any = [types.unliteral(each) for each in (target, index, value)]
-    axes = getattr(plain[1], "types", [plain[1]])
-    is_basic = all(isinstance(axis, types.Integer | types.SliceType | types.EllipsisType) for axis in axes)
-    is_view = is_basic and sum(isinstance(axis, types.Integer) for axis in axes) < getattr(target, "ndim", 0)
-    if is_view and isinstance(target, types.Array) and target.mutable and _depth(plain[2]) > 0:
-        viewed = types.none(*plain)
-        return viewed, lambda context, builder, _, given: context.compile_internal(builder, _write_view, viewed, given)
-    if _is_mask_of(plain[1], target) and _depth(plain[2]) == 0:
-        masked = types.none(*plain)
-        return masked, lambda context, builder, _, given: context.compile_internal(builder, _write_where, masked, given)
-    function = typing.resolve_value_type(operator.setitem)
-    found = function.get_call_type(typing, (target, index, value), {})
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        context.get_function(function, found)(builder, arguments)
-        return context.get_dummy_value()
-
-    return types.none(*found.args), generate
+    return (lambda value: np.float64(value)) if isinstance(value, NUMBERS) else None
 
 
 @register_jitable(boundscheck=True)
@@ -159,7 +63,7 @@ def look_up(keys: Any, values: Any, key: Any) -> Any:
     raise KeyError
 
 
-@_stand_in
+@stand_in
 def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
     def number(a: Any, a_min: Any, a_max: Any) -> Any:
         raised = a_min if a < a_min else a
@@ -169,12 +73,12 @@ def _clip(a: Any, a_min: Any, a_max: Any) -> Any:
         return lambda a, a_min, a_max: np.minimum(a, a_max)
     if isinstance(a_max, types.NoneType):
         return lambda a, a_min, a_max: np.maximum(a, a_min)
-    if all(isinstance(each, _NUMBERS) for each in (a, a_min, a_max)):
+    if all(isinstance(each, NUMBERS) for each in (a, a_min, a_max)):
         return number
     return lambda a, a_min, a_max: np.minimum(np.maximum(a, a_min), a_max)
 
 
-@_stand_in
+@stand_in
 def _matmul(a: Any, b: Any) -> Any:
     """numba's own needs two floats of one dtype, and calls BLAS however small they are."""
     if not (isinstance(a, types.Array) and isinstance(b, types.Array)):
@@ -205,7 +109,7 @@ def _matmul(a: Any, b: Any) -> Any:
     return {(1, 1): inner, (2, 1): by_rows, (1, 2): lambda a, b: _matmul(b.T, a), (2, 2): by_both}.get((a.ndim, b.ndim))
 
 
-@_stand_in
+@stand_in
 def _norm(x: Any) -> Any:
     def of_array(x: Any) -> Any:
         total = 0.0
@@ -214,26 +118,32 @@ def _norm(x: Any) -> Any:
         return math.sqrt(total)
 
     if isinstance(x, types.Array):
-        return of_array if isinstance(x.dtype, _NUMBERS) else lambda x: np.linalg.norm(x)
-    return (lambda x: abs(np.float64(x))) if isinstance(x, _NUMBERS) else lambda x: _norm(np.array(alike(x)))
+        return of_array if isinstance(x.dtype, NUMBERS) else lambda x: np.linalg.norm(x)
+    return (lambda x: abs(np.float64(x))) if isinstance(x, NUMBERS) else lambda x: _norm(np.array(alike(x)))
 
 
-@_stand_in
+@stand_in
 def _power(base: Any, exponent: Any) -> Any:
     def whole(base: Any, exponent: Any) -> Any:
         if exponent < 0:
             raise ValueError("a whole number to a negative power needs a float as its base, as in 2.0 ** n")
         return base**exponent
 
-    is_whole = isinstance(base, types.Integer) and isinstance(exponent, types.Integer)
-    return whole if is_whole else lambda base, exponent: base**exponent
+    def arrays(base: Any, exponent: Any) -> Any:
+        if np.any(exponent < 0):
+            raise ValueError("Integers to negative integer powers are not allowed")
+        return base**exponent
+
+    if not all(isinstance(getattr(each, "dtype", each), types.Integer) for each in (base, exponent)):
+        return lambda base, exponent: base**exponent
+    return arrays if isinstance(base, types.Array) or isinstance(exponent, types.Array) else whole
 
 
-@_stand_in
+@stand_in
 def _negative_power(base: Any, exponent: Any) -> Any:
     if isinstance(base, types.Integer):
         return lambda base, exponent: np.float64(base) ** exponent
-    return lambda base, exponent: base**exponent
+    return lambda base, exponent: _power(base, exponent)
 
 
 # Each of these is written out, since numba tells compiled functions apart by their names.
@@ -283,33 +193,33 @@ def _hypot(x: Any, y: Any, z: Any) -> Any:
     return math.sqrt(x * x + y * y + z * z)
 
 
-@_stand_in
+@stand_in
 def _convertible(x: Any) -> Any:
     return (lambda x: _finite(x)) if isinstance(x, types.Float) else lambda x: x
 
 
-@_stand_in
+@stand_in
 def _int(x: Any) -> Any:
     """numba's own keeps a narrow type, whose sums then wrap around."""
     return lambda x: np.int64(_convertible(x))
 
 
-@_stand_in
+@stand_in
 def _abs(x: Any) -> Any:
     return (lambda x: np.abs(x)) if isinstance(x, types.Array) else lambda x: abs(x)
 
 
-@_stand_in
+@stand_in
 def as_array(x: Any) -> Any:
     """One of the pieces that NumPy joins, which may be a number or a tuple."""
-    if isinstance(x, _NUMBERS):
+    if isinstance(x, NUMBERS):
         return lambda x: np.array((x,))
     return (lambda x: x) if isinstance(x, types.Array) else lambda x: np.array(alike(x))
 
 
-@_stand_in
+@stand_in
 def _float(x: Any) -> Any:
-    return (lambda x: as_number(x)) if isinstance(x, (types.Array, *_NUMBERS)) else lambda x: float(x)
+    return (lambda x: as_number(x)) if isinstance(x, (types.Array, *NUMBERS)) else lambda x: float(x)
 
 
 # By the function or operator, and how many arguments it is given.

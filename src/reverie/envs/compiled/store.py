@@ -15,8 +15,13 @@ import numba
 import numpy as np
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.misc.appdirs import AppDirs
+
+from reverie.envs.checked import MAX_REWARD
+from reverie.maths import jit
 
 _HERE = Path(__file__).parent
+_BESIDE_THE_CODE = _HERE / "__pycache__"
 _MOST_FILES = 256
 _DIGEST_BYTES = 32
 
@@ -35,11 +40,15 @@ class Code:
 @functools.cache
 def _toolchain() -> bytes:
     versions = sys.version, numba.__version__, np.__version__, cpu_target.target_context.codegen().magic_tuple()
-    return repr(versions).encode() + b"".join(file.read_bytes() for file in sorted(_HERE.glob("*.py")))
+    files = [*sorted(_HERE.glob("*.py")), Path(jit.__file__)]
+    return repr((versions, MAX_REWARD)).encode() + b"".join(file.read_bytes() for file in files)
 
 
-def _folder() -> Path:
-    return Path(os.environ.get("NUMBA_CACHE_DIR") or _HERE / "__pycache__") / "environments"
+def _folders() -> list[Path]:
+    """In numba's own order. The user's cache is for an installation that is read-only."""
+    chosen = os.environ.get("NUMBA_CACHE_DIR")
+    roots = [chosen] if chosen else [_BESIDE_THE_CODE, AppDirs("numba", appauthor=False).user_cache_dir]
+    return [Path(root, "environments") for root in roots]
 
 
 def _prefix(key: str) -> str:
@@ -48,7 +57,7 @@ def _prefix(key: str) -> str:
 
 def load(key: str) -> Iterator[tuple[Any, Callable[[], Code]]]:
     """What has been saved under a key: each one's label, and a function that loads its code."""
-    for file in _folder().glob(f"{_prefix(key)}-*.code"):
+    for file in (file for folder in _folders() for file in folder.glob(f"{_prefix(key)}-*.code")):
         try:
             data = file.read_bytes()
         except OSError:
@@ -71,10 +80,15 @@ def save(key: str, label: Any, code: Code) -> None:
     if code.library.has_dynamic_globals:
         return
     data = pickle.dumps((label, code.library.serialize_using_object_code(), code.symbol))
-    with contextlib.suppress(OSError):
-        _folder().mkdir(parents=True, exist_ok=True)
-        draft = _folder() / f"{_prefix(key)}-{uuid.uuid4().hex[:12]}.draft"
-        draft.write_bytes(hashlib.sha256(data).digest() + data)
-        draft.replace(draft.with_suffix(".code"))
-        for file in sorted(_folder().iterdir(), key=os.path.getmtime)[:-_MOST_FILES]:
-            file.unlink()
+    for folder in _folders():
+        draft = folder / f"{_prefix(key)}-{uuid.uuid4().hex[:12]}.draft"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(hashlib.sha256(data).digest() + data)
+            draft.replace(draft.with_suffix(".code"))
+        except OSError:
+            continue
+        with contextlib.suppress(OSError):
+            for file in sorted(folder.iterdir(), key=os.path.getmtime)[:-_MOST_FILES]:
+                file.unlink()
+        return

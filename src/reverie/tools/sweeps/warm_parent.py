@@ -2,6 +2,9 @@
 
 It never imports a file of the user's or makes their environment, and no job runs in it. So each fork meets the user's
 code as a new process would, and nothing that a run does reaches another.
+
+multiprocessing's forkserver does not fit. It is one server for the whole calling program, with that program's variables,
+and it hides a failure to warm up. Its children import the caller's main script again, and skip `atexit`.
 """
 
 import _io
@@ -118,7 +121,10 @@ def _run_job() -> int:
     try:
         job.main()
     except SystemExit as request:
-        return request.code if isinstance(request.code, int) else 1
+        if request.code is None or isinstance(request.code, int):
+            return request.code or 0
+        print(request.code, file=sys.stderr)
+        return 1
     except BaseException:
         traceback.print_exc()
         return 1

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import tensorboard.summary.writer.record_writer  # noqa: F401
+
 import reverie.envs.compiled.pool
 import reverie.tools.sweeps.job  # noqa: F401
 from reverie.agents.registry import find_agent

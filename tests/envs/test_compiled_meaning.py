@@ -1,0 +1,220 @@
+"""Where numba alone would silently differ from Python, compiled code does what Python does."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from helpers import cli
+from numba.extending import register_jitable
+
+import reverie
+from reverie.envs.compiled import program, store
+from reverie.envs.compiled.rows import TABLE
+from reverie.envs.opening import open_envs
+from reverie.envs.source import find_env
+from reverie.envs.vector import EnvFault
+
+ROWS = [0, 1]
+FIRST = SECOND = 1.0
+
+
+class Bare(reverie.CompiledEnv):
+    observation_space, action_space = Box(-np.inf, np.inf, (1,)), Discrete(20)
+
+    def start(self, rng):
+        pass
+
+    def observe(self, out):
+        pass
+
+
+def rewards(env, *actions, **args):
+    with open_envs(find_env(env, args), 1) as pool:
+        pool.reset_lost()
+        return [pool.step(np.float32([[action]])).reward[0] for action in actions]
+
+
+class Writes(Bare):
+    def __init__(self):
+        self.six, self.two, self.flags = np.arange(6.0), np.ones(2), np.ones(2, bool)
+        self.pairs = np.array([[1.0, 2.0], [5.0, 7.0]])
+
+    def advance(self, action, rng):
+        if action == 0:
+            self.pairs -= self.pairs[0]
+            return self.pairs[1, 0], False
+        if action == 1:
+            power = 2 * action
+            power **= -1
+            return power, False
+        if action == 2:
+            np.add(self.six[:4], self.six[:4], out=self.six[1:5])
+            return self.six[4], False
+        if action == 3:
+            return self.pairs[ROWS].sum(), False
+        if action == 4:
+            self.six += self.two
+        if action == 5:
+            np.add(self.six[:], self.six[:], self.two)
+        if action == 6:
+            self.six[self.flags] = 0.0
+        if action == 7:
+            return self.six[self.flags].sum(), False
+        return self.six.reshape(2, 3)[:, self.flags].sum(), False
+
+
+@pytest.mark.slow
+def test_writes_in_place_are_numpys():
+    # 5 - 1; 2 ** -1; 3 + 3, from before the write; and both rows, which are now [0, 0] and [4, 5]
+    assert rewards(Writes, 0, 1, 2, 3) == [4, 0.5, 6, 9]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("action", "error"), [(4, "ValueError"), (5, "ValueError"), (6, "IndexError"), (7, "IndexError"), (8, "IndexError")]
+)
+def test_a_shape_that_does_not_fit_is_a_fault(action, error):
+    with pytest.raises(EnvFault, match=rf"advance\(\) raised {error}.*test_compiled_meaning.py, line"):
+        rewards(Writes, action)
+
+
+class Tables(Bare):
+    def __init__(self):
+        self.grid, self.prices = np.zeros((32, 32)), np.arange(1024.0).reshape(32, 32)
+        self.row, self.today = np.zeros(32), np.zeros(32)
+
+    def start(self, rng):
+        self.row = self.grid[3]
+
+    def look(self, day):
+        self.today = self.prices[day]
+        return self.today[1]
+
+    def mark(self):
+        self.row[0] += 1
+
+    def advance(self, action, rng):
+        self.mark()
+        return self.grid[3, 0] + self.look(action), False
+
+
+@pytest.mark.slow
+def test_a_view_of_a_large_array_stays_a_view_and_one_that_is_only_read_stays_shared():
+    assert rewards(Tables, 0, 1, 2) == [1 + 1, 2 + 33, 3 + 65]
+    with open_envs(find_env(Tables), 2) as pool:
+        assert [name for name, kind in pool._copies.layout.kinds.items() if kind.form == TABLE] == ["prices"]
+
+
+class Spring:
+    def __init__(self, stiffness):
+        self.stiffness = stiffness
+
+    @property
+    def force(self):
+        return self.stiffness
+
+
+@register_jitable
+def jitable(x):
+    return x * FIRST
+
+
+def apply(function, x):
+    return function(x)
+
+
+class Constants(Bare):
+    def __init__(self, right=None):
+        self.left = Spring(1.0)
+        self.right = Spring(right) if right else self.left
+        self.sizes, self.options = [1.0, 2.0], {}
+
+    def advance(self, action, rng):
+        if not isinstance(self.sizes, list) or isinstance(self.sizes, (tuple, dict)):
+            return -1.0, False
+        if self.options or "wind" in self.options or len(self.options):
+            return -2.0, False
+        return jitable(100.0) + apply(lambda x: x * SECOND, 10.0) + self.left.force + self.right.force, False
+
+
+@pytest.mark.slow
+def test_no_edit_is_missed_however_it_is_reached(monkeypatch):
+    assert rewards(Constants, 0) == [112]
+    assert rewards(Constants, 0, right=5.0) == [116]
+    monkeypatch.setitem(globals(), "FIRST", 2.0)
+    assert rewards(Constants, 0) == [212]
+    monkeypatch.setitem(globals(), "SECOND", 3.0)
+    assert rewards(Constants, 0) == [232]
+
+
+class Listed(Bare):
+    def __init__(self, is_copy):
+        self.position = np.ones(2)
+        self.bodies = [self.position.copy() if is_copy else self.position]
+
+    def advance(self, action, rng):
+        self.position[0] += 1
+        return self.bodies[0][0], False
+
+
+def test_code_that_took_an_array_for_a_constant_is_not_used_once_that_is_state():
+    assert rewards(Listed, 0, 0, is_copy=True) == [1, 1]
+    with pytest.raises(reverie.InputError, match=r"'bodies' is a constant, but shares its memory with self\.position"):
+        rewards(Listed, 0, is_copy=False)
+
+
+DRAWS = np.random.default_rng(0)
+
+
+class Drawn(Bare):
+    def __init__(self, gain=1.0):
+        self.mass, self.side, self.gain = DRAWS.uniform(1, 2), int(DRAWS.integers(2)), gain
+        self.terrain = DRAWS.random(1024)
+
+    def advance(self, action, rng):
+        return self.gain * (self.mass + self.side + self.terrain[action]), False
+
+
+@pytest.mark.parametrize("count", [1, 8])
+@pytest.mark.parametrize("plain_because", ["", "of a test"])
+def test_a_restore_brings_back_what_the_constructor_drew_but_keeps_a_correction(count, plain_because):
+    corrected = dataclasses.replace(find_env(Drawn, {"gain": 2.0}), plain_because=plain_because)
+    actions = np.ones((count, 1), np.float32)
+    with open_envs(find_env(Drawn), count) as saved, open_envs(corrected, count) as restored:
+        saved.reset_lost()
+        saved.step(actions)
+        assert restored.restore(saved.get_state(), replay=True) == []
+        assert restored.step(actions).reward.tolist() == (2 * saved.step(actions).reward).tolist()
+
+
+class DrawnList(Bare):
+    def __init__(self):
+        self.masses = [DRAWS.random()]
+
+    def advance(self, action, rng):
+        return self.masses[0], False
+
+
+@pytest.mark.slow
+def test_a_draw_that_is_no_state_is_not_called_restored(capsys):
+    status, output, _ = cli(capsys, "check", f"{__file__}:DrawnList", "--steps", 5)
+    assert status == 0
+    assert "Copies of the environment differ in DrawnList.masses" in output
+    assert "will not be exact. Draw all randomness from the rng that start()" in output
+    assert "np_random" not in output
+
+
+def test_a_read_only_installation_keeps_its_code_in_the_users_cache(monkeypatch):
+    rewards(Listed, 0, is_copy=True)  # so that the loop over rows is loaded
+    Path("file").touch()
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    monkeypatch.setattr(store, "_BESIDE_THE_CODE", Path("file/cannot_be_made"))
+    monkeypatch.setattr(store.AppDirs, "user_cache_dir", "user")
+    monkeypatch.setattr(program, "_programs", {})
+    rewards(Listed, 0, is_copy=True)
+    program._programs.clear()
+    monkeypatch.setattr(program, "Build", None)
+    assert rewards(Listed, 0, is_copy=True) == [1]
+    assert len(list(Path("user").rglob("*.code"))) == 1
