@@ -20,6 +20,7 @@ from reverie.core.demonstration import Demonstration
 from reverie.extend import Batch
 from reverie.maths import zoom
 from reverie.nn.augmentation import random_shift
+from reverie.storage.plan import plan_new_run
 
 ZERO = np.zeros(2, np.float32)
 ARM = spaces.Box(-1, 1, (3,))
@@ -286,3 +287,12 @@ def test_without_a_warm_up_the_normaliser_catches_up_quickly():
     collect(agent, pool, 33, learn=True)
     assert agent.policy.normalizer.moments.count == 72  # 9 rows when the first window is whole, then doubled thrice
     assert agent.policy.normalizer.scale.tolist() == pytest.approx([3**0.5] * 2, rel=0.2)  # of U(-1, 1)
+
+
+@pytest.mark.parametrize(
+    ("joints", "given", "atoms"),
+    [(8, {}, 51), (28, {}, 15), (60, {}, 11), (28, {"n_atoms": 51}, 51), (28, {"preset": "control"}, 51)],
+)
+def test_with_many_joints_it_has_fewer_atoms_by_default(joints, given, atoms):
+    box = spaces.Box(-1, 1, (joints,))
+    assert plan_new_run("cqn", lambda: Sampled(box, box), None, given)[0].agent.n_atoms == atoms

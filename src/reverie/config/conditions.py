@@ -26,6 +26,7 @@ FACTS = {
     "has_pictures": "an observation with images that are larger than a grid",
     "has_grids": "an observation with a small grid",
     "is_continuous": "continuous actions",
+    "continuous_actions": "continuous actions",
     "preset_envs": "fewer environments than the preset has",
     "keeps_demos_apart": "an agent that keeps demonstrations in a memory of their own",
     "uses_torch_compile": "an agent that has losses for it, such as cqn or storm",

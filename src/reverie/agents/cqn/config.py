@@ -11,12 +11,19 @@ from reverie.config.layers import Settings
 from reverie.core.errors import InputError
 
 MAX_CELLS = 1_000_000
+_USUAL_ATOMS, _FEWEST_ATOMS = 51, 11
+_MOST_ATOMS_IN_ALL = 8 * _USUAL_ATOMS
 
 _of_imitation = functools.partial(setting, needs=IMITATES)
 
 
 def _noise_std_start_to_differ_from_its_end(settings: Settings) -> bool:
     return settings["noise_std_start"] != settings["noise_std_end"]
+
+
+def _atoms_for_its_joints(settings: Settings) -> int:
+    """An update's cost is nearly all in its logits, which number joints × bins × atoms."""
+    return int(min(max(_MOST_ATOMS_IN_ALL // settings["continuous_actions"] | 1, _FEWEST_ATOMS), _USUAL_ATOMS))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +38,11 @@ class CQNConfig(SupportConfig):
 
     levels: int = setting(3, "How many times each action dimension is subdivided.", low=1, high=8)
     bins: int = setting(5, "Parts in each subdivision.", low=2, high=256)
+    n_atoms: int = setting(
+        _USUAL_ATOMS,
+        "Atoms in the value support. With over 8 action dimensions, fewer by default, down to 11.",
+        default_when={"continuous_actions": _atoms_for_its_joints},
+    )
     tau: float = setting(0.02, "How far each update moves the target critic to the online one.", above=0, high=1)
     weight_decay: float = setting(0.0, "AdamW's decay, of matrices and convolutions only.", low=0)
     always_bootstrap: bool = setting(False, "Treat every termination as a time limit.")
