@@ -17,7 +17,9 @@ from reverie.agents.sac.networks import SACPolicy
 from reverie.core.actions import ActionLayout
 from reverie.core.demonstration import Demonstration
 from reverie.extend import SAC, Batch
+from reverie.inference.evaluation import Evaluation
 from reverie.training.held_out import _hold_out as hold_out
+from reverie.training.play_off import is_clearly_better
 
 every_agent = pytest.mark.parametrize("agent", ["ppo", *CONTINUOUS])
 SIZES = {
@@ -248,3 +250,41 @@ def test_the_last_policy_of_an_extended_run_is_evaluated():
 def test_a_callback_cannot_set_what_an_offline_run_does_not_use():
     with pytest.raises(reverie.ReverieError, match="ent_coef needs steps in an environment"):
         offline("ppo", compiled=False, on_metrics=lambda row, curriculum: curriculum.set(ent_coef=0.5))
+
+
+class Hovering(Joint):
+    """It pays for missing the demonstrated angles, but reports success for meeting them."""
+
+    def step(self, action):
+        is_near = bool(abs(action[0] - 20 - 10 * self.state[0]) < 3)
+        observation, *_ = super().step(action)
+        return observation, float(not is_near), True, False, {"success": is_near}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [Joint, Hovering])
+def test_a_run_ends_with_an_earlier_policy_that_clearly_plays_better(env):
+    class Spoiled(SAC):
+        def learn_offline(self):
+            super().learn_offline()
+            if self.updates == 499:
+                self.policy.actor.head.weight.data.zero_()
+
+    run = reverie.offline(Spoiled, episodes(), updates=500, eval_env=env, eval_episodes=4, quiet=True, **SIZES["sac"])
+    column = "mean_return" if env is Joint else "success_rate"
+    scores = [float(row[column]) for row in table(run, "evaluations.csv")]
+    assert scores[-1] < max(scores) == (10 if env is Joint else 1)
+    chosen = weights(run)
+    assert torch.equal(*(flat_weights(reverie.load(run, best=flag).module) for flag in (False, True)))
+    assert reverie.evaluate(run, env=Joint, episodes=2).mean_return == 10
+    assert weights(reverie.resume(run, quiet=True)) == chosen
+
+
+def test_an_earlier_policy_must_lead_by_more_than_luck_and_success_counts_before_return():
+    def played(returns, success=None):
+        return Evaluation(returns, [1] * len(returns), success)
+
+    assert is_clearly_better(played([2.0, 3, 4, 5]), played([1.0, 2, 3, 4]))
+    assert not is_clearly_better(played([9.0, 0, 9, 0]), played([0.0, 8, 0, 8]))
+    assert is_clearly_better(played([0.0] * 25, 0.8), played([9.0] * 25, 0.4))  # 0.4 > 2 √((0.16 + 0.24) / 25)
+    assert not is_clearly_better(played([9.0] * 25, 0.6), played([0.0] * 25, 0.4))

@@ -17,7 +17,9 @@ from reverie.inference.greedy import GreedyTape
 from reverie.storage.faults import report_fault
 from reverie.storage.folder import RunFolder
 from reverie.storage.logs import Logs, Row
+from reverie.storage.policy_file import load_policy
 from reverie.training.cautions import about_greedy_returns
+from reverie.training.play_off import EPISODES_FACTOR, play_off
 from reverie.training.session import Session
 from reverie.training.tally import Tally
 
@@ -46,6 +48,9 @@ class PeriodicEvaluator:
         tally = self.tally
         try:
             result = self._play(should_stop, on_failure)
+            is_best = self._is_best(result)
+            if self.session.is_offline and not (is_best or self.session.agent.needs_pretraining):
+                is_best = not self._takes_the_earlier_best(should_stop, on_failure)
         except PlayingStopped:
             return None
         except EnvFault as fault:
@@ -56,10 +61,9 @@ class PeriodicEvaluator:
         except InputError as error:
             on_failure()
             raise RunError(f"Cannot evaluate, which --eval-every 0 turns off: {error}") from error
-        is_best = tally.best_return is None or result.mean_return >= tally.best_return
         if is_best:
             self.session.require_sound()
-            tally.best_return = result.mean_return
+            tally.best_return, tally.best_success = result.mean_return, result.success_rate
             self.session.save_policy(self.folder, tally.step, as_best=True)
         row = {
             "step": tally.step,
@@ -87,12 +91,44 @@ class PeriodicEvaluator:
             self.session.console.say(hint)
         return row
 
-    def _play(self, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> Evaluation:
+    def _is_best(self, result: Evaluation) -> bool:
+        """An offline run has not learned from this environment's reward, so success comes first there."""
+        tally, success = self.tally, result.success_rate
+        if self.session.is_offline and success is not None and tally.best_success not in (None, success):
+            return success > (tally.best_success or 0)
+        return tally.best_return is None or result.mean_return >= tally.best_return
+
+    def _takes_the_earlier_best(self, should_stop: Callable[[], bool], on_failure: Callable[[], None]) -> bool:
+        """The best policy so far and the last one play on new starts. The winner's weights stay in the agent."""
+        session = self.session
+        try:
+            earlier = load_policy(self.folder.best_policy, session.plan.kind.name)
+        except InputError as error:
+            session.console.warn(f"The last policy is kept, as the best one so far cannot be read: {error}")
+            return False
+        episodes, seed = (
+            session.plan.run.eval_episodes * EPISODES_FACTOR,
+            derive_seed(session.plan.run.seed, "play-off"),
+        )
+        wins, verdict = play_off(
+            session.agent.policy, earlier, lambda: self._play(should_stop, on_failure, episodes, seed)
+        )
+        session.console.say(verdict)
+        return wins
+
+    def _play(
+        self,
+        should_stop: Callable[[], bool],
+        on_failure: Callable[[], None],
+        episodes: int | None = None,
+        seed: int | None = None,
+    ) -> Evaluation:
         run = self.session.plan.run
+        episodes = episodes or run.eval_episodes
         # Made afresh, so that no evaluation depends on the ones before it.
         with open_envs(
             self.source,
-            min(run.eval_episodes, _OFFLINE_ENVS if self.session.is_offline else run.num_envs),
+            min(episodes, _OFFLINE_ENVS if self.session.is_offline else run.num_envs),
             workers=run.workers,
             seed=derive_seed(run.seed, "evaluation"),
             step_timeout=run.step_timeout,
@@ -102,8 +138,8 @@ class PeriodicEvaluator:
             return play_episodes(
                 self.session.agent.policy,
                 pool,
-                episodes=run.eval_episodes,
-                seed=run.seed,
+                episodes=episodes,
+                seed=run.seed if seed is None else seed,
                 max_steps=run.eval_max_steps,
                 sample=run.sample,
                 should_stop=should_stop,

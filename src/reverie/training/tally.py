@@ -2,7 +2,7 @@
 
 import statistics
 
-from reverie.core.state import Stateful, keys
+from reverie.core.state import State, Stateful, keys
 from reverie.distributed.ranks import Ranks
 from reverie.envs.episode import Episode
 
@@ -31,6 +31,7 @@ class Tally(Stateful):
         *("step", "pretraining_epochs", "wall_time", "episodes", "logged_step", "logged_time", "evaluated_step"),
         *("best_return", "episode_return", "episode_length", "success_rate", "reports_success", "unlogged"),
         *("info_sums", "final_success_rate", "unaided_success_rate", "correction_share", "faults"),
+        "best_success",
     )
 
     def __init__(self, info_sums: dict[str, list[float]]) -> None:
@@ -44,6 +45,7 @@ class Tally(Stateful):
         self.logged_time = 0.0
         self.evaluated_step = 0
         self.best_return: float | None = None
+        self.best_success: float | None = None  # of that same evaluation
         # Means over the episodes behind the latest row that had any.
         self.episode_return: float | None = None
         self.episode_length: float | None = None
@@ -56,6 +58,10 @@ class Tally(Stateful):
         self.latest_losses = ""  # of pretraining, for the display
         self.faults = 0  # that this rank has survived
         self.unlogged: dict[str, float] = dict.fromkeys(SUMS, 0)
+
+    def set_state(self, state: State) -> None:
+        """An older checkpoint does not know its best evaluation's success."""
+        super().set_state({"best_success": None} | state)
 
     def add(self, episode: Episode) -> None:
         """Counts an episode that has ended towards the next row, unless a fault cut it short."""
