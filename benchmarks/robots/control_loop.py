@@ -14,11 +14,12 @@ from pathlib import Path
 import numpy as np
 
 import reverie
-from benchmarks.robots.mock_arm import MockArm
+from benchmarks.robots.mock_arm import SPEED, MockArm, PositionMockArm
 from reverie.storage.checkpoints import CheckpointStore
 
 AGENTS = {"cqn": {}, "sac": {}, "ppo": {"n_steps": 256}}
 UPDATES = {"cqn": 1000, "sac": 1000, "ppo": None}  # offline, as `train` would make them before its first step
+FLOW_UPDATES = 1000
 FAULTS = 20
 
 
@@ -58,6 +59,23 @@ def learn(agent: str, demos: Path, steps: int, seed: int, *, real_time: bool) ->
         return f"| {' | '.join(cells)} | {updates:.2g} | {success_rate(start):g} | {success_rate(run):g} |"
 
 
+def play_chunks(steps: int, seed: int) -> str:
+    """Flow, in real time, on an arm that takes position targets."""
+    arm = PositionMockArm()
+    with tempfile.TemporaryDirectory() as folder:
+        demos, start, out = (Path(folder) / name for name in ("demos", "start", "run"))
+        reverie.record("expert", env=PositionMockArm(period=0), out=demos, episodes=20, seed=seed, quiet=True)
+        usual = {"demos": demos, "seed": seed, "quiet": True}
+        reverie.offline("flow", updates=FLOW_UPDATES, held_out=0, out=start, **usual)
+        reverie.train("flow", arm, init_from=start, steps=steps, real_time=True, out=out, **usual)
+        success = reverie.evaluate(out, env=PositionMockArm(period=0), episodes=50, seed=1000).success_rate
+    median, late, longest = periods_of(arm)
+    return (
+        f"Flow with position targets: a median of {median} ms, a 99th percentile of {late}, at most {longest}. The "
+        f"largest jump was {max(arm.jumps):.4f}, of {1.5 * SPEED:.2f} allowed. Success afterwards: {success:g}"
+    )
+
+
 def survive_faults(*, real_time: bool) -> str:
     """The run goes on until one fault too many ends it, and is then read from its checkpoint."""
     arm = MockArm(period=0.005, fault_every=17)
@@ -87,6 +105,7 @@ def main() -> None:
         for agent in options.agents:
             for real_time in (True, False) if options.inside else (True,):
                 print(learn(agent, demos, options.steps, options.seed, real_time=real_time), flush=True)
+    print(play_chunks(options.steps, options.seed), flush=True)
     for real_time in (True, False):
         print(f"Learning {'beside' if real_time else 'inside'} the loop: {survive_faults(real_time=real_time)}")
 

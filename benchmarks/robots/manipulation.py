@@ -15,7 +15,7 @@ from pathlib import Path
 import reverie
 
 TASKS = ("reach", "drawer-open", "pick-place", "window-open", "push")  # nothing was tuned on the last two
-AGENTS = ("cqn", "sac")
+AGENTS = ("cqn", "sac", "flow")
 DEMONSTRATIONS = 20
 UPDATES = 3000
 STEPS = 5000

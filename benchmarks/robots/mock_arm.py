@@ -70,3 +70,18 @@ class MockArm(gym.Env):
             row, column = np.rint((place + 1) / 2 * (SIDE - 10)).astype(int)
             camera[row : row + 10, column : column + 10, channel] = 255
         return {"camera": camera, "tip": self.tip.astype(np.float32)}
+
+
+class PositionMockArm(MockArm):
+    """It takes targets for its tip, and keeps how far each lay from it."""
+
+    def __init__(self, period: float = PERIOD) -> None:
+        super().__init__(period)
+        self.jumps: list[float] = []
+
+    def step(self, action: Any) -> tuple:
+        self.jumps.append(float(np.abs(action - self.tip).max()))
+        return super().step(0.8 * (action - self.tip) / SPEED)
+
+    def expert_action(self) -> np.ndarray:
+        return (self.tip + SPEED * super().expert_action()).astype(np.float32)

@@ -124,7 +124,7 @@ def test_an_unknown_action_changes_neither_the_loss_nor_any_gradient():
     found, head = [], agent.policy.velocity.head[2]
     for padding in (0.0, 9.0):
         rows = agent.replay.sample(8)
-        rows.observation, rows.known = {"vector": torch.ones(8, 2)}, torch.tensor([1.0, 1, 0, 0, 0, 0]).expand(8, 6)
+        rows.observation, rows.known = {"vector": torch.ones(8, 1)}, torch.tensor([1.0, 1, 0, 0, 0, 0]).expand(8, 6)
         chunk = torch.where(rows.known[..., None] > 0, 0.3, padding)
         noisy = {"noise": torch.ones_like(chunk), "time": torch.full((8, 1), 0.5), "imitation": torch.ones(8)}
         features = agent.policy.features(rows.observation)
@@ -135,19 +135,19 @@ def test_an_unknown_action_changes_neither_the_loss_nor_any_gradient():
 
 
 def test_the_critics_terms_by_hand():
-    agent, _ = built(expectile=0.8)
+    agent, _ = built()
     numbers = {"q_values": [[1.0, 0], [3, 0]], "value": [1.0, 2], "target": [2.0, 1]}
     rows = extend.Batch({}, torch.device("cpu"))
     terms = agent.critic_loss(extend.FlowCriticBatch(rows=rows, **{k: torch.tensor(v) for k, v in numbers.items()}))
     assert {name: float(term) for name, term in terms.items()} == pytest.approx(
-        {"q": (1 + 1 + 1 + 1) / 4, "value": (0.8 * 1 + 0.2 * 4) / 2}
+        {"q": (1 + 1 + 1 + 1) / 4, "value": (1 + 1) / 2}
     )
 
 
 def test_the_critics_do_not_change_the_flow_and_get_nothing_from_demonstrations_without_rewards():
     flows, critics = [], []
     for rewards in (0.0, 1.0, -3.0):
-        agent, _ = built(has_demos=True, n_steps=1, play=1)
+        agent, _ = built(has_demos=True, n_steps=1, play=1, pretrain_updates=5)
         agent.learn_from([counted(10, rewards=rewards)])
         before = flat_weights(agent.policy.critics)
         torch.manual_seed(0)
@@ -175,13 +175,31 @@ def test_the_critics_see_no_padding_where_an_episode_ends():
 def test_until_the_critics_warm_up_ends_or_where_they_disagree_the_first_draw_is_played():
     policy = built()[0].policy
     shake(policy, 0.5)
-    features, noise = torch.randn(50, policy.feature_size), torch.randn(policy.noise_shape(50))
-    first = policy.best_chunks(features, noise[:, :1])
-    torch.testing.assert_close(policy.best_chunks(features, noise), first)
+    seen, noise = {"vector": torch.randn(200, 1)}, torch.randn(policy.noise_shape(200))
+    first, situations = policy.best_chunks(seen, noise[:, :1]), policy.situations(seen, policy.features(seen))
+    torch.testing.assert_close(policy.best_chunks(seen, noise), first)
     policy.critic_updates += 3
-    gains = policy.q_values(features, policy.best_chunks(features, noise)) - policy.q_values(features, first)
-    assert gains.min() > -1e-4
-    assert gains.max() > 0.01
+    gains = (policy.q_values(situations, policy.best_chunks(seen, noise)) - policy.q_values(situations, first)).amin(0)
+    is_kept = gains.abs() < 1e-4
+    assert 0 < is_kept.sum() < 200
+    assert (gains[~is_kept] > policy.config.margin).all()
+
+
+def test_the_lens_finds_the_median_and_the_median_distance_from_it():
+    lens, rows = built()[0].policy.lens, torch.tensor([-9.0, 0.3, 0.4, 0.5, 0.6, 0.7, 5])[:, None]
+    for _ in range(1500):
+        lens.follow(rows, torch.tensor(0.03))
+    assert (float(lens.centre), float(lens.spread)) == pytest.approx((0.5, 0.2), abs=0.01)
+
+
+def test_demonstrated_vectors_are_whitened_and_a_direction_that_they_never_use_is_left_as_it_is():
+    agent, _ = built(PositionArm, has_demos=True, least_spread=0.02)
+    first, second = np.random.default_rng(0).normal(size=(2, 2000)).astype(np.float32)
+    vectors = np.stack([first, first + 0.3 * second, 0 * first, 0 * first], 1)
+    agent.learn_from([Demonstration({"vector": vectors}, np.zeros((1999, 2), np.float32), np.zeros(1999), False)])
+    prepared = agent.policy.prepare({"vector": torch.from_numpy(vectors)})["vector"]
+    torch.testing.assert_close(prepared[:, :2].T.cov(), torch.eye(2), atol=0.05, rtol=0)
+    torch.testing.assert_close(agent.policy.whitening[2:, 2:], torch.eye(2))
 
 
 @pytest.mark.slow
@@ -198,7 +216,7 @@ def test_with_rewards_it_prefers_the_better_mode_offline():
     demos = one_step_episodes([-0.8, 0.8] * 50, [0, 1] * 50)
     run = reverie.offline("flow", demos, updates=400, critic_warmup=100, quiet=True, chunk=1, **QUICK)
     assert (first_actions(run, greedy=False) > 0.6).mean() > 0.95
-    assert 0.5 < reverie.load(run).inspect([0]).value < 0.9  # the 0.7 expectile of 0 and 1
+    assert reverie.load(run).inspect([0]).value == pytest.approx(0.5, abs=0.1)
 
 
 @pytest.mark.slow
@@ -208,6 +226,7 @@ def test_online_it_comes_to_prefer_the_route_that_pays_even_with_one_candidate()
             return float(action == 1), True, False
 
     settings = {"pretrain_updates": 300, "steps": 600, "train_freq": 1, "critic_warmup": 50, "candidates": 1}
+    settings["online_rate_share"] = 0.5
     demos = one_step_episodes([-0.8, 0.8] * 50)
     run = reverie.train("flow", Fork, demos=demos, chunk=1, eval_every=0, log_every=50, quiet=True, **QUICK | settings)
     returns = [float(row["episode_return"]) for row in table(run)]
@@ -274,7 +293,7 @@ def test_play_is_half_the_chunk_by_default_and_never_more_than_it():
 
 def test_a_wider_range_leaves_its_plans_the_same_commands():
     policy = built()[0].policy
-    inputs, noise = {"vector": torch.ones(1, 2)}, torch.randn(policy.noise_shape(1))
+    inputs, noise = {"vector": torch.ones(1, 1)}, torch.randn(policy.noise_shape(1))
     before = policy.plan(inputs, noise)
     policy.follow_range(np.float32([0.5]), np.float32([0.2]))
     torch.testing.assert_close(policy.plan(inputs, noise), 0.5 * before + 0.2)

@@ -92,4 +92,4 @@ def test_with_demonstrations_no_preset_has_a_random_warm_up(agent):
     for preset in AGENTS[agent].presets():
         config = plan(agent, "arm:Arm", preset=preset, demos=demos).agent
         assert (config.learning_starts, getattr(config, "warm_up_rewards", 0)) == (0, 0)
-        assert config.pretrain_updates == (20_000 if agent == "flow" else 1000)
+        assert config.pretrain_updates == (30_000 if agent == "flow" else 1000)

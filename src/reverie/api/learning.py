@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from reverie.agents.registry import AgentLike
+from reverie.agents.registry import AgentLike, find_agent
 from reverie.config.fields import Field, Rule, coerce
 from reverie.core.console import Console
 from reverie.core.entry import command
@@ -89,20 +89,22 @@ def offline(
     updates: int | str | None = None,
     out: PathLike | None = None,
     preset: str | None = None,
-    held_out: float = 0.1,
+    held_out: float | None = None,
     image_size: int | None = None,
     quiet: bool = False,
     on_metrics: Callback | None = None,
     on_evaluation: Callback | None = None,
     **settings: Any,
 ) -> Run:
-    """Learns from `demos` alone, with no environment: ppo clones, sac uses IQL, and cqn its own losses.
+    """Learns from `demos` alone, with no environment: flow and ppo clone, sac uses IQL, and cqn its own losses.
 
     The policy takes the data's own keys, and answers in its units. `held_out` is the share of the steps that only
-    measures the loss. Pictures are resized to `image_size` a side; by default only those beyond 128 are, to 84.
+    measures the loss: by default 0.1, or for flow 0.02. Pictures are resized to `image_size` a side; by default only
+    those beyond 128 are, to 84.
     `on_metrics` is given each epoch's row, and with an `eval_env`, `on_evaluation` each evaluation's, as in `train`.
     `settings` are the other flags of `reverie offline AGENT --help`.
     """
+    held_out = find_agent(agent).config_class.usual_held_out if held_out is None else held_out
     held_out = coerce(Field("held_out", float, 0.1, Rule("", low=0, high=0.9)), held_out)
     count = coerce(_UPDATES, updates)
     plan, info = plan_offline(

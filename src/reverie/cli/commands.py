@@ -76,8 +76,10 @@ def offline(words: Sequence[str]) -> None:
     )
     names = ", ".join(name for name, each in AGENTS.items() if each.config_class.learns_offline)
     parser.add_argument("agent", metavar="AGENT", help=f"One of: {names}; or a subclass, as file.py:Class.")
-    parser.add_argument("--updates", metavar="N", help="How many. By default 10k, or for ppo 100 epochs.")
-    parser.add_argument("--held-out", metavar="SHARE", help="Of the steps, that only measures the loss. [0.1]")
+    parser.add_argument("--updates", metavar="N", help="How many. By default 10k; for flow 30k, for ppo 100 epochs.")
+    parser.add_argument(
+        "--held-out", metavar="SHARE", help="Of the steps, that only measures the loss. [0.1; flow 0.02]"
+    )
     parser.add_argument("--image-size", metavar="N", help="Resize pictures. By default only those beyond 128, to 84.")
     parser.add_argument("--out", metavar="DIR", help="A new folder for the run. By default, one under runs/.")
     parser.add_argument("--preset", metavar="NAME", help="By default, one is picked for the data.")

@@ -171,6 +171,7 @@ class Config:
     usually_keeps_critic: ClassVar[bool] = True
     can_pretrain: ClassVar[bool] = False  # so a run of no steps makes sense
     learns_offline: ClassVar[bool] = False
+    usual_held_out: ClassVar[float] = 0.1  # the share of its data that an offline run does not learn from
     keeps_demos_apart: ClassVar[bool] = True  # in a memory of their own
     uses_torch_compile: ClassVar[bool] = False  # its agent calls `Setup.compiled`
     uses_bfloat16: ClassVar[bool] = False  # for more than its convolutions

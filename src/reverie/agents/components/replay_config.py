@@ -105,7 +105,7 @@ class ChunkConfig(TransitionConfig):
         default_when={"chunk": played},
     )
     temperature: float = setting(
-        0.5, "The spread of a plan's noise: 1 copies all the data's variety.", low=0, high=2, can_change=True
+        0.7, "The spread of a plan's noise: 1 copies all the data's variety.", low=0, high=2, can_change=True
     )
 
     def __post_init__(self) -> None:

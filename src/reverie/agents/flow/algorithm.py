@@ -1,6 +1,6 @@
 """Flow matching (Lipman et al., arXiv:2210.02747) on chunks, and Q-chunking's best of n (Li et al., arXiv:2507.07969).
 
-The critics learn as in IQL (Kostrikov et al., arXiv:2110.06169), so an update draws no candidates.
+The critics bootstrap from a value of states, so an update draws no candidates.
 """
 
 from collections.abc import Sequence
@@ -19,13 +19,16 @@ from reverie.agents.flow.networks import FlowPolicy
 from reverie.agents.flow.scales import Scales
 from reverie.agents.setup import Setup
 from reverie.core.demonstration import Demonstration
+from reverie.core.observations import VECTOR
 from reverie.core.state import keys
 from reverie.maths.schedules import schedule_factor
 from reverie.nn.augmentation import shifted_images
 from reverie.nn.encoders import Tensors
 from reverie.nn.optimisers import AdamW, polyak_update
 
-_LARGEST_EXPONENT = 2.0  # of a row's weight
+_UPDATES_FOR_A_CLONES_STEP = 4  # once it acts, a clone has little left to learn
+_CORRECTED_RATE = 5  # times the flow's usual one, as corrections are news to it
+_LENS_RATE = 0.03
 
 
 @dataclass(kw_only=True)
@@ -37,8 +40,8 @@ class FlowBatch(LossBatch):
     chunk: Tensor  # the actions that were executed from there on
     known: Tensor  # [batch, chunk]: 1, or 0 past the episode's end
     noise: Tensor  # like `chunk`
-    time: Tensor  # [batch, 1], uniform in [0, 1)
-    imitation: Tensor  # [batch]: how much each row counts; 1 for a demonstration
+    time: Tensor  # [batch, 1], in [0, 1]: mostly early, where the observation decides the chunk
+    imitation: Tensor  # [batch]: 1 for a demonstration, or a chunk of its own that turned out well; else 0
 
 
 @dataclass(kw_only=True)
@@ -51,7 +54,7 @@ class FlowCriticBatch(LossBatch):
 
 
 class Flow(Algorithm):
-    """A flow from noise to chunks of actions. It clones the demonstrations, and then its own better chunks."""
+    """A flow from noise to chunks of actions. It clones the demonstrations, and its critics pick among its draws."""
 
     stored_keys = keys("target", "replay", "scales")
     transient = ("_first_rate",)
@@ -106,26 +109,30 @@ class Flow(Algorithm):
         """A critic sees all the actions that are played, so a return over those has no off-policy bias.
 
         q     = E (Q(s, A) - (R + Γ V'))²
-        value = E |κ - 1(u < 0)| u², where u = mean Q(s, A) - V(s), with Q held constant
+        value = E (V(s) - (R + Γ V'))²
         """
-        gap, expectile = batch.q_values.detach().mean(0) - batch.value, self.config.expectile
         batch.metrics["value"] = batch.value.detach().mean() * self.policy.return_unit
         return {
             "q": (batch.q_values - batch.target).square().mean(),
-            "value": (torch.where(gap < 0, 1 - expectile, expectile) * gap.square()).mean(),
+            "value": (batch.value - batch.target).square().mean(),
         }
 
     def learn(self) -> None:
-        """One step of the critics, on the rows that have rewards, and one of the flow."""
+        """One step of the critics, on the rows that have rewards, and perhaps one of the flow."""
         config, rows = self.config, self.replay.sample()
         demonstrated = rows.get("demonstrated")
         own = config.batch_size - (0 if demonstrated is None else int(demonstrated.sum()))
         valued = config.improve * (config.batch_size if self.scales.demos_have_rewards else own)
+        valued *= self.setup.mean_of(valued > 0) == 1  # the ranks must take the same steps
         if valued:
             rows.return_unit = np.float32(self.scales.peak)
-            rows.critic_factor = np.float32(config.critic_learning_rate / self._first_rate)
+            rows.critic_factor = np.float32(self._phase_share() * config.critic_learning_rate / self._first_rate)
             rows.played = self._played(rows, valued)
-        self.traced(self.gradient_step, rows, own, valued)
+        has_cloned = (self.setup.has_demos or self.setup.inherits) and self.updates >= config.pretrain_updates
+        is_settled = has_cloned and valued and not self.scales.is_corrected
+        with_flow = not is_settled or self.updates % _UPDATES_FOR_A_CLONES_STEP == 0
+        if valued or own < config.batch_size or self.setup.ranks.size > 1:
+            self.traced(self.gradient_step, rows, own, valued, with_flow)
 
     @torch.no_grad()
     def _played(self, rows: Batch, valued: int) -> Tensor:
@@ -137,16 +144,18 @@ class Flow(Algorithm):
             chunks[cut] = policy.completed(features, chunks[cut], known[cut], torch.randn_like(chunks[cut]))
         return chunks
 
-    def gradient_step(self, rows: Batch, own: int, valued: int) -> None:
+    def gradient_step(self, rows: Batch, own: int, valued: int, with_flow: bool) -> None:
         """The first `own` rows are the agent's, and the first `valued` have rewards."""
         policy = self.policy
         observation = shifted_images(rows.observation, self.setup.observations, self.config.shift_pixels)
-        features = policy.features(observation)
+        features = policy.features(observation, self._jitter(observation, own))
         # Without critics it has nothing to learn from its own steps.
         imitation = torch.zeros_like(rows.returns[:own])
         if valued:
             advantage = self.critic_step(rows, features[:valued].detach())
-            imitation = self.weights_for(advantage[:own]) if own else imitation
+            imitation = ((advantage[:own] > self.config.margin) & policy.trusts_critics).float()
+        if not with_flow:
+            return
         batch = FlowBatch(
             rows=rows,
             observation=observation,
@@ -154,38 +163,51 @@ class Flow(Algorithm):
             chunk=policy.standardised(rows.chunk),
             known=rows.known,
             noise=torch.randn_like(rows.chunk),
-            time=torch.rand_like(features[:, :1]),
+            time=1 - torch.rand_like(features[:, :1]).sqrt(),
             imitation=torch.cat([imitation, torch.ones_like(rows.returns[own:])]),
         )
         _, rows.metrics["gradient_norm"] = self.minimise(self.loss(batch), batch)
 
+    def _jitter(self, observation: Tensors, own: int) -> Tensor | None:
+        """Most demonstrations get little, so the flow stays precise. A few get much, so it copes where there is none."""
+        if not (self.config.jitter and self.config.normalize_observations and VECTOR in observation):
+            return None
+        vector = observation[VECTOR]
+        spread = self.config.jitter * torch.rand_like(vector[own:, :1]) ** 3
+        return torch.cat([torch.zeros_like(vector[:own]), spread * torch.randn_like(vector[own:])])
+
     def critic_step(self, rows: Batch, features: Tensor) -> Tensor:
         """On as many rows as there are features. Returns by how much each turned out better than its state's value."""
-        policy, count = self.policy, len(features)
+        policy = self.policy
+        now, after = (
+            {key: end[key][: len(features)] for key in end} for end in (rows.observation, rows.next_observation)
+        )
         with torch.no_grad():
-            self.setup.average(unit := policy.return_unit.copy_(rows.return_unit))
-            ahead = self.target(policy.features({key: each[:count] for key, each in rows.next_observation.items()}))
-            target = rows.returns[:count] / unit.clamp(min=1e-12) + rows.discounts[:count] * ahead
+            unit = policy.return_unit.copy_(rows.return_unit)
+            if VECTOR in now:
+                policy.lens.follow(policy.normalizer(now[VECTOR]), _LENS_RATE * ~policy.trusts_critics)
+            self.setup.average(unit, *policy.lens.buffers())
             policy.critic_updates.add_(1)
-        q_values, value = policy.q_values(features, rows.played), policy.value(features)
+            ahead = self.target(policy.situations(after, policy.features(after)))
+            target = rows.returns[: len(ahead)] / unit.clamp(min=1e-12) + rows.discounts[: len(ahead)] * ahead
+            situations = policy.situations(now, features)
+        q_values, value = policy.q_values(situations, rows.played), policy.value(situations)
         batch = FlowCriticBatch(rows=rows, q_values=q_values, value=value, target=target)
         self.minimise(self.critic_loss(batch), batch, factor=rows.critic_factor)
         polyak_update(self.target, policy.value, self.config.tau)
         return target - value.detach()
 
-    def weights_for(self, advantage: Tensor) -> Tensor:
-        """exp(β × the standardised advantage), with a mean of 1 (Peng et al., arXiv:1910.00177). 0 in the warm-up."""
-        centred = advantage - advantage.mean()
-        exponents = self.config.advantage_weight * centred * (centred.square().mean() + 1e-12).rsqrt()
-        weights = exponents.clamp(max=_LARGEST_EXPONENT).exp()
-        return weights / weights.mean() * self.policy.trusts_critics
+    def _phase_share(self) -> float:
+        """The schedule runs once over the cloning, and once over the steps."""
+        if self.updates < self.config.pretrain_updates:
+            return schedule_factor(self.config.lr_schedule, self.updates / self.config.pretrain_updates)
+        return super().scheduled_share()
 
     def scheduled_share(self) -> float:
-        """The schedule runs once over the cloning, and once over the steps."""
-        config = self.config
-        if self.updates < config.pretrain_updates:
-            return schedule_factor(config.lr_schedule, self.updates / config.pretrain_updates)
-        return config.online_rate_share * super().scheduled_share()
+        """The flow's. At its full rate, a clone would lose the precision that it has gained."""
+        if self.updates < self.config.pretrain_updates:
+            return self._phase_share()
+        return self._phase_share() * min(self.config.online_rate_share * _CORRECTED_RATE**self.scales.is_corrected, 1)
 
     def take_metrics(self) -> dict[str, float]:
         """With the flow's present learning rate."""

@@ -9,7 +9,7 @@ from reverie.config.conditions import ACTS
 from reverie.config.fields import setting
 from reverie.maths.schedules import Schedule
 
-CLONING_UPDATES = 20_000
+CLONING_UPDATES = 30_000
 _of_cameras = functools.partial(setting, needs=("has_images", "not encoder"))
 _of_critics = functools.partial(setting, needs="improve")
 
@@ -20,18 +20,25 @@ class FlowConfig(ChunkConfig):
 
     network_fields: ClassVar[tuple[str, ...]] = ("width", "depth", "image_encoder", "image_features")
     critic_fields: ClassVar[tuple[str, ...]] = ("play", "hidden_sizes")
+    usual_held_out: ClassVar[float] = 0.02  # that loss says little about how well it plays
 
     pretrain_updates: int = pretraining_setting(CLONING_UPDATES, CLONING_UPDATES)
     batch_size: int = setting(256, "Rows in an update; with demos, half of them are theirs.", low=2, high=65_536)
     buffer_size: int = 1_000_000
     train_freq: int = 8
-    frame_stack: int = 2
     learning_rate: float = setting(2e-3, "The flow's step size, while it clones.", above=0, can_change=True)
-    lr_schedule: Schedule = setting("linear", "Of the flow's step size: over the cloning, and again over the steps.")
+    lr_schedule: Schedule = setting("linear", "It runs over the cloning, and again over the steps.")
     online_rate_share: float = setting(
-        0.1, "The share of learning_rate that the flow starts its steps with.", low=0, high=1, needs=ACTS
+        0.02, "The share of learning_rate that the flow starts its steps with.", low=0, high=1, needs=ACTS
     )
     weight_decay: float = setting(0.05, "AdamW's, for every weight.", low=0, high=1)
+    jitter: float = setting(
+        0.4,
+        "The most noise on a demonstration's standardised vector.",
+        low=0,
+        zero_is_off=True,
+        needs="normalize_observations",
+    )
 
     width: int = setting(256, "Of the flow's layers.", low=2, high=8192)
     depth: int = setting(4, "The flow's residual blocks.", low=1, high=64)
@@ -52,11 +59,10 @@ class FlowConfig(ChunkConfig):
         default_when={"improve": played},
     )
     candidates: int = _of_critics(16, "Chunks that are drawn for a plan; the critics pick one.", low=1, high=256)
-    advantage_weight: float = _of_critics(
-        1.0, "How much the flow favours those of its own chunks that turned out well.", low=0, high=100, can_change=True
+    margin: float = _of_critics(
+        0.005, "The least gain that the critics act on, as a share of the largest return.", low=0, can_change=True
     )
     critic_warmup: int = _of_critics(1000, "Updates of the critics before they have a say.", low=0)
-    critic_learning_rate: float = _of_critics(5e-4, "The critics' step size.", above=0, can_change=True)
-    expectile: float = _of_critics(0.7, "A state's value is this expectile of its chunks'.", low=0.5, high=0.999)
+    critic_learning_rate: float = _of_critics(1e-3, "The critics' step size.", above=0, can_change=True)
     tau: float = _of_critics(0.02, "How far each update moves the target value to the online one.", above=0, high=1)
-    hidden_sizes: tuple[int, ...] = _of_critics((256, 256), "Hidden layers of each critic.", low=2, high=8192)
+    hidden_sizes: tuple[int, ...] = _of_critics((128, 128), "Hidden layers of each critic.", low=2, high=8192)

@@ -13,8 +13,11 @@ from reverie.core.observations import VECTOR, ObservationLayout
 from reverie.nn.custom import make_encoder
 from reverie.nn.encoders import Tensors
 from reverie.nn.layers import MLP
+from reverie.nn.normalizers import OBSERVATION_CLIP
 
 _FREQUENCIES = 8
+_NARROWEST_LENS = 0.05
+_MOST_WHITENED = 1024
 _LEAST_WIDENED_SPREAD = 0.05  # in own actions, for one that a correction has shown to move further
 
 
@@ -58,18 +61,45 @@ def _critic(config: FlowConfig, inputs: int) -> nn.Module:
     return nn.Sequential(body, head, nn.Flatten(0))
 
 
+def _squashed(values: Tensor) -> Tensor:
+    """Steep near 0, and logarithmic beyond."""
+    return values.sign() * (3 * values.abs()).log1p()
+
+
+class Lens(nn.Module):
+    """Magnifies each number near its median, where the agent spends its time and where small differences decide."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(size))
+        self.register_buffer("spread", torch.ones(size))
+
+    def follow(self, vectors: Tensor, rate: Tensor) -> None:
+        """One step towards these rows' medians, and their median distances from those."""
+        gaps = vectors - self.centre
+        self.centre.add_(rate * self.spread * gaps.sign().mean(0))
+        self.spread.mul_((rate * (gaps.abs() - self.spread).sign().mean(0)).exp()).clamp_(min=_NARROWEST_LENS)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        """Of standardised vectors."""
+        return _squashed((vectors - self.centre) / self.spread)
+
+
 class FlowPolicy(ChunkPolicy):
     """One encoder, which the flow trains, feeds the `velocity`, the `critics` of chunks and the `value` of states.
 
     The networks deal in standardised chunks.
     """
 
-    critic_parts = ("critics", "value", "return_unit", "critic_updates")
+    critic_parts = ("critics", "value", "lens", "return_unit", "critic_updates")
     keeps_normaliser = True  # a clone is precise only where its inputs stay as they were
     config: FlowConfig
     centre: Tensor
     spread: Tensor
-    change_scale: Tensor  # of each number's difference between the newest frame and an earlier one
+    whitening: Tensor  # of the standardised vector, with its earlier frames; empty where there is none
     return_unit: Tensor  # the return that a critic's 1 stands for
     critic_updates: Tensor
 
@@ -85,29 +115,33 @@ class FlowPolicy(ChunkPolicy):
             size += width - inputs
         self.feature_size = size
         self.velocity = Velocity(config, size, config.chunk * actions.size)
+        self.lens = Lens(observations.vector_size * config.frame_stack)
+        size += len(self.lens.centre)
         self.critics = nn.ModuleList(_critic(config, size + config.play * actions.size) for _ in range(2))
         self.value = _critic(config, size)
         self.register_buffer("centre", torch.zeros(actions.size))
         self.register_buffer("spread", torch.full((actions.size,), 0.5))
-        self.register_buffer("change_scale", torch.ones(observations.vector_size * (config.frame_stack - 1)))
+        numbers = observations.vector_size * config.frame_stack * config.normalize_observations
+        self.register_buffer("whitening", torch.eye(numbers if numbers <= _MOST_WHITENED else 0))
         self.register_buffer("return_unit", torch.zeros(()))
         self.register_buffer("critic_updates", torch.zeros(()))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def prepare(self, observations: Tensors) -> Tensors:
-        """Earlier frames' vectors become differences from the newest, which are small beside the vectors themselves."""
+        """Whitens the vector too. What matters is often a small difference: between two places, or two frames."""
         prepared = super().prepare(observations)
-        if not len(self.change_scale):
+        if not len(self.whitening):
             return prepared
-        earlier, newest = prepared[VECTOR].split([len(self.change_scale), self.observation_layout.vector_size], 1)
-        changes = (torch.cat([newest] * (self.frame_stack - 1), 1) - earlier) * self.change_scale
-        return prepared | {VECTOR: torch.cat([changes.clamp(-self.normalizer.clip, self.normalizer.clip), newest], 1)}
+        return prepared | {VECTOR: (prepared[VECTOR] @ self.whitening).clamp(-OBSERVATION_CLIP, OBSERVATION_CLIP)}
 
-    def features(self, observations: Tensors) -> Tensor:
-        """The encoder's, from raw observations."""
+    def features(self, observations: Tensors, jitter: Tensor | None = None) -> Tensor:
+        """The encoder's, from raw observations. Any `jitter` is added to the prepared vector."""
+        prepared = self.prepare(observations)
+        if jitter is not None:
+            prepared = prepared | {VECTOR: prepared[VECTOR] + jitter}
         if self.projection is None:
-            return self.encoder(self.prepare(observations))
-        *state, pictures = self.encoder.parts(self.prepare(observations))
+            return self.encoder(prepared)
+        *state, pictures = self.encoder.parts(prepared)
         return torch.cat([*state, self.projection(pictures)], 1)
 
     def standardised(self, chunks: Tensor) -> Tensor:
@@ -129,9 +163,15 @@ class FlowPolicy(ChunkPolicy):
             found = found + torch.where(known[..., None] > 0, chunks - noise, velocity) / steps
         return found
 
-    def q_values(self, features: Tensor, chunks: Tensor) -> Tensor:
+    def situations(self, observations: Tensors, features: Tensor) -> Tensor:
+        """What the critics and the value see: the features, and the vector through the `lens`."""
+        if VECTOR not in observations:
+            return features
+        return torch.cat([features, self.lens(self.normalizer(observations[VECTOR]))], 1)
+
+    def q_values(self, situations: Tensor, chunks: Tensor) -> Tensor:
         """[critics, batch], of the part of each chunk that is played."""
-        rows = torch.cat([features, chunks[:, : self.config.play].flatten(1)], 1)
+        rows = torch.cat([situations, _squashed(chunks[:, : self.config.play].flatten(1))], 1)
         return torch.stack([critic(rows) for critic in self.critics])
 
     @property
@@ -139,20 +179,21 @@ class FlowPolicy(ChunkPolicy):
         """Whether their warm-up is over."""
         return self.critic_updates > self.config.critic_warmup
 
-    def best_chunks(self, features: Tensor, noise: Tensor) -> Tensor:
-        """Of each row's draws. Another takes the first one's place only if every critic prefers it."""
-        draws = noise.shape[1]
+    def best_chunks(self, observations: Tensors, noise: Tensor) -> Tensor:
+        """Of each row's draws. Another takes the first one's place only if every critic prefers it by the margin."""
+        features, draws = self.features(observations), noise.shape[1]
         if draws == 1:
             return self.integrate(self.velocity.state(features), noise[:, 0])
-        state, features = (_repeated(each, draws) for each in (self.velocity.state(features), features))
-        chunks = self.integrate(state, noise.flatten(0, 1))
-        values = self.q_values(features, chunks).unflatten(1, (-1, draws))
-        best = ((values - values[..., :1]).amin(0) * self.trusts_critics).argmax(1)
+        chunks = self.integrate(_repeated(self.velocity.state(features), draws), noise.flatten(0, 1))
+        values = self.q_values(_repeated(self.situations(observations, features), draws), chunks)
+        values = values.unflatten(1, (-1, draws))
+        gains = (values[..., 1:] - values[..., :1]).amin(0) * self.trusts_critics
+        best = torch.where(gains.amax(1) > self.config.margin, gains.argmax(1) + 1, 0)
         return chunks.view_as(noise).gather(1, best[:, None, None, None].expand(-1, 1, *noise.shape[2:]))[:, 0]
 
     def plan(self, observations: Tensors, noise: Tensor) -> Tensor:
         """The best of the chunks that flow from this noise."""
-        return self.best_chunks(self.features(observations), noise) * self.spread + self.centre
+        return self.best_chunks(observations, noise) * self.spread + self.centre
 
     @torch.no_grad()
     def follow_range(self, gain: np.ndarray, offset: np.ndarray) -> None:
@@ -166,7 +207,7 @@ class FlowPolicy(ChunkPolicy):
         features = self.features(observations)
         noise = self.noise_for({PLANS: torch.zeros_like(features[:, 0], dtype=torch.int64)})[:, 0]
         hidden = self.velocity.hidden(self.velocity.state(features), noise, torch.zeros_like(features[:, :1]))
-        return {"value": self.value(features) * self.return_unit, "hidden": hidden}
+        return {"value": self.value(self.situations(observations, features)) * self.return_unit, "hidden": hidden}
 
     def describe(self) -> list[str]:
         """The encoder that each key of the observation has, and its chunks."""
