@@ -50,6 +50,14 @@ class Drift(reverie.CompiledEnv):
         out[0], out[1] = self.place, self.cost
 
 
+class Inflates(Drift):
+    action_space = gym.spaces.Discrete(2)
+
+    def advance(self, action, rng):
+        self.count += 1
+        return 1.03**self.count * action, rng.random() < 0.1
+
+
 class Corrected(Toy):
     def step(self, action):
         *result, _ = super().step(action)
@@ -127,6 +135,8 @@ CASES = {
     "ppo": ("ppo", Drift, {"clip_rewards": True}),
     "ppo in Python": ("ppo", toy("Toy"), {}),
     "sac": ("sac", Drift, {"train_freq": 1}),
+    "rainbow": ("rainbow", CARTPOLE, {"train_freq": 1, "steps": 1200, "learning_rate": 0.02}),
+    "dqn": ("rainbow", CARTPOLE, {"preset": "dqn", "num_envs": 3, "train_freq": 2, "steps": 600}),
     "a cell": ("ppo", Drift, {"recurrent": "lstm", "recurrent_size": 8, "batch_size": 16}),
     "stacked frames in Python": ("ppo", "CartPole-v1", {"frame_stack": 3}),
     "masks": ("ppo", TAXI, {"action_mask": True, "steps": 500}),
@@ -150,6 +160,13 @@ def test_stretches_store_what_single_steps_do(name, tmp_path):
     agent, env, settings = CASES[name]
     counts = assert_as_single_steps(agent, env, tmp_path, **settings)
     assert max(counts) > 4
+
+
+@pytest.mark.slow
+def test_a_support_is_widened_at_the_update_that_passed_it(tmp_path):
+    settings = {"train_freq": 1, "steps": 900, "log_every": 100, "warm_up_rewards": 0}
+    assert_as_single_steps("rainbow", Inflates, tmp_path, **settings)
+    assert len({row["v_max"] for row in table(tmp_path / "single")}) > 2
 
 
 @pytest.mark.slow

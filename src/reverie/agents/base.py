@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -340,6 +341,10 @@ class Algorithm(Agent):
         """Runs after every step, and learns as often as is due."""
         for _ in range(self._clock.take_due_updates(self.most_updates) if self._clock else 1):
             self.make_update(self.learn)
+
+    def _steps_until_update_must_run(self) -> int:
+        """Of each environment. A stretch may make the updates in between."""
+        return sys.maxsize
 
     def make_update(self, learn: Callable[[], None]) -> None:
         """Calls `learn` or `learn_offline`, and counts that."""

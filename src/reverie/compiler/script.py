@@ -79,6 +79,11 @@ class Tasks:
         """Likewise, unless each address in the first column holds the word in the second."""
         self._add(Task.REQUIRE_UNMOVED, start := self._address(table), start + table.nbytes)
 
+    def end_unless_zero(self, number: np.ndarray) -> None:
+        """Ends the script after this line, unless that float32 is 0."""
+        assert number.dtype == np.float32
+        self._add(Task.END_UNLESS_ZERO, self._address(number))
+
     def call(self, call: Call) -> np.ndarray:
         """Returns where its answer is kept. A negative one ends the script at once, a positive one after the line."""
         answer = np.zeros((), np.int64)

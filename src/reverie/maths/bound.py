@@ -19,6 +19,12 @@ class Call(NamedTuple):
     argument: int
     held: Any = None  # what the argument points at
 
+    def number(self, index: int) -> np.ndarray:
+        """Where that argument of `bind`, a float, lies. What is written there holds from the next call."""
+        words, arguments = self.held
+        start = sum(len(_words(each)) for each in arguments[:index])
+        return words[start : start + 1].view(np.float64)  # type: ignore[no-any-return]
+
 
 def _words(value: Any) -> list[int]:
     """As numba lays it out. An array has no owner, so numba counts no references to it."""

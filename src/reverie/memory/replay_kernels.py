@@ -167,3 +167,17 @@ def take_frames(frames: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
         frame, target = frames[rows[n]], out[n]
         for byte in range(len(frame)):
             target[byte] = frame[byte]
+
+
+@kernel
+def power(base: np.ndarray, exponent: float, out: np.ndarray) -> None:
+    """Of one number."""
+    out[0] = base[0] ** exponent
+
+
+@kernel
+def reprioritise_and_note(
+    tree: np.ndarray, rows: np.ndarray, priorities: np.ndarray, alpha: float, largest: np.ndarray
+) -> None:
+    """`reprioritise`, from any floats. `largest` has the one number, so far."""
+    largest[0] = max(largest[0], reprioritise(tree, rows, priorities.astype(np.float64), alpha))

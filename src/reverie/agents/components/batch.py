@@ -11,7 +11,6 @@ from torch import Tensor
 from reverie.compiler.inputs import prefixed, under
 from reverie.core.arrays import without_reversal
 from reverie.core.errors import suggest
-from reverie.maths.bound import Call
 
 _ARRAYS = (np.ndarray, np.generic)  # a tuple, as `torch.compile` cannot follow their union
 
@@ -69,15 +68,6 @@ class Minibatches:
     def add(self, **numbers: float) -> None:
         """Gives each minibatch these scalar columns."""
         self.columns |= {name: np.full(len(self), number, np.float32) for name, number in numbers.items()}
-
-
-@dataclass(frozen=True, eq=False)
-class PlannedBatch:
-    """A batch that a kernel is to draw: once `uniform` has fresh numbers, the `calls` fill the `columns`."""
-
-    columns: dict[str, np.ndarray]
-    calls: list[Call]
-    uniform: np.ndarray
 
 
 @dataclass(kw_only=True)

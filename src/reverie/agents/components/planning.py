@@ -7,8 +7,9 @@ import inspect
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from reverie.agents.components.batch import PlannedBatch
 from reverie.agents.components.component import Component
+from reverie.agents.components.plans import CannotPlan, PlannedBatch, Reaction
+from reverie.agents.protocol import Agent
 
 if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
@@ -18,8 +19,11 @@ _MARKING = ("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE", "DELETE
 _PLAIN = (bool, int, float, str, type(None))
 
 
-class CannotPlan(BaseException):
-    """`learn` has asked for something that only a real update has. No `try` of its own swallows that."""
+class Drawing(NamedTuple):
+    """A call of `Replay.sample`."""
+
+    batch: PlannedBatch
+    beta: float
 
 
 class Traced(NamedTuple):
@@ -28,14 +32,18 @@ class Traced(NamedTuple):
     method: Callable[..., Any]
     batch: PlannedBatch
     switches: tuple[Hashable, ...]
+    # The twins of the methods that are given its results, each with the name of one, or with None for all.
+    reacting: tuple[tuple[Callable[[Any, PlannedBatch], Reaction], str | None], ...] = ()
 
 
-Event = PlannedBatch | Traced  # a batch is drawn, or a method is run
+class _Results(NamedTuple):
+    place: int  # of the call among the events
+    name: str | None = None
 
 
 def has_twin(owner: Any, name: str, twin: str) -> bool:
     """Whether each class that defines the method, as it is now, has that other one beside it."""
-    tables = [vars(kind) for kind in type(owner).__mro__ if name in vars(kind) and kind is not Component]
+    tables = [vars(kind) for kind in type(owner).__mro__ if name in vars(kind) and kind not in (Agent, Component)]
     files = [
         [getattr(getattr(table.get(each), "__code__", None), "co_filename", None) for each in (name, twin)]
         for table in tables
@@ -75,6 +83,12 @@ class _Opaque:
     def __bool__(self) -> bool:
         raise CannotPlan
 
+    def __getitem__(self, name: str) -> "_Opaque":
+        results = _opened(self, _Results)
+        if results.name is not None or type(name) is not str:
+            raise CannotPlan
+        return _Opaque(results._replace(name=name))
+
 
 def _opened(thing: Any, kind: Any) -> Any:
     if type(thing) is not _Opaque or not isinstance(inner := object.__getattribute__(thing, "_inner"), kind):
@@ -97,19 +111,22 @@ class Planner:
 
     def __init__(self, agent: "Algorithm") -> None:
         self.agent = agent
-        self._events: list[Event] = []
+        self._events: list[Drawing | Traced] = []
         self._batches: dict[Hashable, PlannedBatch] = {}
         self._self = _StandIn(self._attribute)
         self._latest: _Opaque | None = None  # no earlier batch will do, as it may share its arrays with this one
         self._known: dict[str, Any] = {}
 
-    def events(self) -> list[Event]:
+    def events(self) -> list[Drawing | Traced]:
         """Those of the next update. Raises `CannotPlan`, also where the real one is to raise its own error."""
         self._events = []
         try:
             self.agent.learn.__func__(self._self)  # type: ignore[attr-defined]
         except Exception:
             raise CannotPlan from None
+        # A reaction may end the stretch, which must not happen within an update.
+        if any(isinstance(each, Traced) and each.reacting for each in self._events[:-1]):
+            raise CannotPlan
         return self._events
 
     def forget(self) -> None:
@@ -123,7 +140,8 @@ class Planner:
             return getattr(self.agent, name)
         value = inspect.getattr_static(self.agent, name)
         if inspect.isfunction(value):
-            value = _Opaque(getattr(self.agent, name))
+            value = getattr(self.agent, name)
+            value = value if has_twin(self.agent, name, f"_plan_{name}") else _Opaque(value)
         elif isinstance(value, Component):
             value = _StandIn(functools.cache(functools.partial(self._twin, value)))
         elif name == "config":
@@ -133,29 +151,50 @@ class Planner:
         self._known[name] = value
         return value
 
-    def _twin(self, component: Component, name: str) -> Callable[..., _Opaque]:
-        """Only a class's own twin will do, as a subclass may have changed what the method calls."""
-        if f"_plan_{name}" not in vars(type(component)) or not has_twin(component, name, f"_plan_{name}"):
+    def _twin(self, component: Component, name: str) -> Callable[..., _Opaque | None]:
+        """No user's subclass will do, as it may have changed what the method calls."""
+        if not (type(component).__module__.startswith("reverie.") and has_twin(component, name, f"_plan_{name}")):
             raise CannotPlan
+        twin = getattr(component, f"_plan_{name}")
 
-        def call(*passed: Any) -> _Opaque:
-            given = tuple(each if type(each) in _PLAIN else _opened(each, PlannedBatch) for each in passed)
-            key = (component, name, *given)
-            batch = self._batches.get(key) or self._batches.setdefault(key, getattr(component, f"_plan_{name}")(*given))
-            if not any(isinstance(each, PlannedBatch) for each in given):
-                self._events.append(batch)
-            elif any(each is self._latest for each in passed) and self._events[-1] is given[0]:  # it adds to that batch
-                self._events[-1] = batch
-            else:
-                raise CannotPlan
-            self._latest = _Opaque(batch)
-            return self._latest
+        def call(*given: Any, beta: float = 0.0) -> _Opaque | None:
+            if all(type(each) in _PLAIN for each in given):
+                self._events.append(Drawing(self._planned(twin, *given), float(beta)))
+                return self._hand_out()
+            (only,) = given
+            if only is self._latest:
+                return self._add_to_the_batch(twin)
+            self._react(twin, _opened(only, _Results))
+            return None
 
         return call
 
+    def _planned(self, twin: Callable[..., Any], *given: Any) -> Any:
+        if (twin, *given) not in self._batches:
+            self._batches[twin, *given] = twin(*given)
+        return self._batches[twin, *given]
+
+    def _hand_out(self) -> _Opaque:
+        self._latest = _Opaque(self._events[-1].batch)
+        return self._latest
+
+    def _add_to_the_batch(self, twin: Callable[..., Any]) -> _Opaque | None:
+        drawing = self._events[-1]
+        if not isinstance(drawing, Drawing):
+            raise CannotPlan
+        if not (batch := self._planned(twin, drawing.batch)):
+            return None
+        self._events[-1] = drawing._replace(batch=batch)
+        return self._hand_out()
+
+    def _react(self, twin: Callable[..., Any], results: _Results) -> None:
+        traced = self._events[-1]
+        if not isinstance(traced, Traced) or results.place != len(self._events) - 1:
+            raise CannotPlan
+        self._events[-1] = traced._replace(reacting=(*traced.reacting, (twin, results.name)))
+
     def _traced(self, method: Any, batch: Any, *switches: Any) -> _Opaque:
-        rows = _opened(batch, PlannedBatch)
         if batch is not self._latest or not all(type(each) in _PLAIN for each in switches):
             raise CannotPlan
-        self._events.append(Traced(_opened(method, object), rows, switches))
-        return _Opaque(None)
+        self._events.append(Traced(_opened(method, object), _opened(batch, PlannedBatch), switches))
+        return _Opaque(_Results(len(self._events) - 1))

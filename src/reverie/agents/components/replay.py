@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from reverie.agents.components.batch import Batch, PlannedBatch
+from reverie.agents.components.batch import Batch
 from reverie.agents.components.component import Component, Step
 from reverie.agents.components.corrections import Corrections
 from reverie.agents.components.hindsight import Hindsight
 from reverie.agents.components.normaliser_fit import NormaliserFit
+from reverie.agents.components.plans import CannotPlan, PlannedBatch, Reaction
 from reverie.agents.components.update_clock import UpdateClock
 from reverie.compiler.inputs import prefixed, under
 from reverie.core.demonstration import Demonstration
@@ -19,7 +20,7 @@ from reverie.core.observations import Observations
 from reverie.core.state import State, keys
 from reverie.maths.bound import Call
 from reverie.memory.replay import Drawn, ReplayMemory, warm_up_replay
-from reverie.memory.replay_calls import calls_to_add, calls_to_sample
+from reverie.memory.replay_calls import ReplayCalls
 from reverie.memory.sequences import Windows, draw_contexts, draw_windows
 from reverie.nn.encoders import join_batches
 
@@ -119,7 +120,7 @@ class Replay(_Memories):
         self.corrections = None if demonstrations == "mixed" else Corrections(self)
         self._drawn_rows = np.zeros(0, np.int64)
         self._is_encoded = encode is not None
-        self._starting = np.zeros(setup.num_envs, bool)  # the memory's, during a stretch
+        self._calls = ReplayCalls(self.memory)
 
     def _new_memory(self, capacity: int, envs: int, alpha: float = 0.0) -> ReplayMemory:
         config, setup = self.agent.config, self.agent.setup
@@ -172,24 +173,30 @@ class Replay(_Memories):
     def begin_stretch(self) -> int:
         """A kernel can fill and sample only a plain memory of vectors."""
         memory, layout = self.memory, self.agent.setup.observations
-        has_extras = self.columns or self.demos or self.hindsight or self._is_encoded or memory.alpha
+        has_extras = (
+            self.columns or self.demos or self.hindsight or self._is_encoded or memory is not self._calls.memory
+        )
         if has_extras or layout.images or (layout.mask and memory.stack > 1) or not memory.can_sample:
             return 0
-        self._starting.fill(False)
-        self._starting[memory.starting] = True
+        self._calls.begin()
         return super().begin_stretch()
 
     def _calls_to_store(self, step: Step) -> list[Call]:
-        return calls_to_add(self.memory, step.transition, step.action, self._starting)
+        return self._calls.to_add(step.transition, step.action)
 
     def store_stretch(self, steps: Step) -> None:
         """The kernel has added them."""
-        self.memory.starting = np.flatnonzero(self._starting).tolist()
+        self._calls.end()
 
     def _plan_sample(self, size: int | None = None) -> PlannedBatch:
         uniform = np.zeros(self.agent.config.batch_size if size is None else size)
-        calls, drawn = calls_to_sample(self.memory, uniform)
-        return PlannedBatch(_columns_in(drawn), calls, uniform)
+        calls, drawn = self._calls.to_sample(uniform)
+        return PlannedBatch(_columns_in(drawn), calls, uniform, calls[0].number(-1), drawn.rows)
+
+    def _plan_reprioritise(self, priorities: np.ndarray, batch: PlannedBatch) -> Reaction:
+        if np.shape(priorities) != batch.rows.shape or priorities.dtype.kind != "f":
+            raise CannotPlan
+        return Reaction([self._calls.to_reprioritise(batch.rows, priorities)])
 
     def _columns_of(self, step: Step) -> dict[str, Any]:
         for name, shape in () if step.is_random else self._note_shapes.items():

@@ -19,7 +19,7 @@ from reverie.compiler.tracing.places import MISSING
 
 # The methods that a stretch stands in for: at each step, and at each update that it holds.
 _OF_STEPS: dict[type, tuple[str, ...]] = {
-    Algorithm: ("act", "observe", "store", "update"),
+    Algorithm: ("act", "observe", "store"),
     Acting: ("act", "observe"),
     CarriedState: ("push", "record", "restart"),
     RewardModel: ("rewards",),
@@ -49,6 +49,7 @@ def can_take_stretches(agent: Algorithm, *, is_native: bool) -> bool:
     """
     owners = [agent, agent.acting, agent.acting.carried, agent._clock, *agent.reward_pipeline.models.values()]
     is_plain = _are_stock(owners, _OF_STEPS) and not isinstance(agent.policy, ChunkPolicy)
+    is_plain = is_plain and has_twin(agent, "update", "_steps_until_update_must_run")
     if not (is_plain and all(has_twin(each, "store", "store_stretch") for each in agent._storing)):
         return False
     in_the_kernel = [each for each in agent._storing if type(each)._calls_to_store is not Component._calls_to_store]

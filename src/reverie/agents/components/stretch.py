@@ -146,7 +146,11 @@ class Stretch:
 
     def begin(self, most: int) -> int:
         """Returns how many steps it has room and noise for, and the components can wait for."""
-        most = min(most, *(component.begin_stretch() for component in self.agent._storing))
+        most = min(
+            most,
+            self.agent._steps_until_update_must_run(),
+            *(component.begin_stretch() for component in self.agent._storing),
+        )
         if most < 1:
             return 0
         acting, setup = self.agent.acting, self.agent.setup

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from reverie.agents.components.component import Component, Step
+from reverie.agents.components.plans import PlannedBatch, Reaction
 from reverie.agents.components.replay import Replay
 from reverie.agents.components.support_range import AtomMap, EdgeWatch, RewardSurvey, logits_of_no_return, widened
 from reverie.compiler.inputs import Outputs
@@ -51,6 +52,9 @@ class ValueSupport(Component):
         is_step: Any = slice(None) if idle is None else ~idle
         if len(step.reward[is_step]):
             self.survey.add(step.reward[is_step], step.task_reward[is_step], step.transition.terminated[is_step])
+
+    def store_stretch(self, steps: Step) -> None:
+        """No stretch comes before learning starts."""
 
     def start_learning(self) -> None:
         """Derives the support, from all ranks' rewards. An inherited critic keeps the one that it has learned on."""
@@ -98,6 +102,13 @@ class ValueSupport(Component):
             self.widen(*widened(*self.ends(), below, above))
         else:
             self.edge_watch.add(float(results.get("edge_share", 0)), self.ends, self.agent.setup.warn)
+
+    def _plan_follow(self, results: Outputs, batch: PlannedBatch) -> Reaction:
+        """Only the last update of a stretch may widen the support."""
+        config, passed = self.agent.config, results.get("overshoot")
+        free = [end for end, given in enumerate((config.v_min, config.v_max)) if given is None]
+        alarms = [] if passed is None else [passed[end : end + 1] for end in free]
+        return Reaction(alarms=alarms, later=self.follow, kept=[*results.keys() & {"overshoot", "edge_share"}])
 
     def _logit_layers(self) -> list[list[nn.Linear]]:
         """Each critic's last layers, one for each stream. Empty if a subclass has replaced them."""

@@ -77,7 +77,8 @@ class Rainbow(Algorithm):
             self.policy.parameters(), config.learning_rate, eps=config.adam_eps, weight_decay=config.weight_decay
         )
         alpha = config.priority_alpha if config.prioritized else 0.0
-        self.replay = Replay(self, demonstrations="mixed", priority_alpha=alpha, encode=self.policy.options_of)
+        encode = self.policy.options_of if setup.actions.size > 1 else None
+        self.replay = Replay(self, demonstrations="mixed", priority_alpha=alpha, encode=encode)
         self.replay.clock.may_start = self._has_met_rewards
         self.value_support = ValueSupport(self, self.replay, self._critics, is_logged=config.distributional)
         self.exploration = make_exploration(self)
@@ -181,6 +182,12 @@ class Rainbow(Algorithm):
         ):
             self.target.load_state_dict(self.policy.network.state_dict())
 
+    def _steps_until_update_must_run(self) -> int:
+        if self.config.tau:
+            return super()._steps_until_update_must_run()
+        interval = self.config.target_update_interval
+        return -((self.steps % interval - interval) // self.setup.num_envs)
+
     def learn_offline(self) -> None:
         """With a copy to the target after as many updates as there would be online."""
         self.learn()
@@ -215,6 +222,8 @@ class Rainbow(Algorithm):
 
     def _priority_beta(self) -> float:
         return ramp(self.config.priority_beta, 1.0, self.progress, 1.0) if self.config.prioritized else 0.0
+
+    _plan__priority_beta = _priority_beta  # it goes by the counts alone
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -35,18 +35,30 @@ class BehaviourLog(Component):
 
     def store(self, step: Step) -> None:
         """Counts each environment's option."""
-        transition, clipped, shaped = step.transition, step.task_reward, step.reward
-        options = self.agent.policy.options_of(step.action)
-        for env, (option,) in enumerate(options.tolist()):
-            if transition.idle is not None and transition.idle[env]:
-                continue
-            self.counts[int(option)] += 1
-            self.clipped[env] += clipped.item(env)
-            self.shaped[env] += shaped.item(env)
+        transition = step.transition
+        self._count(step.action, step.task_reward, step.reward, transition.idle)
         if transition.any_ended:
-            for env in np.flatnonzero(transition.terminated | transition.truncated).tolist():
-                self.returns.add({"clipped_return": self.clipped[env], "shaped_return": self.shaped[env]})
-                self._forget(env)
+            self._end(transition.terminated | transition.truncated)
+
+    def store_stretch(self, steps: Step) -> None:
+        """Likewise, for each."""
+        ended = steps.transition.terminated | steps.transition.truncated
+        for t, any_ended in enumerate(np.asarray(ended.any(1)).tolist()):
+            self._count(steps.action[t], steps.task_reward[t], steps.reward[t], None)
+            if any_ended:
+                self._end(ended[t])
+
+    def _count(self, actions: np.ndarray, clipped: np.ndarray, shaped: np.ndarray, idle: np.ndarray | None) -> None:
+        for env, (option,) in enumerate(self.agent.policy.options_of(actions).tolist()):
+            if idle is None or not idle[env]:
+                self.counts[int(option)] += 1
+                self.clipped[env] += clipped.item(env)
+                self.shaped[env] += shaped.item(env)
+
+    def _end(self, ended: np.ndarray) -> None:
+        for env in np.flatnonzero(ended).tolist():
+            self.returns.add({"clipped_return": self.clipped[env], "shaped_return": self.shaped[env]})
+            self._forget(env)
 
     def abandon(self, env: int, observations: Observations) -> None:
         """That episode counts towards no return."""

@@ -47,6 +47,9 @@ class Greedy(Component):
     def add_to(self, rows: Batch) -> None:
         """The columns that `followed` reads."""
 
+    def _plan_add_to(self, rows: object) -> None:
+        """There are none."""
+
     def followed(self, q_values: Tensor, allowed: Tensor | None, rows: Batch) -> tuple[Tensor, Tensor | None]:
         """The policy that targets follow, among the `allowed` options, and what it costs. A greedy one is free."""
         return torch.zeros_like(q_values).scatter_(1, among(allowed, q_values).argmax(1, keepdim=True), 1), None

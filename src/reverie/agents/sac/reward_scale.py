@@ -1,5 +1,6 @@
 """The divisor that brings returns to the size of the critics' support."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -7,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from reverie.agents.components.batch import Batch, PlannedBatch
+from reverie.agents.components.batch import Batch
 from reverie.agents.components.component import Component, Step
+from reverie.agents.components.plans import PlannedBatch
 from reverie.agents.components.support_range import LONGEST_HORIZON
 from reverie.agents.sac.networks import SUPPORT_END
 from reverie.core.demonstration import Demonstration
@@ -136,7 +138,7 @@ class RewardScale(Component):
     def _plan_add_to(self, rows: PlannedBatch) -> PlannedBatch:
         dividing = bind(_divisor, self._moments, self._kind, float(SUPPORT_END), self._column)
         columns = rows.columns | {"reward_scale": self._column.reshape(())}
-        return PlannedBatch(columns, [*rows.calls, dividing], rows.uniform)
+        return dataclasses.replace(rows, columns=columns, calls=[*rows.calls, dividing])
 
     def returns_of(self, rows: Batch) -> Tensor:
         """The rows' scaled returns. The policy keeps the divisor, to give its values in units of return."""

@@ -20,6 +20,7 @@ class Task(IntEnum):
     PLAY = auto()  # a tape's start and stop, and where to note the address of an instruction that fails
     REQUIRE_FINITE = auto()  # the address of a float, and its size
     REQUIRE_UNMOVED = auto()  # the start and stop of a table of addresses, each with the word that it must hold
+    END_UNLESS_ZERO = auto()  # the address of a float32
     CALL = auto()  # a C function, its argument, and where its answer is kept
     CLEAR_ROWS = auto()  # an array, the length of a row, the number of rows, and a flag for each
 
@@ -41,6 +42,8 @@ def _do(at: int, row: int) -> int:
         for entry in range(word(at, 1), word(at, 2), 16):
             if peek(np.int64, word(entry, 0)) != word(entry, 1):
                 return -1
+    elif task == Task.END_UNLESS_ZERO:
+        return 1 if peek(np.float32, word(at, 1)) != 0 else 0
     elif task == Task.CALL:
         answer = call(word(at, 1), word(at, 2))
         poke(word(at, 3), answer)
