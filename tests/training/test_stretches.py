@@ -135,7 +135,7 @@ CASES = {
     "ppo": ("ppo", Drift, {"clip_rewards": True}),
     "ppo in Python": ("ppo", toy("Toy"), {}),
     "sac": ("sac", Drift, {"train_freq": 1}),
-    "rainbow": ("rainbow", CARTPOLE, {"train_freq": 1, "steps": 1200, "learning_rate": 0.02}),
+    "rainbow": ("rainbow", CARTPOLE, {"train_freq": 1, "steps": 1200, "hidden_sizes": (128,)}),
     "dqn": ("rainbow", CARTPOLE, {"preset": "dqn", "num_envs": 3, "train_freq": 2, "steps": 600}),
     "a cell": ("ppo", Drift, {"recurrent": "lstm", "recurrent_size": 8, "batch_size": 16}),
     "stacked frames in Python": ("ppo", "CartPole-v1", {"frame_stack": 3}),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -53,6 +54,7 @@ class NoiseSupply(Stateful):
         self.uniforms = 0
         self.rows = np.zeros((0, 1), np.float32)
         self.used = 0
+        self._ahead: list[tuple[np.ndarray, Any]] = []  # later draws, each with the generator's state after it
 
     def size_for(self, uniforms: int, normals: int) -> None:
         """Makes room."""
@@ -70,22 +72,37 @@ class NoiseSupply(Stateful):
         self.used += 1
         return row
 
-    def upcoming(self, most: int) -> np.ndarray:
-        """The rows of the next steps, at least one, without their progress. They stay next until `use`."""
+    def upcoming(self, most: int, *, across_draws: bool) -> np.ndarray:
+        """The rows of the next steps, without their progress. They stay next until `use`."""
         if self.used == len(self.rows):
             self._refill()
-        return self.rows[self.used : self.used + most]
+        present, parts = self.generator.bit_generator.state, [self.rows[self.used :]]
+        self._ahead = []
+        while across_draws and sum(map(len, parts)) < most:
+            parts.append(self._drawn_into(np.zeros_like(self.rows)))
+            self._ahead.append((parts[-1], self.generator.bit_generator.state))
+        self.generator.bit_generator.state = present
+        return np.concatenate(parts)[:most]
 
     def use(self, progress: np.ndarray) -> None:
-        """As if `next_row` had been called with each of these."""
-        self.rows[self.used : self.used + len(progress), 0] = progress
-        self.used += len(progress)
+        """As if `next_row` had been called with each of these, which `upcoming` has shown."""
+        while len(progress):
+            if self.used == len(self.rows):
+                rows, self.generator.bit_generator.state = self._ahead.pop(0)
+                self.rows[:, 1:], self.used = rows[:, 1:], 0
+            now, progress = np.split(progress, [len(self.rows) - self.used])
+            self.rows[self.used : self.used + len(now), 0] = now
+            self.used += len(now)
 
     def _refill(self) -> None:
-        uniform, normal = self.rows[:, 1 : 1 + self.uniforms], self.rows[:, 1 + self.uniforms :]
+        self._drawn_into(self.rows)
+        self.used = 0
+
+    def _drawn_into(self, rows: np.ndarray) -> np.ndarray:
+        uniform, normal = rows[:, 1 : 1 + self.uniforms], rows[:, 1 + self.uniforms :]
         uniform[...] = self.generator.random(uniform.shape, np.float32)
         normal[...] = self.generator.standard_normal(normal.shape, np.float32)
-        self.used = 0
+        return rows
 
     def get_state(self) -> State:
         """The rows' shape is part of it."""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
 
 _MOST_BYTES = 2**22  # of observations
+_LEAST_ROOM = 128  # in steps
 
 
 class Native(Protocol):
@@ -57,12 +58,12 @@ class Stretch:
         setup, self._carried = agent.setup, agent.acting.carried
         chooser, *carrying = programs
         observed = sum(array.nbytes for array in chooser.slots.arrays.values())
-        self.room = max(min(len(agent.acting.noise.rows), _MOST_BYTES // observed), 1)
+        self.room = max(min(max(len(agent.acting.noise.rows), _LEAST_ROOM), _MOST_BYTES // observed), 1)
         chosen = {name: array for name, array in chooser.results.items() if name != SUM}
         self.commands = chosen[COMMAND]  # of the latest choice
         self.now = native.observations if native else setup.observations.zeros(setup.num_envs)
         self.answer = np.zeros((), np.int64)  # the latest of native environments
-        self._noise = np.zeros_like(agent.acting.noise.rows[: self.room])
+        self._noise = np.zeros((self.room, agent.acting.noise.rows.shape[1]), np.float32)
         self._inputs = self._rows_like({key: each for key, each in chooser.slots.arrays.items() if key != NOISE})
         self._observations, self._reached = self._rows_like(self.now), self._rows_like(self.now)
         self._chosen = self._rows_like(chosen)
@@ -154,7 +155,9 @@ class Stretch:
         if most < 1:
             return 0
         acting, setup = self.agent.acting, self.agent.setup
-        noise = acting.noise.upcoming(min(most, self.room))
+        # A rollout values its last observations with noise from the latest draw.
+        has_rollouts = any(component.has_rollouts for component in self.agent.components)
+        noise = acting.noise.upcoming(min(most, self.room), across_draws=not has_rollouts)
         self._noise[: len(noise)] = noise
         steps = acting.steps + setup.num_envs * np.arange(len(noise))
         self._noise[: len(noise), 0] = steps / max(setup.total_steps, 1)

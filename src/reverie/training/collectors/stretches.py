@@ -85,10 +85,11 @@ class Stretches:
     def take(self, most: int, deadline: float) -> bool:
         """Up to so many steps of each environment, and the update that follows. Returns whether it took any."""
         before = self.tally.step
+        most = min(most, self._native_steps) if self._native else most
         if (stretch := self._steady_stretch()) and (count := stretch.begin(most)):
             try:
                 if self._native:
-                    self._take_in_the_kernel(stretch, self.pool, min(count, self._native_steps))
+                    self._take_in_the_kernel(stretch, self.pool, count)
                 else:
                     self._take_singly(stretch, count, deadline)
             finally:
