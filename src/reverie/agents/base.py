@@ -285,8 +285,7 @@ class Algorithm(Agent):
         object.__setattr__(self.config, name, value)
 
     def warm_up(self) -> None:
-        """The back end's kernels, and the components'."""
-        self.setup.backend.warm_up()
+        """The components' kernels."""
         for component in self.components:
             component.warm_up()
 

@@ -66,6 +66,7 @@ class Learner:
             require_splittable(self._agent)
         with self._arithmetic:
             self._agent.warm_up()
+            self._agent.setup.backend.warm_up()  # its loop may be a machine's
 
     @classmethod
     def _start(cls, agent: AgentLike, observation_space: Any, action_space: Any, given: Mapping[str, Any]) -> "Learner":

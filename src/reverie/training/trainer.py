@@ -154,8 +154,10 @@ class Trainer:
             self.checkpointer.save(self._logs)
         else:
             self.checkpointer.save_latest_policy()
-        if self.session.plan.run.controls_one_machine and not self.schedule.is_finished():
-            self.agent.warm_up()  # any other run compiles only the kernels that it comes to need
+        if not self.schedule.is_finished():
+            self.agent.warm_up()
+            if self.session.plan.run.controls_one_machine:  # any other run compiles the tape's kernels as it needs them
+                self.agent.setup.backend.warm_up()
         self._is_prepared = True
 
     def _run_ticks(self) -> None:
