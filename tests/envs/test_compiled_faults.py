@@ -198,6 +198,9 @@ class Mine(reverie.CompiledEnv):
         ("advance", "cells = START; cells += 1", "that the constructor puts on self"),
         ("advance", "START.fill(1)", "that the constructor puts on self"),
         ("advance", "counts = np.zeros(2, int); counts += 0.5", "floats cannot be put into an array of int64"),
+        ("advance", "self.x = ~(action > 0)", "Write 'not'"),
+        ("advance", "self.x = (self.cells[0] > 0) + (self.cells[1] > 0)", "Put int() around each"),
+        ("advance", "self.x = next(cell for cell in self.cells)", "square brackets"),
         ("observe", "out = np.array([self.x])", "write out[:] ="),
     ],
 )

@@ -10,6 +10,7 @@ from helpers import cli
 from numba.extending import register_jitable
 
 import reverie
+from reverie.envs.calls import MethodCall
 from reverie.envs.compiled import program, store
 from reverie.envs.compiled.rows import TABLE
 from reverie.envs.opening import open_envs
@@ -78,6 +79,77 @@ def test_writes_in_place_are_numpys():
 def test_a_shape_that_does_not_fit_is_a_fault(action, error):
     with pytest.raises(EnvFault, match=rf"advance\(\) raised {error}.*test_compiled_meaning.py, line"):
         rewards(Writes, action)
+
+
+class Scalars(Bare):
+    def __init__(self):
+        self.small, self.zeros = np.array([250, 3], np.uint8), np.zeros(2)
+
+    def advance(self, action, rng):
+        if action == 0:
+            return min(1.0 / self.zeros[0], 5.0) + (self.small[0] - self.small[1]), False
+        if action == 1:
+            return self.small[1] - self.small[0], False
+        if action == 2:
+            return self.small[0] + 3 + self.small[1], False
+        if action == 3:
+            self.small[0] = 100 * action
+        if action == 4:
+            reward = 1.0
+        return reward, False
+
+
+@pytest.mark.slow
+def test_numpys_numbers_divide_by_zero_as_in_numpy():
+    assert rewards(Scalars, 0, 4) == [5 + 247, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("action", "error"), [(1, "OverflowError"), (2, "OverflowError"), (3, "OverflowError"), (5, "UnboundLocalError")]
+)
+def test_an_overflow_or_a_variable_without_a_value_is_a_fault(action, error):
+    with pytest.raises(EnvFault, match=rf"advance\(\) raised {error}.*test_compiled_meaning.py, line"):
+        rewards(Scalars, action)
+
+
+class Comprehends(Bare):
+    RULES = {"bonus": 10}
+
+    def __init__(self):
+        self.cells = np.array([1.0, 2.0, 3.0])
+
+    def view(self):
+        return self.cells[1:]
+
+    def advance(self, action, rng):
+        if action == 0:
+            return np.array([self.cells[i] * self.RULES["bonus"] for i in range(3)]).sum(), False
+        if action == 1:  # each stops before its index leaves the array
+            return any(self.cells[i] > 2 for i in range(9)) + 2 * all(self.cells[i] < 2 for i in range(9)), False
+        if action == 2:
+            return any(all(self.cells[i] > action - 1 for i in line) for line in ((0, 1), (1, 2))), False
+        if action == 3:
+            return sum(cell > 1 for cell in self.cells) + 10 * max(
+                a * b for a in ROWS for b in self.cells if b < 3
+            ), False
+        if action == 4:
+            return np.array([[10 * row + column for column in range(3)] for row in range(2)])[1, 2], False
+        if action == 5:
+            flags = [cell > 1 for cell in self.cells]
+            return any(flags) + 2 * all(flags) + np.matmul(self.cells, np.array(self.cells, dtype=float)), False
+
+        def twice(x):
+            return self.cells[1] * x
+
+        self.view()[0] = twice(action)
+        return self.cells[1], False
+
+
+@pytest.mark.slow
+def test_comprehensions_and_generators_are_pythons():
+    plain = [Comprehends().advance(action, None)[0] for action in range(7)]
+    assert rewards(Comprehends, *range(7)) == plain == [60, 1, 1, 2 + 20, 12, 1 + 14, 12]
 
 
 class Tables(Bare):
@@ -187,6 +259,29 @@ def test_a_restore_brings_back_what_the_constructor_drew_but_keeps_a_correction(
         saved.step(actions)
         assert restored.restore(saved.get_state(), replay=True) == []
         assert restored.step(actions).reward.tolist() == (2 * saved.step(actions).reward).tolist()
+
+
+class Terrain(Bare):
+    def __init__(self):
+        self.heights, self.x = np.ones(1024), 0.0
+
+    def advance(self, action, rng):
+        self.x = rng.random()
+        return self.heights[0], False
+
+    def harder(self):
+        self.heights[0] += self.x
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_restore_brings_back_a_large_array_that_a_curriculum_has_edited(count):
+    actions = np.ones((count, 1), np.float32)
+    with open_envs(find_env(Terrain), count) as saved, open_envs(find_env(Terrain), count) as restored:
+        saved.reset_lost()
+        saved.step(actions)
+        saved.call(MethodCall.of("harder", (), {}))
+        assert restored.restore(saved.get_state(), replay=True) == []
+        assert restored.step(actions).reward.tolist() == saved.step(actions).reward.tolist() != [1] * count
 
 
 class DrawnList(Bare):

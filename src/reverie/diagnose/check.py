@@ -36,7 +36,7 @@ def check_env(env: str, run: RunConfig, critic_keys: Sequence[str], steps: int |
     """
     source = training_source(env, run)
     try:
-        with open_envs(source, 1, seed=run.seed) as pool:
+        with open_envs(source, 1, seed=run.seed, say=say) as pool:
             if pool.is_hardware and not steps:
                 say(f"Checking {source.name}, which is hardware, without moving it")
                 _describe(pool, critic_keys, say)
@@ -196,4 +196,7 @@ def replay_fault(env: str, run: RunConfig, path: Path, say: Say) -> None:
     if len(saved.actions) < saved.episode_step:
         say(f"No fault so far, but it came on step {saved.episode_step:,}, beyond what the action log holds.")
     else:
-        say("The fault did not happen again: it is fixed, or it depends on more than the seed and actions.")
+        say(
+            "The fault did not happen again: it is fixed, or it depends on more than the seed and actions, such as "
+            "state that earlier episodes left behind. A replay starts from a new environment."
+        )

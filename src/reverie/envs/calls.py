@@ -44,7 +44,8 @@ def own_methods(env: Any) -> list[str]:
     own: set[str] = set()
     usual = {"reset", "step", "render", "close"}
     for base in (base for layer in layers_of(env) for base in type(layer).__mro__):
-        names = {name for name, member in vars(base).items() if callable(member) and not name.startswith("_")}
+        methods = (name for name, member in vars(base).items() if callable(member) and not isinstance(member, type))
+        names = {name for name in methods if not name.startswith("_")}
         (usual if base.__module__.startswith(("gymnasium.", "reverie.", "builtins")) else own).update(names)
     return sorted(own - usual)
 

@@ -30,10 +30,11 @@ def open_envs(
     role: str = "Environment",
     first_env: FirstEnv | None = None,
     before_exit: Callable[[Stall], None] | None = None,
+    say: Callable[[str], None] = lambda line: None,
 ) -> VectorEnv:
     """A pool of `count` environments, as `EnvPool` describes it. An object or a batch has a count of its own.
 
-    Hardware is opened only once.
+    Hardware is opened only once. `say` is told of what may take long.
     """
     if source.is_object:
         count = 1
@@ -51,6 +52,7 @@ def open_envs(
             count = 1
         reason = why_plain(source, made.env) if made.is_compilable else ""
         if made.is_compilable and not reason:
+            say(f"Compiling {source.name}, unless that was done before. With array expressions it can take a minute.")
             from reverie.envs.compiled.pool import CompiledPool  # only now, as it imports numba
 
             checked = made.take(source, False)

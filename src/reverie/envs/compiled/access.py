@@ -20,7 +20,7 @@ from reverie.envs.compiled.native_rng import Address, AddressModel, caster
 from reverie.envs.compiled.refusal import Refusal
 from reverie.envs.compiled.rows import ARRAY, CELL, HAS_MOVED, NUMBER, TABLE, TUPLE, Kind
 from reverie.envs.compiled.stand_ins import alike
-from reverie.envs.compiled.writing import write_over
+from reverie.envs.compiled.writing import require_fitting_numbers, write_over
 
 _NUMBERS = (types.Boolean, types.Integer, types.Float)
 
@@ -207,6 +207,7 @@ def fill(out: Any, value: Any) -> None:
 @overload(fill)
 def _fill(out: Any, value: Any) -> Any:
     def items(out: Any, value: Any) -> Any:
+        require_fitting_numbers(out, value)
         write_over(out, alike(value))
 
     if value in (types.none, out) and not isinstance(value, types.Array):

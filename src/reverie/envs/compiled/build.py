@@ -10,11 +10,9 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
-from numba.core.compiler import CompilerBase, DefaultPassBuilder
+from numba.core.compiler import CompilerBase
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import FunctionPass, register_pass
 from numba.core.errors import ForceLiteralArg, NumbaWarning
-from numba.core.untyped_passes import InlineClosureLikes
 
 from reverie.core.errors import describe
 from reverie.envs.compiled import access, exchange
@@ -23,28 +21,15 @@ from reverie.envs.compiled.bytecode import acceptable
 from reverie.envs.compiled.exchange import Exchange
 from reverie.envs.compiled.memory import intrinsic, overload, put, put_double
 from reverie.envs.compiled.native_rng import as_rng
+from reverie.envs.compiled.passes import passes_for
 from reverie.envs.compiled.reads import MISSING, Route, digest, take
 from reverie.envs.compiled.refusal import Refusal
 from reverie.envs.compiled.resolving import VALUE, Known
-from reverie.envs.compiled.rewriting import Rewriter
-from reverie.envs.compiled.rows import CELL, TABLE, Kind, RowLayout
+from reverie.envs.compiled.rows import CELL, Kind, RowLayout
 from reverie.envs.compiled.stand_ins import alike, as_number
 from reverie.envs.compiled.store import Code
 
 _OPTIONS: dict[str, Any] = {"boundscheck": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-
-@register_pass(mutates_CFG=True, analysis_only=False)
-class _Rewrite(FunctionPass):
-    _name = "reverie_environment"
-
-    def __init__(self) -> None:
-        FunctionPass.__init__(self)
-
-    def run_pass(self, state: Any) -> bool:
-        build, function = state.origin
-        Rewriter(build, function, state.func_ir, state.args).rewrite()
-        return True
 
 
 class Build:
@@ -69,7 +54,7 @@ class Build:
         self.wider: dict[str, Kind] = {}  # what the layout should have been
         self.borrowers = dict(borrowers)
         self.arrays = layout.arrays_of(env)
-        self._tables = {name for name, kind in layout.kinds.items() if kind.form == TABLE}
+        self._tables = set(layout.tables)
         self.read_only = self._tables | borrowers.keys()
         self.can_be_stored = True
         self._routes: dict[int, Route] = {}  # the first way to each function and object
@@ -129,10 +114,7 @@ class Build:
         class Pipeline(CompilerBase):
             def define_pipelines(self) -> list[Any]:
                 self.state.origin = build, known._replace(role=VALUE, owner=None)
-                passes = DefaultPassBuilder.define_nopython_pipeline(self.state)
-                passes.add_pass_after(_Rewrite, InlineClosureLikes)
-                passes.finalize()
-                return [passes]
+                return [passes_for(self.state)]
 
             def compile_extra(self, function: Any) -> Any:
                 try:

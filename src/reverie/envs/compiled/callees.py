@@ -20,7 +20,7 @@ def numba_knows(value: Any) -> bool:
     try:
         return isinstance(cpu_target.typing_context.resolve_value_type(value), numba.types.Type)
     except Exception:
-        return value is np.matmul
+        return False
 
 
 def title_of(function: Any) -> str:

@@ -44,7 +44,8 @@ class Inside:
         """Machine code has no frames to show."""
         name = self.position()[2].removesuffix("()")
         code = getattr(getattr(self._env, name, None), "__code__", None)
-        return f'  File "{code.co_filename}", line {code.co_firstlineno}, in {name}, compiled' if code else "  compiled"
+        where = f'{name}() of "{code.co_filename}"' if code else name
+        return f"  Somewhere in {where}, or in what that calls. Compiled code can name the loop only once it is ended."
 
     def interrupt(self, stall: Stall) -> None:
         """Has the next turn of any of the environment's loops raise."""
@@ -89,7 +90,8 @@ def about_exception(native: Native, again: Callable[[], object]) -> Misbehaviour
         within = "" if method.startswith(own[-1].name) else f", in {own[-1].name}()"
         place = f" at {own[-1].filename}, line {own[-1].lineno}{within}"
     if error is None or isinstance(error, FloatingPointError):
-        fault = Misbehaviour(f"{method} raised {kind.__name__}{f': {message}' * bool(message)}{place}")
+        note = ". NumPy would go on with infinity or NaN here, but compiled code does not" * (error is not None)
+        fault = Misbehaviour(f"{method} raised {kind.__name__}{f': {message}' * bool(message)}{place}{note}")
     else:
         fault = raised_in(method, error)
         fault.args = (f"{str(fault).rstrip('.')}{place}",)

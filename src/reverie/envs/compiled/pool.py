@@ -331,11 +331,11 @@ class CompiledPool(VectorEnv):
 
     def get_state(self) -> State:
         """A copy of the rows."""
-        native = self.native
+        native, copies = self.native, self._copies
         call_steps = [list(self._steps_of_calls(index)) for index in range(self.count)]
         return {
             "observations": {key: array.copy() for key, array in native.observations.items()},
-            saving.KEY: saving.state_of(self._copies.layout, native.rows, self._made, native.log, call_steps),
+            saving.KEY: saving.state_of(copies.envs, copies.layout, native.rows, self._made, native.log, call_steps),
             "calls": [list(call) for call in self.calls],
         }
 

@@ -10,7 +10,7 @@ from reverie.envs.compiled.build import Build
 from reverie.envs.compiled.exchange import Exchange
 from reverie.envs.compiled.reads import Route, digest, follow, sharer_of
 from reverie.envs.compiled.refusal import PLAIN_ADVICE, Refusal
-from reverie.envs.compiled.rows import ARRAY, TABLE, Kind, RowLayout, kinds_of
+from reverie.envs.compiled.rows import ARRAY, Kind, RowLayout, kinds_of
 
 
 class Program(NamedTuple):
@@ -84,7 +84,7 @@ def _compiled(
         try:
             code = build.code(exchange)
         except Refusal as refusal:
-            tables = {name for name, kind in kinds.items() if kind.form == TABLE}
+            tables = set(build.layout.tables)
             if not (tables or build.wider):
                 raise refusal.as_error(type(env).__name__) from refusal.__cause__
             lent = {table for name in borrowers.keys() & set(refusal.names) for table in borrowers[name]}

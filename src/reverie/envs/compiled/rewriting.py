@@ -34,6 +34,7 @@ from reverie.envs.compiled.resolving import (
     Resolver,
     is_users,
 )
+from reverie.envs.compiled.unbound import guard_unbound
 
 if TYPE_CHECKING:
     from reverie.envs.compiled.build import Build
@@ -77,6 +78,7 @@ class Rewriter:
             self._body, self._scope, self._place = block.body[:-1], block.scope, block.terminator.loc
             self._emit(self._call(interruption_at(self._place)))
             block.body = [*self._body, block.terminator]
+        guard_unbound(reached)
         self._code.blocks = reached
         self._code._definitions = build_definitions(reached)
         PostProcessor(self._code).run()
@@ -118,6 +120,7 @@ class Rewriter:
             return
         if isinstance(statement, ir.SetItem):
             index = self._index(statement.target, statement.index)
+            self._emit(self._call(writing.require_fitting_numbers, statement.target, statement.value))
             self._emit(self._call(writing.setitem, statement.target, index, statement.value))
             return
         if isinstance(statement, ir.Assign) and statement.target.name in tuples:
@@ -266,7 +269,8 @@ class Rewriter:
         if callee and callee.role in (VALUE, METHOD):
             if reason := callee.route is not None and objection_to(callee):
                 raise self._refuse(reason)
-            if not (is_users(callee.value) or (callee.role == VALUE and numba_knows(callee.value))):
+            has_stand_in = any(callee.value is each and count == len(arguments) for each, count in stand_ins.STAND_INS)
+            if not (has_stand_in or is_users(callee.value) or (callee.role == VALUE and numba_knows(callee.value))):
                 raise self._refuse(f"numba cannot compile a call to {title_of(callee.value)}()")
         if callee and callee.owner:
             function = self._emit(ir.Global("method", self._build.compiled(callee), self._place))
@@ -302,6 +306,10 @@ class Rewriter:
         if isinstance(written, ir.Expr) and written.op in ("build_list", "build_tuple"):
             pieces = [self._emit(self._call(stand_ins.as_array, piece)) for piece in written.items]
             arguments[0] = self._emit(ir.Expr.build_tuple(pieces, self._place))
+        elif arguments and (function is np.array or function is np.asarray):
+            arguments[0] = self._emit(self._call(stand_ins.stacked, arguments[0]))
+            if function is np.array and {name for name, _ in keywords} <= {"dtype"} and not call.vararg:
+                return self._call(stand_ins.ARRAY, *arguments, *(dtype for _, dtype in keywords))
         elif arguments and any(function is each for each in stand_ins.TAKE_TUPLES):
             arguments[0] = self._emit(self._call(stand_ins.alike, arguments[0]))
         return ir.Expr.call(call.func, arguments, keywords, self._place, call.vararg, call.varkwarg)

@@ -117,6 +117,7 @@ class RowLayout:
         self.kinds = dict(kinds)
         self.offsets: dict[str, int] = {}
         self.homes: dict[str, int] = {}
+        self.tables = [name for name, kind in kinds.items() if kind.form == TABLE]
         self.width = HEADER * CELL
         for name, kind in kinds.items():
             self.offsets[name] = self.width

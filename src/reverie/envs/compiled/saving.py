@@ -79,7 +79,6 @@ class Made(NamedTuple):
     """What the constructors gave."""
 
     alike: dict[str, list[np.ndarray]]  # each attribute that is the same in all copies, as a column of one row
-    tables: dict[str, list[np.ndarray]]  # those in which the copies differ
     digests: dict[str, str]  # of the first copy's state, and of the constants on it that compiled code reads
 
     @classmethod
@@ -87,14 +86,16 @@ class Made(NamedTuple):
         """Before any episode. `names` are the attributes that count."""
         columns = {name: items for name, items in columns_of(layout, table).items() if name in names}
         firsts = {name: [item[:1].copy() for item in items] for name, items in columns.items()}
-        made = cls(_unchanged(columns, firsts), {}, digests_of(envs[0], names))
-        for name in (name for name, kind in layout.kinds.items() if kind.form == TABLE):
-            first, *others = (getattr(env, name) for env in envs)
-            if not all(other is first or np.array_equal(other, first, equal_nan=True) for other in others):
-                made.tables[name] = [np.stack([first, *others])]
-            elif not others and first.nbytes <= _LARGEST_SAVED_TABLE:  # one copy cannot show that it was drawn
-                made.alike[name] = [first[None].copy()]
-        return made
+        alike = _unchanged(columns, firsts)
+        for name in layout.tables if len(envs) == 1 else ():  # one copy cannot show whether a table was drawn
+            if (array := getattr(envs[0], name)).nbytes <= _LARGEST_SAVED_TABLE:
+                alike[name] = [array[None].copy()]
+        return cls(alike, digests_of(envs[0], names))
+
+    def edited(self, env: Any, layout: RowLayout) -> dict[str, str]:
+        """The digests of the first copy's tables and constants, where Python has changed them since."""
+        now = digests_of(env, (self.digests.keys() - layout.kinds.keys()) | set(layout.tables))
+        return {name: found for name, found in now.items() if found != self.digests.get(name)}
 
     def changed(self, columns: Mapping[str, list[np.ndarray]]) -> dict[str, list[np.ndarray]]:
         """Those in which some row differs from what all were given."""
@@ -111,10 +112,18 @@ def _unchanged(columns: Mapping[str, list[np.ndarray]], firsts: Mapping[str, lis
     }
 
 
-def state_of(layout: RowLayout, table: np.ndarray, made: Made, log: np.ndarray, call_steps: list[list[int]]) -> State:
+def state_of(
+    envs: Sequence[Any], layout: RowLayout, table: np.ndarray, made: Made, log: np.ndarray, call_steps: list[list[int]]
+) -> State:
     """What is still as the constructor `made` it is kept apart, so that a constant that is corrected stays so."""
     header = table.view(np.int64)[:, : rows.HEADER].copy()
-    changed = made.changed(columns_of(layout, table)) | made.tables
+    changed = made.changed(columns_of(layout, table))
+    edited = made.edited(envs[0], layout)
+    for name in layout.tables:
+        first, *others = (getattr(env, name) for env in envs)
+        are_alike = all(other is first or np.array_equal(other, first, equal_nan=True) for other in others)
+        if name in edited or not are_alike:
+            changed[name] = [np.stack([first] if are_alike else [first, *others])]
     views = {}  # for each row, the array that holds this one, and where
     homes = np.array(list(layout.homes.values()))
     for name, home in layout.homes.items():
@@ -129,7 +138,8 @@ def state_of(layout: RowLayout, table: np.ndarray, made: Made, log: np.ndarray, 
         "changed": changed,
         "unchanged": {name: items for name, items in made.alike.items() if name not in changed},
         "digests": {name: found for name, found in made.digests.items() if name not in changed},
-        "tables": [name for name, kind in layout.kinds.items() if kind.form == TABLE],
+        "edited": {name: found for name, found in edited.items() if name not in changed},
+        "tables": layout.tables,
         "arrays": list(layout.homes),
         "views": views,
         "actions": np.concatenate([actions[:length] for actions, length in zip(log, logged, strict=True)]),
@@ -179,16 +189,16 @@ def bring_back(
     if any(kind_of(getattr(env, name, None)) or name in (late or {}) for name in unknown):
         return False
     for name in saved["forms"].keys() - values.keys():
-        if (value := vars(env).get(name)) is not None and name not in saved["tables"]:
+        if (value := vars(env).get(name)) is not None and (state["calls"] or name not in saved["tables"]):
             values[name] = value.copy() if isinstance(value, np.ndarray) else value
     for name, places in saved["views"].items():
         holder, start = values.get(saved["arrays"][places[index, 0]]), int(places[index, 1])
         view = values.get(name)
         if isinstance(holder, np.ndarray) and isinstance(view, np.ndarray) and start + view.nbytes <= holder.nbytes:
             values[name] = np.ndarray(view.shape, view.dtype, holder, start)
-    # A table is saved as the constructor made it, so a curriculum's calls come after.
-    vars(env).update({name: values.pop(name) for name in saved["tables"] if name in values})
     make_calls(checked, state, int(saved["header"][index, rows.SEED]))
+    if state["calls"] and digests_of(env, saved["edited"]) != saved["edited"]:  # they depended on the state
+        return False
     place(checked, saved["header"][index], values, inherited_by(env, values))
     return True
 
@@ -204,5 +214,5 @@ def make_calls(checked: CheckedEnv, state: State, seed: int) -> None:
 
 def _value(form: str, items: list[np.ndarray], index: int) -> Any:
     if form == ARRAY:
-        return np.array(items[0][index])
+        return np.array(items[0][index % len(items[0])])  # a table that all rows share is saved once
     return items[0][index].item() if form == NUMBER else tuple(item[index].item() for item in items)

@@ -218,6 +218,58 @@ def as_array(x: Any) -> Any:
 
 
 @stand_in
+def stacked(items: Any) -> Any:
+    """What `np.array` is given, in a form that numba takes, which a list of lists or of arrays is not."""
+
+    def rows(items: Any) -> Any:
+        if not len(items):
+            raise ValueError("an empty list of rows has no shape")
+        first = np.asarray(stacked(items[0]))
+        out = np.empty((len(items), *first.shape), first.dtype)
+        for place in range(len(items)):
+            row = np.asarray(stacked(items[place]))
+            if row.shape != first.shape:
+                raise ValueError("the rows of an array differ in length")
+            for index, item in enumerate(row.flat):
+                out.flat[place * first.size + index] = item
+        return out
+
+    is_nested = isinstance(items, types.List | types.UniTuple) and isinstance(items.dtype, types.List | types.Array)
+    return rows if is_nested else lambda items: alike(items)
+
+
+@stand_in
+def _array(items: Any, dtype: Any = None) -> Any:
+    if not isinstance(items, types.Array):
+        return lambda items, dtype=None: np.array(items, dtype)
+    if dtype is None:
+        return lambda items, dtype=None: items.copy()
+    return lambda items, dtype=None: items.astype(dtype)
+
+
+@stand_in
+def _any(items: Any) -> Any:
+    def loop(items: Any) -> Any:
+        for item in alike(items):  # noqa: SIM110
+            if item:
+                return True
+        return False
+
+    return loop
+
+
+@stand_in
+def _all(items: Any) -> Any:
+    def loop(items: Any) -> Any:
+        for item in alike(items):  # noqa: SIM110
+            if not item:
+                return False
+        return True
+
+    return loop
+
+
+@stand_in
 def _float(x: Any) -> Any:
     return (lambda x: as_number(x)) if isinstance(x, (types.Array, *NUMBERS)) else lambda x: float(x)
 
@@ -237,9 +289,12 @@ STAND_INS: dict[tuple[Any, int], Any] = {
     (math.log, 1): _log,
     (math.log, 2): _log_to_base,
     (math.hypot, 3): _hypot,
+    (any, 1): _any,
+    (all, 1): _all,
     (int, 1): _int,
     (float, 1): _float,
 }
+ARRAY = _array
 NEGATIVE_POWER = _negative_power
 # What checks the one argument of these, where Python would raise.
 GUARDS: dict[Any, Any] = {math.acos: _within_one, math.asin: _within_one} | dict.fromkeys(

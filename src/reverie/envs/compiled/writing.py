@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 from numba import types
+from numba.extending import register_jitable
 from numba.np.numpy_support import as_dtype
 
 from reverie.envs.compiled.memory import intrinsic
 from reverie.envs.compiled.refusal import ONLY_STATE_CHANGES, Refusal
-from reverie.envs.compiled.stand_ins import NUMBERS, stand_in
+from reverie.envs.compiled.stand_ins import NUMBERS, alike, stand_in
 
 
 @stand_in
@@ -141,6 +142,30 @@ def require_fitting_masks(typing: Any, array: Any, index: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(array, index), generate
+
+
+@intrinsic
+def require_fitting_numbers(typing: Any, array: Any, value: Any) -> Any:
+    """Raises, as NumPy does, unless the numbers that go into an array of integers fit. An array is cast unchecked."""
+    given = types.unliteral(value)
+    items = getattr(given, "types", [given.dtype if isinstance(given, types.List) else given])
+    are_numbers = len(items) and all(isinstance(item, NUMBERS) for item in items)
+    is_of_integers = isinstance(array, types.Array) and isinstance(array.dtype, types.Integer)
+    if not (are_numbers and is_of_integers) or all(np.can_cast(as_dtype(i), as_dtype(array.dtype)) for i in items):
+        return types.none(array, value), _nothing
+    return types.none(array, given), _running(_require_number if isinstance(given, NUMBERS) else _require_numbers)
+
+
+@register_jitable
+def _require_number(array: Any, value: Any) -> None:
+    limits = np.iinfo(array.dtype)
+    if not limits.min - 1.0 < value < limits.max + 1.0:
+        raise OverflowError("the number does not fit into the array's dtype")
+
+
+def _require_numbers(array: Any, values: Any) -> None:
+    for value in alike(values):
+        _require_number(array, value)
 
 
 def _is_mask(axis: Any) -> bool:
