@@ -88,7 +88,7 @@ def play(
 
 def exported(run: Path) -> Callable[[Any], np.ndarray]:
     """The run's policy, through onnxruntime alone."""
-    reverie.export(run, model := run.with_suffix(".onnx"))
+    model = reverie.export(run, out=run.with_suffix(".onnx"), quiet=True)
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
