@@ -226,7 +226,8 @@ class Rollout(Clock):
         envs, sequences = self.shape[1], self.size // length
         width = min(size // length, sequences)
         order = self.agent.generator.permutation(sequences)
-        rows = order // envs * length * envs + order % envs + envs * np.arange(length)[:, None]
+        firsts = order if length == 1 else order // envs * length * envs + order % envs
+        rows = firsts + envs * np.arange(length)[:, None]
         rows = rows if isinstance(self._counted, slice) else self._counted[rows]
         whole = sequences // width * width
         stacks = [rows[:, :whole].reshape(length, -1, width).swapaxes(0, 1).reshape(-1, length * width)]
