@@ -2,8 +2,8 @@
 
     python3 run.py benchmark compiled_env [--seeds 2 3 4]
 
-Flying means that 10 greedy episodes return 180; the curve levels off near 205. Only the environment differs: both learn on the tape.
-A short run of each comes first, so that no time is spent on compiling.
+Flying means that 10 greedy episodes return 180; the curve levels off near 205. Only the environment differs: both
+learn on the tape. A short run of each comes first, so that no time is spent on compiling.
 """
 
 import argparse

@@ -300,7 +300,8 @@ def test_what_compiled_code_would_ignore_runs_in_plain_python_and_says_so(env, o
 
 
 def test_the_class_needs_neither_torch_nor_numba():
-    code = "import sys, compiled, reverie.envs.opening; compiled.Pendulum().reset(); print({'torch', 'numba'} & {*sys.modules})"
+    code = "import sys, compiled, reverie.envs.opening; compiled.Pendulum().reset()"
+    code += "; print({'torch', 'numba'} & {*sys.modules})"
     Path("compiled.py").write_text((EXAMPLES / "compiled_pendulum.py").read_text())
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
 

@@ -92,7 +92,7 @@ class RunConfig(Config):
     )
     compiled: bool = _resumable(
         True,
-        "Run on the tape, or on a GPU as CUDA graphs, and compile a CompiledEnv; off is eager PyTorch and plain Python.",
+        "Run on the tape, or on a GPU as CUDA graphs, and compile a CompiledEnv; off is plain PyTorch and Python.",
     )
     torch_compile: bool = _resumable(
         False,

@@ -136,7 +136,7 @@ class Flow(Algorithm):
 
     @torch.no_grad()
     def _played(self, rows: Batch, valued: int) -> Tensor:
-        """The chunks for the critics. Padding would give an episode's end away, so the flow fills in what is missing."""
+        """The critics' chunks. Padding would give an episode's end away, so the flow fills in what is missing."""
         policy = self.policy
         chunks, known = policy.standardised(rows.chunk[:valued]), rows.known[:valued]
         if len(cut := (known[:, self.config.play - 1] == 0).nonzero()[:, 0]):
@@ -169,7 +169,7 @@ class Flow(Algorithm):
         _, rows.metrics["gradient_norm"] = self.minimise(self.loss(batch), batch)
 
     def _jitter(self, observation: Tensors, own: int) -> Tensor | None:
-        """Most demonstrations get little, so the flow stays precise. A few get much, so it copes where there is none."""
+        """Most demonstrations get little, so the flow stays precise. A few get much, so it copes without any."""
         if not (self.config.jitter and self.config.normalize_observations and VECTOR in observation):
             return None
         vector = observation[VECTOR]

@@ -168,5 +168,6 @@ def _require_filling(env: CompiledEnv) -> None:
         for each in dis.get_instructions(code)
     )
     if uses and uses[0].opname == "STORE_FAST" and uses[0].positions and not is_returned:
-        reason = f"this only gives the name '{name}' to another array. To fill the observation, write {name}[:] = and then the value"
+        advice = f"To fill the observation, write {name}[:] = and then the value"
+        reason = f"this only gives the name '{name}' to another array. {advice}"
         raise Refusal(reason, code.co_filename, uses[0].positions.lineno or 0).as_error(type(env).__name__)

@@ -3,7 +3,7 @@
 It never imports a file of the user's or makes their environment, and no job runs in it. So each fork meets the user's
 code as a new process would, and nothing that a run does reaches another.
 
-multiprocessing's forkserver does not fit. It is one server for the whole calling program, with that program's variables,
+multiprocessing's forkserver does not fit. It is one server for the whole calling program, with its variables,
 and it hides a failure to warm up. Its children import the caller's main script again, and skip `atexit`.
 """
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reverie.compiler.tape.kernels import indexing, layers, operations, pointwise, products, reductions
+from reverie.compiler.tape.kernels import indexing, layers, operations, pointwise, products, reductions, scalars
 from reverie.compiler.tape.kernels.instruction import (
     HEADER_WORDS,
     KERNEL,
@@ -28,7 +28,7 @@ KERNELS = {
     Kernel.REDUCE: reductions.reduce_float32,
     Kernel.REDUCE_FLOAT64: reductions.reduce_float64,
     Kernel.REDUCE_INT64: reductions.reduce_int64,
-    Kernel.SCALAR: pointwise.map_scalars,
+    Kernel.SCALAR: scalars.map_scalars,
     Kernel.SCAN: reductions.scan,
     Kernel.BLAS: products.by_blas,
     Kernel.LARGE_BLOCKS: products.by_large_blocks,

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from reverie.compiler.tape.kernels.instruction import Kernel
-from reverie.compiler.tape.kernels.pointwise import Map, Scalar
+from reverie.compiler.tape.kernels.pointwise import Map
+from reverie.compiler.tape.kernels.scalars import Scalar
 from reverie.compiler.tape.rules.registry import in_float32, rule
 from reverie.compiler.tape.table import NoKernel, Operand, Table
 from reverie.compiler.tracing.trace import View
