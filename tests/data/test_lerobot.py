@@ -246,10 +246,12 @@ def test_the_offline_page_takes_a_folder_to_an_exported_policy_and_onto_the_robo
     Path("my_arm.py").write_text(MY_ARM)
     page = (Path(__file__).parents[2] / "docs/offline.md").read_text()
     commands = [re.sub(r"\d+k", "5", line).split() for line in re.findall(r"(?m)^reverie ([^#\n]*)", page)]
-    assert [main(words + ["--bc-epochs", "1"] * ("ppo" in words)) for words in commands] == [0] * 5
+    assert [main(words) for words in commands] == [0] * 4
     inputs = {TOP: picture(1)[None], "observation.wrist": picture(1)[None], "observation.state": np.float32([[1, 0]])}
     model = runtime.InferenceSession("pick.onnx")
-    memory = {"memory.length": np.zeros(1, np.int64), "memory.command": np.zeros((1, 1), np.float32)}
+    dtypes = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
+    carried = [each for each in model.get_inputs() if each.name.startswith("memory.")]
+    memory = {each.name: np.zeros((1, *each.shape[1:]), dtypes[each.type]) for each in carried}
     (action,) = model.run(["action"], inputs | memory)
     expected = reverie.load("runs/pick")({key: array[0] for key, array in inputs.items()})
     assert action[0] == pytest.approx(expected, abs=1e-4)
