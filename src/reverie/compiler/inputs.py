@@ -35,7 +35,7 @@ def as_tensors(inputs: Inputs, device: torch.device) -> dict[str, Tensor]:
     return {name: torch.as_tensor(array, device=device) for name, array in inputs.items()}
 
 
-def row_of(inputs: Inputs, index: int) -> Inputs:
+def row_of(inputs: Mapping[str, Value], index: int | slice) -> dict[str, Value]:
     """One call's inputs, from those of a run of calls."""
     return {name: array[index] for name, array in inputs.items()}  # type: ignore[index]
 

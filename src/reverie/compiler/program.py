@@ -131,8 +131,7 @@ class Program:
         self.has_failed = True
         self.player.play()
         self.has_failed = False
-        if self._gradients:
-            self._gradients.assign()
+        self.leave_gradients()
         return early
 
     def play(self, inputs: Inputs) -> Any:

@@ -76,7 +76,7 @@ class Tasks:
         return program.player.failure(int(self._failed)) if self._failed else None
 
     def require_unmoved(self, table: np.ndarray) -> None:
-        """Likewise, unless each address in the first column holds the word in the second."""
+        """Ends the script within this line, unless each address in the first column holds the word in the second."""
         self._add(Task.REQUIRE_UNMOVED, start := self._address(table), start + table.nbytes)
 
     def end_unless_zero(self, number: np.ndarray) -> None:

@@ -75,13 +75,14 @@ class Stateful:
         for key, saved in sorted(state.items(), key=lambda item: [*declared, item[0]].index(item[0])):
             if key in declared:
                 setattr(self, declared[key], _restore(getattr(self, declared[key]), saved, key))
-            elif _is_ours(self):
+            elif is_ours(self):
                 raise StateMismatch(f"{key} is not known")
             elif key not in _inherited(self, "transient"):  # perhaps one that was first set during the run
                 setattr(self, key, _rebuild(vars(self).get(key), saved, key))
 
 
-def _is_ours(owner: Stateful) -> bool:
+def is_ours(owner: Stateful) -> bool:
+    """Whether its class is one of reverie's, and not a user's subclass."""
     return type(owner).__module__.startswith("reverie.")
 
 
@@ -97,7 +98,7 @@ def declared_keys(owner: Stateful) -> dict[str, str]:
 
 
 def _users_attributes(owner: Stateful) -> list[str]:
-    if _is_ours(owner):
+    if is_ours(owner):
         return []
     skipped = {*_inherited(owner, "transient"), *declared_keys(owner).values()}
     return [name for name, value in vars(owner).items() if name not in skipped and not _needs_no_saving(value)]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from reverie.agents.components.component import Component
 from reverie.agents.components.plans import CannotPlan, PlannedBatch, Reaction
 from reverie.agents.protocol import Agent
+from reverie.core.state import is_ours
 
 if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
@@ -153,7 +154,7 @@ class Planner:
 
     def _twin(self, component: Component, name: str) -> Callable[..., _Opaque | None]:
         """No user's subclass will do, as it may have changed what the method calls."""
-        if not (type(component).__module__.startswith("reverie.") and has_twin(component, name, f"_plan_{name}")):
+        if not (is_ours(component) and has_twin(component, name, f"_plan_{name}")):
             raise CannotPlan
         twin = getattr(component, f"_plan_{name}")
 

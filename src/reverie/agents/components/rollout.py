@@ -108,7 +108,7 @@ class Rollout(Clock):
         for t in np.flatnonzero(has_finals).tolist() if self.values else ():
             self.filled = first + t + 1
             reached, memory = (row_of(arrays, t) for arrays in (steps.transition.next_observation, steps.memory))
-            self._note_finals(reached, memory, slice(None), None)  # type: ignore[arg-type]
+            self._note_finals(reached, memory, slice(None), None)
         self.filled = first + count
 
     def _fill(self, t: int | slice, step: Step) -> None:

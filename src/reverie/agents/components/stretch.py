@@ -8,7 +8,7 @@ import numpy as np
 
 from reverie.agents.components.acting import ACTION, COMMAND, NOISE, SUM
 from reverie.agents.components.component import Step
-from reverie.compiler.inputs import prefixed
+from reverie.compiler.inputs import prefixed, row_of
 from reverie.compiler.program import Program
 from reverie.compiler.script import Script, Tasks
 from reverie.compiler.tracing.sentinel import Sentinel
@@ -35,10 +35,6 @@ class Native(Protocol):
     next_observations: Observations
     observations: Observations  # after any resets
     info: dict[str, np.ndarray]
-
-
-def _row(arrays: Mapping[str, np.ndarray], place: int | slice) -> dict[str, np.ndarray]:
-    return {name: array[place] for name, array in arrays.items()}
 
 
 class Stretch:
@@ -199,7 +195,7 @@ class Stretch:
             agent._store_stretch(self._step_at(slice(count)))
 
     def _step_at(self, place: Any) -> Step:
-        row = functools.partial(_row, place=place)
+        row = functools.partial(row_of, index=place)
         notes, endings = row(self._chosen), (self._terminated[place], self._truncated[place])
         command = notes.pop(COMMAND)
         transition = Transition(row(self._observations), command, self._reward[place], row(self._reached), *endings)
