@@ -34,6 +34,7 @@ class Controller:
         change = np.array([np.inf if each is None else each for each in limits.get("max_change", [])])
         largest = change.max(where=np.isfinite(change), initial=0) or np.inf
         self.max_change = np.where(change > 1e-4 * largest, change, largest)  # a joint that may not move still jitters
+        self.command_memory = json.loads(metadata.get("command_memory", "{}"))
         self.reset()
 
     def reset(self, noise: int = 0) -> None:
@@ -45,10 +46,22 @@ class Controller:
         if "memory.plans" in self.memory:
             self.memory["memory.plans"] += noise
 
-    def drop_plan(self) -> None:
-        """Call it when another command was executed, as an operator's. A policy with chunks then plans afresh."""
+    def executed(self, action: Tensors) -> None:
+        """Call it when another action was executed, as an operator's. The limits then hold from that one.
+
+        It has the outputs' names. A policy with chunks plans afresh.
+        """
         if "memory.left" in self.memory:
             self.memory["memory.left"] = np.zeros(1, np.int64)
+        if self.limited:
+            self.before = self.command_in(action)
+        if self.command_memory:
+            columns, centre, scale = (self.command_memory[key] for key in ("columns", "centre", "scale"))
+            self.memory["memory.command"][0, columns] = (self.command_in(action) - centre) / scale
+
+    def command_in(self, action: Tensors) -> np.ndarray:
+        """Its continuous values, in the order of the limits."""
+        return np.concatenate([np.ravel(action[name]) for name in self.limited], dtype=float)
 
     def __call__(self, observation: Tensors) -> Tensors:
         """By name (`observation` or `observation.KEY`, `action` or `action.KEY`), with the batch axis first."""
@@ -58,7 +71,7 @@ class Controller:
         if not (np.all(outputs.pop("valid", True)) and all(np.isfinite(each).all() for each in outputs.values())):
             raise FloatingPointError("A sensor gave NaN or infinity, so there is no action.")
         if self.limited:
-            command = np.concatenate([outputs[name].ravel() for name in self.limited], dtype=float)
+            command = self.command_in(outputs)
             if self.before is not None and (np.abs(command - self.before) > MOST_CHANGES * self.max_change).any():
                 raise ValueError(f"The command jumps from {self.before} to {command}. Check the reading: {observation}")
             self.before = command

@@ -334,7 +334,7 @@ def test_an_export_carries_the_pending_commands_and_the_noise(arm_clone):
         np.testing.assert_allclose(action, policy(seen), atol=1e-4)
         assert (controller.memory["memory.left"], controller.memory["memory.plans"]) == (3 - step % 4, 1 + step // 4)
         seen = env.step(action)[0]
-    controller.drop_plan()
+    controller.executed({"action": seen["joints"]})
     exported(seen)
     assert controller.memory["memory.plans"] == 3
     plans = []

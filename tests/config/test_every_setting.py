@@ -119,3 +119,10 @@ def test_each_is_taken_where_its_needs_are_met_and_refused_where_they_are_not(ag
             if not missing:
                 break
         assert not missing, field.name
+
+
+@pytest.mark.parametrize("agent", BUILT_IN)
+def test_every_number_has_a_lower_bound(agent):
+    fields = all_fields(AGENTS[agent]).values()
+    numbers = [field for field in fields if (field.item or field.kind) in (int, float)]
+    assert [field.name for field in numbers if field.rule.low is None and field.rule.above is None] == []

@@ -1,6 +1,7 @@
 """A policy that comes from demonstrations keeps to their range and their pace, wherever it moves a machine."""
 
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -190,3 +191,40 @@ def test_a_step_by_step_learner_keeps_them_on_a_machine(switch):
             learner.observe(reward, observation)
         assert learner._agent.policy.commands.is_limited
     assert_within_limits()
+
+
+@pytest.fixture(scope="module")
+def ramp_clone(tmp_path_factory):
+    """Its commands rise from 0 by 0.02 in a step, and have no pose. So they may change by 0.03."""
+    steps = np.arange(41, dtype=np.float32)[:, None]
+    demos = [{"obs": 100 + 7 * steps, "actions": 0.02 * steps[:-1], "terminated": np.arange(40) == 39}] * 3
+    sizes = {"width": 8, "depth": 1, "flow_steps": 1, "batch_size": 8, "compiled": False}
+    return reverie.offline("flow", demos, updates=1, out=tmp_path_factory.mktemp("ramp") / "run", quiet=True, **sizes)
+
+
+def test_a_loaded_policy_goes_on_from_the_action_that_was_executed(ramp_clone):
+    policy, untold = reverie.load(ramp_clone), reverie.load(ramp_clone)
+    for _ in range(10):
+        policy.executed(action := policy([100]))
+        assert action == pytest.approx(untold([100]), abs=1e-5)  # its own leaves the plan as it is
+    for executed in (0.7, 0.1, 2.0):  # the last lies outside the data's range
+        policy.executed([executed])
+        assert policy._memory.arrays["left"] == 0
+        assert policy([100]) == pytest.approx(executed, abs=0.0301)
+    policy.reset()
+    policy.executed([0.5])
+    assert policy([100]) == pytest.approx(0.5, abs=0.0301)
+    with pytest.raises(reverie.InputError, match="executed action must lie in the action space"):
+        policy.executed([np.nan])
+
+
+@pytest.mark.slow
+def test_so_does_the_exports_example(ramp_clone):
+    pytest.importorskip("onnxruntime")
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/run_onnx.py"))
+    controller = example["Controller"](str(reverie.export(ramp_clone, out="policy.onnx", quiet=True)))
+    seen = {"observation": np.float32([[100]])}
+    controller(seen)
+    for executed in (0.7, 0.1):
+        controller.executed({"action": np.float32([[executed]])})
+        assert controller(seen)["action"][0] == pytest.approx(executed, abs=0.0301)

@@ -287,4 +287,7 @@ def test_an_earlier_policy_must_lead_by_more_than_luck_and_success_counts_before
     assert is_clearly_better(played([2.0, 3, 4, 5]), played([1.0, 2, 3, 4]))
     assert not is_clearly_better(played([9.0, 0, 9, 0]), played([0.0, 8, 0, 8]))
     assert is_clearly_better(played([0.0] * 25, 0.8), played([9.0] * 25, 0.4))  # 0.4 > 2 √((0.16 + 0.24) / 25)
-    assert not is_clearly_better(played([9.0] * 25, 0.6), played([0.0] * 25, 0.4))
+    assert not is_clearly_better(played([0.0] * 25, 0.6), played([0.0] * 25, 0.4))
+    assert is_clearly_better(played([9.0] * 25, 0.6), played([0.0] * 25, 0.4))
+    assert is_clearly_better(played([9.0] * 25, 0.04), played([0.0] * 25, 0.0))
+    assert not is_clearly_better(played([9.0] * 25, 0.4), played([0.0] * 25, 0.44))

@@ -39,7 +39,6 @@ PathLike = str | os.PathLike[str]
 def load(run: PathLike, *, best: bool = False, seed: int | None = None) -> Policy:
     """Loads a run folder's latest or best policy, or a policy file. `seed` is for sampled actions."""
     module = _load_module(run, best)
-    module.commands.seal()
     return Policy(module, seed, (RunFolder(run).path.absolute(), best))
 
 

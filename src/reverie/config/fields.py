@@ -20,6 +20,7 @@ from reverie.config.spellings import misfit, parse_count, parse_seconds, split_n
 from reverie.core.errors import InputError, suggest
 
 MAX_COUNT = 10**15
+_RANGE = ("low", "high", "above")
 _LONGEST_LISTS = {int: 16, float: 4096, str: 256}
 _WANTED = {bool: "true or false", float: "a finite number", str: "text", dict[str, Any]: "a table of names and values"}
 
@@ -152,13 +153,17 @@ def _read_fields(config_class: type) -> dict[str, Field]:
 
 
 def _rule_of(config_class: type, name: str) -> Rule:
-    """A field's rule. A subclass that only changes the default keeps its parent's, and a plain field has no limits."""
+    """A subclass that only changes the default keeps its parent's rule. A new rule without a range keeps the range."""
     rule = Rule()
     for each in reversed(config_class.__mro__):
         if name in inspect.get_annotations(each) and name in vars(each).get("__dataclass_fields__", ()):
             declared = vars(each)["__dataclass_fields__"][name].metadata
-            is_new = "rule" in declared and declared["rule"].help
-            rule = declared["rule"] if is_new else dataclasses.replace(rule, **declared.get("limits", {}))
+            limits = declared.get("limits", {})
+            if "rule" in declared and declared["rule"].help:
+                kept = {} if limits.keys() & _RANGE else {end: getattr(rule, end) for end in _RANGE}
+                rule = dataclasses.replace(declared["rule"], **kept)
+            else:
+                rule = dataclasses.replace(rule, **limits)
     return rule
 
 

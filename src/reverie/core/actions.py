@@ -119,7 +119,8 @@ class ActionLayout:
         rows = np.zeros((len(next(iter(actions.values()))), self.size), np.float32)
         for path, leaf in leaves(self.space):
             values = actions[path].reshape(len(rows), leaf.size).astype(np.float64)
-            low, high = (bound.reshape(-1).astype(np.float64) for bound in (leaf.low, leaf.high))
+            held = leaf if is_discrete(leaf) else self.held_to(path, leaf)
+            low, high = (bound.reshape(-1).astype(np.float64) for bound in (held.low, held.high))
             # The slack lets a float64 recording of a float32 bound pass.
             wrong = np.abs(values - values.clip(low, high)) > 1e-6 * np.abs(values)
             if is_discrete(leaf):

@@ -9,6 +9,7 @@ import torch
 
 from reverie.agents.components.carried import CarriedState
 from reverie.agents.policy import PolicyModule
+from reverie.core.actions import ActionLayout, BadAction
 from reverie.core.arrays import device_of, to_device, to_host
 from reverie.core.errors import InputError
 from reverie.core.observations import Observations
@@ -83,13 +84,31 @@ class Policy:
         memory.record(rows)
         return rows
 
+    def executed(self, action: Any) -> None:
+        """Tells it that this action was executed in place of its latest, as when an operator takes over.
+
+        Its next command keeps within the limits from this one. If the two differ, it drops any pending actions.
+        """
+        if self._batch_memory and not self._memory.inputs:
+            raise InputError("executed follows a call with one observation, and not batch. Load a policy for each row.")
+        layout, commands = self._actions, self._module.commands
+        if commands.has_data_bounds:  # an operator may leave a dataset's range
+            layout = ActionLayout(layout.space, unclipped=np.arange(layout.size) >= len(layout.choices))
+        try:
+            rows = layout.encode_one(action, is_lenient=not commands.has_data_bounds)
+        except BadAction as error:
+            raise InputError(f"The executed action {error}.") from None
+        if commands.is_limited:  # then the limits lead it back step by step, where clipping would jump
+            self._actions = layout
+        self._memory.amend(rows)
+
     def reset(self, rows: Any = None) -> None:
-        """Forgets the steps seen so far. Call it at an episode's start.
+        """Forgets the steps seen so far. Call it only at an episode's start, as it also forgets the command before.
 
         For `batch`, `rows` picks those whose episodes start, as flags or as indices.
         """
         if rows is None:
-            self._memory.restart(0)
+            self._memory.begin_anew()
             self._batch_memory = None
         elif self._batch_memory and np.size(rows := to_host(rows)):
             try:

@@ -34,15 +34,20 @@ def _score(result: Evaluation) -> str:
 
 
 def is_clearly_better(earlier: Evaluation, last: Evaluation) -> bool:
-    """On the same starts: by success, and where that is equal or unknown, by return.
+    """On the same starts: with clearly more success, or with no less success and a clearly higher return.
 
     The best of several short evaluations is partly luck, so the last policy keeps its place unless this holds.
     """
     count = len(last.returns)
-    if earlier.success_rate is not None and last.success_rate is not None and earlier.success_rate != last.success_rate:
+    if earlier.success_rate is not None and last.success_rate is not None:
         lead = earlier.success_rate - last.success_rate
-        variance = sum(rate * (1 - rate) for rate in (earlier.success_rate, last.success_rate))
-    else:
-        gaps = np.subtract(earlier.returns, last.returns)
-        lead, variance = float(gaps.mean()), float(gaps.var(ddof=1))
+        if lead < 0:
+            return False
+        if _is_clear(lead, sum(rate * (1 - rate) for rate in (earlier.success_rate, last.success_rate)), count):
+            return True
+    gaps = np.subtract(earlier.returns, last.returns)
+    return _is_clear(float(gaps.mean()), float(gaps.var(ddof=1)), count)
+
+
+def _is_clear(lead: float, variance: float, count: int) -> bool:
     return bool(lead > _STANDARD_ERRORS * np.sqrt(variance / count))

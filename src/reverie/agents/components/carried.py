@@ -126,6 +126,18 @@ class CarriedState(Stateful):
             self.arrays[name][...] = array
         return memory
 
+    def amend(self, commands: np.ndarray) -> None:
+        """These were executed last, in place of those that were recorded. Before any step, they limit the first."""
+        if self.inputs:
+            self.record(commands)
+        elif COMMAND in self.arrays:
+            self._command_before = commands
+
+    def begin_anew(self) -> None:
+        """As before its first step."""
+        self.restart(slice(None))
+        self.inputs, self._command_before = {}, None
+
     def restart(self, which: np.ndarray | int | slice) -> None:
         """The next observation of these environments begins an episode."""
         for array in self.arrays.values():

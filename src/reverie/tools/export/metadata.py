@@ -8,6 +8,7 @@ import numpy as np
 
 from reverie.agents.chunk_policy import ChunkPolicy
 from reverie.agents.components.command_limits import limits_in_units
+from reverie.core.conversion import scaling_of
 from reverie.core.spaces import Leaf, Path, leaves
 from reverie.tools.export.graph import DeployedPolicy, tensor_name
 
@@ -26,6 +27,10 @@ def metadata_of(deployed: DeployedPolicy, origin: dict[str, Any]) -> dict[str, s
         layout = policy.action_layout
         outputs = [tensor_name("action", path) for path, leaf in layout.declared_parts for _ in range(leaf.size)]
         facts["command_limits"] = json.dumps({**limits_in_units(policy.commands, layout), "outputs": outputs})
+        if policy.commands.remembers:
+            columns = layout.declared_columns
+            centre, scale = (each[columns].tolist() for each in scaling_of(layout))
+            facts["command_memory"] = json.dumps({"columns": columns, "centre": centre, "scale": scale})
     if isinstance(policy, ChunkPolicy):
         facts["chunk"] = json.dumps({"planned": policy.config.chunk, "played": policy.config.play})
     return {name: str(value) for name, value in facts.items() if value is not None} | {
