@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from reverie.envs.episode import Episode
 from reverie.envs.source import EnvSource
 from reverie.envs.spaces import EnvInfo
 from reverie.envs.watchdog import Stall, Watchdog
+
+if TYPE_CHECKING:
+    from reverie.envs.compiled.native import Native
 
 
 class EnvFault(RunError):
@@ -54,6 +57,7 @@ class VectorEnv(ABC):
     observation_layout: ObservationLayout
     action_layout: ActionLayout
     observations: Observations  # those to act on next
+    native: "Native | None" = None  # what a kernel steps them through, if they are compiled
 
     def __init__(self, source: EnvSource, count: int, watchdog: Watchdog, *, seed: int, first: int) -> None:
         """`first` is the number of its first environment among those of all ranks."""

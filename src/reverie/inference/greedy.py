@@ -26,7 +26,7 @@ class GreedyTape:
     def suits(self, pool: VectorEnv) -> bool:
         """Whether the environments are compiled, and the policy acts step by step on the CPU."""
         has_no_plan = type(self.policy).decide is PolicyModule.decide
-        return hasattr(pool, "native") and self.policy.device.type == "cpu" and has_no_plan
+        return pool.native is not None and self.policy.device.type == "cpu" and has_no_plan
 
 
 class TapePlayer(PolicyPlayer):

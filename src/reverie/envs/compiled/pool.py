@@ -14,7 +14,7 @@ from reverie.envs.calls import MethodCall, own_methods
 from reverie.envs.checked import CheckedEnv
 from reverie.envs.compiled import faults, loop, rows, saving
 from reverie.envs.compiled.copies import Copies
-from reverie.envs.compiled.native import Batch
+from reverie.envs.compiled.native import Batch, Native
 from reverie.envs.compiled.restoring import restore_copies
 from reverie.envs.compiled.rng import stream_of
 from reverie.envs.episode import Episode
@@ -26,6 +26,8 @@ from reverie.envs.watchdog import Stall, Supervision, Watchdog
 
 class CompiledPool(VectorEnv):
     """Steps through `step` and `reset_finished`, or from another kernel through `native`, with the same results."""
+
+    native: Native
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ class Stretches:
         self._request = request
         self._finish_step = finish_step
         self._stride = pool.count * agent.setup.ranks.size
-        self._native = getattr(pool, "native", None)
+        self._native = pool.native
         self._native_steps = _FIRST_NATIVE_STEPS
         self.are_possible = False
         self._misses = 0  # tries in a row that took no step
