@@ -170,6 +170,13 @@ def test_a_support_is_widened_at_the_update_that_passed_it(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_support_is_widened_between_two_updates_of_one_step(tmp_path):
+    settings = {"train_freq": 1, "gradient_steps": 2, "frame_stack": 3, "v_min": 0.0, "log_every": 50}
+    assert_as_single_steps("rainbow", Inflates, tmp_path, **settings)
+    assert len({row["v_max"] for row in table(tmp_path / "single")}) > 2
+
+
+@pytest.mark.slow
 def test_a_stretch_that_its_environments_cut_short_takes_back_its_draws(tmp_path):
     with mock.patch("reverie.envs.compiled.native._ENDED_ROOM", 2):
         counts = assert_as_single_steps("sac", Drift, tmp_path, train_freq=1)

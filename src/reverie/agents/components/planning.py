@@ -141,8 +141,8 @@ class Planner:
             return getattr(self.agent, name)
         value = inspect.getattr_static(self.agent, name)
         if inspect.isfunction(value):
-            value = getattr(self.agent, name)
-            value = value if has_twin(self.agent, name, f"_plan_{name}") else _Opaque(value)
+            twin = getattr(self.agent, f"_plan_{name}", None)
+            value = twin if twin and has_twin(self.agent, name, f"_plan_{name}") else _Opaque(getattr(self.agent, name))
         elif isinstance(value, Component):
             value = _StandIn(functools.cache(functools.partial(self._twin, value)))
         elif name == "config":
