@@ -197,6 +197,10 @@ class Mine(reverie.CompiledEnv):
         ("advance", "np.lib.stride_tricks.as_strided(self.cells, (4,), (8,))[3] = 1", "as_strided() is not checked"),
         ("advance", "cells = START; cells += 1", "that the constructor puts on self"),
         ("advance", "START.fill(1)", "that the constructor puts on self"),
+        ("advance", "np.fill_diagonal(START.reshape(1, 2), 1)", "that the constructor puts on self"),
+        ("advance", "np.ascontiguousarray(START)[0] = 1", "that the constructor puts on self"),
+        ("advance", "self.cells = START; self.cells += 1", "self.cells is given such an array"),
+        ("advance", "grid = np.eye(2); self.cells = grid[:, 0]", "self.cells is given a view that may have gaps"),
         ("advance", "counts = np.zeros(2, int); counts += 0.5", "floats cannot be put into an array of int64"),
         ("advance", "self.x = ~(action > 0)", "Write 'not'"),
         ("advance", "self.x = (self.cells[0] > 0) + (self.cells[1] > 0)", "Put int() around each"),
@@ -220,12 +224,12 @@ def test_code_that_cannot_be_compiled_is_named_by_its_line(method, code, reason,
     ("start", "advance", "verdict"),
     [
         ("self.x = 0.0", "self.x += 1", "compiled steps match those of plain Python"),
-        ("self.x = 3 * rng.integers(1, 3)", "self.x = float(int(self.x) ** 50 % 7)", "self.x is"),
+        ("self.x = 3 * rng.integers(1, 3)", "self.x = float(np.uint8(254) + int(self.x) % 7)", "self.x is"),
         ("self.cells = self.cells + 1", "self.x = self.cells[0]", "compiled steps match those of plain Python"),
         ("self.x = 0.3", "self.x = 4 * np.float32(self.x) * (1 - np.float32(self.x))", "compiled steps match"),
-        ("self.cells = START", "self.cells += 1", "takes for a constant"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_check_compares_compiled_steps_with_plain_ones(start, advance, verdict, capsys):
     Path("mine.py").write_text(TEMPLATE.format(start=start, advance=advance, observe="out[0] = self.x"))
     status, output, error = cli(capsys, "check", "mine.py:Mine", "--steps", 50)

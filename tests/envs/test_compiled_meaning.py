@@ -113,6 +113,86 @@ def test_an_overflow_or_a_variable_without_a_value_is_a_fault(action, error):
         rewards(Scalars, action)
 
 
+class Counts(Bare):
+    def __init__(self):
+        self.large = 2**62
+
+    def advance(self, action, rng):
+        large = self.large
+        if action == 0:  # each only just fits
+            return (large - 1 + large) % 7 + (-2 * large) % 5 + 3 ** (39 + action) % 7 + (-large >> 64 + action), False
+        if action == 1:
+            self.large += large
+        if action == 2:
+            return -3 * large, False
+        if action == 3:
+            return large << 1, False
+        if action == 4:
+            return 3 ** (36 + action), False
+        return sum([large, large]) if action == 5 else 0, False
+
+
+def test_an_integer_is_pythons_or_else_a_fault():
+    assert rewards(Counts, 0) == [0 + 2 + 6 - 1] == [Counts().advance(0, None)[0]]
+    for action in range(1, 6):
+        with pytest.raises(EnvFault, match=r"advance\(\) raised OverflowError: the result does not fit into 64 bits"):
+            rewards(Counts, action)
+
+
+ORIGIN = np.zeros(2)
+
+
+class OfTheClass(Bare):
+    place = np.zeros(2)
+
+    def advance(self, action, rng):
+        self.place += 1
+        return self.place[0], False
+
+
+class OfTheModule(OfTheClass):
+    def __init__(self, is_copy=False):
+        self.place = ORIGIN.copy() if is_copy else ORIGIN
+
+
+@pytest.mark.parametrize(("env", "count"), [(OfTheClass, 1), (OfTheModule, 1), (OfTheModule, 2)])
+def test_a_write_into_an_array_that_copies_share_is_refused(env, count):
+    assert rewards(OfTheModule, 0, 0, is_copy=True) == [1, 2]  # whose code must not be taken for the other's
+    with pytest.raises(reverie.InputError, match=r"self\.place is given such an array.*\n +self\.place \+= 1"):
+        open_envs(find_env(env), count)
+
+
+class Borrows(Bare):
+    def __init__(self):
+        self.place, self.earlier = np.ones(2), np.ones(2)
+
+    def start(self, rng):
+        self.place = ORIGIN
+
+    def advance(self, action, rng):
+        self.earlier = self.place
+        self.place = self.place + 1
+        return 10 * self.place[0] + self.earlier[0], False
+
+
+def test_an_array_of_the_module_may_be_assigned_if_nothing_writes_into_it():
+    assert rewards(Borrows, 0, 0) == [10, 21]
+
+
+class Narrower(Bare):
+    def __init__(self):
+        self.wide, self.narrow = np.zeros(2), np.zeros(2, np.float32)
+
+    def advance(self, action, rng):
+        self.wide = self.narrow
+        return 0.0, False
+
+
+def test_two_attributes_of_different_dtypes_cannot_be_one_array():
+    with pytest.raises(reverie.InputError, match=r"self\.wide is given state of float32, but holds float64"):
+        rewards(Narrower)
+
+
 class Comprehends(Bare):
     RULES = {"bonus": 10}
 

@@ -103,10 +103,10 @@ def getter(kind: Kind, offset: int, *, is_read_only: bool) -> Any:
     return intrinsic(lambda typing, env: (result(env), generate))
 
 
-def setter(name: str, kind: Kind, offset: int, place: Any, note: Callable[[Kind, bool], None]) -> Any:
+def setter(name: str, kind: Kind, offset: int, place: Any, note: Callable[[Kind, Any], None]) -> Any:
     """A function `(self, value)` that assigns an attribute.
 
-    It tells `note` the kind that would hold the value, and whether that is an array that is only for reading.
+    It tells `note` the kind that would hold the value, and the value's type.
     """
 
     @intrinsic
@@ -125,7 +125,7 @@ def setter(name: str, kind: Kind, offset: int, place: Any, note: Callable[[Kind,
         dtypes: list[Any] = [as_dtype(item) for item in items]
         if kind.form != ARRAY:
             dtypes = [{"b": "bool", "f": "float64"}.get(dtype.kind, "int64") for dtype in dtypes]
-        note(kind.widened(dtypes), kind.form == ARRAY and not given.mutable)
+        note(kind.widened(dtypes), given)
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             row, new = arguments
@@ -151,7 +151,7 @@ def _fitted(context: Any, builder: Any, name: str, kind: Kind, given: Any, value
             problem = f"self.{name} must keep its shape, {kind.shape}"
             context.call_conv.return_user_exc(builder, ValueError, (problem,), loc=place, func_name=name)
     own = types.Array(_type(kind.dtypes[0]), given.ndim, "C")
-    if given == own:
+    if given.copy(readonly=False) == own:  # an attribute that is given a constant is itself only read
         context.nrt.incref(builder, own, value)
     else:
         dtype = np.dtype(kind.dtypes[0]).type

@@ -16,6 +16,7 @@ from numba.core.errors import ForceLiteralArg, NumbaWarning
 
 from reverie.core.errors import describe
 from reverie.envs.compiled import access, exchange
+from reverie.envs.compiled.assignments import Assignment
 from reverie.envs.compiled.base import WRONG_RESULT, CompiledEnv
 from reverie.envs.compiled.bytecode import acceptable
 from reverie.envs.compiled.exchange import Exchange
@@ -45,7 +46,8 @@ class Build:
     ) -> None:
         """`late` attributes are not set by the constructor. `trouble` is what stopped a look for them.
 
-        `borrowers` are the attributes that are known to be given a part of a table, each with the likely tables.
+        `borrowers` are the attributes that are known to be given a constant or a part of a table, which may only be
+        read. Each comes with the likely tables.
         """
         self.env = env
         self.layout = layout
@@ -53,6 +55,7 @@ class Build:
         self.reads: dict[Route, str] = {}
         self.wider: dict[str, Kind] = {}  # what the layout should have been
         self.borrowers = dict(borrowers)
+        self.objection: Refusal | None = None  # it stands only if the layout does
         self.arrays = layout.arrays_of(env)
         self._tables = set(layout.tables)
         self.read_only = self._tables | borrowers.keys()
@@ -70,10 +73,14 @@ class Build:
         self._kept.append(constant)
         return constant
 
-    def note_assignment(self, name: str, sources: Collection[str] | None, kind: Kind, is_read_only: bool) -> None:
-        """Notes that an attribute is given values of this kind, from what has one of these names or is a constant."""
-        if is_read_only and self._tables and sources is not None:
-            self.borrowers[name] = self.borrowers.get(name, set()) | (self._tables & set(sources) or self._tables)
+    def note_assignment(self, assignment: Assignment, kind: Kind, given: Any) -> None:
+        """Notes that an attribute is given a value of that type, which this kind would hold."""
+        name, sources = assignment.name, assignment.sources
+        if isinstance(given, types.Array):
+            self.objection = self.objection or assignment.objection(kind, given)
+            if not given.mutable:
+                tables = set() if sources is None else self._tables & set(sources) or self._tables
+                self.borrowers[name] = self.borrowers.get(name, set()) | tables
         if kind != self.layout.kinds[name]:
             self.wider[name] = self.wider.get(name, kind).widened(kind.dtypes)
 

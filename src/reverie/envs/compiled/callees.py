@@ -10,7 +10,7 @@ from numba.core.registry import cpu_target
 
 from reverie.envs.compiled.resolving import Known
 
-_UNCHECKED_CALLS = (np.lib.stride_tricks.as_strided, numba.carray, numba.farray)
+_UNCHECKED_CALLS = (np.lib.stride_tricks.as_strided, numba.carray, numba.farray, np.nditer, np.asfortranarray)
 
 
 def numba_knows(value: Any) -> bool:

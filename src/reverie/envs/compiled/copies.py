@@ -14,6 +14,7 @@ from reverie.core.spaces import leaves
 from reverie.envs import masks
 from reverie.envs.checked import CheckedEnv, Misbehaviour
 from reverie.envs.compiled import loop, reads, rows, saving
+from reverie.envs.compiled.assignments import shared_arrays
 from reverie.envs.compiled.base import SUCCESS_NAMES, CompiledEnv, reported_names, require_complete
 from reverie.envs.compiled.exchange import Exchange
 from reverie.envs.compiled.native import Native
@@ -41,6 +42,8 @@ class Copies:
         self.late: dict[str, Kind] = {}
         self._program: Program | None = None
         self._trouble: Exception | None = None
+        with watching(0, "its constructor"):
+            self._shared = self._find_shared_arrays(source)
         with watching(0, "a first step in plain Python"):
             self._find_late_attributes(source)
         self.offered = (*reported_names(self.envs[0]), *(name for name in SUCCESS_NAMES if name in self.late))
@@ -59,6 +62,15 @@ class Copies:
             len(checked),
             [*dict.fromkeys(source.info_keys)],
         )
+
+    def _find_shared_arrays(self, source: EnvSource) -> frozenset[str]:
+        """Where there is only one copy, a spare one shows them."""
+        env, *others = self.envs
+        names = [name for name, kind in rows.kinds_of([env], {}).items() if kind.form in (rows.ARRAY, rows.TABLE)]
+        if others or not names:
+            return shared_arrays(env, self.envs[-1], names)
+        with contextlib.closing(CheckedEnv(source)) as spare:
+            return shared_arrays(env, layers_of(spare.env)[-1], names)
 
     def _find_late_attributes(self, source: EnvSource) -> None:
         """The constructor may leave an attribute to `start`. Then a spare copy shows what it will hold."""
@@ -86,8 +98,8 @@ class Copies:
     def load(self, headers: np.ndarray) -> None:
         """Fills the rows from the objects, with the program that fits what those now hold."""
         native = self.native
-        self._program = program = program_for(self.envs, self.late, self.exchange, self._trouble, self._program)
-        self.layout = program.layout
+        program = program_for(self.envs, self.late, self._shared, self.exchange, self._trouble, self._program)
+        self._program, self.layout = program, program.layout
         native.install(program.code, program.layout)
         native.cells[:, : rows.HEADER] = headers
         tables: dict[str, np.ndarray] = {}

@@ -1,10 +1,11 @@
 """An environment's machine code: from this process, from the disk, or compiled now."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from reverie.core.errors import InputError
 from reverie.envs.compiled import store
+from reverie.envs.compiled.assignments import explained
 from reverie.envs.compiled.base import CompiledEnv
 from reverie.envs.compiled.build import Build
 from reverie.envs.compiled.exchange import Exchange
@@ -27,21 +28,25 @@ _programs: dict[str, list[Program]] = {}
 def program_for(
     envs: Sequence[CompiledEnv],
     late: Mapping[str, Kind],
+    shared: Collection[str],
     exchange: Exchange,
     trouble: Exception | None = None,
     in_use: Program | None = None,
 ) -> Program:
-    """One program for all these copies: the one `in_use`, if it still fits. See `Build` for `late` and `trouble`."""
+    """One program for all these copies: the one `in_use`, if it still fits.
+
+    It may not write into the arrays that are `shared` between them. See `Build` for `late` and `trouble`.
+    """
     env = envs[0]
     kinds = kinds_of(envs, late)
-    key = repr((type(env).__qualname__, kinds, sorted(late), exchange.key))
+    key = repr((type(env).__qualname__, kinds, sorted(late), sorted(shared), exchange.key))
     known = _programs.setdefault(key, [])
     candidates = [in_use, *known] if in_use and in_use.layout.holds(kinds) else known
     program = next((each for each in candidates if _fits(each.layout, each.reads, env)), None)
     if program is None:
         labelled = ((RowLayout(final), reads, code) for (final, reads), code in store.load(key))
         stored = (Program(code(), layout, reads) for layout, reads, code in labelled if _fits(layout, reads, env))
-        program = next(stored, None) or _compiled(key, env, kinds, late, exchange, trouble)
+        program = next(stored, None) or _compiled(key, env, kinds, late, shared, exchange, trouble)
         known.append(program)
     own = {route: found for route, found in program.reads.items() if route[0][1] in vars(env)}
     for other in envs[1:]:
@@ -70,15 +75,17 @@ def _compiled(
     env: CompiledEnv,
     kinds: dict[str, Kind],
     late: Mapping[str, Kind],
+    shared: Collection[str],
     exchange: Exchange,
     trouble: Exception | None,
 ) -> Program:
     """Starts again whenever an attribute turns out to need a wider type, or a table to be written.
 
-    An attribute that is given a part of a table gets a copy. That is right only if nothing writes to it, so the next
-    attempt has it read-only, and a write then counts as one to the table.
+    An attribute that is given a constant or a part of a table ends up with a copy. That is right only if nothing
+    writes to it, so the next attempt has it read-only. A write then counts as one to the table, or is refused.
     """
-    borrowers: dict[str, set[str]] = {}
+    at_first: dict[str, set[str]] = {name: set() for name in shared}
+    borrowers = at_first
     while True:
         build = Build(env, RowLayout(kinds), late, trouble, borrowers)
         try:
@@ -86,15 +93,17 @@ def _compiled(
         except Refusal as refusal:
             tables = set(build.layout.tables)
             if not (tables or build.wider):
-                raise refusal.as_error(type(env).__name__) from refusal.__cause__
+                raise explained(refusal, borrowers).as_error(type(env).__name__) from refusal.__cause__
             lent = {table for name in borrowers.keys() & set(refusal.names) for table in borrowers[name]}
             written = lent or tables & set(refusal.names) or tables
             kinds = kinds | (build.wider or {name: kinds[name]._replace(form=ARRAY) for name in written})
-            borrowers = {}
+            borrowers = at_first
             continue
         if not build.wider and build.borrowers.keys() == borrowers.keys():
             break
         kinds, borrowers = kinds | build.wider, build.borrowers
+    if build.objection:
+        raise build.objection.as_error(type(env).__name__)
     if build.can_be_stored:
         store.save(key, (kinds, build.reads), code)
     return Program(code, build.layout, build.reads)

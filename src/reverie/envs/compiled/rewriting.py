@@ -17,6 +17,7 @@ from numba.core.postproc import PostProcessor
 from numba.core.registry import cpu_target
 
 from reverie.envs.compiled import access, stand_ins, writing
+from reverie.envs.compiled.assignments import Assignment
 from reverie.envs.compiled.callees import numba_knows, objection_to, title_of
 from reverie.envs.compiled.memory import interruption_at
 from reverie.envs.compiled.raising import blocks_that_raise, plain_raise_for, statements_before
@@ -141,8 +142,10 @@ class Rewriter:
         if name == "max_episode_steps":
             raise self._refuse("max_episode_steps is set by the constructor or a curriculum, not during an episode")
         if kind := build.layout.kinds.get(name):
-            sources = None if self._is_constant(statement.value) else self._function.value.__code__.co_names
-            note = functools.partial(build.note_assignment, name, sources)
+            role = self._role_of_whole(statement.value)
+            sources = None if role == VALUE else self._function.value.__code__.co_names
+            assignment = Assignment(name, self._place, sources, self._is_new(statement.value), role == FIELD)
+            note = functools.partial(build.note_assignment, assignment)
             assign = access.setter(name, kind, build.layout.offsets[name], self._place, note)
             return self._call(assign, statement.target, statement.value)
         member = self._resolve.read(owner, ("member", name))
@@ -151,10 +154,18 @@ class Rewriter:
             return self._call(assign, statement.target, statement.value)
         raise self._refuse(build.about_missing(name))
 
-    def _is_constant(self, variable: Any) -> bool:
+    def _role_of_whole(self, variable: Any) -> int | None:
+        """That of the variable, or of what it is an item or a slice of."""
         made, known = self._resolve.definition(variable), self._resolve(variable)
         is_item = isinstance(made, ir.Expr) and made.op == "getitem"
-        return self._is_constant(made.value) if is_item else bool(known and known.role == VALUE)
+        return self._role_of_whole(made.value) if is_item else known.role if known else None
+
+    def _is_new(self, variable: Any) -> bool:
+        """Whether it is certain to be the result of a computation, and no view."""
+        made = self._resolve.definition(variable)
+        if isinstance(made, ir.Expr) and made.op == "call" and (callee := self._resolve(made.func)):
+            return isinstance(callee.value, np.ufunc) or getattr(callee.value, "__module__", "") == "numpy.linalg"
+        return isinstance(made, ir.Expr) and made.op in ("binop", "unary")
 
     def _index(self, array: Any, index: Any) -> Any:
         """A constant list picks items, where the tuple that it has become would name one."""
@@ -288,6 +299,12 @@ class Rewriter:
         arguments, keywords = list(call.args), dict(call.kws)
         if place is not None and call.vararg:
             raise self._refuse("write these arguments out, without *")
+        if function is np.nan_to_num and (len(arguments) > 1 or "copy" in keywords or call.vararg):
+            raise self._refuse("leave out nan_to_num()'s copy, and assign its result")
+        if any(function is each for each in writing.WRITERS):
+            if not arguments:
+                raise self._refuse(f"give {function.__name__}() its array first, without a keyword or *")
+            self._emit(self._call(writing.changing(self._place), arguments[0]))
         out = arguments.pop() if place is not None and len(arguments) == place + 1 else keywords.pop("out", None)
         if out is None:
             return self._new_result(call, function)

@@ -1,4 +1,4 @@
-"""Arithmetic on single numbers that come from NumPy, which numba does as if they were Python's own."""
+"""Arithmetic on single numbers. numba does it alike for NumPy's and Python's own, and lets both wrap around."""
 
 import operator
 from typing import Any
@@ -10,6 +10,7 @@ from numba.core.ir_utils import build_definitions
 from numba.core.lowering import Lower
 from numba.np.numpy_support import as_dtype
 
+from reverie.envs.compiled import integers
 from reverie.envs.compiled.refusal import Refusal
 from reverie.envs.compiled.stand_ins import NUMBERS
 
@@ -59,6 +60,8 @@ class ScalarLower(Lower):
         is_inversion = expr.op == "unary" and expr.fn is operator.invert
         if is_inversion and isinstance(resty, types.Boolean) and not self._numpy_type(expr.value):
             raise Refusal.at(expr.loc, "in Python, ~True is -2. Write 'not'")
+        if expr.op == "unary" and expr.fn is operator.neg and self._are_whole(resty, expr.value):
+            return self._checked(operator.sub, expr, self.context.get_constant(resty, 0), self._whole(expr.value))
         if expr.op not in ("binop", "inplace_binop") or not isinstance(resty, types.Integer | types.Float):
             return super().lower_expr(resty, expr)
         kind = self._numpy_result(expr, resty)
@@ -70,10 +73,29 @@ class ScalarLower(Lower):
             return self.builder.fdiv(
                 *(self.context.cast(self.builder, self.loadvar(side), self.typeof(side), resty) for side in sides)
             )
-        result = super().lower_expr(resty, expr)
+        function = expr.immutable_fn if expr.op == "inplace_binop" else expr.fn
+        if function in integers.OPERATORS and self._are_whole(resty, expr.lhs, expr.rhs):
+            result = self._checked(function, expr, self._whole(expr.lhs), self._whole(expr.rhs))
+        else:
+            result = super().lower_expr(resty, expr)
         if isinstance(kind, types.Integer) and as_dtype(kind).itemsize < as_dtype(resty).itemsize:
             kept = self.context.cast(self.builder, self.context.cast(self.builder, result, resty, kind), kind, resty)
             with self.builder.if_then(self.builder.icmp_signed("!=", kept, result), likely=False):
                 problem = f"the result does not fit into {kind}, so NumPy would wrap it around. Use int() first"
                 self.return_exception(OverflowError, (problem,), loc=expr.loc)
+        return result
+
+    def _are_whole(self, resty: Any, *variables: Any) -> bool:
+        """Whether these and the result are int64, or fit into it. A uint64 wraps around in plain Python too."""
+        kinds = [types.unliteral(self.typeof(each.name)) for each in variables]
+        are_integers = all(isinstance(each, types.Integer | types.Boolean) for each in kinds)
+        return bool(resty == types.int64 and are_integers and types.uint64 not in kinds)
+
+    def _whole(self, variable: Any) -> Any:
+        return self.context.cast(self.builder, self.loadvar(variable.name), self.typeof(variable.name), types.int64)
+
+    def _checked(self, function: Any, expr: Any, *sides: Any) -> Any:
+        result, has_overflowed = integers.apply(self.context, self.builder, function, *sides)
+        with self.builder.if_then(has_overflowed, likely=False):
+            self.return_exception(OverflowError, (integers.TOO_LARGE,), loc=expr.loc)
         return result

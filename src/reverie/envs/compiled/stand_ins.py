@@ -11,6 +11,7 @@ from numba.core import cgutils
 from numba.extending import register_jitable
 from numba.np.numpy_support import as_dtype
 
+from reverie.envs.compiled import integers
 from reverie.envs.compiled.memory import intrinsic, overload
 
 NUMBERS = (types.Boolean, types.Integer, types.Float)
@@ -127,7 +128,7 @@ def _power(base: Any, exponent: Any) -> Any:
     def whole(base: Any, exponent: Any) -> Any:
         if exponent < 0:
             raise ValueError("a whole number to a negative power needs a float as its base, as in 2.0 ** n")
-        return base**exponent
+        return integers.fitting(integers.power(np.int64(base), np.int64(exponent)))
 
     def arrays(base: Any, exponent: Any) -> Any:
         if np.any(exponent < 0):
@@ -136,7 +137,8 @@ def _power(base: Any, exponent: Any) -> Any:
 
     if not all(isinstance(getattr(each, "dtype", each), types.Integer) for each in (base, exponent)):
         return lambda base, exponent: base**exponent
-    return arrays if isinstance(base, types.Array) or isinstance(exponent, types.Array) else whole
+    is_numpys = any(isinstance(each, types.Array) or each == types.uint64 for each in (base, exponent))
+    return arrays if is_numpys else whole
 
 
 @stand_in
@@ -205,7 +207,23 @@ def _int(x: Any) -> Any:
 
 
 @stand_in
+def _sum(items: Any, start: Any = 0) -> Any:
+    def whole(items: Any, start: Any = 0) -> Any:
+        total = np.int64(start)
+        for item in items:
+            total = integers.fitting(integers.add(total, item))
+        return total
+
+    is_whole = types.unliteral(getattr(items, "dtype", None)) == types.int64 and getattr(items, "ndim", 1) == 1
+    if is_whole and isinstance(start, int | types.Omitted | types.Integer):
+        return whole
+    return lambda items, start=0: sum(items, start)
+
+
+@stand_in
 def _abs(x: Any) -> Any:
+    if x == types.int64:
+        return lambda x: integers.fitting((abs(x), x == -(2**63)))
     return (lambda x: np.abs(x)) if isinstance(x, types.Array) else lambda x: abs(x)
 
 
@@ -248,6 +266,14 @@ def _array(items: Any, dtype: Any = None) -> Any:
 
 
 @stand_in
+def _contiguous(x: Any) -> Any:
+    """numba's own hands a constant back as an array that may be written."""
+    if isinstance(x, types.Array) and not x.mutable:
+        return (lambda x: x) if x.layout == "C" else lambda x: x.copy()
+    return lambda x: np.ascontiguousarray(x)
+
+
+@stand_in
 def _any(items: Any) -> Any:
     def loop(items: Any) -> Any:
         for item in alike(items):  # noqa: SIM110
@@ -281,11 +307,14 @@ STAND_INS: dict[tuple[Any, int], Any] = {
     (np.matmul, 2): _matmul,
     (operator.matmul, 2): _matmul,
     (np.linalg.norm, 1): _norm,
+    (np.ascontiguousarray, 1): _contiguous,
     (operator.pow, 2): _power,
     (pow, 2): _power,
     (math.sqrt, 1): _sqrt,
     (math.exp, 1): _exp,
     (abs, 1): _abs,
+    (sum, 1): _sum,
+    (sum, 2): _sum,
     (math.log, 1): _log,
     (math.log, 2): _log_to_base,
     (math.hypot, 3): _hypot,

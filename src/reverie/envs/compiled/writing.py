@@ -240,6 +240,8 @@ def _written(result: Any, target: Any) -> Any:
     return target
 
 
+# These write into their first argument, and numba lets some of them do so where it is a constant.
+WRITERS = (np.fill_diagonal, np.put, np.putmask, np.place, np.put_along_axis, np.copyto)
 _OUT_PLACES: dict[Any, int] = {np.clip: 3, np.dot: 2, np.outer: 2, np.round: 2, np.around: 2, "clip": 2, "dot": 1}
 
 
