@@ -155,7 +155,7 @@ def test_a_misfit_is_refused_before_training_by_episode_and_field(changes, messa
 
 def test_observations_beyond_their_bounds_are_only_warned_of():
     warnings = []
-    read(write_robomimic(**{"obs/joints": JOINTS[:3] * 100}), warn=warnings.append)
+    read(write_robomimic(**{"obs/joints": JOINTS[:3] * 10}), warn=warnings.append)
     assert len(warnings) == 1
     assert "observations['joints']" in warnings[0]
 

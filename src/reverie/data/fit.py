@@ -11,8 +11,9 @@ from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
 from reverie.core.limits import require_memory
 from reverie.core.masks import MASK, BadMask, MaskLayout
-from reverie.core.observations import BadObservation, ObservationLayout
+from reverie.core.observations import VECTOR, BadObservation, ObservationLayout
 from reverie.core.spaces import Leaf, Path, leaves, map_leaves, path_name
+from reverie.core.units import Columns, Ranges
 from reverie.data.endings import find_ending
 from reverie.data.images import read_images
 from reverie.data.keys import OUTCOMES, Keys, column_called, dotted, following, stored_path
@@ -51,6 +52,7 @@ class Fitter:
         self._without_steps = 0
         self._clipped = 0
         self._left_out = 0
+        self._unclipped: list[np.ndarray] = []  # action rows in the user's units, if all are clipped
 
     def warnings(self) -> list[str]:
         """About the episodes so far."""
@@ -81,6 +83,11 @@ class Fitter:
         self.keys.require_all_used()
         if self.wishes.needs_rewards and not any(each.rewards.any() for each in self._demonstrations):
             raise InputError(f"The demonstrations' rewards are all zero, and {_FOR_REWARDS}")
+        if self.observations.vectors:
+            vectors = [each.observations[VECTOR] for each in self._demonstrations]
+            _require_same_units(vectors, Columns.of_vector(self.observations))
+        if self._unclipped:
+            _require_same_units(self._unclipped, Columns.of_actions(self.actions))
         return self._demonstrations
 
     def _keep(self, episode: StoredEpisode) -> None:
@@ -167,7 +174,7 @@ class Fitter:
         return read_numbers(column, label, leaf.shape)
 
     def _note_bounds(self, rows: np.ndarray, path: Path, leaf: Leaf) -> None:
-        """Real environments overstep their bounds, so that is no error."""
+        """Real environments overstep their bounds, so that is no error unless nearly all values do."""
         lowest, highest = rows.min(0).astype(np.float64), rows.max(0).astype(np.float64)
         if (lowest + 1e-6 * np.abs(lowest) < leaf.low).any() or (highest - 1e-6 * np.abs(highest) > leaf.high).any():
             self._warnings.add(
@@ -177,6 +184,9 @@ class Fitter:
 
     def _action_rows(self, parts: dict[Path, np.ndarray]) -> np.ndarray:
         fix = ""
+        if self.wishes.clips_actions:
+            in_order = sorted(parts, key=self.actions.starts.__getitem__)
+            self._unclipped.append(np.hstack([parts[path].reshape(len(parts[path]), -1) for path in in_order]))
         for path, leaf in leaves(self.actions.space):
             values = parts[path].astype(np.float64)
             inside = values if is_discrete(leaf) else values.clip(leaf.low, leaf.high)
@@ -234,3 +244,15 @@ class Fitter:
             return layout.flat(flat) if episode.has_sorted_masks and flat.shape[1] == layout.size else flat
         nested = {path: in_infos(path) for path, _ in leaves(self.actions.space)}
         return map_leaves(self.actions.space, nested.get) if any(rows is not None for rows in nested.values()) else None
+
+
+def _require_same_units(episodes: list[np.ndarray], columns: Columns) -> None:
+    count = sum(map(len, episodes))
+    mean = sum((rows.sum(0, np.float64) for rows in episodes), np.zeros(1)) / count
+    used = Ranges.around(mean, sum((np.square(rows - mean).sum(0) for rows in episodes), np.zeros(1)) / count)
+    for column in np.flatnonzero(columns.overstepped_by(used)):
+        raise InputError(
+            f"The demonstrations have {columns.name(column)} around {used.shown(column)}, but its bounds are "
+            f"{columns.bounds.shown(column)}. The units seem to differ. Convert one side, or if they are the same, "
+            "give the space its true bounds."
+        )

@@ -13,6 +13,7 @@ from reverie.envs.spaces import EnvInfo
 from reverie.envs.vector import VectorEnv
 from reverie.inference.players import Player, PolicyPlayer
 from reverie.robot.pace import Pace
+from reverie.robot.units import require_known_start
 from reverie.storage.config import DEFAULT_STEP_CAP
 
 OnFrame = Callable[[Transition | None], None]  # called after a reset with None, and after each step
@@ -57,6 +58,7 @@ class EpisodePlayer:
         self._should_stop = should_stop
         self.period = period.given or (period.on_hardware if pool.is_hardware else None)
         policy = player.policy if isinstance(player, PolicyPlayer) else None
+        self._unchecked = policy  # until its first episode has started
         self._pace = Pace(pool, self.period, should_stop, policy) if self.period or pool.is_hardware else None
         if isinstance(player, PolicyPlayer):
             player.memory.is_paced = self._pace is not None
@@ -66,6 +68,9 @@ class EpisodePlayer:
         pool, player = self._pool, self._player
         self._require_no_stop()
         pool.reset_all(seeds)
+        if self._unchecked:
+            require_known_start(self._unchecked, pool.observation_layout, pool.action_layout, pool.observations)
+            self._unchecked = None
         player.restart()
         if self._pace:
             self._pace.begin_episode()

@@ -9,6 +9,7 @@ from reverie.core.conversion import scaling_of
 from reverie.core.errors import RunError
 from reverie.core.observations import VECTOR, ObservationLayout, Observations
 from reverie.core.spaces import path_name
+from reverie.robot.units import require_known_start
 
 MOST_CHANGES = 5
 _NEXT_TO_NONE = 1e-4  # of the largest allowed change
@@ -27,6 +28,7 @@ class JumpGuard:
         self._observations = observations
         self._actions = actions
         self._scale = scaling_of(actions)[1]
+        self._has_started = False
         self._allowed: np.ndarray | None = None
         self._before: tuple[np.ndarray, np.ndarray] | None = None
 
@@ -42,6 +44,9 @@ class JumpGuard:
 
     def check(self, rows: np.ndarray, observations: Observations) -> None:
         """Raises `Jumped` if the command that follows from these observations must not be sent."""
+        if not self._has_started:
+            require_known_start(self._policy, self._observations, self._actions, observations)
+            self._has_started = True
         if self._before is None:
             return
         command = self._actions.clipped(rows[0])

@@ -10,6 +10,7 @@ from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
 from reverie.core.pairing import Pairing, Part
 from reverie.core.state import State, StateMismatch
+from reverie.data.survey import declares_actions
 from reverie.inference.fitting import require_fit
 from reverie.storage.checkpoints import CheckpointStore
 from reverie.storage.config import RunConfig
@@ -19,10 +20,13 @@ from reverie.storage.plan import Plan
 from reverie.storage.policy_file import load_policy
 
 
-def load_parent(run: RunConfig, observations: ObservationLayout, actions: ActionLayout) -> PolicyModule:
+def load_parent(
+    run: RunConfig, observations: ObservationLayout, actions: ActionLayout, *, is_offline: bool
+) -> PolicyModule:
     """Refuses one that does not fit these spaces."""
     parent = load_policy(Path(run.init_from))
-    require_fit(parent, observations, actions, "this run")
+    is_data = is_offline and not declares_actions(run.demos, run.demo_keys)
+    require_fit(parent, observations, actions, "this run's data" if is_offline else "this run", is_data=is_data)
     return parent
 
 

@@ -105,8 +105,9 @@ def _start(
             if out is not None:
                 RunFolder(out).require_empty()
             session, pool = stack.enter_context(building)
-            try_out(session, pool)
         head_start(session, pool)
+        with all_or_none(ranks):
+            try_out(session, pool)  # only now does the policy know its demonstrations' units
         with all_or_none(ranks):
             if not ranks.rank:
                 folder = RunFolder.unused(session.plan) if out is None else RunFolder(out)

@@ -84,7 +84,9 @@ class Session:
             has_demos=bool(run.demos),
             is_new=is_new,
             inherits=bool(run.init_from),
-            parent=load_parent(run, observations, actions) if is_new and run.init_from else None,
+            parent=load_parent(run, observations, actions, is_offline=self.is_offline)
+            if is_new and run.init_from
+            else None,
             keeps_critic=keeps_critic(plan.agent, run.init_critic),
             commands=CommandSettings(run.relative_to, run.max_change, may_move_a_machine),
             goals=goals,

@@ -7,6 +7,7 @@ from reverie.core.errors import Halted, RunError
 from reverie.envs.source import EnvSource
 from reverie.envs.vector import EnvFault, EnvHang, VectorEnv
 from reverie.envs.watchdog import Stall
+from reverie.robot.units import require_known_start
 from reverie.storage.folder import RunFolder
 from reverie.storage.logs import Logs
 from reverie.training.advisor import Advisor
@@ -151,6 +152,8 @@ class Trainer:
         if self._advisor and not self.schedule.is_finished():
             self._advisor.before_training()
         if self.checkpointer.saved_step is None:
+            if (pool := self.pool) and not self.session.plan.run.controls_one_machine:  # that is not reset yet
+                require_known_start(self.agent.policy, pool.observation_layout, pool.action_layout, pool.observations)
             self.checkpointer.save(self._logs)
         else:
             self.checkpointer.save_latest_policy()
