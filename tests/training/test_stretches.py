@@ -226,6 +226,13 @@ def test_an_environment_may_change_what_acting_reads(key, tmp_path):
     assert SHARED["bias"] == (key == "bias")
 
 
+def test_an_environment_that_changes_nothing_never_has_the_guards_asked_between_steps(tmp_path):
+    with counted() as counts, mock.patch.object(stretches, "Stretch", wraps=Stretch) as made:
+        train("ppo", "CartPole-v1", tmp_path / "run")
+    assert sum(counts) >= 190
+    assert all(sentinel for *_, sentinel in (call.args for call in made.call_args_list))
+
+
 def hooked(base, name):
     calls = []
 

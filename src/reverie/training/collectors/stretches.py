@@ -90,7 +90,7 @@ class Stretches:
             try:
                 if self._native:
                     self._take_in_the_kernel(stretch, self.pool, count)
-                else:
+                elif self._steady_stretch() is stretch:  # beginning has moved words that its sentinel watches
                     self._take_singly(stretch, count, deadline)
             finally:
                 self.settle()
