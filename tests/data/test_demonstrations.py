@@ -12,7 +12,7 @@ from helpers import assert_same_run, cli, drop_checkpoints_after, read_demos, ta
 from toy_envs import Match, Reach, Sampled, Toy, reach_expert
 
 import reverie
-from reverie.data.metadata import read_metadata
+from reverie.data.metadata import read_rate
 
 h5py = pytest.importorskip("h5py")
 minari = pytest.importorskip("minari")
@@ -119,10 +119,10 @@ def test_steps_after_the_end_of_a_robomimic_episode_are_not_dropped_in_silence()
 
 
 def test_a_robomimic_file_gives_its_rate():
-    assert read_metadata(write_robomimic(), {}) == (None, {})
+    assert read_rate(write_robomimic(), {}) is None
     with h5py.File("demos.hdf5", "r+") as file:
         file["data"].attrs["env_args"] = '{"env_kwargs": {"control_freq": 20}}'
-    assert read_metadata("demos.hdf5", {}).fps == 20
+    assert read_rate("demos.hdf5", {}) == 20
 
 
 def test_an_unnamed_observation_is_the_one_key_that_fits():

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from helpers import read_demos
 
 import reverie
 from reverie.cli.main import main
-from reverie.data.metadata import read_metadata
+from reverie.data.metadata import read_rate
 from reverie.data.survey import survey
 
 av = pytest.importorskip("av")
@@ -209,13 +210,45 @@ def test_a_dataset_is_found_by_its_id(place, variable, below, monkeypatch):
 @pytest.mark.parametrize("names", [["hip", "knee"], {"motors": ["hip", "knee"]}, {"knee": 1, "hip": 0}])
 def test_the_rate_and_the_names_of_the_joints_are_given(names):
     write_dataset("v2.1")
-    assert read_metadata("set", {}) == (FPS, {})
-    add_feature("action", {"dtype": "float32", "shape": [1], "names": ["jaw"]})
-    add_feature("observation.state", {"dtype": "float32", "shape": [2], "names": names})
-    for keys in ({}, {"action": "of another source"}):
-        assert read_metadata("set", keys).action_names == {"action": ("jaw",)}
-    assert read_metadata("set", {"action": "state,action"}).action_names == {"action": ("hip", "knee", "jaw")}
-    assert read_metadata("set", {"action.leg": "state[1:]"}).action_names == {"action.leg": ("knee",)}
+    assert (read_rate("set", {}), machine_of("set").action_names) == (FPS, ())
+    name_joints(["jaw"], names)
+    machine = machine_of("set")
+    assert (machine.action_names, machine.reading_names) == (("jaw",), ("hip", "knee"))
+    assert machine_of("set", action="state[1:],action").action_names == ("knee", "jaw")
+
+
+def name_joints(action, state):
+    add_feature("action", {"dtype": "float32", "shape": [1], "names": action})
+    add_feature("observation.state", {"dtype": "float32", "shape": [2], "names": state})
+
+
+def clone(demos, keys=None, **settings):
+    keys = {"observation": "observation.state"} | (keys or {})
+    return reverie.offline("ppo", demos, demo_keys=keys, updates=1, compiled=False, quiet=True, **settings)
+
+
+def machine_of(demos, **keys):
+    return reverie.load(clone(demos, keys)).module.machine
+
+
+@pytest.mark.parametrize(
+    ("action", "state", "message"),
+    [
+        (["wrist"], ["hip", "knee"], r"action holds \[wrist\], but {} \[jaw\]"),
+        (["jaw"], ["knee", "hip"], r"state holds \[knee, hip\], but {} \[hip, knee\]"),
+    ],
+)
+def test_joints_with_other_names_are_never_mixed_by_position(action, state, message):
+    write_dataset("v2.1")
+    shutil.copytree("set", "unnamed")
+    name_joints(["jaw"], ["hip", "knee"])
+    shutil.copytree("set", "first")
+    name_joints(action, state)
+    with pytest.raises(reverie.InputError, match=message.format("earlier demonstrations have")):
+        clone(["first", "set"])
+    run = clone("unnamed", init_from=clone(["first", "unnamed", "first"]))
+    with pytest.raises(reverie.InputError, match=message.format("the policy to start from has")):
+        clone("set", init_from=run)
 
 
 MY_ARM = """

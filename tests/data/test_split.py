@@ -11,7 +11,7 @@ from gymnasium import spaces
 from helpers import read_demos
 
 import reverie
-from reverie.data.metadata import read_metadata
+from reverie.data.metadata import read_rate
 from reverie.data.read import IN_MEMORY
 from reverie.data.survey import survey
 
@@ -109,7 +109,7 @@ def test_d4rl_is_read_from_hdf5_and_from_npz():
     with h5py.File("set.hdf5", "w") as file:
         file.update(columns | {"metadata/policy/weight": np.ones((4, 4))})
     for name in ("set.npz", "set.hdf5"):
-        assert (read(name), read_metadata(name, {}).fps) == (WHOLE, 50)
+        assert (read(name), read_rate(name, {})) == (WHOLE, 50)
 
 
 def write_zarr(version):

@@ -31,7 +31,7 @@ def inherit(policy: PolicyModule, parent: PolicyModule, setup: Setup) -> None:
     if left := sorted(theirs - own):
         setup.warn(f"{type(policy).__name__} has no {', '.join(left)}, so the run starts without that part.")
     _take_commands(policy, parent, setup)
-    policy.describe_machine(action_names=parent.machine.action_names)
+    policy.describe_machine(action_names=parent.machine.action_names, reading_names=parent.machine.reading_names)
 
 
 def _part_of(name: str) -> str:

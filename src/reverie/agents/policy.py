@@ -131,7 +131,7 @@ class PolicyModule(nn.Module, ABC):
 
     def describe_machine(self, **facts: Any) -> None:
         """Sets these fields of its `machine`."""
-        facts["action_names"] = tuple(facts.get("action_names", self.machine.action_names))
+        facts |= {name: tuple(value) for name, value in facts.items() if isinstance(value, list)}  # from JSON
         self.machine = dataclasses.replace(self.machine, **facts)
 
     def parameter_counts(self) -> dict[str, int]:

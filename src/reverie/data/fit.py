@@ -10,12 +10,14 @@ from reverie.core.actions import ActionLayout, BadAction, clipped_if_near, is_di
 from reverie.core.demonstration import Demonstration
 from reverie.core.errors import InputError
 from reverie.core.limits import require_memory
+from reverie.core.machine import Machine
 from reverie.core.masks import MASK, BadMask, MaskLayout
 from reverie.core.observations import VECTOR, BadObservation, ObservationLayout
 from reverie.core.spaces import Leaf, Path, leaves, map_leaves, path_name
 from reverie.core.units import Columns, Ranges
 from reverie.data.endings import find_ending
 from reverie.data.images import read_images
+from reverie.data.joint_names import JointNames
 from reverie.data.keys import OUTCOMES, Keys, column_called, dotted, following, stored_path
 from reverie.data.split import visit_each
 from reverie.data.stored import Misfit, Name, NoStep, StoredEpisode, Unreadable, read_numbers, require_rows
@@ -34,6 +36,7 @@ class Wishes:
     pays_at_the_end: bool = False
     needs_rewards: bool = True
     clips_actions: bool = False
+    machine: Machine = field(default_factory=Machine)  # with any names that the policy already has for its joints
     adapt: Callable[[Leaf, Any], Any] = lambda leaf, column: column  # the family's, for a column of observations
 
 
@@ -45,6 +48,8 @@ class Fitter:
         self.actions = actions
         self.wishes = wishes
         self.keys = Keys(wishes.keys, observations.space, actions.space)
+        self.action_names = JointNames(actions.size, wishes.machine.action_names)
+        self.reading_names = JointNames(observations.vector_size, wishes.machine.reading_names)
         self.notes: set[str] = set()
         self._warnings: set[str] = set()
         self._demonstrations: list[Demonstration] = []
@@ -76,6 +81,7 @@ class Fitter:
         action = self.keys.part(stored, "action", *next(leaves(self.actions.space)))[0]
         parts = leaves(self.observations.space)
         observed = [name for path, leaf in parts for name in self.keys.part(stored, "observation", path, leaf)]
+        self._take_names(stored)
         self._without_steps += visit_each(stored, self.keys, action, observed, self._keep)
 
     def finish(self) -> list[Demonstration]:
@@ -89,6 +95,15 @@ class Fitter:
         if self._unclipped:
             _require_same_units(self._unclipped, Columns.of_actions(self.actions))
         return self._demonstrations
+
+    def _take_names(self, stored: StoredEpisode) -> None:
+        if not stored.labels:
+            return
+        for path, leaf in leaves(self.actions.space):
+            start = self.actions.starts[path]
+            self.action_names.add(stored, self.keys.part(stored, "action", path, leaf), slice(start, start + leaf.size))
+        for part in self.observations.vectors:
+            self.reading_names.add(stored, self.keys.part(stored, "observation", part.path, part.leaf), part.span)
 
     def _keep(self, episode: StoredEpisode) -> None:
         self._demonstrations.append(self._convert(episode))

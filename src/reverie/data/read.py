@@ -48,7 +48,7 @@ def visit_episodes(
         problem = str(error)
         fix = (
             ""
-            if "demo-" in problem or "demo_keys" in problem
+            if error.has_fix or "demo-" in problem or "demo_keys" in problem
             else ". Mend that episode, or check that it fits this environment."
         )
         raise InputError(f"{where}: {problem}{fix}") from None

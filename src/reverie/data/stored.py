@@ -20,6 +20,10 @@ _SLAB_NUMBERS = 2**22  # how much of an array is read at once
 class Misfit(ValueError):
     """What is wrong with a column. The reader adds the file and the episode."""
 
+    def __init__(self, problem: str, *, has_fix: bool = False) -> None:
+        super().__init__(problem)
+        self.has_fix = has_fix
+
 
 class NoStep(Misfit):
     """An episode has no step whose outcome is known."""

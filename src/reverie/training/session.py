@@ -24,7 +24,7 @@ from reverie.core.pairing import parts_of
 from reverie.core.spaces import Space, space_to_json
 from reverie.core.state import State, StateMismatch
 from reverie.data.fit import Fitter, Wishes
-from reverie.data.metadata import read_metadata
+from reverie.data.metadata import read_rate
 from reverie.data.read import read_demonstrations
 from reverie.data.survey import declares_actions
 from reverie.distributed.process import fixed_arithmetic, pick_device, pick_threads, share_a_gpu
@@ -167,7 +167,7 @@ class Session:
         if not period and parent and parent.machine.control_period:
             period, whose = parent.machine.control_period, "the policy to start from has"
         for source in run.demos:
-            fps, names = read_metadata(source, run.demo_keys, self.plan.episodes)
+            fps = read_rate(source, run.demo_keys, self.plan.episodes)
             if fps and period and not math.isclose(fps * period, 1, rel_tol=_RATE_TOLERANCE):
                 raise InputError(
                     f"{source} has {fps:g} steps a second, a period of {1 / fps:.4g} s, but {whose} {period:.4g} s. "
@@ -175,8 +175,6 @@ class Session:
                 )
             if fps and not period:
                 period, whose = 1 / fps, "the other demonstrations have"
-            if names:
-                policy.describe_machine(action_names=[name for part in sorted(names) for name in names[part]])
         policy.describe_machine(control_period=period)
         if period and run.hardware and self.plan.env_name != NO_ENV:
             self.plan = self.plan.with_run(control_period=period)
@@ -200,10 +198,14 @@ class Session:
             pays_at_the_end=run.demo_rewards == "final",
             clips_actions=run.clip_demo_actions,
             needs_rewards=self.agent.needs_demo_rewards,
+            machine=self.agent.policy.machine,
             adapt=adapter_of_stored(family),
         )
         fitter = Fitter(setup.observations, setup.actions, wishes)
         episodes = read_demonstrations(run.demos, fitter, self.plan.episodes)
+        self.agent.policy.describe_machine(
+            action_names=fitter.action_names.known, reading_names=fitter.reading_names.known
+        )
         for note in sorted(fitter.notes):
             console.say(note)
         for warning in fitter.warnings():
