@@ -30,7 +30,7 @@ import reverie
 from reverie.envs import watchdog
 from reverie.storage.checkpoints import CheckpointStore
 
-STEPS = {"ppo": 12_000, "rainbow": 6000, "cqn": 2000, "sac": 2000, "storm": 2000}
+STEPS = {"ppo": 12_000, "rainbow": 6000, "cqn": 2000, "sac": 2000, "storm": 2000, "flow": 2000}
 LARGEST_SMALL_DISK = 200_000_000
 DAMAGES = 10
 HANG_STEPS = 400

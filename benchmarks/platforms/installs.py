@@ -17,7 +17,7 @@ class Decayed(PPO):
         return super().loss(batch) | {"decay": 1e-4 * sum(p.square().sum() for p in self.policy.parameters())}
 """
 AGENTS = {"ppo": "CartPole-v1", "rainbow": "CartPole-v1", "storm": "CartPole-v1", "mine.py:Decayed": "CartPole-v1"}
-AGENTS |= {"sac": "Pendulum-v1", "cqn": "Pendulum-v1"}
+AGENTS |= {"sac": "Pendulum-v1", "cqn": "Pendulum-v1", "flow": "Pendulum-v1"}
 
 
 def time_commands(checkout: Path, commands: list[str]) -> None:

@@ -39,9 +39,10 @@ class Counter(Toy):
         return float(self.t), self.t == 5, False
 
 
-def built(env=Counter, *, num_envs=1, has_demos=False, compiled=False, **settings):
+def built(env=Counter, *, num_envs=1, has_demos=False, inherits=False, compiled=False, **settings):
     config = FlowConfig(**SMALL["flow"] | {"learning_starts": 0, "gamma": 0.5, "batch_size": 64} | settings)
-    return make_agent(extend.Flow, config, env, num_envs=num_envs, compiled=compiled, has_demos=has_demos)
+    facts = {"has_demos": has_demos, "inherits": inherits}
+    return make_agent(extend.Flow, config, env, num_envs=num_envs, compiled=compiled, **facts)
 
 
 def counted(first, steps=5, *, rewards=1.0):
@@ -142,6 +143,81 @@ def test_the_critics_terms_by_hand():
     assert {name: float(term) for name, term in terms.items()} == pytest.approx(
         {"q": (1 + 1 + 1 + 1) / 4, "value": (1 + 1) / 2}
     )
+
+
+def test_the_critics_target_bootstraps_through_a_time_limit_within_a_chunk_and_not_through_a_termination():
+    agent, _ = built(has_demos=True)
+    timed_out = Demonstration({"vector": np.float32([[6], [7], [8]])}, np.zeros((2, 1), np.float32), np.ones(2), False)
+    agent.learn_from([counted(10), timed_out])
+    agent.target.register_forward_hook(lambda _, __, values: values + 0.25)  # and the online value is 0
+    found, critic_loss = {}, agent.critic_loss
+
+    def noting(batch):
+        found.update(zip(batch.rows.observation["vector"][:, 0].tolist(), batch.target.tolist(), strict=True))
+        return critic_loss(batch)
+
+    agent.critic_loss = noting
+    agent.make_update(agent.learn)
+    unit = 5 + 4 / 2 + 3 / 4 + 2 / 8 + 1 / 16
+    returns = {0: 1 + 2 / 2 + 3 / 4, 1: 2 + 3 / 2 + 4 / 4, 2: 3 + 4 / 2 + 5 / 4, 3: 4 + 5 / 2, 4: 5, 6: 1 + 1 / 2, 7: 1}
+    discounts = {0: 1 / 8, 1: 1 / 8, 6: 1 / 4, 7: 1 / 2}
+    assert found == pytest.approx({at: total / unit + 0.25 * discounts.get(at, 0) for at, total in returns.items()})
+
+
+@pytest.mark.parametrize(
+    ("settings", "updates", "is_corrected", "share", "flow_steps"),
+    [
+        ({"pretrain_updates": 100}, 25, False, 0.75, 4),
+        ({"pretrain_updates": 100}, 100, False, 0.5 * 0.02, 1),
+        ({"pretrain_updates": 100}, 100, True, 0.5 * 0.1, 4),
+        ({"pretrain_updates": 100, "online_rate_share": 0.5}, 100, True, 0.5, 4),
+        ({"inherits": True}, 0, False, 0.5 * 0.02, 1),
+        ({}, 100, False, 0.5, 4),
+    ],
+)
+def test_only_a_clone_learns_slowly_and_less_so_after_a_correction(settings, updates, is_corrected, share, flow_steps):
+    agent, _ = built(has_demos=True, **settings)
+    agent.learn_from([counted(10)])
+    agent.steps, agent.updates, agent.scales.is_corrected = agent.setup.total_steps // 2, updates, is_corrected
+    assert agent.scheduled_share() == pytest.approx(share)
+    with_flow = []
+    agent.traced = lambda *arguments: with_flow.append(arguments[-1])
+    for _ in range(4):
+        agent.make_update(agent.learn)
+    assert sum(with_flow) == flow_steps
+
+
+def test_a_correction_on_one_rank_counts_for_all(monkeypatch):
+    agent, _ = built(has_demos=True)
+    agent.learn_from([counted(10)])
+    monkeypatch.setattr(type(agent.setup.ranks), "gather", lambda _, own: [own, 1.0])
+    agent.make_update(agent.learn)
+    assert agent.scales.is_corrected
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"demos": one_step_episodes([0.5]), "learning_starts": 20}, "pretrain_updates is 30000 .* exclude each other"),
+        ({"improve": False}, "this run has neither"),
+        ({"play": 4, "n_steps": 5}, "n_steps must be at most play"),
+        ({"n_steps": 0}, r"n_steps must be in \[1, 1000\]"),
+    ],
+)
+def test_settings_with_which_it_would_not_learn_are_refused(settings, message):
+    with pytest.raises(reverie.InputError, match=message):
+        reverie.train("flow", Counter, steps=1, quiet=True, **settings)
+
+
+def test_a_run_that_starts_from_a_clone_acts_as_that_does_unless_it_is_told_otherwise():
+    acting = {"play": 2, "temperature": 0.2, "flow_steps": 3, "candidates": 5}
+    demos = one_step_episodes([-0.8, 0.8])
+    run = reverie.offline("flow", demos, updates=1, compiled=False, quiet=True, **QUICK | acting)
+    for given in ({}, {"temperature": 1.0, "play": 3}):
+        settings = {"init_from": str(run.path), "init_critic": False} | given
+        config = plan_new_run("flow", Counter, None, settings)[0].agent
+        assert {name: getattr(config, name) for name in acting} == acting | given
+        assert config.n_steps == config.play
 
 
 def test_the_critics_do_not_change_the_flow_and_get_nothing_from_demonstrations_without_rewards():
@@ -284,6 +360,37 @@ def test_a_choose_that_drops_the_plan_is_refused():
         reverie.train(Forgetful, Counter, steps=50, compiled=False, quiet=True, **SMALL["flow"])
 
 
+def test_an_agent_of_ones_own_learns_and_plays_chunks():
+    class Planner(extend.ChunkPolicy):
+        def __init__(self, config, observations, actions):
+            super().__init__(config, observations, actions)
+            self.chunk = torch.nn.Parameter(torch.zeros(config.chunk, actions.size))
+
+        def plan(self, observations, noise):
+            return self.chunk.expand_as(noise[:, 0])
+
+    class Copier(extend.Algorithm):
+        config_class, policy_class = extend.ChunkConfig, Planner
+
+        def __init__(self, config, setup):
+            super().__init__(config, setup)
+            self.optimiser = torch.optim.SGD(self.policy.parameters(), 0.5)
+            self.replay = extend.ChunkReplay(self)
+
+        def choose(self, observation, noise):
+            return self.policy.follow(observation, noise.normal(*self.policy.noise_shape(self.setup.num_envs)))
+
+        def learn(self):
+            rows = self.replay.sample()
+            whole = rows.chunk[(rows.known[:, -1] * rows.demonstrated) > 0]
+            self.minimise({"copy": (self.policy.chunk - whole.mean(0)).square().sum()}, rows)
+
+    demos = [{"obs": np.zeros((4, 1)), "actions": [[0.1], [0.5], [0.9]], "rewards": [0, 0, 1], "terminated": [0, 0, 1]}]
+    settings = {"chunk": 3, "play": 2, "pretrain_updates": 2, "steps": 6, "num_envs": 1, "eval_every": 0}
+    policy = reverie.load(reverie.train(Copier, Counter, demos=demos, compiled=False, quiet=True, **settings))
+    assert [policy([0])[0] for _ in range(4)] == pytest.approx([0.1, 0.5, 0.1, 0.5], abs=1e-5)
+
+
 def test_play_is_half_the_chunk_by_default_and_never_more_than_it():
     config = plan_new_run("flow", "Pendulum-v1", None, {"chunk": 6})[0].agent
     assert (config.play, config.n_steps) == (3, 3)
@@ -294,6 +401,7 @@ def test_play_is_half_the_chunk_by_default_and_never_more_than_it():
 def test_a_wider_range_leaves_its_plans_the_same_commands():
     policy = built()[0].policy
     inputs, noise = {"vector": torch.ones(1, 1)}, torch.randn(policy.noise_shape(1))
+    policy.spread.fill_(0.02)
     before = policy.plan(inputs, noise)
     policy.follow_range(np.float32([0.5]), np.float32([0.2]))
     torch.testing.assert_close(policy.plan(inputs, noise), 0.5 * before + 0.2)

@@ -14,7 +14,7 @@ from toy_envs import Toy
 import reverie
 from reverie.core.goals import Goals
 
-every_agent = pytest.mark.parametrize("name", ["rainbow", "cqn", "sac"])
+every_agent = pytest.mark.parametrize("name", ["rainbow", "cqn", "sac", "flow"])
 GOAL = spaces.Box(-1e6, 1e6, (1,), np.float32)
 
 
@@ -122,6 +122,15 @@ def test_an_ending_that_came_from_the_info_is_kept(name):
     assert np.array_equal(ends, place > Sprinter.cliff)
 
 
+def test_flows_unit_of_return_follows_rewards_that_only_hindsight_gives():
+    agent, pool = with_hindsight("flow", lambda: Plane(continuous=True), batch_size=64)
+    collect(agent, pool, 5)
+    assert agent.scales.peak == 0
+    agent.make_update(agent.learn)
+    assert agent.policy.return_unit >= 1
+    assert agent.metrics.take()["loss_q"] <= 1
+
+
 def test_a_step_that_only_rounding_brings_within_its_goal_teaches_nothing_of_endings():
     agent, pool = with_hindsight("rainbow", Puck)
     collect(agent, pool, 150)
@@ -159,7 +168,7 @@ def test_hindsight_leads_to_a_goal_that_is_otherwise_never_found(agent, capsys):
 
 
 @pytest.mark.slow
-@every_agent
+@pytest.mark.parametrize("name", LEARNING)
 def test_with_an_ending_at_the_goal_values_stay_near_its_one_reward(name):
     settings = {"steps": 1500, "buffer_size": 2000, "batch_size": 32, "hidden_sizes": (32, 32), "n_atoms": 31}
     settings |= {"gamma": 0.9, "n_steps": 1, "learning_rate": 3e-3, "compiled": True} | LEARNING[name]

@@ -228,3 +228,24 @@ def test_so_does_the_exports_example(ramp_clone):
     for executed in (0.7, 0.1):
         controller.executed({"action": np.float32([[executed]])})
         assert controller(seen)["action"][0] == pytest.approx(executed, abs=0.0301)
+
+
+def with_a_still_joint():
+    episodes = scripted(5)
+    for episode in episodes:
+        for array in (episode["actions"], *episode["observations"].values()):
+            array[:, 1] = 0.5
+    return episodes
+
+
+@pytest.mark.parametrize("agent", ["ppo", "sac", "cqn", "flow"])
+def test_new_demonstrations_widen_an_inherited_range_if_it_learns_them_before_it_acts(agent):
+    parent = train(agent, demos=with_a_still_joint(), steps=2)
+    policy = reverie.load(train(agent, init_from=parent, demos=scripted(5), steps=2)).module
+    shown = np.concatenate([episode["actions"][:, 1] for episode in scripted(5)]) / 2  # the bounds are ±2
+    assert policy.commands.own_low[1] <= shown.min() < shown.max() <= policy.commands.own_high[1]
+    assert agent != "flow" or policy.spread[1] > 0.3
+    cloning = "bc_epochs" if agent == "ppo" else "pretrain_updates"
+    with pytest.raises(reverie.InputError, match=f"Give --{cloning.replace('_', '-')} N"):
+        train(agent, init_from=parent, demos=scripted(5), **{cloning: 0}, **{"gail": True} if agent == "ppo" else {})
+    MOVES.clear()

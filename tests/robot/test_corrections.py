@@ -126,6 +126,28 @@ def test_cqn_reaches_a_correction_beyond_its_demonstrations_and_keeps_the_rest()
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("is_limited", [False, True])
+def test_flow_reaches_a_correction_of_an_action_that_its_demonstrations_never_moved(is_limited):
+    """They give 0.2 throughout. The operator gives 1.5 at steps 3 and 4, and it learns while that goes on."""
+
+    class Counted(Helped):
+        observation_space = gym.spaces.Discrete(6)
+
+        def observe(self):
+            return self.t
+
+    demos = [{"observations": [0, 1, 4, 5], "actions": [[0.2]] * 3, "rewards": [1, 1, 1]}] * 5
+    sizes = {"width": 32, "batch_size": 32, "chunk": 1, "play": 1, "n_steps": 1, "candidates": 1, "flow_steps": 4}
+    rates = {"learning_rate": 0.01, "online_rate_share": 0.1, "lr_schedule": "constant", "train_freq": 1}
+    settings = {"learning_starts": 0, "pretrain_updates": 100, "steps": 10, "num_envs": 1, "log_every": 1}
+    settings |= {"max_change": [4]} if is_limited else {}
+    run, _ = train("flow", Counted, {"declares": False}, demos=demos, eval_every=0, **sizes, **rates, **settings)
+    assert max(float(row["loss_flow"] or 0) for row in table(run)) < 20
+    policy = reverie.load(run)
+    assert [policy(t)[0] for t in range(5)] == pytest.approx([0.2, 0.2, 1.5, 1.5, 0.2], abs=0.15)
+
+
+@pytest.mark.slow
 @both_agents
 def test_a_run_resumes_exactly_in_the_middle_of_a_correction(agent):
     settings = {"steps": 80, "num_envs": 1, "eval_every": 0, "checkpoint_every": 58, "quiet": True, **SMALL[agent]}

@@ -51,7 +51,7 @@ def die_at_call(number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["ppo", "rainbow"])  # the fault drill has all five
+@pytest.mark.parametrize("agent", ["ppo", "rainbow"])  # the fault drill has every agent
 def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(agent):
     settings = SMALL[agent] | {"steps": 4000, "log_every": 60, "checkpoint_every": 170, "eval_every": 1500}
     words = ["train", agent, suited(agent)[0], "--num-envs", 2, *flags(settings), "--out", "killed"]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from reverie.agents.components.acting import Acting
 from reverie.agents.components.batch import Batch, LossBatch, Minibatches
-from reverie.agents.components.command_limits import fit_commands
+from reverie.agents.components.command_limits import excess_of, fit_commands, needs_cloning, widen_own_range
 from reverie.agents.components.component import Clock, Component, Step
 from reverie.agents.components.descent import Descent, Optimisers
 from reverie.agents.components.metrics import MetricMeans
@@ -38,6 +38,7 @@ from reverie.maths.schedules import schedule_factor
 from reverie.nn.encoders import Tensors
 
 Network = TypeVar("Network", bound=nn.Module)
+_FAR_OUTSIDE = 3  # an own action that lies a whole width beyond its range
 
 
 def _takes_demonstrations(component: Component) -> bool:
@@ -224,19 +225,30 @@ class Algorithm(Agent):
                 "give it a Replay, or override learn_from."
             )
         self._fit_commands(demonstrations)
+        if self.setup.parent and demonstrations:
+            self._widen_to(demonstrations)
         episodes = [
             dataclasses.replace(
-                episode,
-                actions=self.acting.own_actions(
-                    episode.actions, {key: each[:-1] for key, each in episode.observations.items()}
-                ),
-                rewards=self.reward_pipeline.clipped(episode.rewards),
+                episode, actions=self._own_actions_in(episode), rewards=self.reward_pipeline.clipped(episode.rewards)
             )
             for episode in demonstrations
         ]
         for component in self.components:
             component.take_demonstrations(episodes)
         self.reward_pipeline.begin()
+
+    def _own_actions_in(self, episode: Demonstration) -> np.ndarray:
+        return self.acting.own_actions(episode.actions, {key: each[:-1] for key, each in episode.observations.items()})
+
+    def _widen_to(self, demonstrations: Sequence[Demonstration]) -> None:
+        """A wider range changes what an inherited policy's outputs mean, so it must learn again before it acts."""
+        commands = self.policy.commands
+        excess = excess_of(commands, np.concatenate(list(map(self._own_actions_in, demonstrations))))
+        setting = "bc_epochs" if hasattr(self.config, "bc_epochs") else "pretrain_updates"
+        if getattr(self.config, setting, 0) and excess.any():
+            self.policy.follow_range(*widen_own_range(commands, self.setup.actions, excess))
+        elif np.abs(excess).max() > _FAR_OUTSIDE:
+            raise needs_cloning(setting)
 
     def _fit_commands(self, demonstrations: Sequence[Demonstration]) -> None:
         setup = self.setup

@@ -127,7 +127,7 @@ class PolicyModule(nn.Module, ABC):
         return memory | {COMMAND: commands} if COMMAND in inputs else memory
 
     def follow_range(self, gain: np.ndarray, offset: np.ndarray) -> None:
-        """A correction has widened its range, so what was an own action is now `gain` times that, plus `offset`."""
+        """Its range has widened, so what was an own action is now `gain` times that, plus `offset`."""
 
     def describe_machine(self, **facts: Any) -> None:
         """Sets these fields of its `machine`."""

@@ -173,6 +173,7 @@ class Config:
 
     network_fields: ClassVar[tuple[str, ...]] = ()  # what a run must share with one that it starts from
     critic_fields: ClassVar[tuple[str, ...]] = ()  # and these too, if it takes over the critic
+    acting_fields: ClassVar[tuple[str, ...]] = ()  # what it takes from that one only as defaults
     usually_keeps_critic: ClassVar[bool] = True
     can_pretrain: ClassVar[bool] = False  # so a run of no steps makes sense
     learns_offline: ClassVar[bool] = False

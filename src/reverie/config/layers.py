@@ -121,7 +121,9 @@ class Settings:
                 if asked.values.get(name, layer.values[name]) != layer.values[name]:
                     raise InputError(f"{asked._stated(name)}, but {reason}.")
         for name, field in self.fields.items():
-            if (other := field.rule.excludes) and is_on(self[name]) and is_on(self[other]):
+            if not ((other := field.rule.excludes) and is_on(self[name]) and is_on(self[other])):
+                continue
+            if not first_unmet(self.fields[other], self.fields, self):  # or else it is refused as unused
                 raise InputError(
                     f"{self._stated(name)} and {self._stated(other)}, but these exclude each other. Turn one off."
                 )

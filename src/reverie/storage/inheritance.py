@@ -49,8 +49,7 @@ class Parent:
         """The settings that shape the inherited networks. The user may change any but these."""
         config = self.policy.config
         for_critic = config.critic_fields if keeps_critic(config, settings["init_critic"]) else ()
-        declared = [name for each in type(config).__mro__ for name in vars(each).get("network_fields", ())]
-        names = [*_READ_BY_THE_BLOCKS, *declared, *for_critic]
+        names = [*_READ_BY_THE_BLOCKS, *_declared(config, "network_fields"), *for_critic]
         values = {name: getattr(config, name) for name in names if name in settings.fields and hasattr(config, name)}
         reasons = {
             name: f"the policy in {self.path} has {value}. Leave it out"
@@ -60,6 +59,12 @@ class Parent:
         undeclared = {name: getattr(config, name) for name in _own_fields_read_by(self.policy) & settings.fields.keys()}
         return Layer(Level.PARENT, f" in {self.path}", undeclared | values, reasons)
 
+    def acting_layer(self, settings: Settings) -> Layer:
+        """How the policy acts, as defaults."""
+        config = self.policy.config
+        names = [name for name in _declared(config, "acting_fields") if name in settings.fields]
+        return Layer(Level.AGENT, f" as in {self.path}", {name: getattr(config, name) for name in names})
+
     def hardware_layer(self) -> Layer:
         """A policy that has moved a machine goes on doing so, at the same period. For any other, it is empty."""
         origin, machine = f" as in {self.path}", self.policy.machine
@@ -68,6 +73,10 @@ class Parent:
             RUN_FIELDS, {name: known[name] for name in known.keys() & {"hardware", "control_period"}}, origin
         )
         return Layer(Level.PARENT, origin, values if values.get("hardware") else {})
+
+
+def _declared(config: Config, group: str) -> list[str]:
+    return [name for each in type(config).__mro__ for name in vars(each).get(group, ())]
 
 
 def _own_fields_read_by(policy: PolicyModule) -> set[str]:

@@ -171,7 +171,7 @@ def _resolved(
     """Adds the last layers, and checks them all against each other."""
     layouts = functools.cache(lambda: info().layouts(False))
     settings = settings.plus(
-        *[parent.network_layer(settings)] if parent else (),
+        *[parent.acting_layer(settings), parent.network_layer(settings)] if parent else (),
         has_vectors=lambda: bool(layouts()[0].vectors),
         has_images=lambda: bool(layouts()[0].images),
         has_grids=lambda: any(image.is_grid for image in layouts()[0].images),

@@ -18,6 +18,7 @@ from reverie.core.spaces import Path, leaves, path_name
 CHANGE_MARGIN = 1.5
 RANGE_WIDENING = 0.2
 NO_POSE = "none"
+OWN_ROUNDING = 1e-3  # by which an own action may pass its range
 _NARROWEST_RANGE = 0.1  # of a widened range, for a dimension that the demonstrations hardly move
 _NEAR = 0.5  # a pose lies within this share of the commands' spread from them
 _MOST_COMPARED_STEPS = 5000
@@ -178,7 +179,28 @@ def widen_own_range(commands: Commands, layout: ActionLayout, actions: np.ndarra
     low = np.where(is_continuous & (actions.min(0) < -1), np.maximum(lowest, -bound), old["own_low"])
     high = np.where(is_continuous & (actions.max(0) > 1), np.minimum(highest, bound), old["own_high"])
     commands.set(own_low=low, own_high=high)
-    return 2 * half / (high - low), (2 * centre - high - low) / (high - low)
+    return 2 * half / (high - low), (2 * centre - (high + low)) / (high - low)
+
+
+def excess_of(commands: Commands, actions: np.ndarray) -> np.ndarray:
+    """Own actions that a wider range would let it give, and 0 for the others: those that pass no range of its own.
+
+    A change that the user has ruled out counts only as far as it is allowed.
+    """
+    now = commands.arrays()
+    centre, half = (now["own_high"] + now["own_low"]) / 2, (now["own_high"] - now["own_low"]) / 2
+    reach = np.where(now["has_pose"] & commands.is_relative, now["max_change"].astype(float), np.inf)
+    allowed = actions.clip((-reach - centre) / half, (reach - centre) / half)
+    has_range = (now["own_low"] != -1) | (now["own_high"] != 1)
+    return np.where(has_range & (np.abs(allowed) > 1 + OWN_ROUNDING), allowed, 0)
+
+
+def needs_cloning(setting: str) -> InputError:
+    """For demonstrations that an inherited policy cannot follow on its present scale."""
+    return InputError(
+        "The demonstrations move far beyond those that the policy of init_from learned from, so its actions need "
+        f"another scale. Give --{setting.replace('_', '-')} N to have it learn them before it acts, or leave them out."
+    )
 
 
 def _set_pose(commands: Commands, spaces: _Spaces, episodes: Sequence[Demonstration], key: str) -> None:

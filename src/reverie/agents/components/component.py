@@ -62,6 +62,10 @@ class Component(Stateful):
     def take_demonstrations(self, episodes: Sequence[Demonstration]) -> None:
         """Comes before the first step of a new run. The actions are the policy's own."""
 
+    def make_room_for(self, correction: Demonstration) -> bool:
+        """A stretch of corrected steps has joined the demonstrations. True if it has rescaled the policy's actions."""
+        return False
+
     @property
     def needs_pretraining(self) -> bool:
         """Whether `pretrain` should be called before the first step."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from reverie.agents.components.command_limits import describe_commands, widen_limits, widen_own_range
+from reverie.agents.components.command_limits import OWN_ROUNDING, describe_commands, widen_limits, widen_own_range
 from reverie.agents.components.component import Step
 from reverie.compiler.inputs import as_tensors
 from reverie.core.arrays import to_host
@@ -14,8 +14,6 @@ from reverie.core.state import Stateful, keys
 
 if TYPE_CHECKING:
     from reverie.agents.components.replay import Replay
-
-_ROUNDING = 1e-3
 
 
 class Corrections(Stateful):
@@ -59,7 +57,7 @@ class Corrections(Stateful):
     def _reach(self, stretch: Demonstration, context: int) -> bool:
         setup, commands = self.agent.setup, self.agent.policy.commands
         actions = stretch.actions[context:, : setup.actions.size]
-        is_outside = (np.abs(actions[:, len(setup.actions.choices) :]) > 1 + _ROUNDING).any()
+        is_outside = (np.abs(actions[:, len(setup.actions.choices) :]) > 1 + OWN_ROUNDING).any()
         if setup.ranks.size > 1:
             if is_outside:
                 setup.warn("A correction lies outside the policy's range of actions, which only one rank could widen.")
@@ -81,5 +79,8 @@ class Corrections(Stateful):
             for memory in (self.replay.memory, self.replay.memory_of_demos()):
                 memory.rescale_actions(gain, offset)
             self.agent.policy.follow_range(gain, offset)
+            stretch.actions[:, : len(gain)] = stretch.actions[:, : len(gain)] * gain + offset
+        has_rescaled = [each.make_room_for(stretch) for each in self.agent.components]
+        if is_outside or any(has_rescaled):
             self.replay.clock.catch_up()
         return bool(is_outside)

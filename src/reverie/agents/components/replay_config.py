@@ -16,15 +16,17 @@ _TO_HOLD_THE_DATA = {"is_offline": lambda settings: settings["offline_frames"] +
 _STARTS_FROM_DEMOS = ("demos", "not learning_starts", "not init_from")
 
 
-def pretraining_setting(usual: int, offline: int) -> Any:
+def pretraining_setting(usual: int, offline: int, *, yields_to_warm_up: bool = True) -> Any:
     """The field `pretrain_updates`, with its defaults before a run's first step and in an offline run."""
+    by_default = _STARTS_FROM_DEMOS if yields_to_warm_up else ("demos", "not init_from")
+    unless = "With no warm-up" if yields_to_warm_up else "Without init_from"
     return setting(
         0,
-        f"Updates on the demos alone, before the first step. With no warm-up, {usual} by default.",
+        f"Updates on the demos alone, before the first step. {unless}, {usual} by default.",
         low=0,
         needs=(ACTS, "demos"),
         excludes="learning_starts",
-        default_when={_STARTS_FROM_DEMOS: usual},
+        default_when={by_default: usual},
         when={
             # Without them, its first move would be a random one.
             (*_STARTS_FROM_DEMOS, "hardware"): lambda settings: settings["pretrain_updates"] or usual,
@@ -95,6 +97,7 @@ class ChunkConfig(TransitionConfig):
     """With the fields that a `ChunkPolicy` and a `ChunkReplay` read."""
 
     network_fields: ClassVar[tuple[str, ...]] = ("chunk",)
+    acting_fields: ClassVar[tuple[str, ...]] = ("play", "temperature")
 
     chunk: int = setting(16, "Consecutive actions that are learned and planned together.", low=1, high=256)
     play: int = setting(

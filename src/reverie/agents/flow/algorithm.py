@@ -16,7 +16,7 @@ from reverie.agents.components.chunk_replay import ChunkReplay
 from reverie.agents.components.noise import Noise
 from reverie.agents.flow.config import FlowConfig
 from reverie.agents.flow.networks import FlowPolicy
-from reverie.agents.flow.scales import Scales
+from reverie.agents.flow.scales import OUT_OF_REACH, Scales
 from reverie.agents.setup import Setup
 from reverie.core.demonstration import Demonstration
 from reverie.core.observations import VECTOR
@@ -122,17 +122,31 @@ class Flow(Algorithm):
         config, rows = self.config, self.replay.sample()
         demonstrated = rows.get("demonstrated")
         own = config.batch_size - (0 if demonstrated is None else int(demonstrated.sum()))
-        valued = config.improve * (config.batch_size if self.scales.demos_have_rewards else own)
-        valued *= self.setup.mean_of(valued > 0) == 1  # the ranks must take the same steps
+        self.scales.follow_batch(rows)
+        valued = self._rows_for_critics(own)
         if valued:
             rows.return_unit = np.float32(self.scales.peak)
             rows.critic_factor = np.float32(self._phase_share() * config.critic_learning_rate / self._first_rate)
             rows.played = self._played(rows, valued)
-        has_cloned = (self.setup.has_demos or self.setup.inherits) and self.updates >= config.pretrain_updates
-        is_settled = has_cloned and valued and not self.scales.is_corrected
+        if self.scales.is_corrected:  # the scales make room for a correction only once it has ended
+            rows.known = rows.known * (self.policy.standardised(rows.chunk).abs().amax(2) <= OUT_OF_REACH)
+        is_settled = self._is_a_clone and valued > 0 and not self.scales.is_corrected
         with_flow = not is_settled or self.updates % _UPDATES_FOR_A_CLONES_STEP == 0
         if valued or own < config.batch_size or self.setup.ranks.size > 1:
             self.traced(self.gradient_step, rows, own, valued, with_flow)
+
+    def _rows_for_critics(self, own: int) -> int:
+        """There are none unless every rank has some, as they must take the same steps."""
+        if not self.config.improve:
+            return 0
+        rows = self.config.batch_size if self.scales.demos_have_rewards else own
+        return rows if self.setup.mean_of(rows > 0) == 1 else 0
+
+    @property
+    def _is_a_clone(self) -> bool:
+        """Whether it has finished its cloning, or has inherited a flow and does none."""
+        cloning = self.config.pretrain_updates
+        return self.updates >= cloning if cloning else self.setup.inherits
 
     @torch.no_grad()
     def _played(self, rows: Batch, valued: int) -> Tensor:
@@ -205,9 +219,12 @@ class Flow(Algorithm):
 
     def scheduled_share(self) -> float:
         """The flow's. At its full rate, a clone would lose the precision that it has gained."""
-        if self.updates < self.config.pretrain_updates:
+        if not self._is_a_clone:
             return self._phase_share()
-        return self._phase_share() * min(self.config.online_rate_share * _CORRECTED_RATE**self.scales.is_corrected, 1)
+        share = self.config.online_rate_share
+        if self.scales.is_corrected:
+            share = min(_CORRECTED_RATE * share, 1)
+        return self._phase_share() * share
 
     def take_metrics(self) -> dict[str, float]:
         """With the flow's present learning rate."""

@@ -14,11 +14,11 @@ from reverie.nn.custom import make_encoder
 from reverie.nn.encoders import Tensors
 from reverie.nn.layers import MLP
 from reverie.nn.normalizers import OBSERVATION_CLIP
+from reverie.nn.projection import make_projection, projected
 
 _FREQUENCIES = 8
 _NARROWEST_LENS = 0.05
 _MOST_WHITENED = 1024
-_LEAST_WIDENED_SPREAD = 0.05  # in own actions, for one that a correction has shown to move further
 
 
 class Velocity(nn.Module):
@@ -107,12 +107,7 @@ class FlowPolicy(ChunkPolicy):
         super().__init__(config, observations, actions)
         actions.require_continuous("flow")
         self.encoder = make_encoder(config, observations, config.image_encoder, centred=True)
-        size = self.encoder.size
-        self.projection: nn.Module | None = None
-        if observations.images and not config.encoder:
-            inputs, width = self.encoder.part_sizes[-1], config.image_features
-            self.projection = nn.Sequential(nn.Linear(inputs, width), nn.LayerNorm(width))
-            size += width - inputs
+        self.projection, size = make_projection(config, observations, self.encoder)
         self.feature_size = size
         self.velocity = Velocity(config, size, config.chunk * actions.size)
         self.lens = Lens(observations.vector_size * config.frame_stack)
@@ -121,7 +116,7 @@ class FlowPolicy(ChunkPolicy):
         self.value = _critic(config, size)
         self.register_buffer("centre", torch.zeros(actions.size))
         self.register_buffer("spread", torch.full((actions.size,), 0.5))
-        numbers = observations.vector_size * config.frame_stack * config.normalize_observations
+        numbers = observations.vector_size * config.frame_stack if config.normalize_observations else 0
         self.register_buffer("whitening", torch.eye(numbers if numbers <= _MOST_WHITENED else 0))
         self.register_buffer("return_unit", torch.zeros(()))
         self.register_buffer("critic_updates", torch.zeros(()))
@@ -139,10 +134,7 @@ class FlowPolicy(ChunkPolicy):
         prepared = self.prepare(observations)
         if jitter is not None:
             prepared = prepared | {VECTOR: prepared[VECTOR] + jitter}
-        if self.projection is None:
-            return self.encoder(prepared)
-        *state, pictures = self.encoder.parts(prepared)
-        return torch.cat([*state, self.projection(pictures)], 1)
+        return projected(self.encoder, self.projection, prepared)
 
     def standardised(self, chunks: Tensor) -> Tensor:
         """From its own actions."""
@@ -197,10 +189,10 @@ class FlowPolicy(ChunkPolicy):
 
     @torch.no_grad()
     def follow_range(self, gain: np.ndarray, offset: np.ndarray) -> None:
-        """Its chunks go on meaning the same commands, unless they were too narrow to ever reach the correction."""
+        """Its chunks go on meaning the same commands."""
         gains, offsets = (torch.as_tensor(each).to(self.centre) for each in (gain, offset))
         self.centre.mul_(gains).add_(offsets)
-        self.spread.copy_((self.spread * gains).maximum((gains < 0.999) * _LEAST_WIDENED_SPREAD))
+        self.spread.mul_(gains)
 
     def inspect(self, observations: Tensors) -> dict[str, Tensor]:
         """The state's value, which is 0 for a clone that has had no rewards."""

@@ -16,6 +16,7 @@ from reverie.nn.batch_norm import BatchNorm, Statistics
 from reverie.nn.custom import make_encoder
 from reverie.nn.distributions import HALF_LOG_2PI, LOG_STD_RANGE, tanh_log_slope
 from reverie.nn.encoders import Tensors
+from reverie.nn.projection import make_projection, projected
 
 SUPPORT_END = 5.0  # in scaled rewards
 
@@ -78,13 +79,7 @@ class SACPolicy(NormalisingPolicy):
         super().__init__(config, observations, actions)
         actions.require_continuous("sac")
         self.encoder = make_encoder(config, observations, config.image_encoder, centred=True)
-        size = self.encoder.size
-        self.projection: nn.Module | None = None
-        if observations.images and not config.encoder:
-            # Bounded, so that the pictures cannot drown the state and the action (Yarats et al., arXiv:1910.01741).
-            inputs, width = self.encoder.part_sizes[-1], config.image_features
-            self.projection = nn.Sequential(nn.Linear(inputs, width), nn.LayerNorm(width), nn.Tanh())
-            size += width - inputs
+        self.projection, size = make_projection(config, observations, self.encoder, nn.Tanh())
         self.feature_size = size
         outputs = config.n_atoms if config.distributional else 1
         self.actor = Network(config, size, config.actor_sizes, 2 * actions.size)
@@ -104,10 +99,7 @@ class SACPolicy(NormalisingPolicy):
 
     def features(self, observations: Tensors) -> Tensor:
         """The encoder's, from raw observations."""
-        if self.projection is None:
-            return self.encoder(self.prepare(observations))
-        *state, pictures = self.encoder.parts(self.prepare(observations))
-        return torch.cat([*state, self.projection(pictures)], 1)
+        return projected(self.encoder, self.projection, self.prepare(observations))
 
     def q_value(self, outputs: Tensor) -> Tensor:
         """[batch], in scaled rewards, from one critic's outputs."""
