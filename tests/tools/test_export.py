@@ -27,6 +27,7 @@ pytestmark = pytest.mark.slow
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 runtime = pytest.importorskip("onnxruntime")
+onnx = pytest.importorskip("onnx")
 EXAMPLE = Path(__file__).parents[2] / "examples/run_onnx.py"
 EVERY_KIND = spaces.Dict(
     camera=spaces.Box(0, 255, (40, 44, 3), np.uint8),
@@ -70,6 +71,22 @@ def assert_only_the_row_with_a_bad_input_is_invalid(session, one_row):
             assert np.isnan(rows[1:]).all()
 
 
+def passes_its_check_file(model):
+    session, recorded = runtime.InferenceSession(model.SerializeToString()), np.load("policy.check.npz")
+    names = [each.name for each in session.get_outputs() if each.name.startswith("action")]
+    outputs = session.run(names, {each.name: recorded[each.name] for each in session.get_inputs()})
+    return all(np.allclose(rows, recorded[name], 0, 1e-5) for name, rows in zip(names, outputs, strict=True))
+
+
+def assert_a_damaged_model_fails_its_check_file():
+    model = onnx.load("policy.onnx")
+    assert passes_its_check_file(model)
+    for weight in model.graph.initializer:
+        if weight.data_type == onnx.TensorProto.FLOAT and len(weight.dims) >= 2:
+            weight.CopyFrom(onnx.numpy_helper.from_array(np.zeros(weight.dims, np.float32), weight.name))
+    assert not passes_its_check_file(model)
+
+
 @pytest.mark.parametrize("agent", SMALL)
 def test_an_export_acts_like_its_policy_on_every_kind_of_space(agent):
     env = Sampled(EVERY_KIND, ACTIONS[agent])
@@ -94,11 +111,23 @@ def test_an_export_acts_like_its_policy_on_every_kind_of_space(agent):
         for name, part in expected.items():
             np.testing.assert_allclose(outputs[name][0], part, atol=1e-4)
     assert_only_the_row_with_a_bad_input_is_invalid(controller.session, given | controller.memory)
+    assert_a_damaged_model_fails_its_check_file()
     about = controller.session.get_modelmeta().custom_metadata_map
     assert (about["agent"], about["step"]) == (agent, "96")
     assert about["run_id"] == json.loads(Path("run/run.json").read_text())["id"]
     assert json.loads(about["observation_space"])["observation.arm.mode"].items() >= {"low": -1, "high": 1}.items()
     assert os.fsencode(Path(reverie.__file__).parent) not in Path("policy.onnx").read_bytes()
+
+
+def test_a_long_chunks_first_and_later_plans_are_checked_and_recorded():
+    demos = [{"observations": np.zeros((3, 1)), "actions": np.eye(2)}]
+    sizes = {"chunk": 24, "play": 24, "width": 8, "depth": 1, "flow_steps": 1, "hidden_sizes": [8], "batch_size": 4}
+    run = reverie.offline("flow", demos, updates=1, compiled=False, quiet=True, **sizes)
+    reverie.export(run, out="policy.onnx", quiet=True)
+    recorded = np.load("policy.check.npz")
+    phases = set(zip(recorded["memory.left"] == 0, recorded["memory.plans"], strict=True))
+    assert phases >= {(True, 0), (False, 1), (True, 1)}
+    assert_a_damaged_model_fails_its_check_file()
 
 
 def test_a_plain_policy_has_one_input_and_one_output_for_any_batch(capsys):

@@ -11,17 +11,20 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from reverie.agents.chunk_policy import ChunkPolicy
 from reverie.agents.policy import PolicyModule
 from reverie.core.actions import PLACEHOLDER_BOUND, is_discrete, scaling
 from reverie.core.masks import MASK
 from reverie.core.observations import VECTOR, ObservationLayout, Observations
 from reverie.core.spaces import Leaf, Path, leaves, map_leaves
 from reverie.inference.policy import Policy
+from reverie.tools.export.check_rows import CheckRows
 from reverie.tools.export.graph import DeployedPolicy, input_dtype
 
 TOLERANCE = 1e-3  # of half an action's range
 CHECKED_STEPS = 20
 CHECKED_BATCHES = (1, 5)
+_FIRST_RESET = 3  # the step after which the first row begins a new episode
 _NUDGES = np.geomspace(1e-7, 4e-6, 64)  # of each weight's size: from one rounding to a sum of many
 _PLAINLY_WRONG = 10  # actions. The search for ties is slow, and can then no longer save the export
 _PRODUCTS = ("linear", "matmul", "__matmul__")
@@ -31,26 +34,27 @@ Raw = dict[Path, np.ndarray]
 
 @dataclass
 class Verdict:
-    """Counts of actions, and the last batch's inputs and outputs by name."""
+    """Counts of actions, and some rows of inputs from each batch of episodes."""
 
     matched: int = 0
     tied: int = 0  # they differ, but rounding alone decides between the two
     wrong: int = 0
     largest: tuple[float, float, str] = (0.0, 0.0, "")  # wrong difference: by its range, in its units, and its output
     real: int = 0  # of all those, how many were for distinct observations that the run has seen
-    inputs: dict[str, np.ndarray] = field(default_factory=dict)
-    outputs: dict[str, np.ndarray] = field(default_factory=dict)
+    rows: list[list[np.ndarray]] = field(default_factory=list)
 
 
 def compare(deployed: DeployedPolicy, session: Any, seen: Observations | None) -> Verdict:
     """On random observations, and on the consecutive ones that are `seen`, if there are any."""
     verdict, layout = Verdict(), deployed.policy.observation_layout
+    played = deployed.policy.config.play if isinstance(deployed.policy, ChunkPolicy) else 0
+    steps = max(CHECKED_STEPS, _FIRST_RESET + played + 2)  # so that an episode reaches its second plan
     for count in CHECKED_BATCHES:
         generator = np.random.default_rng(count)
-        _play(deployed, session, (_at_random(layout, count, generator) for _ in range(CHECKED_STEPS)), verdict)
+        _play(deployed, session, (_at_random(layout, count, generator) for _ in range(steps)), verdict)
     if seen:
         total, count = len(next(iter(seen.values()))), CHECKED_BATCHES[-1]
-        rows = (np.arange(count) * CHECKED_STEPS + np.arange(CHECKED_STEPS)[:, None]) % total
+        rows = (np.arange(count) * CHECKED_STEPS + np.arange(steps)[:, None]) % total
         _play(deployed, session, (_as_raw(layout, {key: seen[key][each] for key in seen}) for each in rows), verdict)
         verdict.real = len({b"".join(array[row].tobytes() for array in seen.values()) for row in rows.flat})
     return verdict
@@ -59,7 +63,7 @@ def compare(deployed: DeployedPolicy, session: Any, seen: Observations | None) -
 def _play(deployed: DeployedPolicy, session: Any, steps: Iterator[Raw], verdict: Verdict) -> None:
     """Episodes side by side, each against a loaded policy of its own."""
     module, generator = deployed.policy, np.random.default_rng(0)
-    parts = list(leaves(module.action_layout.space))
+    parts, kept = list(leaves(module.action_layout.space)), CheckRows(deployed)
     for step, raw in enumerate(steps):
         count = len(next(iter(raw.values())))
         if not step:
@@ -67,9 +71,8 @@ def _play(deployed: DeployedPolicy, session: Any, steps: Iterator[Raw], verdict:
             memory = [tensor.numpy() for tensor in deployed.blank_memory(count)]
         masks = _random_masks(module, raw, count, generator)
         given = [*(raw[path] for path in deployed.leaves), *([masks] if deployed.takes_mask else []), *memory]
-        verdict.inputs = dict(zip(deployed.input_names, given, strict=True))
-        outputs = session.run(None, verdict.inputs)
-        verdict.outputs = dict(zip(deployed.output_names, outputs, strict=True))
+        outputs = session.run(None, dict(zip(deployed.input_names, given, strict=True)))
+        kept.add(given, outputs)
         memory = [array.copy() for array in outputs[len(parts) : len(parts) + len(memory)]]
         for row, original in enumerate(originals):
             observation = map_leaves(
@@ -89,10 +92,11 @@ def _play(deployed: DeployedPolicy, session: Any, steps: Iterator[Raw], verdict:
                 verdict.wrong += 1
                 for (_, leaf), name, ours, theirs in zip(parts, deployed.output_names, found, wanted, strict=False):
                     verdict.largest = max(verdict.largest, (*_largest_difference(leaf, ours, theirs), name))
-            if not agrees or step == 2 * row + 3:  # a new episode
+            if not agrees or step == 2 * row + _FIRST_RESET:  # a new episode
                 original.reset()
                 for array in memory:
                     array[row] = 0
+    verdict.rows += kept.rows()
 
 
 class _OtherRounding(TorchFunctionMode):

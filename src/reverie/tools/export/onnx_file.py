@@ -38,6 +38,8 @@ def export_policy(policy: PolicyModule, out: Path, origin: dict[str, Any], seen:
         options.intra_op_num_threads = 1
         session = runtime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
         verdict = compare(deployed, session, seen)
+        inputs = dict(zip(deployed.input_names, map(np.stack, zip(*verdict.rows, strict=True)), strict=True))
+        outputs = dict(zip(deployed.output_names, session.run(None, inputs), strict=True))
     except Exception as error:
         cause = describe(error.__cause__ or error).strip().splitlines()[0]
         raise RunError(f"This policy cannot be exported ({cause}). Nothing was written; --debug shows more.") from error
@@ -49,7 +51,7 @@ def export_policy(policy: PolicyModule, out: Path, origin: dict[str, Any], seen:
             f"difference is {size:.3g}, in the output {output}. Nothing was written."
         )
     recorded = io.BytesIO()
-    np.savez_compressed(recorded, **verdict.inputs, **verdict.outputs)  # type: ignore[arg-type]
+    np.savez_compressed(recorded, **inputs, **outputs)  # type: ignore[arg-type]
     write_atomically(check_file := out.with_suffix(".check.npz"), recorded.getvalue())
     write_atomically(out, data)
     lines = [
