@@ -9,6 +9,7 @@ import reverie
 from reverie.agents.components.command_limits import limits_in_units
 from reverie.data.read import IN_MEMORY
 from reverie.data.survey import survey
+from reverie.tools.export.graph import DeployedPolicy, tensor_name
 
 TINY = {"compiled": False, "hidden_sizes": [8], "updates": 1}
 QUIET = TINY | {"quiet": True}
@@ -106,3 +107,18 @@ def test_few_whole_numbers_or_a_lone_one_are_choices(actions, kind):
 def test_other_names_for_an_episodes_end(name, column):
     steps = {"observations": WALK[:4], "actions": WALK[:4], name: np.array(column)}
     assert survey([IN_MEMORY], {}, [steps], None).episodes == 2
+
+
+@pytest.mark.parametrize(
+    ("column", "key"),
+    [("observations.joints", "joints"), ("obs/joints", "joints"), ("observation.joints", "observation.joints")],
+)
+def test_a_columns_root_is_no_part_of_its_key_or_of_its_inputs_name(column, key):
+    np.savez("set.npz", **{column: WALK, "actions": WALK[1:]})
+    policy = reverie.load(reverie.offline("ppo", "set.npz", **QUIET))
+    assert policy({key: WALK[0]}).shape == (2,)
+    assert DeployedPolicy(policy.module).input_names[0] == "observation.joints"
+
+
+def test_a_stored_policys_key_may_still_have_the_root():
+    assert tensor_name("observation", ("observations.joints",)) == "observation.joints"

@@ -174,10 +174,11 @@ def columns_for(role: str, episode: StoredEpisode, keys: Mapping[str, Any]) -> C
     """Those that the user's keys name for this role, or else all that lie under one of its usual names."""
 
     def path_of(first: str, *rest: str) -> tuple[str, ...]:
-        """An observation's parts keep their whole names. A column called action.arm is the action's part arm."""
+        """The columns observations.arm and action.arm are the parts arm. LeRobot's observation.state is a whole key."""
         if first in ROOTS[role]:
             return rest
-        return (first[len(root_of(first)) + 1 :] if role == "action" else first, *rest)
+        root = root_of(first)
+        return (first[len(root) + 1 :] if root in ROOTS[role] and root != "observation" else first, *rest)
 
     found: Columns = {}
     for ours, theirs in keys_for(role, keys).items():

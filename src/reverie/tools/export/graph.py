@@ -1,6 +1,7 @@
 """A policy from raw observations to valid actions as one module: the layouts' work, in tensor operations."""
 
 import math
+import re
 
 import numpy as np
 import torch
@@ -16,9 +17,9 @@ VALID = "valid"
 
 
 def tensor_name(root: str, path: Path) -> str:
-    """The name of a model's input or output, such as `observation.arm.0`. A key that begins with the root keeps it."""
-    key = ".".join(map(str, path))
-    return key if key.startswith(f"{root}.") else f"{root}.{key}".rstrip(".")
+    """The name of a model's input or output, such as `observation.arm.0`. A key's own root is not repeated."""
+    key = re.sub(rf"^{root}s?\.", "", ".".join(map(str, path)))
+    return f"{root}.{key}".rstrip(".")
 
 
 def input_dtype(leaf: Leaf) -> np.dtype:
