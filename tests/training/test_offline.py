@@ -291,3 +291,21 @@ def test_an_earlier_policy_must_lead_by_more_than_luck_and_success_counts_before
     assert is_clearly_better(played([9.0] * 25, 0.6), played([0.0] * 25, 0.4))
     assert is_clearly_better(played([9.0] * 25, 0.04), played([0.0] * 25, 0.0))
     assert not is_clearly_better(played([9.0] * 25, 0.4), played([0.0] * 25, 0.44))
+
+
+def test_a_run_is_evaluated_at_most_ten_times_and_a_report_names_it_as_left_out(capsys):
+    settings = {"updates": None, "bc_epochs": 11, "eval_env": Joint, "eval_episodes": 1, "compiled": False}
+    run = offline("ppo", out="cloned", **settings)
+    assert [row["epoch"] for row in table(run, "evaluations.csv")] == ["2", "4", "6", "8", "10", "11"]
+    assert "cloned learned only from data" in cli(capsys, "report", "cloned")[2]
+
+
+def test_the_line_about_pretraining_shows_each_named_loss(capsys):
+    settings = {"steps": 1, "pretrain_updates": 1, "num_envs": 1, "eval_every": 0, "compiled": False}
+    reverie.train("flow", Joint, demos=episodes(2), **settings, **SIZES["flow"])
+    assert "loss_flow" in capsys.readouterr().out.partition("Before the first step, epoch 1: ")[2].splitlines()[0]
+
+
+def test_choices_in_the_data_are_sent_to_an_agent_that_can_clone_them():
+    with pytest.raises(reverie.InputError, match=r"but these have choices .* Use ppo"):
+        offline("flow", [{"observations": np.zeros((3, 1)), "actions": [0, 1]}])

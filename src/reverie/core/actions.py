@@ -96,8 +96,8 @@ class ActionLayout:
         """Refuses discrete choices, for an agent that cannot make them."""
         if self.choices:
             raise InputError(
-                f"{agent} needs continuous actions, but this environment has discrete ones ({self}). "
-                "Use rainbow, or ppo for a mix."
+                f"{agent} needs continuous actions, but these have choices ({self}). Use ppo, which takes any actions "
+                "and can clone them, or rainbow, which learns choices from rewards."
             )
 
     def clipped(self, rows: np.ndarray) -> np.ndarray:

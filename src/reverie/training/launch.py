@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import shlex
 import time
@@ -190,11 +191,11 @@ def _require_changeable(names: list[str], *, is_offline: bool) -> None:
 
 
 def _set_length(session: Session, updates: int | None) -> None:
-    """Of an offline run, which by default is evaluated ten times if it has an `eval_env`."""
+    """Of an offline run, which by default is evaluated up to ten times if it has an `eval_env`."""
     if updates:
         session.change_settings(session.agent.settings_for_updates(updates))
     if session.plan.run.eval_every is None:
-        every = max(session.agent.pretraining_epochs // 10, 1) if session.plan.run.eval_env else 0
+        every = max(math.ceil(session.agent.pretraining_epochs / 10), 1) if session.plan.run.eval_env else 0
         session.plan = session.plan.with_run(eval_every=every)
 
 

@@ -231,11 +231,12 @@ class Trainer:
             row |= ({"updates": agent.updates} if agent.updates else {}) | session.held_out.losses(agent.policy)
         if self._logs:
             self._logs.add_pretraining(row)
-        tally.latest_losses = ", ".join(f"{name} {value:.4g}" for name, value in row.items() if name.endswith("loss"))
+        losses = [name for name in row if "loss" in name]
+        tally.latest_losses = ", ".join(f"{name} {row[name]:.4g}" for name in losses)
         if session.is_offline:
             self._stopper.ask(self.callbacks.on_metrics, row, self._curriculum)
         else:
-            message = f"Before the first step, epoch {row['epoch']}: {tally.latest_losses}"
+            message = f"Before the first step, epoch {row['epoch']}: {tally.latest_losses}".removesuffix(": ")
             self.console.now_and_then(message, force=not agent.needs_pretraining)
 
     def _log_metrics(self) -> None:

@@ -169,6 +169,9 @@ def read_run(path: Path) -> RunLog:
     metrics = Digest.read(path / "metrics.csv")
     if not (metrics.has(RETURN) and metrics.last["step"] > 0):
         if (path / "cloning.csv").exists() and not settings.config.get("steps", 1):
-            raise InputError(f'{path} took no steps to plot. reverie.results(table="evaluations") gives its scores')
+            raise InputError(
+                f"{path} learned only from data, so it has no steps to plot, and any evaluations of it are left out. "
+                'reverie.results(table="evaluations") gives those'
+            )
         raise InputError(f"{path} has logged no whole episode yet")
     return RunLog(path, settings.config, settings.code, metrics, Digest.read(path / "evaluations.csv"))
