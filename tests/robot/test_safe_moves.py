@@ -137,6 +137,7 @@ def test_a_correction_can_make_a_limit_bind_that_did_not():
         learner.observe(0, seen)
         assert abs(command - before) <= 0.15001
     clone = reverie.load(reverie.offline("ppo", demos, updates=1, **QUIET))
+    clone.module.commands.seal()  # as an export does
     assert not DeployedPolicy(clone.module).memory_names
 
 
