@@ -109,6 +109,8 @@ def test_a_policy_without_demonstrations_goes_by_its_bounds():
     for unit in (1000, DEGREES, 0.01):
         with refused():
             reverie.evaluate(run, env=Gantry, env_args={"unit": unit} | WIDE, episodes=1)
+    with refused():
+        reverie.resume(run, env=lambda: Gantry(1000, **WIDE), steps=64, quiet=True)
 
 
 @pytest.mark.parametrize(

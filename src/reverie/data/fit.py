@@ -265,7 +265,7 @@ def _require_same_units(episodes: list[np.ndarray], columns: Columns) -> None:
     count = sum(map(len, episodes))
     mean = sum((rows.sum(0, np.float64) for rows in episodes), np.zeros(1)) / count
     used = Ranges.around(mean, sum((np.square(rows - mean).sum(0) for rows in episodes), np.zeros(1)) / count)
-    for column in np.flatnonzero(columns.overstepped_by(used)):
+    for column in np.flatnonzero(columns.overstepped_by(used)).tolist():
         raise InputError(
             f"The demonstrations have {columns.name(column)} around {used.shown(column)}, but its bounds are "
             f"{columns.bounds.shown(column)}. The units seem to differ. Convert one side, or if they are the same, "

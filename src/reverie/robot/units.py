@@ -98,7 +98,7 @@ def _is_of_another_size(used: Ranges, data: Columns) -> np.ndarray:
 
 
 def _refuse(wrong: np.ndarray, used: Ranges, theirs: Columns, name: str) -> None:
-    for column in np.flatnonzero(wrong):
+    for column in np.flatnonzero(wrong).tolist():
         raise InputError(
             f"The policy learned {theirs.name(column)} within {used.shown(column)}, but {name} has it within "
             f"{theirs.bounds.shown(column)}. {_FIX}give both the same bounds."

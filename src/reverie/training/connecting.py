@@ -20,12 +20,15 @@ from reverie.envs.opening import open_envs
 from reverie.envs.source import EnvSource, find_env
 from reverie.envs.vector import VectorEnv
 from reverie.inference.evaluation import require_sampling
-from reverie.inference.fitting import require_fit
+from reverie.inference.fitting import require_fit, spaces_of
 from reverie.nn.raw import DeviceCodec
 from reverie.robot.split_agent import require_splittable
+from reverie.robot.units import require_same_units
 from reverie.storage.config import RunConfig
+from reverie.storage.folder import RunFolder
 from reverie.storage.hardware import settings_of_one_machine
 from reverie.storage.plan import Plan
+from reverie.storage.policy_file import load_policy
 from reverie.storage.sources import evaluation_source
 from reverie.training.inheriting import pairing_for
 from reverie.training.session import Session
@@ -156,6 +159,17 @@ def _maker_of(source: EnvSource) -> Any:
     while isinstance(maker, functools.partial):
         maker = maker.func
     return maker
+
+
+def require_units_as_before(folder: RunFolder, pool: VectorEnv) -> None:
+    """For a resume, whose environment may have changed. Only the policy file has the bounds that it had."""
+    try:
+        policy = load_policy(folder.policy)
+    except InputError:  # a resume is what writes it again
+        return
+    layouts = (pool.observation_layout, pool.action_layout)
+    if spaces_of(*layouts) == spaces_of(policy.observation_layout, policy.action_layout):  # or the restore refuses
+        require_same_units(policy, *layouts, pool.source.name, is_data=False)
 
 
 def try_out(session: Session, pool: VectorEnv | None) -> None:

@@ -26,7 +26,7 @@ from reverie.storage.folder import RunFolder
 from reverie.storage.plan import Plan, plan_new_run
 from reverie.storage.sources import training_source, with_code_named
 from reverie.training.checkpointing import load_latest
-from reverie.training.connecting import connected, evaluated_source, try_out
+from reverie.training.connecting import connected, evaluated_source, require_units_as_before, try_out
 from reverie.training.hooks import Callbacks, import_wandb
 from reverie.training.session import Session
 from reverie.training.trainer import Trainer
@@ -166,6 +166,8 @@ def resume_run(
                 plan = dataclasses.replace(plan, env_name=source.name)
                 building = connected(plan, source, console, ranks, saved=latest.state, asked=changes)
             session, pool = stack.enter_context(building)
+            if pool and latest.state:
+                require_units_as_before(folder, pool)
             if "eval_env" in changes or "eval_env_args" in changes:
                 try_out(session, pool)
         trainer = Trainer(session, pool, evaluated_source(session, pool), folder, callbacks, started)
