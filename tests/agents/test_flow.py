@@ -454,3 +454,17 @@ def test_an_export_carries_the_pending_commands_and_the_noise(arm_clone):
     about = controller.session.get_modelmeta().custom_metadata_map
     assert json.loads(about["chunk"]) == {"planned": 8, "played": 4}
     take_moves()
+
+
+def test_clips_that_are_shorter_than_a_played_chunk_are_refused():
+    agent, _ = built(has_demos=True, chunk=16, play=8, n_steps=8)
+    with pytest.raises(reverie.InputError, match="--chunk 4 --play 4"):
+        agent.learn_from([counted(10, steps=4)] * 50 + [counted(10, steps=9)])
+
+
+@pytest.mark.parametrize("setting", [{"gamma": 0.9}, {"critic_warmup": 4}, {"critic_learning_rate": 0.01}])
+def test_the_critics_settings_need_rewards_offline(setting, tmp_path):
+    usual = {"chunk": 1, "updates": 1, "width": 8, "quiet": True} | setting
+    with pytest.raises(reverie.InputError, match="needs rewards in the data"):
+        reverie.offline("flow", one_step_episodes([0.1, 0.2] * 5), out=tmp_path / "none", **usual)
+    reverie.offline("flow", one_step_episodes([0.1, 0.2] * 5, [1, 0] * 5), out=tmp_path / "paid", **usual)

@@ -21,6 +21,7 @@ FACTS = {
     "offline_updates": "a number of updates",
     "offline_held_out": "a share of the data to hold out",
     "offline_frames": "data",
+    "is_unrewarded": "an offline run whose data has no rewards",
     "has_vectors": "an observation with a part that is no image",
     "has_images": "an observation with images",
     "has_pictures": "an observation with images that are larger than a grid",
@@ -37,6 +38,7 @@ _WORDS = FACTS | {
     IMITATES: "demonstrations (--demos PATH), or a control loop (--control-period or --hardware) in which an operator "
     "corrects it",
     "not is_online": "a run, but a step-by-step learner leaves the loop to you",
+    "not is_unrewarded": "rewards in the data, or --demo-rewards final",
     "not offline_updates": "updates to be left out",
     "not eval_every=0": "evaluations",
     "demos": "demonstrations (--demos PATH)",

@@ -42,6 +42,7 @@ class Survey(NamedTuple):
     steps: int
     episodes: int
     has_masks: bool  # in its infos
+    has_rewards: bool  # a column of them
     unordered_actions: dict[str, str]  # the column of each part, if the format has lost their order
 
 
@@ -58,8 +59,8 @@ def survey(sources: Sequence[str], keys: Mapping[str, Any], in_memory: InMemory,
         parts = {path: _action_leaf(np.concatenate(ends), is_alone=not path) for path, ends in surveyor.ends.items()}
         action_space = _in_order(_nested(parts), list(parts)) if knows_order else _nested(parts)
     unordered = {dotted("action", *path): dotted(*names[0]) for path, names in surveyor.actions.items()}
-    sizes = (surveyor.steps, surveyor.episodes)
-    return Survey(observation_space, action_space, *sizes, surveyor.has_masks, {} if knows_order else unordered)
+    sizes, columns = (surveyor.steps, surveyor.episodes), (surveyor.has_masks, surveyor.has_rewards)
+    return Survey(observation_space, action_space, *sizes, *columns, {} if knows_order else unordered)
 
 
 def declares_actions(sources: Sequence[str], keys: Mapping[str, Any]) -> bool:
@@ -74,6 +75,7 @@ class _Surveyor:
         self.steps = 0
         self.episodes = 0
         self.has_masks = False
+        self.has_rewards = False
         self.actions: Columns = {}
         self._keys = keys
         self._marks = Keys({ours: keys[ours] for ours in keys if ours in MARKS}, Group("Dict", {}), Group("Dict", {}))
@@ -87,6 +89,7 @@ class _Surveyor:
         self.has_masks |= any(
             f"{dotted(*name).replace('/', '.')}.".startswith(f"infos.{MASK}.") for name in stored.columns
         )
+        self.has_rewards |= self._marks.outcome(stored, "reward") is not None
         self.actions = actions
         if not self.observed:
             for path, names in observed.items():

@@ -40,6 +40,7 @@ def plan_offline(
     if uses_masks is None:
         uses_masks = data.has_masks and bool(actions.choices)
     facts = {"offline_updates": updates, "offline_held_out": held_out, "offline_frames": data.steps + data.episodes}
+    facts["is_unrewarded"] = not data.has_rewards and asked["demo_rewards"] != "final"
     asked = asked.plus(Layer(Level.IMPLIED, " offline", {"steps": 0, MASK: uses_masks}), **facts)
     return plan_without_env(kind, OFFLINE, info, asked, episodes), info
 

@@ -1,14 +1,18 @@
 """A replay whose rows also have the actions that followed them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from reverie.agents.components.replay import Replay
 from reverie.core.demonstration import Demonstration
+from reverie.core.errors import InputError
 from reverie.core.observations import VECTOR
 from reverie.memory.replay import Drawn, ReplayMemory
 from reverie.memory.sequences import rows_ahead
+
+_LEAST_WHOLE_SHARE = 0.1  # of the demonstrated steps, those that `play` actions are known from
 
 
 class ChunkReplay(Replay):
@@ -17,6 +21,17 @@ class ChunkReplay(Replay):
     `chunk`, [batch, chunk, action size]: the actions from that step on, as `ChunkPolicy.plan` gives them
     `known`, [batch, chunk]: 1, or 0 past the episode's end or its latest step, where the last action is repeated
     """
+
+    def take_demonstrations(self, episodes: Sequence[Demonstration]) -> None:
+        """Refuses episodes so short that the later actions of a plan would be played, but never learned."""
+        lengths, play = np.array([len(each.actions) for each in episodes]), self.agent.config.play
+        shares = [(lengths - ahead).clip(min=0).sum() / lengths.sum() for ahead in range(play)]
+        if (fitting := sum(share >= _LEAST_WHOLE_SHARE for share in shares)) < play:
+            raise InputError(
+                f"play is {play}, but the demonstrations' episodes are mostly shorter, so that many actions in a row "
+                f"cannot be learned. Give --chunk {fitting} --play {fitting}, or whole episodes in order."
+            )
+        super().take_demonstrations(episodes)
 
     def more_columns(self, memory: ReplayMemory, drawn: Drawn) -> dict[str, Any]:
         """The chunks."""

@@ -13,7 +13,8 @@ from reverie.maths.schedules import Schedule
 
 CLONING_UPDATES = 30_000
 _of_cameras = functools.partial(setting, needs=("has_images", "not encoder"))
-_of_critics = functools.partial(setting, needs="improve")
+_of_critics = functools.partial(setting, needs=("improve", "not is_unrewarded"))
+_handed_on = functools.partial(setting, needs="improve")  # a clone keeps these for the run that goes on from it
 _CANNOT_IMITATE = (ACTS, *(f"not {name}" for name in IMITATES.split(" or ")))
 
 
@@ -72,20 +73,20 @@ class FlowConfig(ChunkConfig):
         "Learn critics from any rewards, and follow them. Without that, it only clones.",
         when={("not improve", *_CANNOT_IMITATE): _refuse_to_only_clone},
     )
-    gamma: float = setting(0.99, needs="improve")
+    gamma: float = _of_critics(0.99)
     n_steps: int = _of_critics(
         8,
         "Rewards summed before bootstrapping: at most play, and by default that.",
         default_when={"improve": played},
     )
-    candidates: int = _of_critics(16, "Chunks that are drawn for a plan; the critics pick one.", low=1, high=256)
-    margin: float = _of_critics(
+    candidates: int = _handed_on(16, "Chunks that are drawn for a plan; the critics pick one.", low=1, high=256)
+    margin: float = _handed_on(
         0.005, "The least gain that the critics act on, as a share of the largest return.", low=0, can_change=True
     )
     critic_warmup: int = _of_critics(1000, "Updates of the critics before they have a say.", low=0)
     critic_learning_rate: float = _of_critics(1e-3, "The critics' step size.", above=0, can_change=True)
     tau: float = _of_critics(0.02, "How far each update moves the target value to the online one.", above=0, high=1)
-    hidden_sizes: tuple[int, ...] = _of_critics((128, 128), "Hidden layers of each critic.", low=2, high=8192)
+    hidden_sizes: tuple[int, ...] = _handed_on((128, 128), "Hidden layers of each critic.", low=2, high=8192)
 
     def __post_init__(self) -> None:
         super().__post_init__()
