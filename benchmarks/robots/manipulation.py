@@ -3,7 +3,8 @@
     python3 run.py benchmark manipulation
     python3 run.py benchmark manipulation reach --seeds 1 --agents sac
 
-Each agent learns offline, and then goes on from that policy for 5,000 steps. Run again, it only does what is left.
+Each agent learns offline, and then goes on from that policy for 5,000 steps. The two that clone, PPO and flow, have
+their default numbers of updates. Run again, it only does what is left.
 """
 
 import argparse
@@ -15,9 +16,8 @@ from pathlib import Path
 import reverie
 
 TASKS = ("reach", "drawer-open", "pick-place", "window-open", "push")  # nothing was tuned on the last two
-AGENTS = ("cqn", "sac", "flow")
+UPDATES = {"cqn": 3000, "sac": 3000, "flow": None}
 DEMONSTRATIONS = 20
-UPDATES = 3000
 STEPS = 5000
 EPISODES = 50
 EVALUATION_SEED = 1000
@@ -33,7 +33,7 @@ def success_rate(run: Path, env: str, make: Callable[..., object]) -> float:
     return json.loads(result.read_text())
 
 
-def stages(task: str, seed: int, agents: list[str], out: Path) -> dict[str, float]:
+def stages(task: str, seed: int, agents: list[str], out: Path, *, offline_only: bool) -> dict[str, float]:
     """The success rate after each stage. Every seed has demonstrations of its own."""
     env = f"metaworld/{task}-v3"
     folder = out / f"{task}-{seed}"
@@ -52,19 +52,24 @@ def stages(task: str, seed: int, agents: list[str], out: Path) -> dict[str, floa
 
     makers = {"clone": offline("ppo", None)}
     for agent in agents:
-        makers |= {f"{agent}-offline": offline(agent, UPDATES), f"{agent}-online": online(agent)}
+        makers[f"{agent}-offline"] = offline(agent, UPDATES[agent])
+        if not offline_only:
+            makers[f"{agent}-online"] = online(agent)
     return {name: success_rate(folder / name, env, make) for name, make in makers.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tasks", nargs="*", default=TASKS, help=f"by default: {', '.join(TASKS)}")
-    parser.add_argument("--agents", nargs="+", choices=AGENTS, default=AGENTS)
+    parser.add_argument("--agents", nargs="+", choices=UPDATES, default=list(UPDATES))
+    parser.add_argument("--offline-only", action="store_true")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--out", type=Path, default=Path("runs/manipulation"))
     options = parser.parse_args()
     for task in options.tasks:
-        found = [stages(task, seed, options.agents, options.out) for seed in options.seeds]
+        found = [
+            stages(task, seed, options.agents, options.out, offline_only=options.offline_only) for seed in options.seeds
+        ]
         rates = {name: [each[name] for each in found] for name in found[0]}
         if task == options.tasks[0]:
             print(f"| Task | {' | '.join(rates)} |\n|{'---|' * (1 + len(rates))}")

@@ -211,7 +211,7 @@ def test_settings_with_which_it_would_not_learn_are_refused(settings, message):
 
 def test_a_run_that_starts_from_a_clone_acts_as_that_does_unless_it_is_told_otherwise():
     acting = {"play": 2, "temperature": 0.2, "flow_steps": 3, "candidates": 5}
-    demos = one_step_episodes([-0.8, 0.8])
+    demos = [{"obs": np.zeros((4, 1)), "actions": [[action]] * 3} for action in (-0.8, 0.8)]
     run = reverie.offline("flow", demos, updates=1, compiled=False, quiet=True, **QUICK | acting)
     for given in ({}, {"temperature": 1.0, "play": 3}):
         settings = {"init_from": str(run.path), "init_critic": False} | given
