@@ -42,6 +42,11 @@ class PolicyModule(nn.Module, ABC):
         self.frame_stack: int = getattr(config, "frame_stack", 1)
         self.commands = Commands(actions)
 
+    @classmethod
+    def _class_for(cls, config: Any) -> Any:
+        """The one that is built for these settings."""
+        return cls
+
     def finish_building(self) -> None:
         """Called after `__init__`, once a subclass has replaced whichever networks it wants."""
 
@@ -175,7 +180,7 @@ def make_policy(
 ) -> Policy:
     """On the CPU, with weights that follow `seed`."""
     with seeded_globals(seed):
-        policy = policy_class(config, observations, actions)
+        policy: Policy = policy_class._class_for(config)(config, observations, actions)
         policy.finish_building()
     note_as_built(policy)
     _require_sound_memory(policy)

@@ -184,5 +184,5 @@ class Commands(nn.Module):
 
     def noise_scale(self) -> Tensor:
         """[action size]: the share of the policy's own range that one step may cover, for sizing exploration."""
-        reach = (2 * self.max_change.clamp(min=TINY) / (self.own_high - self.own_low)).clamp(1e-3, 1)
+        reach = (2 * self.max_change.clamp(min=TINY) / (self.own_high - self.own_low)).clamp(1e-3, 1.0)
         return reach if self.is_limited else torch.ones_like(reach)

@@ -93,11 +93,11 @@ def played(settings: Settings) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChunkConfig(TransitionConfig):
-    """With the fields that a `ChunkPolicy` and a `ChunkReplay` read."""
+class ChunkLengths(TransitionConfig):
+    """With the lengths of a plan, for an agent whose greedy plans take no noise."""
 
     network_fields: ClassVar[tuple[str, ...]] = ("chunk",)
-    acting_fields: ClassVar[tuple[str, ...]] = ("play", "temperature")
+    acting_fields: ClassVar[tuple[str, ...]] = ("play",)
 
     chunk: int = setting(16, "Consecutive actions that are learned and planned together.", low=1, high=256)
     play: int = setting(
@@ -107,14 +107,22 @@ class ChunkConfig(TransitionConfig):
         high=256,
         default_when={"chunk": played},
     )
-    temperature: float = setting(
-        0.7, "The spread of a plan's noise: 1 copies all the data's variety.", low=0, high=2, can_change=True
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.play > self.chunk:
             raise InputError(f"play must be at most chunk, got {self.play} and {self.chunk}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChunkConfig(ChunkLengths):
+    """With the fields that a `ChunkPolicy` and a `ChunkReplay` read."""
+
+    acting_fields: ClassVar[tuple[str, ...]] = ("temperature",)
+
+    temperature: float = setting(
+        0.7, "The spread of a plan's noise: 1 copies all the data's variety.", low=0, high=2, can_change=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch, LossBatch
+from reverie.agents.components.chunk_replay import ChunkReplay
 from reverie.agents.components.component import Step
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import Replay
 from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.networks import CQNPolicy, Features, pick
+from reverie.agents.cqn.sequences import Reach, SequencePolicy
 from reverie.agents.cqn.successes import Successes
 from reverie.agents.setup import Setup
 from reverie.core.demonstration import Demonstration
@@ -34,7 +36,7 @@ class CQNBatch(LossBatch):
 
     observation: Tensors  # as stored, with pictures shifted at random
     features: Features  # the encoder's, with gradients
-    action: Tensor  # [batch, dimensions], in the critic's own [-1, 1]
+    action: Tensor  # [batch, dimensions], in the critic's own [-1, 1]; with chunks, one action after another
     code: Tensor  # [levels, batch, dimensions]: that action's bins
     returns: Tensor  # the rewards of up to n steps, discounted
     discounts: Tensor  # γ to the number of those steps, or 0 after a termination
@@ -57,7 +59,7 @@ class CQN(Algorithm):
 
     def __init__(self, config: CQNConfig, setup: Setup) -> None:
         super().__init__(config, setup)
-        logits = setup.actions.size * config.n_atoms * (3 * config.bins + 4 * config.levels)
+        logits = config.chunk * setup.actions.size * config.n_atoms * (3 * config.bins + 4 * config.levels)
         rows = config.batch_size + config.demo_batch_size * setup.has_demos
         name = "batch_size or demo_batch_size" if setup.has_demos else "batch_size"
         self.require_batch_memory(rows, logits + 6 * config.levels * sum(config.hidden_sizes), name)
@@ -67,7 +69,9 @@ class CQN(Algorithm):
             for name, decay in {"matrices": config.weight_decay, "vectors": 0.0}.items()
         ]
         self.optimiser = AdamW(groups, config.learning_rate)
-        self.replay = Replay(self, demonstrations="both")
+        self.replay = (Replay if config.chunk == 1 else ChunkReplay)(self, demonstrations="both")
+        if config.chunk > 1:
+            Reach(self)
         self.value_support = ValueSupport(self, self.replay, lambda: (self.policy.critic, self.policy.target))
         self.successes = Successes(self)
         self.compiled_features = setup.compiled(lambda observation: self.policy.features(observation))
@@ -81,6 +85,9 @@ class CQN(Algorithm):
     def choose(self, observation: Tensors, noise: Noise) -> tuple[Tensor, Tensors]:
         """The greedy action with noise, snapped to the finest cells."""
         config, shape = self.config, (self.setup.num_envs, self.setup.actions.size)
+        if isinstance(self.policy, SequencePolicy):
+            drawn = noise.normal(*self.policy.noise_shape(self.setup.num_envs))
+            return self.policy.follow(observation, self._noise_std(noise.progress) * drawn)
         greedy, q_values = self.policy.greedy(observation, self._bins(noise.uniform(config.levels, *shape)))
         spread = self._noise_std(noise.progress) * self.policy.commands.noise_scale()
         action = zoom.snap(greedy + spread * noise.normal(*shape), config.levels, config.bins)
@@ -129,12 +136,13 @@ class CQN(Algorithm):
         with torch.no_grad():
             next_features = self.compiled_features(shifted_images(rows.next_observation, layout, config.shift_pixels))
         observation = shifted_images(rows.observation, layout, config.shift_pixels)
-        code = zoom.encode(rows.action, config.levels, config.bins)
+        action = self.policy.flattened(rows.chunk) if isinstance(self.policy, SequencePolicy) else rows.action
+        code = zoom.encode(action, config.levels, config.bins)
         return CQNBatch(
             rows=rows,
             observation=observation,
             features=self.compiled_features(observation),
-            action=rows.action,
+            action=action,
             code=code,
             returns=rows.returns,
             discounts=rows.discounts,

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from reverie.agents.components.replay_config import SupportConfig
+from reverie.agents.components.replay_config import ChunkLengths, SupportConfig
 from reverie.config.conditions import ACTS, IMITATES
 from reverie.config.fields import setting
 from reverie.config.layers import Settings
@@ -13,6 +13,7 @@ from reverie.core.errors import InputError
 MAX_CELLS = 1_000_000
 _USUAL_ATOMS, _FEWEST_ATOMS = 51, 11
 _MOST_ATOMS_IN_ALL = 8 * _USUAL_ATOMS
+_HAS_CHUNKS = "not chunk=1"
 
 _of_imitation = functools.partial(setting, needs=IMITATES)
 
@@ -27,7 +28,7 @@ def _atoms_for_its_joints(settings: Settings) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CQNConfig(SupportConfig):
+class CQNConfig(ChunkLengths, SupportConfig):
     """Coarse-to-fine Q-Network: off-policy, for continuous actions, from state, cameras and demonstrations."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
@@ -36,12 +37,19 @@ class CQNConfig(SupportConfig):
     )
     uses_torch_compile: ClassVar[bool] = True
 
+    chunk: int = setting(1, needs="demos or init_from")
+    play: int = setting(
+        1,
+        "How many of them are played before the next plan; by default all.",
+        needs=_HAS_CHUNKS,
+        default_when={_HAS_CHUNKS: lambda settings: settings["chunk"]},
+    )
     levels: int = setting(3, "How many times each action dimension is subdivided.", low=1, high=8)
     bins: int = setting(5, "Parts in each subdivision.", low=2, high=256)
     n_atoms: int = setting(
         _USUAL_ATOMS,
-        "Atoms in the value support. With over 8 action dimensions, fewer by default, down to 11.",
-        default_when={"continuous_actions": _atoms_for_its_joints},
+        "Atoms in the value support. With over 8 action dimensions, fewer by default, down to 11; with chunks, 11.",
+        default_when={"continuous_actions": _atoms_for_its_joints, _HAS_CHUNKS: _FEWEST_ATOMS},
     )
     tau: float = setting(0.02, "How far each update moves the target critic to the online one.", above=0, high=1)
     weight_decay: float = setting(0.0, "AdamW's decay, of matrices and convolutions only.", low=0)
@@ -73,7 +81,12 @@ class CQNConfig(SupportConfig):
         1.0, "Weight of the stochastic-dominance loss on demonstrations.", low=0, can_change=True
     )
     margin_weight: float = _of_imitation(1.0, "Weight of the margin loss on demonstrations.", low=0, can_change=True)
-    margin: float = _of_imitation(0.01, "How far a demonstrated bin's Q-value should lead the others.", low=0)
+    margin: float = _of_imitation(
+        0.01,
+        "How far a demonstrated bin's Q-value should lead the others; with chunks, 0.1 by default.",
+        low=0,
+        default_when={_HAS_CHUNKS: 0.1},
+    )
     relative_margin: bool = _of_imitation(
         True, "The margin loss measures Q-values as if the support were the paper's ±2."
     )

@@ -153,9 +153,16 @@ class CQNPolicy(NormalisingPolicy):
         actions.require_continuous("cqn")
         self.encoder = make_encoder(config, observations, f"cqn_{config.image_encoder}", centred=True)
         initialise_orthogonally(self.encoder, math.sqrt(2))
-        self.critic = Critic(config, self.encoder.part_sizes, actions.size)
+        self.critic = Critic(config, self.encoder.part_sizes, config.chunk * actions.size)
         self.register_buffer("support", torch.linspace(-1, 1, config.n_atoms))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @classmethod
+    def _class_for(cls, config: CQNConfig) -> type["CQNPolicy"]:
+        """One that plays single actions carries no plan, so its files and its export have none."""
+        from reverie.agents.cqn.sequences import with_sequences
+
+        return cls if config.chunk == 1 else with_sequences(cls)
 
     def finish_building(self) -> None:
         """The target is a copy of the critic, as a subclass has left it."""
