@@ -45,7 +45,7 @@ def test_chunks_are_off_by_default_need_demonstrations_and_bring_defaults_of_the
     assert planned(demos=scripted(2), chunk=8) == (8, 8, 11, 0.1)
     with pytest.raises(reverie.InputError, match="chunk needs demonstrations"):
         planned(chunk=8)
-    with pytest.raises(reverie.InputError, match="play"):
+    with pytest.raises(reverie.InputError, match="play must be at most chunk"):
         planned(demos=scripted(2), play=4)
 
 

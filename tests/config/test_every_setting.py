@@ -25,6 +25,7 @@ VALUES = {
     "heads": 2,
     "sequence_length": 64,
     "horizon": 2,
+    "play": 1,
     "n_steps": 7,
     "imagination_context": 1,
     "acting_context": 2,

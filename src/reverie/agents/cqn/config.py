@@ -41,7 +41,6 @@ class CQNConfig(ChunkLengths, SupportConfig):
     play: int = setting(
         1,
         "How many of them are played before the next plan; by default all.",
-        needs=_HAS_CHUNKS,
         default_when={_HAS_CHUNKS: lambda settings: settings["chunk"]},
     )
     levels: int = setting(3, "How many times each action dimension is subdivided.", low=1, high=8)
