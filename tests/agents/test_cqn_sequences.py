@@ -26,13 +26,17 @@ def arm(**options):
     return lambda: PositionArm(is_hardware=False, **options)
 
 
+def demonstrations():
+    shown = [(np.hstack([*each["observations"].values()]), each) for each in scripted()]
+    return [
+        Demonstration({"vector": seen}, each["actions"] / 2, np.array(each["rewards"]), True) for seen, each in shown
+    ]
+
+
 def built(agent_class=CQN, env=None, compiled=False, **settings):
     config = CQNConfig(**SMALL["cqn"] | CHUNKS | {"buffer_size": 500} | settings)
     agent, pool = make_agent(agent_class, config, env or arm(), num_envs=1, compiled=compiled, has_demos=True)
-    shown = [(np.hstack([*each["observations"].values()]), each) for each in scripted()]
-    agent.learn_from(
-        [Demonstration({"vector": seen}, each["actions"] / 2, np.array(each["rewards"]), True) for seen, each in shown]
-    )
+    agent.learn_from(demonstrations())
     return agent, pool
 
 
@@ -87,11 +91,63 @@ def test_it_plays_a_noisy_plan_until_a_correction_and_a_subclass_of_its_policy_k
     take_moves()
 
 
+def imitated_actions(agent, rows):
+    """For each row, which actions of its chunk the imitation losses have a gradient for."""
+    along, logits = agent.policy.critic.along, []
+    agent.policy.critic.along = lambda *given: logits.append(along(*given)) or logits[-1]
+    terms = agent.loss(agent.batch_of(rows))
+    (gradient,) = torch.autograd.grad(terms["dominance"] + terms["margin"], logits[-1])
+    return gradient.abs().sum((0, 3, 4)).view_as(rows.chunk).any(2)
+
+
+def test_a_correction_is_imitated_only_as_far_as_the_operator_went_and_a_demonstration_holds_its_last_action():
+    agent, pool = built(env=lambda: Endless(helped_steps=(3, 4)), margin=10)
+    collect(agent, pool, 10)
+    rows = agent.replay.sample(2000, 2000)
+    imitated = imitated_actions(agent, rows)
+    is_corrected = (rows.observation["vector"][:, 0] < 0) & (rows.demonstrated > 0)  # by its goal
+    for memory in (slice(2000), slice(2000, None)):
+        assert {*imitated[memory][is_corrected[memory]].sum(1).tolist()} == {1, 2}
+    assert imitated[rows.observation["vector"][:, 0] > 0].all()
+    take_moves()
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_critic_that_has_diverged_makes_no_move(compiled):
+    agent, pool = built(compiled=compiled, play=1)
+    collect(agent, pool, 4, learn=True)
+    take_moves()
+    agent.policy.actor.advantage.head.bias.data.fill_(torch.nan)
+    with pytest.raises(reverie.RunError, match="the policy's output"):
+        collect(agent, pool, 1)
+
+
+def test_demonstrations_that_go_further_than_an_inherited_critics_bins_widen_them_or_are_refused():
+    def walks(speed):
+        """Each target leads the pose by as much, so only the later actions of a chunk differ."""
+        poses = np.float32(speed * np.arange(9)[:, None].repeat(2, 1))
+        return [{"observations": {"goal": 0 * poses, "joints": poses}, "actions": poses[:-1] + STRIDE}]
+
+    def reach_of(run):
+        return reverie.load(run).module.reach
+
+    settings = {"demo_rewards": "final", "compiled": False, "quiet": True}
+    first = SMALL["cqn"] | {"learning_starts": 0, "chunk": 8, "relative_to": "joints", "pretrain_updates": 1}
+    slow = reverie.train("cqn", arm(), demos=walks(0.002), steps=2, **first | settings)
+    settings |= {"init_from": slow, "demos": walks(STRIDE), "steps": 2}
+    with pytest.raises(reverie.InputError, match="--pretrain-updates"):
+        reverie.train("cqn", arm(), **settings)
+    fast = reverie.train("cqn", arm(), pretrain_updates=1, **settings)
+    assert torch.equal(reach_of(fast)[0], reach_of(slow)[0])
+    assert reach_of(fast)[-1].tolist() == pytest.approx([8 / 1.5] * 2, rel=1e-3)
+    take_moves()
+
+
 class Endless(PositionArm):
     """Its goal is out of reach, so a plan's place follows from the step."""
 
-    def __init__(self, **_):
-        super().__init__(is_hardware=False, length=1000)
+    def __init__(self, helped_steps=(), **_):
+        super().__init__(is_hardware=False, length=1000, helped_steps=helped_steps)
 
     def reset(self, **options):
         super().reset(**options)

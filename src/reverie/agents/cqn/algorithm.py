@@ -10,14 +10,13 @@ from torch import Tensor, nn
 
 from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch, LossBatch
-from reverie.agents.components.chunk_replay import ChunkReplay
 from reverie.agents.components.component import Step
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import Replay
 from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.networks import CQNPolicy, Features, pick
-from reverie.agents.cqn.sequences import Reach, SequencePolicy
+from reverie.agents.cqn.sequences import Reach, SequencePolicy, SequenceRows
 from reverie.agents.cqn.successes import Successes
 from reverie.agents.setup import Setup
 from reverie.core.demonstration import Demonstration
@@ -43,6 +42,7 @@ class CQNBatch(LossBatch):
     next_features: Features  # after those steps
     tie_bins: Tensor  # like `code`: the bins to take at the next state, where all are worth the same
     demonstrated: Tensor | None  # 1 or 0; None in a run without demonstrations
+    imitated: Tensor | None = None  # with chunks, like `action`: 0 for what follows a correction or a success
     mean_targets: Tensor | None = None  # the loss sets these, and a derived support widens to hold them
 
 
@@ -69,7 +69,7 @@ class CQN(Algorithm):
             for name, decay in {"matrices": config.weight_decay, "vectors": 0.0}.items()
         ]
         self.optimiser = AdamW(groups, config.learning_rate)
-        self.replay = (Replay if config.chunk == 1 else ChunkReplay)(self, demonstrations="both")
+        self.replay = Replay(self, demonstrations="both") if config.chunk == 1 else SequenceRows(self)
         if config.chunk > 1:
             Reach(self)
         self.value_support = ValueSupport(self, self.replay, lambda: (self.policy.critic, self.policy.target))
@@ -117,6 +117,8 @@ class CQN(Algorithm):
             shares = batch.demonstrated / batch.demonstrated.sum().clamp(min=1)
             atoms = torch.linspace(-2, 2, len(support), device=support.device) if config.relative_margin else support
             both = imitation_losses(every_bin.softmax(-1), batch.code, atoms, config.margin)
+            if batch.imitated is not None:
+                both = both[0] * batch.imitated, both[1] * batch.imitated
             dominance, margin = (loss.mean((0, 2)) @ shares for loss in both)
         log_probabilities = logits.log_softmax(-1)
         td = -(target * log_probabilities).sum() / batch.code.numel()
@@ -136,7 +138,10 @@ class CQN(Algorithm):
         with torch.no_grad():
             next_features = self.compiled_features(shifted_images(rows.next_observation, layout, config.shift_pixels))
         observation = shifted_images(rows.observation, layout, config.shift_pixels)
-        action = self.policy.flattened(rows.chunk) if isinstance(self.policy, SequencePolicy) else rows.action
+        action, imitated = rows.action, None
+        if isinstance(self.policy, SequencePolicy):
+            action = self.policy.flattened(rows.chunk)
+            imitated = rows.imitated[..., None].expand_as(rows.chunk).flatten(1)
         code = zoom.encode(action, config.levels, config.bins)
         return CQNBatch(
             rows=rows,
@@ -149,6 +154,7 @@ class CQN(Algorithm):
             next_features=next_features,
             tie_bins=self._bins(torch.rand(code.shape, device=code.device)),
             demonstrated=rows.get("demonstrated"),
+            imitated=imitated,
         )
 
     def gradient_step(self, rows: Batch) -> Tensors:

@@ -1,22 +1,34 @@
 """CQN on action sequences (Seo and Abbeel, 2024, arXiv:2411.12155): all of a chunk's numbers zoom together."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from reverie.agents.chunk_policy import PLANS, ChunkPolicy
-from reverie.agents.components.command_limits import OWN_ROUNDING
-from reverie.agents.components.component import Component
+from reverie.agents.components.chunk_replay import ChunkReplay
+from reverie.agents.components.command_limits import OWN_ROUNDING, needs_cloning
+from reverie.agents.components.component import Component, Step
+from reverie.agents.components.replay import DEMONSTRATED
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.networks import CQNPolicy
 from reverie.core.actions import ActionLayout
 from reverie.core.demonstration import Demonstration
 from reverie.core.observations import ObservationLayout
 from reverie.maths.zoom import snap
+from reverie.memory.replay import Drawn, ReplayMemory
+from reverie.memory.sequences import rows_ahead
 from reverie.nn.encoders import Tensors
+
+if TYPE_CHECKING:
+    from reverie.agents.cqn.algorithm import CQN
+
+_PLAYED = "played"  # a stored step is 1 if it was taken in this run, and 0 if it was among the given demonstrations
+_FAR_OUTSIDE = 3  # an action that lies a whole width beyond its bins
 
 
 class SequencePolicy(ChunkPolicy, CQNPolicy):
@@ -31,9 +43,12 @@ class SequencePolicy(ChunkPolicy, CQNPolicy):
 
     def plan(self, observations: Tensors, noise: Tensor) -> Tensor:
         """The best cells' centres, moved by the noise, which already has its spread."""
-        greedy = self.greedy(observations)[0]
+        greedy, q_values = self.greedy(observations)
         moved = greedy + self.flattened(noise[:, 0] * self.commands.noise_scale())
-        return snap(moved, self.config.levels, self.config.bins).view(-1, *self.reach.shape) * self.reach
+        cells = snap(moved, self.config.levels, self.config.bins)
+        # Q-values that are NaN still have a best bin, the lowest. A plan that is NaN too is never played.
+        cells = cells + 0 * q_values.sum((0, 3))
+        return cells.view(-1, *self.reach.shape) * self.reach
 
     def flattened(self, chunks: Tensor) -> Tensor:
         """From own actions to the critic's [batch, dimensions]."""
@@ -60,18 +75,44 @@ def with_sequences(policy_class: type[CQNPolicy]) -> type[CQNPolicy]:
     return type(policy_class.__name__, (policy_class, SequencePolicy), {"__module__": policy_class.__module__})
 
 
+class SequenceRows(ChunkReplay):
+    """A batch also has `imitated`, [batch, chunk]: 1 for the actions of a chunk that count as demonstrated.
+
+    A given demonstration holds its last action. But a correction ends in mid-task, so neither that padding nor what
+    the agent did next is an example to follow.
+    """
+
+    def __init__(self, agent: "CQN") -> None:
+        super().__init__(agent, notes=[_PLAYED], demonstrations="both")
+
+    def _columns_of(self, step: Step) -> dict[str, Any]:
+        notes = step.notes | {_PLAYED: np.ones(len(step.reward))}
+        return super()._columns_of(dataclasses.replace(step, notes=notes))
+
+    def more_columns(self, memory: ReplayMemory, drawn: Drawn) -> dict[str, Any]:
+        """With `imitated`."""
+        rows, known = rows_ahead(memory, drawn.rows, self.agent.config.chunk)
+        played, demonstrated = (memory.arrays["actions"][rows, self.columns[name]] for name in (_PLAYED, DEMONSTRATED))
+        return super().more_columns(memory, drawn) | {"imitated": demonstrated * (known | (played == 0))}
+
+
 class Reach(Component):
     """Widens the policy's `reach` to hold every chunk that is demonstrated."""
 
     def take_demonstrations(self, episodes: Sequence[Demonstration]) -> None:
-        """An inherited critic keeps the cells that it has learned on."""
-        for episode in () if self.agent.setup.inherits else episodes:
-            self.make_room_for(episode)
+        """Wider bins change what an inherited critic's plans mean, so it must learn again before it acts."""
+        for episode in episodes:
+            if not self.agent.setup.inherits or self.agent.config.pretrain_updates:
+                self.make_room_for(episode)
+            elif (self._needed_by(episode) > _FAR_OUTSIDE * self.agent.policy.reach).any():
+                raise needs_cloning("pretrain_updates")
 
     def make_room_for(self, correction: Demonstration) -> bool:
         """True if it had to."""
-        reach = self.agent.policy.reach
-        needed = torch.as_tensor(np.abs(self.agent.replay.chunks_of(correction)).max(0)).to(reach)
+        reach, needed = self.agent.policy.reach, self._needed_by(correction)
         is_beyond = needed > reach + OWN_ROUNDING
         reach.copy_(torch.where(is_beyond, needed, reach))
         return bool(is_beyond.any())
+
+    def _needed_by(self, episode: Demonstration) -> Tensor:
+        return torch.as_tensor(np.abs(self.agent.replay.chunks_of(episode)).max(0)).to(self.agent.policy.reach)
