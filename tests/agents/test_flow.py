@@ -18,6 +18,7 @@ from reverie.agents.chunk_policy import LEFT, PENDING
 from reverie.agents.components.carried import CarriedState
 from reverie.agents.flow.config import FlowConfig
 from reverie.core.demonstration import Demonstration
+from reverie.storage.offline_plan import plan_offline
 from reverie.storage.plan import plan_new_run
 
 CLONE = {"width": 48, "depth": 2, "batch_size": 64, "learning_rate": 0.01}
@@ -468,3 +469,26 @@ def test_the_critics_settings_need_rewards_offline(setting, tmp_path):
     with pytest.raises(reverie.InputError, match="needs rewards in the data"):
         reverie.offline("flow", one_step_episodes([0.1, 0.2] * 5), out=tmp_path / "none", **usual)
     reverie.offline("flow", one_step_episodes([0.1, 0.2] * 5, [1, 0] * 5), out=tmp_path / "paid", **usual)
+
+
+@pytest.mark.parametrize(("loss", "jitter"), [(0.25, 0.4), (0.05, 0.1)])
+def test_jitter_fades_once_the_observation_settles_the_chunk(loss, jitter):
+    class Settled(extend.Flow):
+        def loss(self, batch):
+            return {"flow": 0 * super().loss(batch)["flow"] + loss}
+
+    config = FlowConfig(**SMALL["flow"] | {"learning_starts": 0, "improve": False})
+    agent, _ = make_agent(Settled, config, Counter, has_demos=True, compiled=False)
+    agent.learn_from([counted(10)])
+    agent.make_update(agent.learn)
+    assert agent.scales.error == pytest.approx(0.99 + 0.01 * loss)
+    for _ in range(2000):
+        agent.scales.follow_error(loss)
+    assert agent.scales.jitter == pytest.approx(jitter)
+
+
+@pytest.mark.parametrize(("steps", "updates"), [(10, 5000), (2559, 10_000), (9000, 30_000)])
+def test_an_offline_runs_length_follows_its_data(steps, updates):
+    demos = [{"obs": np.zeros((steps + 1, 1)), "actions": np.linspace(-1, 1, steps)[:, None]}]
+    plan, _ = plan_offline("flow", {"demos": demos}, updates=None, held_out=0, image_size=None)
+    assert plan.agent.pretrain_updates == updates

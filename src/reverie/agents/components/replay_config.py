@@ -1,5 +1,6 @@
 """The settings of the agents that learn from replay."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,7 +17,7 @@ _TO_HOLD_THE_DATA = {"is_offline": lambda settings: settings["offline_frames"] +
 _STARTS_FROM_DEMOS = ("demos", "not learning_starts", "not init_from")
 
 
-def pretraining_setting(usual: int, offline: int, *, yields_to_warm_up: bool = True) -> Any:
+def pretraining_setting(usual: int, offline: Callable[[Settings], int], *, yields_to_warm_up: bool = True) -> Any:
     """The field `pretrain_updates`, with its defaults before a run's first step and in an offline run."""
     by_default = _STARTS_FROM_DEMOS if yields_to_warm_up else ("demos", "not init_from")
     unless = "With no warm-up" if yields_to_warm_up else "Without init_from"
@@ -30,7 +31,7 @@ def pretraining_setting(usual: int, offline: int, *, yields_to_warm_up: bool = T
         when={
             # Without them, its first move would be a random one.
             (*_STARTS_FROM_DEMOS, "hardware"): lambda settings: settings["pretrain_updates"] or usual,
-            "is_offline": lambda settings: settings["offline_updates"] or offline,
+            "is_offline": lambda settings: settings["offline_updates"] or offline(settings),
         },
     )
 
@@ -60,7 +61,7 @@ class ReplayConfig(Config):
         needs=("keeps_demos_apart", ACTS, IMITATES),
         when=_TO_HOLD_THE_DATA,
     )
-    pretrain_updates: int = pretraining_setting(USUAL_PRETRAINING, USUAL_OFFLINE_UPDATES)
+    pretrain_updates: int = pretraining_setting(USUAL_PRETRAINING, lambda _: USUAL_OFFLINE_UPDATES)
 
 
 @dataclass(frozen=True, kw_only=True)

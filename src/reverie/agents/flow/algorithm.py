@@ -133,7 +133,10 @@ class Flow(Algorithm):
         is_settled = self._is_a_clone and valued > 0 and not self.scales.is_corrected
         with_flow = not is_settled or self.updates % _UPDATES_FOR_A_CLONES_STEP == 0
         if valued or own < config.batch_size or self.setup.ranks.size > 1:
-            self.traced(self.gradient_step, rows, own, valued, with_flow)
+            rows.jitter = np.float32(self.scales.jitter)
+            results = self.traced(self.gradient_step, rows, own, valued, with_flow)
+            if "loss_flow" in results:
+                self.scales.follow_error(float(results["loss_flow"]))
 
     def _rows_for_critics(self, own: int) -> int:
         """There are none unless every rank has some, as they must take the same steps."""
@@ -162,7 +165,7 @@ class Flow(Algorithm):
         """The first `own` rows are the agent's, and the first `valued` have rewards."""
         policy = self.policy
         observation = shifted_images(rows.observation, self.setup.observations, self.config.shift_pixels)
-        features = policy.features(observation, self._jitter(observation, own))
+        features = policy.features(observation, self._jitter(observation, own, rows.jitter))
         # Without critics it has nothing to learn from its own steps.
         imitation = torch.zeros_like(rows.returns[:own])
         if valued:
@@ -182,12 +185,12 @@ class Flow(Algorithm):
         )
         _, rows.metrics["gradient_norm"] = self.minimise(self.loss(batch), batch)
 
-    def _jitter(self, observation: Tensors, own: int) -> Tensor | None:
+    def _jitter(self, observation: Tensors, own: int, most: Tensor) -> Tensor | None:
         """Most demonstrations get little, so the flow stays precise. A few get much, so it copes without any."""
         if not (self.config.jitter and self.config.normalize_observations and VECTOR in observation):
             return None
         vector = observation[VECTOR]
-        spread = self.config.jitter * torch.rand_like(vector[own:, :1]) ** 3
+        spread = most * torch.rand_like(vector[own:, :1]) ** 3
         return torch.cat([torch.zeros_like(vector[:own]), spread * torch.randn_like(vector[own:])])
 
     def critic_step(self, rows: Batch, features: Tensor) -> Tensor:

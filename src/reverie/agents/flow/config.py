@@ -12,10 +12,18 @@ from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 
 CLONING_UPDATES = 30_000
+_FEWEST_UPDATES = 5000
+_PASSES = 1000
 _of_cameras = functools.partial(setting, needs=("has_images", "not encoder"))
 _of_critics = functools.partial(setting, needs=("improve", "not is_unrewarded"))
 _handed_on = functools.partial(setting, needs="improve")  # a clone keeps these for the run that goes on from it
 _CANNOT_IMITATE = (ACTS, *(f"not {name}" for name in IMITATES.split(" or ")))
+
+
+def _updates_for_the_data(settings: Settings) -> int:
+    """A small dataset is learned long before the usual number."""
+    updates = round(_PASSES * settings["offline_frames"] / settings["batch_size"], -2)
+    return min(max(int(updates), _FEWEST_UPDATES), CLONING_UPDATES)
 
 
 def _refuse_to_only_clone(_: Settings) -> bool:
@@ -35,7 +43,7 @@ class FlowConfig(ChunkConfig):
     usual_held_out: ClassVar[float] = 0.02  # that loss says little about how well it plays
 
     learning_starts: int = setting(1000, excludes="")  # it must not turn the cloning off unasked
-    pretrain_updates: int = pretraining_setting(CLONING_UPDATES, CLONING_UPDATES, yields_to_warm_up=False)
+    pretrain_updates: int = pretraining_setting(CLONING_UPDATES, _updates_for_the_data, yields_to_warm_up=False)
     batch_size: int = setting(256, "Rows in an update; with demos, half of them are theirs.", low=2, high=65_536)
     buffer_size: int = 1_000_000
     train_freq: int = 8
@@ -51,7 +59,7 @@ class FlowConfig(ChunkConfig):
     weight_decay: float = setting(0.05, "AdamW's, for every weight.", low=0, high=1)
     jitter: float = setting(
         0.4,
-        "The most noise on a demonstration's standardised vector.",
+        "The most noise on a demonstration's standardised vector. It fades as the flow's loss falls below 0.2.",
         low=0,
         zero_is_off=True,
         needs="normalize_observations",

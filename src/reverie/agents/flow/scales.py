@@ -21,16 +21,18 @@ if TYPE_CHECKING:
 OUT_OF_REACH = 100  # a standardised action that the flow could never learn, as for a joint that has not moved so far
 _WITHIN_REACH = 5
 _LEAST_ACTION_SPREAD = 1e-3  # in own actions
+_ERROR_FOR_FULL_JITTER = 0.2  # people's chunks leave more than this unexplained, and a script's far less
+_ERROR_RATE = 0.01
 _LEAST_VARIANCE = 1e-3  # of standardised vectors. A direction with less is mostly jitter
 
 
 class Scales(Component):
-    """Fits a new policy to the demonstrations' chunks and vectors, and follows the largest return.
+    """Fits a new policy to the demonstrations' chunks and vectors, and follows the largest return and the loss.
 
     It must come after the agent's `replay`, which fits the normaliser.
     """
 
-    stored_keys = keys("returns", "peak", "demos_have_rewards", "is_corrected")
+    stored_keys = keys("returns", "peak", "demos_have_rewards", "is_corrected", "error")
 
     def __init__(self, agent: "Flow") -> None:
         super().__init__(agent)
@@ -38,6 +40,7 @@ class Scales(Component):
         self.peak = float(agent.policy.return_unit) if agent.setup.parent else 0.0
         self.demos_have_rewards = False
         self.is_corrected = False  # an operator has taken over at least once
+        self.error = 1.0  # the flow's recent loss
 
     def take_demonstrations(self, episodes: Sequence[Demonstration]) -> None:
         """Rewards that are all zero count as missing."""
@@ -104,6 +107,15 @@ class Scales(Component):
         self.is_corrected = self.agent.setup.mean_of(self.is_corrected) > 0
         if self.agent.config.hindsight:  # its goals may pay what no real step has
             self.peak = max(self.peak, float(rows.returns.abs().max()))
+
+    def follow_error(self, loss: float) -> None:
+        """After a step of the flow."""
+        self.error += _ERROR_RATE * (min(loss, 1.0) - self.error)
+
+    @property
+    def jitter(self) -> float:
+        """It fades where the observation settles the chunk, as noise would blur how precisely it does."""
+        return self.agent.config.jitter * min(self.error / _ERROR_FOR_FULL_JITTER, 1.0)
 
     def store(self, step: Step) -> None:
         """Values bootstrap through a time limit, so the return builds up through it too."""
