@@ -2,6 +2,7 @@
 
 import json
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -460,7 +461,8 @@ def test_an_export_carries_the_pending_commands_and_the_noise(arm_clone):
 def test_clips_that_are_shorter_than_a_played_chunk_are_refused():
     agent, _ = built(has_demos=True, chunk=16, play=8, n_steps=8)
     with pytest.raises(reverie.InputError, match="--chunk 4 --play 4"):
-        agent.learn_from([counted(10, steps=4)] * 50 + [counted(10, steps=9)])
+        agent.learn_from([replace(counted(10, steps=steps), terminated=False) for steps in [4] * 100 + [9]])
+    agent.learn_from([counted(10, steps=4)] * 10)
 
 
 @pytest.mark.parametrize("setting", [{"gamma": 0.9}, {"critic_warmup": 4}, {"critic_learning_rate": 0.01}])

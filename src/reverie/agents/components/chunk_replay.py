@@ -12,7 +12,7 @@ from reverie.core.observations import VECTOR
 from reverie.memory.replay import Drawn, ReplayMemory
 from reverie.memory.sequences import rows_ahead
 
-_LEAST_WHOLE_SHARE = 0.1  # of the demonstrated steps, those that `play` actions are known from
+_LEAST_WHOLE_SHARE = 0.02  # of the demonstrated steps, those that `play` actions are known from
 
 
 class ChunkReplay(Replay):
@@ -23,9 +23,13 @@ class ChunkReplay(Replay):
     """
 
     def take_demonstrations(self, episodes: Sequence[Demonstration]) -> None:
-        """Refuses episodes so short that the later actions of a plan would be played, but never learned."""
+        """Refuses clips so short that a plan's later actions would be played, but never learned.
+
+        A task that ends that soon has no use for them.
+        """
         lengths, play = np.array([len(each.actions) for each in episodes]), self.agent.config.play
-        shares = [(lengths - ahead).clip(min=0).sum() / lengths.sum() for ahead in range(play)]
+        is_clip = np.array([not each.terminated for each in episodes])
+        shares = [(lengths - ahead * is_clip).clip(min=0).sum() / lengths.sum() for ahead in range(play)]
         if (fitting := sum(share >= _LEAST_WHOLE_SHARE for share in shares)) < play:
             raise InputError(
                 f"play is {play}, but the demonstrations' episodes are mostly shorter, so that many actions in a row "
