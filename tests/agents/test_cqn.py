@@ -142,7 +142,7 @@ def test_batched_levels_equal_level_by_level_in_losses_and_gradients(seen, demos
         ),
         ((), {"batch_size": 70, "v_min": -0.1, "v_max": 0.1, "frame_stack": 2, "hidden_sizes": (9, 20, 7)}),
         ((), {"batch_size": 128, "hidden_sizes": (64,), "seen": CAMERAS}),
-        ([[[0.5, -0.2, 0.9]] * 4], {"td_weight": 0.1, "margin": 0.3, "weight_decay": 10, "act_with_target": True}),
+        ([[[0.5, -0.2, 0.9]] * 4], {"dominance_weight": 0, "margin": 0.3, "weight_decay": 10, "act_with_target": True}),
         ([[[0.5, -0.2, 0.9]] * 4], {"td_weight": 0, "margin_weight": 0, "dominance_weight": 3, "bins": 4}),
         ([[[0.5, -0.2, 0.9]] * 4], {"relative_margin": True, "v_min": -900, "v_max": 100}),
     ],

@@ -183,7 +183,7 @@ def test_only_a_clone_learns_slowly_and_less_so_after_a_correction(settings, upd
     agent.steps, agent.updates, agent.scales.is_corrected = agent.setup.total_steps // 2, updates, is_corrected
     assert agent.scheduled_share() == pytest.approx(share)
     with_flow = []
-    agent.traced = lambda *arguments: with_flow.append(arguments[-1])
+    agent.traced = lambda *arguments: with_flow.append(arguments[-1]) or {}
     for _ in range(4):
         agent.make_update(agent.learn)
     assert sum(with_flow) == flow_steps

@@ -190,11 +190,11 @@ def test_exploration_is_sized_to_the_change_without_a_pose(agent):
 
 def test_an_export_counts_distinct_observations_and_says_that_it_has_no_limits(simulated, monkeypatch, capsys):
     runtime = pytest.importorskip("onnxruntime")
-    session = mock.Mock(get_inputs=list, get_outputs=list)
+    session = mock.Mock(get_inputs=list, get_outputs=list, run=lambda *_: [0])
     monkeypatch.setattr(runtime, "InferenceSession", lambda *_, **__: session)
     monkeypatch.setattr(onnx_file, "import_extra", lambda *_: runtime)
     monkeypatch.setattr(onnx_file, "_convert", lambda *_: b"")
-    monkeypatch.setattr(agreement, "_play", lambda *_: None)
+    monkeypatch.setattr(agreement, "_play", lambda deployed, _, __, verdict: verdict.rows.append(deployed.input_names))
     monkeypatch.setattr("reverie.api.policies.seen_observations", lambda _, layout, most: layout.zeros(3))
     reverie.export(simulated, out="arm.onnx")
     printed = capsys.readouterr().out

@@ -120,7 +120,7 @@ def test_an_export_acts_like_its_policy_on_every_kind_of_space(agent):
 
 
 def test_a_long_chunks_first_and_later_plans_are_checked_and_recorded():
-    demos = [{"observations": np.zeros((3, 1)), "actions": np.eye(2)}]
+    demos = [{"observations": np.zeros((25, 1)), "actions": np.tile(np.eye(2), (12, 1))}]
     sizes = {"chunk": 24, "play": 24, "width": 8, "depth": 1, "flow_steps": 1, "hidden_sizes": [8], "batch_size": 4}
     run = reverie.offline("flow", demos, updates=1, compiled=False, quiet=True, **sizes)
     reverie.export(run, out="policy.onnx", quiet=True)
