@@ -1,5 +1,6 @@
 """Learning beside the control loop: it never delays an action, and it still learns from every step."""
 
+import gc
 import threading
 import time
 
@@ -12,6 +13,7 @@ from toy_envs import Match
 
 import reverie
 from reverie.agents.registry import BUILT_IN
+from reverie.distributed.process import collect_garbage, quick_turns
 from reverie.extend import PPO, Rainbow
 
 every_agent = pytest.mark.parametrize("agent", BUILT_IN)
@@ -139,3 +141,16 @@ def test_a_step_by_step_learner_hears_of_its_threads_error():
     learner = reverie.online(Broken, env.observation_space, env.action_space, real_time=True, **SMALL["rainbow"])
     with pytest.raises(ZeroDivisionError), learner:
         drive(learner, env, 20_000)
+
+
+def test_a_full_collection_of_garbage_waits_until_the_machine_is_at_rest():
+    before = gc.get_threshold()
+    with quick_turns():
+        gc.collect()
+        for _ in range(20):
+            gc.collect(1)
+        kept = [[] for _ in range(5000)]  # enough to set off collections, which stay small
+        assert kept and gc.get_count()[2] >= 20
+        collect_garbage()
+        assert gc.get_count()[2] == 0
+    assert gc.get_threshold() == before

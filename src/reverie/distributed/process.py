@@ -17,6 +17,7 @@ from reverie.core.observations import ObservationLayout
 MAX_AUTOMATIC_THREADS = 8
 HEAVY_PIXELS = 32 * 32
 _SHORT_TURN_SECONDS = 1e-4
+_USUAL_WAIT, _LONG_WAIT = 10, 200  # for a full collection of garbage, in collections of the middle generation
 
 
 def _is_heavy(layout: ObservationLayout) -> bool:
@@ -78,17 +79,26 @@ def quick_turns() -> Iterator[None]:
     """Within the block, a thread gets the interpreter soon after it asks.
 
     Python lets another keep it for 5 ms at a time, and for as long as it takes to collect PyTorch's many objects.
+    So full collections are put off, and the loop should call `collect_garbage` where it can wait.
     """
     interval = sys.getswitchinterval()
-    was_frozen = gc.get_freeze_count()
+    was_frozen, thresholds = gc.get_freeze_count(), gc.get_threshold()
     sys.setswitchinterval(_SHORT_TURN_SECONDS)
     gc.freeze()
+    gc.set_threshold(*thresholds[:2], _LONG_WAIT)
     try:
         yield
     finally:
         if not was_frozen:
             gc.unfreeze()
+        gc.set_threshold(*thresholds)
         sys.setswitchinterval(interval)
+
+
+def collect_garbage() -> None:
+    """Makes a full collection, if `quick_turns` has put one off. It may take a tenth of a second."""
+    if gc.isenabled() and gc.get_threshold()[2] == _LONG_WAIT and gc.get_count()[2] > _USUAL_WAIT:
+        gc.collect()
 
 
 class fixed_arithmetic:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from reverie.agents.protocol import Agent
 from reverie.core.transition import Transition
-from reverie.distributed.process import fixed_arithmetic, quick_turns
+from reverie.distributed.process import collect_garbage, fixed_arithmetic, quick_turns
 from reverie.robot.period import PeriodLog
 from reverie.robot.split_agent import SplitAgent
 
@@ -51,6 +51,8 @@ class BackgroundLearning:
 
     def note_action(self, *, begins_episode: bool) -> None:
         """Call it as each action is handed out, to time the user's loop."""
+        if begins_episode:  # the machine is at rest
+            collect_garbage()
         now = time.monotonic()
         self._period = now - self._acted_at if self._acted_at and not begins_episode else None
         self._acted_at = now

@@ -8,6 +8,7 @@ import numpy as np
 from reverie.agents.policy import PolicyModule
 from reverie.core.errors import Halted
 from reverie.core.observations import Observations
+from reverie.distributed.process import collect_garbage
 from reverie.envs.calls import MethodCall
 from reverie.envs.episode import Episode
 from reverie.envs.vector import VectorEnv
@@ -83,6 +84,7 @@ class ControlLoop:
         self._has_begun = True
         self._needs_reset = False
         self._pace.begin_episode()
+        collect_garbage()  # the machine is at rest
 
     def call(self, call: MethodCall) -> list[Any]:
         """Makes a curriculum's call, unless the loop has stopped. A resumed run then makes it."""
