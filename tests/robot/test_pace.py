@@ -2,6 +2,7 @@
 
 import functools
 import time
+from unittest import mock
 
 import arm
 import gymnasium as gym
@@ -224,3 +225,13 @@ def test_the_hardwares_own_code_is_not_opened_for_evaluation_whatever_its_argume
     with pytest.raises(reverie.InputError, match="write a second function"):
         train(eval_env=eval_env, eval_env_args={"declares": False})
     assert CALLS.count("connect") == 1
+
+
+@pytest.mark.parametrize(("slowest", "held"), [(0.002, 0.002), (0.005, 0.005), (0.1, 0.007)])
+def test_where_the_environment_sets_the_pace_a_quick_command_waits_as_long_as_a_slow_one(slowest, held):
+    pool = mock.Mock(can_sense=lambda: False, finished=[])
+    paced = pace.Pace(pool, None, lambda: False, None)
+    paced._work.extend([0.002] * 10 + [slowest])
+    paced.begin_episode()
+    assert paced._steady_work() == pytest.approx(held)
+    assert paced.step(lambda _: np.zeros((1, 1))).delay >= held

@@ -22,6 +22,7 @@ _OWN_SHARE = 0.25  # of a pause, in CPU time. Computing also waits for a disk, o
 _NAP_SECONDS = 0.05
 _REMEMBERED_STEPS = 15
 _SPARE_SECONDS = 0.001
+_LONGEST_HOLD = 0.005  # in seconds, beyond the policy's usual time
 _MOST_TRIES = 2  # to sense again, for one command
 
 
@@ -85,7 +86,7 @@ class Pace:
             actions = act(self._pool.observations)
             self._acting.append(time.monotonic() - started)
             self._work.append(time.monotonic() - self._arrived_at)
-            self._wait_until(self._next_command())
+            self._wait_until(self._next_command() if self._period else self._arrived_at + self._steady_work())
             if self._must_stop():
                 return None
             if self._age() <= longest:
@@ -122,6 +123,10 @@ class Pace:
 
     def _next_command(self) -> float:
         return 0.0 if self._commanded_at is None else self._commanded_at + self._period
+
+    def _steady_work(self) -> float:
+        """Where the environment sets the pace, a command that went out once it was ready would shift with the load."""
+        return min(max(self._work), statistics.median(self._work) + _LONGEST_HOLD)
 
     def _sense_again(self, tries: int) -> None:
         if not self._can_sense:
