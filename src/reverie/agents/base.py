@@ -13,7 +13,13 @@ from torch import Tensor, nn
 
 from reverie.agents.components.acting import Acting
 from reverie.agents.components.batch import Batch, LossBatch, Minibatches
-from reverie.agents.components.command_limits import excess_of, fit_commands, needs_cloning, widen_own_range
+from reverie.agents.components.command_limits import (
+    FAR_OUTSIDE,
+    excess_of,
+    fit_commands,
+    needs_cloning,
+    widen_own_range,
+)
 from reverie.agents.components.component import Clock, Component, Step
 from reverie.agents.components.descent import Descent, Optimisers
 from reverie.agents.components.metrics import MetricMeans
@@ -38,7 +44,6 @@ from reverie.maths.schedules import schedule_factor
 from reverie.nn.encoders import Tensors
 
 Network = TypeVar("Network", bound=nn.Module)
-_FAR_OUTSIDE = 3  # an own action that lies a whole width beyond its range
 
 
 def _takes_demonstrations(component: Component) -> bool:
@@ -247,7 +252,7 @@ class Algorithm(Agent):
         setting = "bc_epochs" if hasattr(self.config, "bc_epochs") else "pretrain_updates"
         if getattr(self.config, setting, 0) and excess.any():
             self.policy.follow_range(*widen_own_range(commands, self.setup.actions, excess))
-        elif np.abs(excess).max() > _FAR_OUTSIDE:
+        elif np.abs(excess).max() > FAR_OUTSIDE:
             raise needs_cloning(setting)
 
     def _fit_commands(self, demonstrations: Sequence[Demonstration]) -> None:

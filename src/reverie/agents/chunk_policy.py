@@ -91,6 +91,9 @@ class ChunkPolicy(NormalisingPolicy):
         planned = self._next_action(inputs, generator)[1]
         return self.commands.limited(planned[PENDING][:, 0], inputs), planned
 
+    def _chunks_in_words(self) -> str:
+        return f"it plans {self.config.chunk} actions, and plays {self.config.play}"
+
     def _nothing_planned(self, count: int) -> Tensors:
         pending = torch.zeros(count, self.config.play, self.action_layout.size, device=self.device)
         return {PENDING: pending} | {name: pending[:, 0, 0].long() for name in (LEFT, PLANS)}

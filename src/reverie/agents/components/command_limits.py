@@ -19,6 +19,7 @@ CHANGE_MARGIN = 1.5
 RANGE_WIDENING = 0.2
 NO_POSE = "none"
 OWN_ROUNDING = 1e-3  # by which an own action may pass its range
+FAR_OUTSIDE = 3  # an own action that lies a whole width beyond its range
 _NARROWEST_RANGE = 0.1  # of a widened range, for a dimension that the demonstrations hardly move
 _NEAR = 0.5  # a pose lies within this share of the commands' spread from them
 _MOST_COMPARED_STEPS = 5000

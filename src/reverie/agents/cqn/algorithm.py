@@ -69,8 +69,10 @@ class CQN(Algorithm):
             for name, decay in {"matrices": config.weight_decay, "vectors": 0.0}.items()
         ]
         self.optimiser = AdamW(groups, config.learning_rate)
-        self.replay = Replay(self, demonstrations="both") if config.chunk == 1 else SequenceRows(self)
-        if config.chunk > 1:
+        if config.chunk == 1:
+            self.replay = Replay(self, demonstrations="both")
+        else:
+            self.replay = SequenceRows(self)
             Reach(self)
         self.value_support = ValueSupport(self, self.replay, lambda: (self.policy.critic, self.policy.target))
         self.successes = Successes(self)

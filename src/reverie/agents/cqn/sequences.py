@@ -11,7 +11,7 @@ from torch import Tensor
 
 from reverie.agents.chunk_policy import PLANS, ChunkPolicy
 from reverie.agents.components.chunk_replay import ChunkReplay
-from reverie.agents.components.command_limits import OWN_ROUNDING, needs_cloning
+from reverie.agents.components.command_limits import FAR_OUTSIDE, OWN_ROUNDING, needs_cloning
 from reverie.agents.components.component import Component, Step
 from reverie.agents.components.replay import DEMONSTRATED
 from reverie.agents.cqn.config import CQNConfig
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from reverie.agents.cqn.algorithm import CQN
 
 _PLAYED = "played"  # a stored step is 1 if it was taken in this run, and 0 if it was among the given demonstrations
-_FAR_OUTSIDE = 3  # an action that lies a whole width beyond its bins
 
 
 class SequencePolicy(ChunkPolicy, CQNPolicy):
@@ -62,7 +61,7 @@ class SequencePolicy(ChunkPolicy, CQNPolicy):
 
     def describe(self) -> list[str]:
         """With its chunks."""
-        return [*super().describe(), f"it plans {self.config.chunk} actions, and plays {self.config.play}"]
+        return [*super().describe(), self._chunks_in_words()]
 
 
 @functools.cache
@@ -104,7 +103,7 @@ class Reach(Component):
         for episode in episodes:
             if not self.agent.setup.inherits or self.agent.config.pretrain_updates:
                 self.make_room_for(episode)
-            elif (self._needed_by(episode) > _FAR_OUTSIDE * self.agent.policy.reach).any():
+            elif (self._needed_by(episode) > FAR_OUTSIDE * self.agent.policy.reach).any():
                 raise needs_cloning("pretrain_updates")
 
     def make_room_for(self, correction: Demonstration) -> bool:

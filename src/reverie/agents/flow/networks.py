@@ -203,7 +203,7 @@ class FlowPolicy(ChunkPolicy):
 
     def describe(self) -> list[str]:
         """The encoder that each key of the observation has, and its chunks."""
-        return [*self.encoder.describe(), f"it plans {self.config.chunk} actions, and plays {self.config.play}"]
+        return [*self.encoder.describe(), self._chunks_in_words()]
 
 
 def _repeated(rows: Tensor, times: int) -> Tensor:
