@@ -2,6 +2,7 @@
 
     python3 run.py benchmark pusht pusht.zarr
     python3 run.py benchmark pusht pusht.zarr --stages online export --seeds 1
+    python3 run.py benchmark pusht pusht.zarr --stages pictures --updates 90000 --out runs/pusht-hour
 
 The data is that of Chi et al. (2023), Diffusion Policy, arXiv:2303.04137 (Columbia University; MIT licence). Give its
 Zarr folder, or an .npz file with `state`, `action` and `episode_ends`. The simulator is `gym-pusht` 0.1.8, which needs
@@ -109,19 +110,19 @@ def exported(run: Path) -> Callable[[Any], np.ndarray]:
     return act
 
 
-def measure(stage: str, seed: int, data: Path, out: Path) -> dict[str, Any]:
+def measure(stage: str, seed: int, data: Path, out: Path, updates: int | None = None) -> dict[str, Any]:
     """One stage's figures. `online` and `export` start from the clone of the keypoints."""
     run, clone = out / f"{stage}-{seed}", out / f"keypoints-{seed}"
     if (result := run.with_suffix(".json")).exists():
         return json.loads(result.read_text())
     if stage not in VIEWS:
-        measure("keypoints", seed, data, out)
+        measure("keypoints", seed, data, out, updates)
     view = stage if stage in VIEWS else "keypoints"
     if stage == "export":
         found: dict[str, Any] = play(exported(clone), view)
     else:
         usual = {"demos": demonstrations(data, view), "seed": seed, "out": run, "threads": 1, "quiet": True}
-        learn = functools.partial(reverie.offline, "flow", **usual)
+        learn = functools.partial(reverie.offline, "flow", **usual, **({"updates": updates} if updates else {}))
         if stage == "online":
             checks = {"eval_every": ONLINE_STEPS // ONLINE_CHECKS, "eval_episodes": STARTS}
             learn = functools.partial(
@@ -144,12 +145,13 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--updates", type=int, help="of cloning, in place of the default")
     parser.add_argument("--out", type=Path, default=Path("runs/pusht"))
     options = parser.parse_args()
     for stage in options.stages:
         found = []
         for seed in options.seeds:
-            found.append(measure(stage, seed, options.data, options.out))
+            found.append(measure(stage, seed, options.data, options.out, options.updates))
             print(f"{stage}, seed {seed}: {found[-1]}", flush=True)
         score, success = (statistics.fmean(each[name] for each in found) for name in ("score", "success"))
         print(f"{stage}: a score of {score:.3f}, and {success:.0%} success", flush=True)

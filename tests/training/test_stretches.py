@@ -16,7 +16,7 @@ from reverie import extend
 from reverie.agents.components.stretch import Stretch
 from reverie.core.errors import RunError
 from reverie.storage.checkpoints import CheckpointStore
-from reverie.training.collectors import stretches
+from reverie.training.collectors import simulators, stretches
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CARTPOLE = f"{EXAMPLES / 'compiled_cartpole.py'}:CartPole"
@@ -98,6 +98,13 @@ def counted():
         yield counts
 
 
+@contextlib.contextmanager
+def unhurried():
+    """No clock cuts a stretch short, or has the collector look again."""
+    with mock.patch.object(simulators, "TICK_SECONDS", 1e3), mock.patch.object(stretches, "_SECONDS_IN_A_KERNEL", 1e3):
+        yield
+
+
 def singly():
     return mock.patch.object(stretches, "can_take_stretches", lambda *_, **__: False)
 
@@ -118,7 +125,7 @@ def stored(run):
 
 def assert_as_single_steps(agent, env, tmp_path, least=100, **settings):
     SHARED.update(bias=0.0, other=0)
-    with counted() as counts:
+    with counted() as counts, unhurried():
         train(agent, env, tmp_path / "stretches", **settings)
     assert sum(counts) >= least
     SHARED.update(bias=0.0, other=0)

@@ -94,7 +94,8 @@ class Stretches:
                     self._take_singly(stretch, count, deadline)
             finally:
                 self.settle()
-        self._misses = 0 if self.tally.step > before else self._misses + 1
+        is_a_miss = self.tally.step == before and not self.agent.acting.is_warming_up  # which ends by itself
+        self._misses = self._misses + 1 if is_a_miss else 0
         self.are_possible = self._misses < _MOST_MISSES
         return self.tally.step > before
 
