@@ -1,6 +1,7 @@
 """One period, fresh observations, and a stop that the environment asks for."""
 
 import functools
+import math
 import time
 from unittest import mock
 
@@ -227,11 +228,34 @@ def test_the_hardwares_own_code_is_not_opened_for_evaluation_whatever_its_argume
     assert CALLS.count("connect") == 1
 
 
-@pytest.mark.parametrize(("slowest", "held"), [(0.002, 0.002), (0.005, 0.005), (0.1, 0.007)])
-def test_where_the_environment_sets_the_pace_a_quick_command_waits_as_long_as_a_slow_one(slowest, held):
-    pool = mock.Mock(can_sense=lambda: False, finished=[])
-    paced = pace.Pace(pool, None, lambda: False, None)
-    paced._work.extend([0.002] * 10 + [slowest])
+class Clock:
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds + 1e-9
+
+
+def ticking(monkeypatch, tick, works):
+    """The commands' delays, and how many ticks had none, where `step` waits for the next tick."""
+    clock = Clock()
+    monkeypatch.setattr(pace, "time", clock)
+    step = lambda _: clock.sleep(math.ceil(clock.now / tick) * tick - clock.now)  # noqa: E731
+    paced = pace.Pace(mock.Mock(can_sense=lambda: False, finished=[], step=step), None, lambda: False, None)
     paced.begin_episode()
-    assert paced._steady_work() == pytest.approx(held)
-    assert paced.step(lambda _: np.zeros((1, 1))).delay >= held
+    delays = [paced.step(lambda _, work=work: clock.sleep(work)).delay for work in works]
+    return delays, round(clock.now / tick) - len(works)
+
+
+@pytest.mark.parametrize(("slowest", "held"), [(0.002, 0.002), (0.005, 0.005), (0.1, 0.007)])
+def test_where_the_environment_sets_the_pace_a_quick_command_waits_as_long_as_a_slow_one(slowest, held, monkeypatch):
+    delays, _ = ticking(monkeypatch, 0.05, [0.002] * 10 + [slowest] + [0.002] * 15)
+    assert delays[11:] == pytest.approx([held] * 14 + [0.002], abs=1e-6)
+
+
+@pytest.mark.parametrize(("tick", "usual"), [(0.001, 0.0002), (0.005, 0.001), (0.02, 0.016)])
+def test_one_late_command_does_not_make_the_next_ones_miss_their_ticks(tick, usual, monkeypatch):
+    _, missed = ticking(monkeypatch, tick, [usual] * 20 + [1.5 * tick] + [usual] * 20)
+    assert missed == 1

@@ -23,6 +23,7 @@ _NAP_SECONDS = 0.05
 _REMEMBERED_STEPS = 15
 _SPARE_SECONDS = 0.001
 _LONGEST_HOLD = 0.005  # in seconds, beyond the policy's usual time
+_HOLD_SHARE = 0.125  # of the usual time in step(), which is the most that the loop can have to spare
 _MOST_TRIES = 2  # to sense again, for one command
 
 
@@ -63,6 +64,7 @@ class Pace:
         self._acting: collections.deque[float] = collections.deque([0.0], maxlen=2)  # the policy's latest times
         self._work: collections.deque[float] = collections.deque([0.0], maxlen=_REMEMBERED_STEPS)  # until it was ready
         self._sensing: collections.deque[float] = collections.deque(maxlen=_REMEMBERED_STEPS)  # how long sense() took
+        self._stepping: collections.deque[float] = collections.deque(maxlen=_REMEMBERED_STEPS)  # and step()
         self._arrived_at = 0.0  # when the call that gave the observation returned
 
     def begin_episode(self) -> None:
@@ -97,6 +99,7 @@ class Pace:
         self._commanded_at = time.monotonic()
         transition = self._pool.step(actions)
         self._note_observation()
+        self._stepping.append(self._arrived_at - self._commanded_at)
         if self._guard:
             self._guard.record(actions, transition.action)
         senses_at = self._next_command() - statistics.median(self._work) - _SPARE_SECONDS
@@ -126,7 +129,8 @@ class Pace:
 
     def _steady_work(self) -> float:
         """Where the environment sets the pace, a command that went out once it was ready would shift with the load."""
-        return min(max(self._work), statistics.median(self._work) + _LONGEST_HOLD)
+        hold = min(_HOLD_SHARE * statistics.median(self._stepping or [0.0]), _LONGEST_HOLD)
+        return min(max(self._work), statistics.median(self._work) + hold)
 
     def _sense_again(self, tries: int) -> None:
         if not self._can_sense:
