@@ -1,8 +1,10 @@
 """Learning beside the control loop: it never delays an action, and it still learns from every step."""
 
 import gc
+import sys
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from toy_envs import Match
 
 import reverie
 from reverie.agents.registry import BUILT_IN
-from reverie.distributed.process import collect_garbage, quick_turns
+from reverie.distributed.process import quick_turns
 from reverie.extend import PPO, Rainbow
 
 every_agent = pytest.mark.parametrize("agent", BUILT_IN)
@@ -143,14 +145,59 @@ def test_a_step_by_step_learner_hears_of_its_threads_error():
         drive(learner, env, 20_000)
 
 
-def test_a_full_collection_of_garbage_waits_until_the_machine_is_at_rest():
+def interpreters_settings():
+    return gc.get_threshold(), sys.getswitchinterval()
+
+
+def real_time_learner():
+    spaces_of = (Arm.observation_space, Arm().action_space)
+    return reverie.online("rainbow", *spaces_of, real_time=True, compiled=False, **SMALL["rainbow"])
+
+
+def test_full_collections_of_garbage_are_put_off_but_never_brought_forward():
     before = gc.get_threshold()
-    with quick_turns():
-        gc.collect()
-        for _ in range(20):
-            gc.collect(1)
-        kept = [[] for _ in range(5000)]  # enough to set off collections, which stay small
-        assert kept and gc.get_count()[2] >= 20
-        collect_garbage()
-        assert gc.get_count()[2] == 0
-    assert gc.get_threshold() == before
+    try:
+        for own, inside in [(10, 200), (5000, 5000)]:
+            gc.set_threshold(700, 10, own)
+            with quick_turns():
+                assert gc.get_threshold() == (700, 10, inside)
+    finally:
+        gc.set_threshold(*before)
+
+
+@pytest.mark.parametrize("loop", ["train", "online"])
+def test_a_full_collection_of_garbage_waits_until_the_machine_is_at_rest(loop):
+    waiting = []
+
+    class Littering(Arm):
+        def step(self, action):
+            waiting.append(gc.get_count()[2] > 10)
+            for _ in range(11):
+                gc.collect(1)
+            return super().step(action)
+
+    if loop == "train":
+        reverie.train("rainbow", Littering, steps=10, real_time=True, compiled=False, quiet=True, **SMALL["rainbow"])
+    else:
+        with real_time_learner() as learner:
+            drive(learner, Littering(), 10)
+    assert waiting == [False, True, True, True, True] * 2
+
+
+def test_the_last_of_two_learners_gives_the_interpreters_settings_back():
+    before = interpreters_settings()
+    first, second = real_time_learner(), real_time_learner()
+    borrowed = interpreters_settings()
+    first.close()
+    assert interpreters_settings() == borrowed != before
+    second.close()
+    assert interpreters_settings() == before
+
+
+def test_so_does_one_whose_closing_is_interrupted():
+    before, learner = interpreters_settings(), real_time_learner()
+    background = learner._background
+    with mock.patch.object(background._thread, "join", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        learner.close()
+    background._thread.join()
+    assert interpreters_settings() == before

@@ -6,6 +6,7 @@ import gc
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 
 import threadpoolctl
@@ -17,7 +18,7 @@ from reverie.core.observations import ObservationLayout
 MAX_AUTOMATIC_THREADS = 8
 HEAVY_PIXELS = 32 * 32
 _SHORT_TURN_SECONDS = 1e-4
-_USUAL_WAIT, _LONG_WAIT = 10, 200  # for a full collection of garbage, in collections of the middle generation
+_LONG_WAIT = 200  # for a full collection of garbage, in collections of the middle generation
 
 
 def _is_heavy(layout: ObservationLayout) -> bool:
@@ -74,6 +75,41 @@ def pick_threads(layout: ObservationLayout, *, is_real_time: bool = False) -> in
     return min(cores, torch.get_num_threads(), MAX_AUTOMATIC_THREADS) if _is_heavy(layout) else 1
 
 
+class _Turns:
+    """The interpreter's settings for real time. Loops may end in any order, so the last one gives them back."""
+
+    def __init__(self) -> None:
+        self.loops = 0
+        self.usual_wait = 0
+        self._lock = threading.RLock()  # a collection of garbage may end a loop at any time
+        self._borrowed = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self.loops += 1
+            if self.loops == 1:
+                self._borrow()
+
+    def _borrow(self) -> None:
+        young, middle, self.usual_wait = gc.get_threshold()
+        self._borrowed.callback(sys.setswitchinterval, sys.getswitchinterval())
+        self._borrowed.callback(gc.set_threshold, young, middle, self.usual_wait)
+        if not gc.get_freeze_count():
+            self._borrowed.callback(gc.unfreeze)
+        sys.setswitchinterval(_SHORT_TURN_SECONDS)
+        gc.freeze()
+        gc.set_threshold(young, middle, max(self.usual_wait, _LONG_WAIT))
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self.loops -= 1
+            if not self.loops:
+                self._borrowed.close()
+
+
+_TURNS = _Turns()
+
+
 @contextlib.contextmanager
 def quick_turns() -> Iterator[None]:
     """Within the block, a thread gets the interpreter soon after it asks.
@@ -81,23 +117,13 @@ def quick_turns() -> Iterator[None]:
     Python lets another keep it for 5 ms at a time, and for as long as it takes to collect PyTorch's many objects.
     So full collections are put off, and the loop should call `collect_garbage` where it can wait.
     """
-    interval = sys.getswitchinterval()
-    was_frozen, thresholds = gc.get_freeze_count(), gc.get_threshold()
-    sys.setswitchinterval(_SHORT_TURN_SECONDS)
-    gc.freeze()
-    gc.set_threshold(*thresholds[:2], _LONG_WAIT)
-    try:
+    with _TURNS:
         yield
-    finally:
-        if not was_frozen:
-            gc.unfreeze()
-        gc.set_threshold(*thresholds)
-        sys.setswitchinterval(interval)
 
 
 def collect_garbage() -> None:
     """Makes a full collection, if `quick_turns` has put one off. It may take a tenth of a second."""
-    if gc.isenabled() and gc.get_threshold()[2] == _LONG_WAIT and gc.get_count()[2] > _USUAL_WAIT:
+    if _TURNS.loops and gc.isenabled() and gc.get_count()[2] > _TURNS.usual_wait:
         gc.collect()
 
 

@@ -85,6 +85,6 @@ class BackgroundLearning:
 
     def close(self) -> None:
         """Stores the steps that wait, and ends the thread."""
-        self._stop()
-        self._borrowed.close()
+        with self._borrowed:  # Ctrl-C may cut the wait short
+            self._stop()
         self._agent.most_updates = None
