@@ -489,6 +489,35 @@ def test_jitter_fades_once_the_observation_settles_the_chunk(loss, jitter):
     assert agent.scales.jitter == pytest.approx(jitter)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("loss", "jitter"), [(0.25, 0.4), (0.01, 0.02)])
+def test_an_inherited_flow_gets_the_jitter_that_suits_its_loss_at_once(loss, jitter, compiled):
+    class Settled(extend.Flow):
+        def gradient_step(self, rows, *switches):
+            super().gradient_step(rows, *switches)
+            rows.metrics["loss_flow"] = 0 * rows.metrics["loss_flow"] + loss
+
+        def _jitter(self, observation, own, most):
+            self.policy.return_unit.copy_(most)  # unused without critics
+            return super()._jitter(observation, own, most)
+
+    config = FlowConfig(**SMALL["flow"] | {"learning_starts": 0, "improve": False})
+    agent, _ = make_agent(Settled, config, Counter, has_demos=True, inherits=True, compiled=compiled)
+    agent.learn_from([counted(10)])
+    used = []
+    for _ in range(4):
+        agent.make_update(agent.learn)
+        used.append(float(agent.policy.return_unit))
+    assert used == pytest.approx([0, jitter, jitter, jitter])
+
+
+def test_updates_without_demonstrations_do_not_fade_the_jitter_of_later_corrections():
+    agent, pool = built()
+    collect(agent, pool, 20)
+    agent.make_update(agent.learn)
+    assert agent.scales.error == 1
+
+
 @pytest.mark.parametrize(("steps", "updates"), [(10, 5000), (2559, 10_000), (9000, 30_000)])
 def test_an_offline_runs_length_follows_its_data(steps, updates):
     demos = [{"obs": np.zeros((steps + 1, 1)), "actions": np.linspace(-1, 1, steps)[:, None]}]

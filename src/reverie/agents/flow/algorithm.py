@@ -135,7 +135,7 @@ class Flow(Algorithm):
         if valued or own < config.batch_size or self.setup.ranks.size > 1:
             rows.jitter = np.float32(self.scales.jitter)
             results = self.traced(self.gradient_step, rows, own, valued, with_flow)
-            if "loss_flow" in results:
+            if "loss_flow" in results and own < config.batch_size:
                 self.scales.follow_error(float(results["loss_flow"]))
 
     def _rows_for_critics(self, own: int) -> int:

@@ -40,7 +40,8 @@ class Scales(Component):
         self.peak = float(agent.policy.return_unit) if agent.setup.parent else 0.0
         self.demos_have_rewards = False
         self.is_corrected = False  # an operator has taken over at least once
-        self.error = 1.0  # the flow's recent loss
+        # The flow's recent loss. An inherited flow's is unknown until its first step.
+        self.error: float | None = None if agent.setup.inherits else 1.0
 
     def take_demonstrations(self, episodes: Sequence[Demonstration]) -> None:
         """Rewards that are all zero count as missing."""
@@ -109,13 +110,14 @@ class Scales(Component):
             self.peak = max(self.peak, float(rows.returns.abs().max()))
 
     def follow_error(self, loss: float) -> None:
-        """After a step of the flow."""
-        self.error += _ERROR_RATE * (min(loss, 1.0) - self.error)
+        """After a step of the flow on demonstrations."""
+        loss = min(loss, 1.0)
+        self.error = loss if self.error is None else self.error + _ERROR_RATE * (loss - self.error)
 
     @property
     def jitter(self) -> float:
         """It fades where the observation settles the chunk, as noise would blur how precisely it does."""
-        return self.agent.config.jitter * min(self.error / _ERROR_FOR_FULL_JITTER, 1.0)
+        return self.agent.config.jitter * min((self.error or 0.0) / _ERROR_FOR_FULL_JITTER, 1.0)
 
     def store(self, step: Step) -> None:
         """Values bootstrap through a time limit, so the return builds up through it too."""
