@@ -8,6 +8,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from benchmarks.learning import rare_rewards
+
 
 @dataclass(frozen=True)
 class Task:
@@ -28,6 +30,9 @@ TUNING = {
     "breakout": Task("MinAtar/Breakout-v1", 8, {"ppo": 300_000, "rainbow": 100_000}, 0.1, episodes=30),
     "cliff": Task("CliffWalking-v1", -20, {"ppo": 100_000, "rainbow": 30_000}, 0.02),
     "door": Task("MiniGrid-DoorKey-5x5-v0", 0.9, {"ppo": 100_000, "rainbow": 50_000}, 5.0),
+    "car": Task("MountainCar-v0", -130, {"ppo": 300_000, "rainbow": 100_000}, 0.1),
+    "smooth-car": Task("MountainCarContinuous-v0", 85, {"ppo": 200_000, "sac": 30_000}, 3.0),
+    "lock": Task("Lock", 0.9, {"ppo": 100_000, "rainbow": 50_000}, 0.05),
 }
 HELD_OUT = {
     "acrobot": Task("Acrobot-v1", -100, {"ppo": 150_000, "rainbow": 50_000}, 50.0),
@@ -36,12 +41,17 @@ HELD_OUT = {
     "double-pole": Task("InvertedDoublePendulum-v5", 9100, {"ppo": 300_000, "sac": 20_000}, 0.001),
     "reacher": Task("Reacher-v5", -6, {"ppo": 300_000, "sac": 15_000}, 100.0, -50.0),
     "lava": Task("MiniGrid-LavaGapS6-v0", 0.85, {"ppo": 100_000, "rainbow": 50_000}, 5.0, episodes=30),
+    "deep-sea": Task("DeepSea", 0.9, {"ppo": 200_000, "rainbow": 100_000}, 20.0),
+    "lure": Task("Lure", 0.9, {"ppo": 100_000, "rainbow": 30_000}, 0.2),
+    "detour": Task("Detour", 0.9, {"ppo": 200_000, "sac": 30_000}, 10.0),
 }
 TASKS = TUNING | HELD_OUT
 TIME_LIMITS = {"CliffWalking-v1": 200, "MinAtar/Breakout-v1": 2000}  # they have none of their own
 
 
 def _plain(env_id: str) -> gym.Env:
+    if env_id in rare_rewards.WORLDS:
+        return rare_rewards.make(env_id)
     if env_id.startswith("MinAtar/") and env_id not in gym.registry:
         importlib.import_module("minatar.gym").register_envs()
     if env_id.startswith("MiniGrid-"):

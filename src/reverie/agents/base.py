@@ -57,7 +57,7 @@ class Algorithm(Agent):
     stored_keys = keys("policy", "_networks", "acting", "generator", "metrics", "steps", "updates", "reward_pipeline")
     transient: ClassVar[tuple[str, ...]] = (
         *("optimiser", "components", "latest_step", "acting_networks"),
-        *("_storing", "_clock", "_traces", "_first_config", "_counted_steps"),
+        *("_storing", "_steering", "_clock", "_traces", "_first_config", "_counted_steps"),
     )
     takes_idle_rows = True
 
@@ -96,6 +96,7 @@ class Algorithm(Agent):
         self.acting_networks = [self.policy, *self._networks.own_modules]  # in `eval()` mode while it chooses
         self._clock = next((each for each in reversed(self.components) if isinstance(each, Clock)), None)
         self._storing = [each for each in self.components if type(each).store is not Component.store]
+        self._steering = [each for each in self.components if type(each).steer is not Component.steer]
         self.metric_names = (*self.metric_names, *(name for each in self.components for name in each.metric_names))
         if not self.setup.has_demos and self.setup.is_new:
             self._fit_commands([])
@@ -313,7 +314,13 @@ class Algorithm(Agent):
     def act(self, observations: Observations) -> np.ndarray:
         """The commands for what `choose` picks."""
         self.latest_step = step = self.acting.act(observations)
+        for component in self._steering:
+            component.steer(step, observations)
         return step.command
+
+    def take_aid(self, env: int) -> bool:
+        """Whether any component says so."""
+        return sum(each.take_aid(env) for each in self._steering) > 0  # each must be asked
 
     def override(self, actions: np.ndarray) -> None:
         """Amends the latest step."""

@@ -77,6 +77,10 @@ class Agent(Stateful, ABC):
     def override(self, actions: np.ndarray) -> None:
         """Between `act` and `observe`: these rows were executed instead. The transition holds them too."""
 
+    def take_aid(self, env: int) -> bool:
+        """Asked once for each episode: whether something else than the policy played the one that has ended there."""
+        return False
+
     def step_in_flight(self) -> State | None:
         """What it holds between `act` and `observe`, for a checkpoint after a hang. None if that is not known."""
         return None

@@ -26,14 +26,18 @@ _BEFORE_BY_AGENT: dict[str, dict[str, Any]] = {
     "ppo": {
         **{"bc_critic_steps": 0, "n_minibatches": 0, "bounds_coef": 0.0, "desired_kl": 0.01, "weight_decay": 0.0},
         **{"least_spread": 0.0, "layer_norm": False, "critic_keys": [], "recurrent": "none", "recurrent_size": 64},
+        "scout": "off",
     },
     "rainbow": {
         **_BEFORE_IN_REPLAY,
         **{"demo_buffer_size": 100_000, "tau": 0.0, "weight_decay": 0.0, "warm_up_rewards": 0},
-        **{"softmax_prior": [], "layer_norm": False},
+        **{"softmax_prior": [], "layer_norm": False, "scout": "off"},
     },
     "cqn": _BEFORE_IN_REPLAY | {"relative_margin": False, "chunk": 1, "play": 1},
-    "sac": _BEFORE_IN_REPLAY | {"bc_weight": 0.0, "expectile": 0.7, "advantage_weight": 10.0, "n_critics": 2},
+    "sac": {
+        **_BEFORE_IN_REPLAY,
+        **{"bc_weight": 0.0, "expectile": 0.7, "advantage_weight": 10.0, "n_critics": 2, "scout": "off"},
+    },
     "storm": {"pretrain_updates": 0, "sharpness_weight": 0.0, "recall_weight": 0.0, "action_gain": 1.0},
 }
 

@@ -63,10 +63,11 @@ class Tally(Stateful):
         """An older checkpoint does not know its best evaluation's success."""
         super().set_state({"best_success": None} | state)
 
-    def add(self, episode: Episode) -> None:
-        """Counts an episode that has ended towards the next row, unless a fault cut it short."""
+    def add(self, episode: Episode, *, is_aided: bool = False) -> None:
+        """Counts an episode that has ended towards the next row, unless a fault cut it short or a scout played it."""
         if episode.has_failed:
             self.failed_step = self.step
+        if episode.has_failed or is_aided:
             return
         self.unlogged["episodes"] += 1
         self.unlogged["return"] += float(episode.total_reward)

@@ -158,6 +158,15 @@ class Acting(Stateful):
         tensors = as_tensors({**inputs, COMMAND: commands}, self.setup.device)
         return to_host(self.agent.policy.commands.own(tensors[COMMAND], tensors))
 
+    def replace(self, step: Step, envs: list[int], actions: np.ndarray) -> None:
+        """Amends a step that is yet to be taken: those rows get these actions, within the limits on commands."""
+        commands, shaping = step.command.copy(), self.agent.policy.commands
+        commands[envs] = actions
+        if not shaping.changes_nothing:
+            tensors = as_tensors({**step.inputs, ACTION: commands}, self.setup.device)
+            commands[envs] = to_host(shaping.of(tensors[ACTION], tensors))[envs]
+        self.override(step, commands)
+
     @torch.no_grad()
     def override(self, step: Step, commands: np.ndarray) -> None:
         """Amends a step, as these commands were executed instead. A row that is as it was chosen keeps its notes."""

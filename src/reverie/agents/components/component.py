@@ -84,6 +84,13 @@ class Component(Stateful):
         """One epoch of learning from the demonstrations alone. Returns its diagnostics."""
         raise NotImplementedError
 
+    def steer(self, step: Step, observations: Observations) -> None:
+        """Comes between `choose` and the environments, and may call `agent.acting.replace`."""
+
+    def take_aid(self, env: int) -> bool:
+        """Whether the episode that has just ended there was its work, and so says nothing of the policy."""
+        return False
+
     def store(self, step: Step) -> None:
         """Takes in one step of every environment."""
 

@@ -11,6 +11,7 @@ from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch, LossBatch, Minibatches
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.rollout import Rollout, Steps, minibatch_size
+from reverie.agents.components.scouting.scout import Scout, has_scout
 from reverie.agents.ppo.config import PPOConfig
 from reverie.agents.ppo.imitation import Imitation
 from reverie.agents.ppo.networks import ACTOR_STATE, CRITIC_STATE, ActorCritic
@@ -50,7 +51,7 @@ class PPOBatch(LossBatch):
 class PPO(Algorithm):
     """On-policy: fills a rollout, then makes several passes over it (Algorithm 1)."""
 
-    stored_keys = keys("rollout", "return_scale", "step_sizes", "imitation", "old_policy")
+    stored_keys = keys("rollout", "return_scale", "step_sizes", "imitation", "old_policy", "scout")
     takes_masks = True
     takes_tensors = True
     config_class = PPOConfig
@@ -74,6 +75,7 @@ class PPO(Algorithm):
         self.step_sizes = StepSizes(self)
         self.imitation = Imitation(self)
         self.old_policy = self.frozen_copy(self.policy) if self.policy.rescores_crops else None
+        self.scout = Scout(self) if has_scout(self) else None
 
     def finish_building(self) -> None:
         """Sizes a new policy's exploration to a `max_change`. With demonstrations, their components do that."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from reverie.agents.components.rnd_config import RNDConfig
+from reverie.agents.components.scouting.config import HAS_A_START, ScoutConfig
 from reverie.agents.ppo.imitation_config import ImitationConfig
 from reverie.config.conditions import ACTS
 from reverie.config.fields import setting
@@ -29,7 +30,7 @@ def _longer_rollout(settings: Settings) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(RNDConfig, ImitationConfig):
+class PPOConfig(ScoutConfig, RNDConfig, ImitationConfig):
     """Proximal Policy Optimization: on-policy, for discrete, continuous and mixed actions."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
@@ -53,6 +54,7 @@ class PPOConfig(RNDConfig, ImitationConfig):
     critic_fields: ClassVar[tuple[str, ...]] = ("shared_network", "normalize_values", "normalize_rewards")
     usually_keeps_critic: ClassVar[bool] = False  # the rewards may be other ones, and a clone has no critic
 
+    scout: Literal["auto", "on", "off"] = setting("auto", when={f"{HAS_A_START} or rnd": "off"})
     n_steps: int = setting(
         128,
         "Steps taken in each environment between updates.",

@@ -11,6 +11,8 @@ from reverie.agents.components.batch import Batch, LossBatch
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import Replay
 from reverie.agents.components.rewards import PENALTY
+from reverie.agents.components.scouting.ruts import Ruts
+from reverie.agents.components.scouting.scout import Scout, has_scout
 from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.rainbow.behaviour import BehaviourLog
 from reverie.agents.rainbow.config import RainbowConfig
@@ -54,7 +56,7 @@ class RainbowBatch(LossBatch):
 class Rainbow(Algorithm):
     """Off-policy Q-learning for discrete actions. `target` is the delayed copy of `policy.network`."""
 
-    stored_keys = keys("target", "replay", "value_support", "exploration", "behaviour")
+    stored_keys = keys("target", "replay", "value_support", "exploration", "behaviour", "scout", "ruts")
     takes_masks = True
     takes_lost_lives = True
     config_class = RainbowConfig
@@ -83,6 +85,8 @@ class Rainbow(Algorithm):
         self.value_support = ValueSupport(self, self.replay, self._critics, is_logged=config.distributional)
         self.exploration = make_exploration(self)
         self.behaviour = BehaviourLog(self)
+        self.scout = Scout(self) if has_scout(self) else None
+        self.ruts = Ruts(self) if self.scout and setup.observations.images else None
 
     def q_values(self, outputs: Tensor) -> Tensor:
         """[batch, options], from a network's outputs. Learning, acting, `inspect` and the export all go by it."""

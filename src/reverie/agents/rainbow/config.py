@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 
 from reverie.agents.components.replay_config import SupportConfig
 from reverie.agents.components.rnd_config import RNDConfig
+from reverie.agents.components.scouting.config import HAS_A_START, ScoutConfig
 from reverie.config.conditions import ACTS
 from reverie.config.fields import setting
 from reverie.core.errors import InputError
@@ -19,7 +20,7 @@ _of_softmax = functools.partial(setting, needs=(ACTS, "exploration=softmax or ex
 
 
 @dataclass(frozen=True, kw_only=True)
-class RainbowConfig(RNDConfig, SupportConfig):
+class RainbowConfig(ScoutConfig, RNDConfig, SupportConfig):
     """Rainbow: off-policy Q-learning for discrete actions. With every switch off it is DQN."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
@@ -29,6 +30,9 @@ class RainbowConfig(RNDConfig, SupportConfig):
     )
     keeps_demos_apart: ClassVar[bool] = False
 
+    scout: Literal["auto", "on", "off"] = setting(
+        "auto", when={f"{HAS_A_START} or rnd or hindsight or exploration=softmax or exploration=mirl": "off"}
+    )
     learning_starts: int = setting(1000, implies={"warm_up_rewards": 0})
     n_atoms: int = setting(51, needs="distributional")
     v_min: float | None = setting(None, needs="distributional")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from reverie.agents.components.replay_config import TransitionConfig
+from reverie.agents.components.scouting.config import HAS_A_START, ScoutConfig
 from reverie.config.conditions import ACTS, IMITATES
 from reverie.config.fields import setting
 from reverie.core.errors import InputError
@@ -15,7 +16,7 @@ _of_cameras = functools.partial(setting, needs=("has_images", "not encoder"))
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(TransitionConfig):
+class SACConfig(ScoutConfig, TransitionConfig):
     """Soft actor-critic: off-policy, for continuous actions, from state, cameras and demonstrations."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
@@ -26,6 +27,7 @@ class SACConfig(TransitionConfig):
         *("distributional", "n_atoms", "reward_scaling", "n_critics", "hidden_sizes"),
     )
 
+    scout: Literal["auto", "on", "off"] = setting("auto", when={f"{HAS_A_START} or hindsight": "off"})
     n_steps: int = 1
     batch_size: int = setting(256, "Rows in an update; with demos, half of them are theirs.", low=2, high=65_536)
     train_freq: int = 1

@@ -87,5 +87,5 @@ class SimulatorCollector(Collector):
         agent.update()  # before the resets, so that the step is whole if one of them hangs
         if pool.finished:
             for index in pool.finished:
-                self.tally.add(pool.episode(index))
+                self.tally.add(pool.episode(index), is_aided=agent.take_aid(index))
             pool.reset_finished()

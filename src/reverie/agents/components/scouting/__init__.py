@@ -1,0 +1,1 @@
+"""Sustained exploration, for a run that meets no rewards."""

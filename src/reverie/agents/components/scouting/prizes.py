@@ -1,0 +1,73 @@
+"""Tells a reward that is worth finding from what every step pays, such as a cost of time or of effort."""
+
+import numpy as np
+
+from reverie.agents.components.scouting.survey import Survey
+from reverie.core.actions import ActionLayout
+from reverie.core.state import Stateful, keys
+
+FREQUENT = 5  # steps of the survey
+MANY_PLACES = 3  # a prize that is paid in fewer may be a lure
+MOST_GRADES = 8  # more sizes of penalty than this say how near the goal is
+_ROUNDING = 1e-5  # of the usual reward's size
+
+
+class Prizes(Stateful):
+    """A prize is what a step pays beyond the usual reward. So is a rare termination, where every step costs."""
+
+    stored_keys = keys("weights", "tolerance", "ending_prize", "grades")
+
+    def __init__(self, actions: ActionLayout) -> None:
+        self._continuous = slice(len(actions.choices), None)
+        self.weights = np.zeros(1 + 2 * actions.continuous_size)  # the usual reward, and the cost of |a| and of a²
+        self.tolerance = 0.0
+        self.ending_prize = 0.0
+        self.grades = np.zeros(MOST_GRADES + 1)  # the penalties that were met, and then zeros
+
+    def fit(self, survey: Survey) -> bool:
+        """Finds the usual reward. Returns whether those of the survey already give a learner something to go by."""
+        actions, rewards, terminated, places = (
+            each[survey.is_step] for each in (survey.actions, survey.rewards, survey.terminated, survey.fingerprints)
+        )
+        self._fit_usual(actions, rewards, has_endings=bool(terminated.any()))
+        endings = np.count_nonzero(terminated) if self.weights[0] < -self.tolerance else 0
+        self.ending_prize = -float(self.weights[0]) * (FREQUENT - endings > 0 and self.weights[0] < -self.tolerance)
+        surprises = self.surprises(actions, rewards, terminated)
+        if not survey.world_is_small:
+            return bool(max(np.count_nonzero(surprises), endings) >= FREQUENT)
+        paid = places[surprises > 0]
+        for penalty in np.unique(surprises[surprises < 0]).tolist():
+            self.note_penalty(penalty)
+        return self.are_graded or (len(paid) >= FREQUENT and len(np.unique(paid)) >= MANY_PLACES)
+
+    def _fit_usual(self, actions: np.ndarray, rewards: np.ndarray, *, has_endings: bool) -> None:
+        low, upper_quartile, high = np.quantile(rewards, [0.1, 0.75, 0.9], method="lower")
+        self.tolerance = _ROUNDING * float(max(abs(low), abs(high)))
+        if low < high and len(self.weights) > 1:
+            is_middling, features = (low <= rewards) & (rewards <= high), self._features(actions)
+            weights = np.linalg.lstsq(features[is_middling], rewards[is_middling])[0]
+            if np.abs(features @ weights - rewards)[is_middling].max() <= self.tolerance:
+                self.weights[:] = weights
+                return
+        # Where an episode can end, being paid for every step is a reason to survive.
+        self.weights[0] = min(upper_quartile, 0 if has_endings else max(rewards.min(), 0))
+
+    def _features(self, actions: np.ndarray) -> np.ndarray:
+        efforts = np.abs(actions[:, self._continuous], dtype=np.float64)
+        return np.column_stack([np.ones(len(actions)), efforts, efforts**2])
+
+    def surprises(self, actions: np.ndarray, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+        """For each row a prize, a penalty as a negative number, or 0."""
+        net = rewards - (self._features(actions) @ self.weights if self.weights[1:].any() else self.weights[0])
+        net[np.abs(net) <= self.tolerance] = 0
+        return np.where(terminated & (net >= 0), np.maximum(net, self.ending_prize), net)
+
+    def note_penalty(self, penalty: float) -> None:
+        """Counts towards `are_graded`."""
+        if not (self.are_graded or np.isclose(self.grades, penalty, atol=self.tolerance).any()):
+            self.grades[np.count_nonzero(self.grades)] = penalty
+
+    @property
+    def are_graded(self) -> bool:
+        """Whether penalties come in many sizes, as when an episode's end pays the distance that was left."""
+        return bool(self.grades[-1])

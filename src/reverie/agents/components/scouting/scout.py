@@ -1,0 +1,209 @@
+"""Decides when a run needs its scout, which episodes the scout plays, and when it is done."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from reverie.agents.components.component import Component, Step
+from reverie.agents.components.scouting.cells import Cells
+from reverie.agents.components.scouting.chart import NOVELTY, PRIZE, UNCHARTED
+from reverie.agents.components.scouting.prizes import Prizes
+from reverie.agents.components.scouting.survey import Survey
+from reverie.agents.components.scouting.walker import Walker
+from reverie.core.errors import InputError
+from reverie.core.observations import Observations
+from reverie.core.state import State, keys
+
+if TYPE_CHECKING:
+    from reverie.agents.base import Algorithm
+
+MOST_ENVS = 8  # that it watches and plays in
+LONGEST_TURN = 1000  # steps, where an episode lasts longer
+LATEST_SHARE = 0.5  # of the run
+MOST_STEPS = 200_000
+ENOUGH_FINDS = 10  # turns in which the policy itself got the best prize
+_SHARE_IN_A_DROUGHT, _SHARE = 0.8, 0.5  # of the steps, before and after a first prize
+_STALE_IN_A_DROUGHT, _STALE = 1e-4, 0.05  # the novelty within reach, below which the world counts as explored
+_POLICY = -1  # in place of an aim
+SURVEYING, OUT, RETURNING, DONE = range(4)
+
+
+def has_scout(agent: "Algorithm") -> bool:
+    """With auto, an agent's own way of acting is never passed over, as it may be there to rule some actions out."""
+    setting = agent.config.scout
+    if setting == "on" and agent.setup.keeps_tensors:
+        raise InputError("The scout cannot play in a simulator that keeps its tensors on a GPU. Leave out scout.")
+    names = ("act", "choose", "choose_at_random", "notes_for", "reward_models")
+    parts = [type(agent.policy), *(getattr(agent, name) for name in names)]
+    is_stock = all(getattr(part, "__module__", "").startswith("reverie.") for part in parts)
+    return bool(setting == "on" or (setting == "auto" and is_stock and not agent.setup.keeps_tensors))
+
+
+class Scout(Component):
+    """Watches a run's first steps. If their rewards give nothing to go by, it takes turns with the policy.
+
+    In its turns it seeks what it has tried least, and once it has found a prize, it shows the way there. The agent
+    learns from those steps as from its own.
+    """
+
+    stored_keys = keys(
+        *("phase", "steps", "survey", "prizes", "walker", "world_is_small", "is_explored", "best_prize", "finds"),
+        *("policy_steps", "latest_aim", "aims", "turn_lengths", "has_found", "has_aided"),
+    )
+    metric_names = ("scouted_steps",)
+
+    def __init__(self, agent: "Algorithm") -> None:
+        super().__init__(agent)
+        setup = agent.setup
+        self.envs = envs = min(setup.num_envs, MOST_ENVS)
+        self.phase = SURVEYING
+        self.survey = Survey(setup.observations, setup.actions, envs)
+        self.prizes = Prizes(setup.actions)
+        self.walker = Walker(setup.actions, Cells(self.survey.vectors.shape[2]), envs, setup.generator("scouting"))
+        self.world_is_small = False
+        self.is_explored = False
+        self.best_prize = 0.0
+        self.finds = 0
+        self.steps = self.policy_steps = 0
+        self.latest_aim = PRIZE
+        # Of each environment's turn:
+        self.aims = np.full(envs, _POLICY)
+        self.turn_lengths = np.zeros(envs, int)
+        self.has_found = np.zeros(envs, bool)
+        self.has_aided = np.zeros(envs, bool)  # of its episode, which may have several turns
+
+    # Acting
+
+    def steer(self, step: Step, observations: Observations) -> None:
+        """Puts its own actions into the rows whose turn it has."""
+        if self.phase != OUT:
+            return
+        for env in np.flatnonzero(self.turn_lengths == 0).tolist():
+            self.aims[env] = self._next_aim(observations, env)
+        if envs := np.flatnonzero(self.aims != _POLICY).tolist():
+            rows = [self.walker.choose(observations, env, self.aims[env]) for env in envs]
+            self.agent.acting.replace(step, envs, np.stack(rows))
+
+    def _next_aim(self, observations: Observations, env: int) -> int:
+        share = _SHARE if self.best_prize else _SHARE_IN_A_DROUGHT
+        # Turns that are under way count too, or all environments would change sides together.
+        playing = np.count_nonzero(self.aims != _POLICY)
+        if self.steps > share * (self.steps + self.policy_steps) or playing >= share * self.envs:
+            return _POLICY
+        if (cell := self.walker.cell_at(observations, env)) != UNCHARTED:
+            novelty = self.walker.chart.worth(NOVELTY, cell).max()
+            self.is_explored = bool(novelty < (_STALE if self.best_prize else _STALE_IN_A_DROUGHT))
+        shows_the_way = self.best_prize and not (self._may_hide_more and self.latest_aim == PRIZE)
+        self.latest_aim = PRIZE if shows_the_way else NOVELTY
+        return self.latest_aim
+
+    @property
+    def _may_hide_more(self) -> bool:
+        """A small world can be explored whole, and its first prize may be a lure."""
+        return self.world_is_small and not (self.is_explored or self.walker.chart.is_full)
+
+    def take_aid(self, env: int) -> bool:
+        """Whether it played any of the episode that has just ended there."""
+        if env >= self.envs:
+            return False
+        has_aided, self.has_aided[env] = bool(self.has_aided[env]), False
+        return has_aided
+
+    # Watching
+
+    def store(self, step: Step) -> None:
+        """Surveys the step, or follows the turns."""
+        if self.phase == DONE:
+            return
+        if self.phase == SURVEYING:
+            self.survey.add(step.transition)
+            self._judge_the_survey()
+        elif self.phase == OUT:
+            self._follow(step)
+            self.phase = RETURNING if self._is_needless() else OUT
+        elif not self.has_aided.any():
+            self.phase = DONE
+
+    def begin_stretch(self) -> int:
+        """While it is out, steps are taken singly."""
+        return super().begin_stretch() if self.phase == DONE else self.survey.steps_left * (self.phase == SURVEYING)
+
+    def store_stretch(self, steps: Step) -> None:
+        """Surveys them."""
+        if self.phase == SURVEYING:
+            self.survey.add(steps.transition, is_stretch=True)
+            self._judge_the_survey()
+
+    def _judge_the_survey(self) -> None:
+        if self.survey.steps_left:
+            return
+        if self.prizes.fit(self.survey) or self._is_needless():
+            self.phase = DONE
+            return
+        self.phase = OUT
+        self.world_is_small = self.survey.world_is_small
+        self.walker.cells.fit(self.survey)
+        self.turn_lengths[:] = 0
+
+    def _follow(self, step: Step) -> None:
+        transition, envs = step.transition, self.envs
+        terminated, ended = transition.terminated[:envs], (transition.terminated | transition.truncated)[:envs]
+        surprises = self.prizes.surprises(transition.action[:envs], transition.reward[:envs], terminated)
+        for env, surprise in enumerate(surprises.tolist()):
+            if transition.idle is not None and transition.idle[env]:
+                self._end_turn(env)
+                continue
+            self._note(surprise, env)
+            self.turn_lengths[env] += 1
+            if self.aims[env] == _POLICY:
+                self.policy_steps += 1
+            else:
+                self.steps += 1
+                self.has_aided[env] = True
+                if env in transition.corrected or (transition.lost is not None and transition.lost[env]):
+                    self.walker.stop(env)
+                self.walker.follow(transition.next_observation, env, max(surprise, 0), is_terminal=terminated[env])
+            if ended[env] or self.turn_lengths[env] == LONGEST_TURN:
+                self._end_turn(env)
+
+    def _note(self, surprise: float, env: int) -> None:
+        if surprise < 0:
+            self.prizes.note_penalty(surprise)
+        if surprise <= 0:
+            return
+        if surprise > 2 * self.best_prize:
+            self.finds = 0
+        self.best_prize = max(self.best_prize, surprise)
+        if self.aims[env] == _POLICY and 2 * surprise >= self.best_prize and not self.has_found[env]:
+            self.has_found[env] = True
+            self.finds += 1
+
+    def _end_turn(self, env: int) -> None:
+        self.walker.stop(env)
+        self.aims[env], self.turn_lengths[env], self.has_found[env] = _POLICY, 0, False
+
+    def _is_needless(self) -> bool:
+        agent = self.agent
+        if agent.setup.share_of_run(agent.steps) >= LATEST_SHARE or self.steps >= MOST_STEPS or self.prizes.are_graded:
+            return True
+        return self.finds >= ENOUGH_FINDS and not self._may_hide_more if self.best_prize else self.is_explored
+
+    def abandon(self, env: int, observations: Observations) -> None:
+        """Its turn ends too."""
+        if env < self.envs:
+            self._end_turn(env)
+            self.has_aided[env] = False
+
+    def take_metrics(self) -> dict[str, float]:
+        """How many steps it has played."""
+        return {"scouted_steps": self.steps} if self.steps else {}
+
+    def get_state(self) -> State:
+        """Only what its phase needs."""
+        state = super().get_state()
+        needed = {SURVEYING: ("phase", "survey"), DONE: ("phase", "steps")}.get(self.phase, state.keys() - {"survey"})
+        return {key: value for key, value in state.items() if key in needed}
+
+    def set_state(self, state: State) -> None:
+        """The reverse of `get_state`."""
+        super().set_state(super().get_state() | state)

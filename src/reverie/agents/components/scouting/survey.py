@@ -1,0 +1,65 @@
+"""A run's first steps, which show whether its rewards are rare."""
+
+import math
+import zlib
+
+import numpy as np
+
+from reverie.core.actions import ActionLayout
+from reverie.core.observations import VECTOR, ObservationLayout, Observations
+from reverie.core.state import Stateful, keys
+from reverie.core.transition import Transition
+
+SURVEYED_STEPS = 1000
+WIDEST_VECTOR = 256  # a wider one is only ever compared whole, as a picture is
+
+
+def fingerprint(observations: Observations, row: int | tuple[int, int], start: int = 0) -> int:
+    """A number that equal observations share."""
+    for key in sorted(observations):
+        start = zlib.crc32(np.ascontiguousarray(observations[key][row]).data, start)
+    return start
+
+
+class Survey(Stateful):
+    """Keeps the steps of the first `envs` environments, a row for each, until it `is_full`."""
+
+    stored_keys = keys("steps", "vectors", "fingerprints", "actions", "rewards", "terminated", "is_step")
+
+    def __init__(self, observations: ObservationLayout, actions: ActionLayout, envs: int) -> None:
+        shape = (math.ceil(SURVEYED_STEPS / envs), envs)
+        width = observations.vector_size * (observations.vector_size <= WIDEST_VECTOR)
+        self.steps = 0
+        self.vectors = np.zeros((*shape, width), np.float32)
+        self.fingerprints = np.zeros(shape, np.int64)
+        self.actions = np.zeros((*shape, actions.size), np.float32)
+        self.rewards = np.zeros(shape)
+        self.terminated = np.zeros(shape, bool)
+        self.is_step = np.ones(shape, bool)
+
+    @property
+    def steps_left(self) -> int:
+        """Of each environment."""
+        return len(self.rewards) - self.steps
+
+    def add(self, transition: Transition, *, is_stretch: bool = False) -> None:
+        """One step of every environment, or a stretch of them."""
+        count, envs = len(transition.reward) if is_stretch else 1, self.rewards.shape[1]
+        rows = slice(self.steps, self.steps + count)
+        given = np.s_[:, :envs] if is_stretch else np.s_[None, :envs]
+        observations = {key: array[given] for key, array in transition.observation.items()}
+        if self.vectors.size:
+            self.vectors[rows] = observations[VECTOR]
+        self.fingerprints[rows].flat = [fingerprint(observations, row) for row in np.ndindex(count, envs)]
+        self.actions[rows] = transition.action[given]
+        self.rewards[rows] = transition.reward[given]
+        self.terminated[rows] = transition.terminated[given]
+        if transition.idle is not None:
+            self.is_step[rows] = ~transition.idle[given]
+        self.steps += count
+
+    @property
+    def world_is_small(self) -> bool:
+        """Whether most observations were ones that had come before."""
+        seen = self.fingerprints[self.is_step]
+        return 2 * len(np.unique(seen)) <= len(seen)
