@@ -30,6 +30,7 @@ nav:
       - cqn.md
       - flow.md
       - storm.md
+      - rare-rewards.md
       - extending.md
       - own-agent.md
       - compile.md

@@ -17,6 +17,8 @@ from reverie.agents.components.replay_config import ChunkConfig, ReplayConfig, S
 from reverie.agents.components.rewards import PENALTY, RewardModel
 from reverie.agents.components.rnd_config import RNDConfig
 from reverie.agents.components.rollout import Rollout, Steps, minibatch_size
+from reverie.agents.components.scouting.config import ScoutConfig
+from reverie.agents.components.scouting.scout import Scout
 from reverie.agents.components.update_clock import UpdateClock
 from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.cqn.algorithm import CQN, CQNBatch
@@ -106,6 +108,8 @@ __all__ = [
     "Rollout",
     "SACActorBatch",
     "SACBatch",
+    "Scout",
+    "ScoutConfig",
     "SequenceReplay",
     "Setup",
     "State",

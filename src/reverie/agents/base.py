@@ -96,7 +96,7 @@ class Algorithm(Agent):
         self.acting_networks = [self.policy, *self._networks.own_modules]  # in `eval()` mode while it chooses
         self._clock = next((each for each in reversed(self.components) if isinstance(each, Clock)), None)
         self._storing = [each for each in self.components if type(each).store is not Component.store]
-        self._steering = [each for each in self.components if type(each).steer is not Component.steer]
+        self._steering = [each for each in self.components if type(each)._steer is not Component._steer]
         self.metric_names = (*self.metric_names, *(name for each in self.components for name in each.metric_names))
         if not self.setup.has_demos and self.setup.is_new:
             self._fit_commands([])
@@ -315,12 +315,12 @@ class Algorithm(Agent):
         """The commands for what `choose` picks."""
         self.latest_step = step = self.acting.act(observations)
         for component in self._steering:
-            component.steer(step, observations)
+            component._steer(step, observations)
         return step.command
 
     def take_aid(self, env: int) -> bool:
         """Whether any component says so."""
-        return sum(each.take_aid(env) for each in self._steering) > 0  # each must be asked
+        return sum(each._take_aid(env) for each in self._steering) > 0  # each must be asked
 
     def override(self, actions: np.ndarray) -> None:
         """Amends the latest step."""

@@ -27,7 +27,7 @@ from reverie.envs.source import find_env
         ("ppo", "ALE/Breakout-v5", "atari", "ale_py"),
         ("ppo", "MinAtar/Breakout-v1", "grid", "minatar"),
         ("ppo", "MiniGrid-DoorKey-5x5-v0", "grid", "minigrid"),
-        ("rainbow", "ALE/Breakout-v5", "atari-100k", "ale_py"),
+        ("rainbow", "ALE/Breakout-v5", "atari", "ale_py"),
         ("rainbow", "MinAtar/Breakout-v1", "grid", "minatar"),
         ("rainbow", "MiniGrid-DoorKey-5x5-v0", "minigrid", "minigrid"),
         ("cqn", "dm_control/walker-walk-v0", "vector", "dm_control"),

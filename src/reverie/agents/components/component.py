@@ -84,10 +84,10 @@ class Component(Stateful):
         """One epoch of learning from the demonstrations alone. Returns its diagnostics."""
         raise NotImplementedError
 
-    def steer(self, step: Step, observations: Observations) -> None:
+    def _steer(self, step: Step, observations: Observations) -> None:
         """Comes between `choose` and the environments, and may call `agent.acting.replace`."""
 
-    def take_aid(self, env: int) -> bool:
+    def _take_aid(self, env: int) -> bool:
         """Whether the episode that has just ended there was its work, and so says nothing of the policy."""
         return False
 

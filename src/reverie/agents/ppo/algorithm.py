@@ -11,7 +11,7 @@ from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch, LossBatch, Minibatches
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.rollout import Rollout, Steps, minibatch_size
-from reverie.agents.components.scouting.scout import Scout, has_scout
+from reverie.agents.components.scouting.scout import Scout
 from reverie.agents.ppo.config import PPOConfig
 from reverie.agents.ppo.imitation import Imitation
 from reverie.agents.ppo.networks import ACTOR_STATE, CRITIC_STATE, ActorCritic
@@ -75,7 +75,7 @@ class PPO(Algorithm):
         self.step_sizes = StepSizes(self)
         self.imitation = Imitation(self)
         self.old_policy = self.frozen_copy(self.policy) if self.policy.rescores_crops else None
-        self.scout = Scout(self) if has_scout(self) else None
+        self.scout = Scout.of(self)
 
     def finish_building(self) -> None:
         """Sizes a new policy's exploration to a `max_change`. With demonstrations, their components do that."""

@@ -12,7 +12,7 @@ from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import Replay
 from reverie.agents.components.rewards import PENALTY
 from reverie.agents.components.scouting.ruts import Ruts
-from reverie.agents.components.scouting.scout import Scout, has_scout
+from reverie.agents.components.scouting.scout import Scout
 from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.rainbow.behaviour import BehaviourLog
 from reverie.agents.rainbow.config import RainbowConfig
@@ -85,7 +85,7 @@ class Rainbow(Algorithm):
         self.value_support = ValueSupport(self, self.replay, self._critics, is_logged=config.distributional)
         self.exploration = make_exploration(self)
         self.behaviour = BehaviourLog(self)
-        self.scout = Scout(self) if has_scout(self) else None
+        self.scout = Scout.of(self)
         self.ruts = Ruts(self) if self.scout and setup.observations.images else None
 
     def q_values(self, outputs: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch, LossBatch
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import Replay
-from reverie.agents.components.scouting.scout import Scout, has_scout
+from reverie.agents.components.scouting.scout import Scout
 from reverie.agents.sac.config import SACConfig
 from reverie.agents.sac.iql import IQLBatch, iql_batch, iql_terms, value_network
 from reverie.agents.sac.networks import SACPolicy, rescale_to_unit_weights, squashed_sample
@@ -77,7 +77,7 @@ class SAC(Algorithm):
         self.optimiser = AdamW(self.named_parameters().values(), config.learning_rate)
         self.replay = Replay(self)
         self.reward_scale = RewardScale(self)
-        self.scout = Scout(self) if has_scout(self) else None
+        self.scout = Scout.of(self)
         if not setup.actions.bounded.all():
             setup.warn("sac keeps an unbounded action within a range of 2. Give the action space the bounds it needs.")
 

@@ -30,8 +30,9 @@ class Prizes(Stateful):
             each[survey.is_step] for each in (survey.actions, survey.rewards, survey.terminated, survey.fingerprints)
         )
         self._fit_usual(actions, rewards, has_endings=bool(terminated.any()))
-        endings = np.count_nonzero(terminated) if self.weights[0] < -self.tolerance else 0
-        self.ending_prize = -float(self.weights[0]) * (FREQUENT - endings > 0 and self.weights[0] < -self.tolerance)
+        step_cost = -float(self.weights[0]) if self.weights[0] < -self.tolerance else 0.0
+        endings = np.count_nonzero(terminated) if step_cost else 0
+        self.ending_prize = step_cost if endings < FREQUENT else 0.0
         surprises = self.surprises(actions, rewards, terminated)
         if not survey.world_is_small:
             return bool(max(np.count_nonzero(surprises), endings) >= FREQUENT)

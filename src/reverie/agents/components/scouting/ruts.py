@@ -29,7 +29,7 @@ class Ruts(Component):
         self.seen = np.full((agent.setup.num_envs, REMEMBERED_STEPS), _NOTHING)
         self.place = 0
 
-    def steer(self, step: Step, observations: Observations) -> None:
+    def _steer(self, step: Step, observations: Observations) -> None:
         """Replaces the actions of the rows that are stuck."""
         self.place = (self.place + 1) % REMEMBERED_STEPS
         self.seen[:, self.place] = [fingerprint(observations, env) for env in range(len(self.seen))]

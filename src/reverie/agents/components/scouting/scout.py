@@ -28,15 +28,10 @@ _POLICY = -1  # in place of an aim
 SURVEYING, OUT, RETURNING, DONE = range(4)
 
 
-def has_scout(agent: "Algorithm") -> bool:
-    """With auto, an agent's own way of acting is never passed over, as it may be there to rule some actions out."""
-    setting = agent.config.scout
-    if setting == "on" and agent.setup.keeps_tensors:
-        raise InputError("The scout cannot play in a simulator that keeps its tensors on a GPU. Leave out scout.")
+def _acts_as_stock(agent: "Algorithm") -> bool:
     names = ("act", "choose", "choose_at_random", "notes_for", "reward_models")
     parts = [type(agent.policy), *(getattr(agent, name) for name in names)]
-    is_stock = all(getattr(part, "__module__", "").startswith("reverie.") for part in parts)
-    return bool(setting == "on" or (setting == "auto" and is_stock and not agent.setup.keeps_tensors))
+    return all(getattr(part, "__module__", "").startswith("reverie.") for part in parts)
 
 
 class Scout(Component):
@@ -72,9 +67,21 @@ class Scout(Component):
         self.has_found = np.zeros(envs, bool)
         self.has_aided = np.zeros(envs, bool)  # of its episode, which may have several turns
 
+    @classmethod
+    def of(cls, agent: "Algorithm") -> "Scout | None":
+        """One for an agent with a `ScoutConfig`, if its setting says so.
+
+        With auto, an agent's own way of acting is never passed over, as it may be there to rule some actions out.
+        """
+        setting, is_on_a_gpu = agent.config.scout, agent.setup.keeps_tensors
+        if setting == "on" and is_on_a_gpu:
+            raise InputError("The scout cannot play in a simulator that keeps its tensors on a GPU. Leave out scout.")
+        is_wanted = setting == "on" or (setting == "auto" and _acts_as_stock(agent) and not is_on_a_gpu)
+        return cls(agent) if is_wanted else None
+
     # Acting
 
-    def steer(self, step: Step, observations: Observations) -> None:
+    def _steer(self, step: Step, observations: Observations) -> None:
         """Puts its own actions into the rows whose turn it has."""
         if self.phase != OUT:
             return
@@ -93,6 +100,9 @@ class Scout(Component):
         if (cell := self.walker.cell_at(observations, env)) != UNCHARTED:
             novelty = self.walker.chart.worth(NOVELTY, cell).max()
             self.is_explored = bool(novelty < (_STALE if self.best_prize else _STALE_IN_A_DROUGHT))
+        if self.is_explored and not (self.best_prize or self.walker.cells.are_exact):
+            self.is_explored = False
+            self.walker.look_closer()
         shows_the_way = self.best_prize and not (self._may_hide_more and self.latest_aim == PRIZE)
         self.latest_aim = PRIZE if shows_the_way else NOVELTY
         return self.latest_aim
@@ -102,7 +112,7 @@ class Scout(Component):
         """A small world can be explored whole, and its first prize may be a lure."""
         return self.world_is_small and not (self.is_explored or self.walker.chart.is_full)
 
-    def take_aid(self, env: int) -> bool:
+    def _take_aid(self, env: int) -> bool:
         """Whether it played any of the episode that has just ended there."""
         if env >= self.envs:
             return False
@@ -143,7 +153,6 @@ class Scout(Component):
         self.phase = OUT
         self.world_is_small = self.survey.world_is_small
         self.walker.cells.fit(self.survey)
-        self.turn_lengths[:] = 0
 
     def _follow(self, step: Step) -> None:
         transition, envs = step.transition, self.envs

@@ -99,6 +99,12 @@ class Walker(Stateful):
             self.chart.add(self.starts[env], self.moves[env], self.paid[env], cell)
             self.moves[env] = _NO_MOVE
 
+    def look_closer(self) -> None:
+        """Starts again, with cells of half the width."""
+        self.cells.widths /= 2
+        self.chart = Chart(len(self.options))
+        self.moves[:] = _NO_MOVE
+
     def stop(self, env: int) -> None:
         """Drops any open move."""
         self.moves[env], self.runs[env] = _NO_MOVE, 0

@@ -1,0 +1,245 @@
+"""Where rewards are rare a scout finds them, and where they are not it changes nothing."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from helpers import assert_same_run, table
+
+import reverie
+from reverie import extend
+from reverie.agents.components.scouting.chart import NOVELTY, PRIZE, UNCHARTED, Chart
+from reverie.agents.components.scouting.prizes import Prizes
+from reverie.agents.components.scouting.survey import SURVEYED_STEPS, Survey
+from reverie.core.actions import ActionLayout
+from reverie.core.errors import InputError
+from reverie.core.observations import ObservationLayout
+from reverie.envs.spaces import describe_env
+
+CODE = np.random.default_rng(5).integers(3, size=14)
+TAKEN = []
+
+
+class Lock(gym.Env):
+    """Only one sequence of moves pays, and any other move ends the episode."""
+
+    observation_space = spaces.Discrete(len(CODE) + 1)
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = 0
+        return 0, self.info()
+
+    def info(self):
+        return {}
+
+    def step(self, action):
+        is_right = action == CODE[self.place]
+        self.place += is_right
+        is_open = self.place == len(CODE)
+        return self.place, float(is_open), is_open or not is_right, False, self.info()
+
+
+class MaskedLock(Lock):
+    def info(self):
+        return {"action_mask": np.arange(3) != (CODE[self.place % len(CODE)] + 1) % 3}
+
+    def step(self, action):
+        assert self.info()["action_mask"][action]
+        return super().step(action)
+
+
+class Far(gym.Env):
+    """Effort costs, and the goal is too far for a random walk."""
+
+    observation_space = spaces.Box(-60, 60, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.t = self.np_random.normal(size=1).astype(np.float32), 0
+        TAKEN.append(None)
+        return self.place.copy(), {}
+
+    def step(self, action):
+        TAKEN.append(float(action[0]))
+        self.place, self.t = (self.place + action).clip(-10, 60), self.t + 1
+        has_arrived = bool(self.place[0] > 40)
+        return self.place.copy(), 10 * has_arrived - 0.01 * float(action[0]) ** 2, has_arrived, self.t == 100, {}
+
+
+class Serve(gym.Env):
+    """Nothing moves until the ball is served, which is punished."""
+
+    observation_space = spaces.Box(0, 1, (5, 5, 1))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.zeros((5, 5, 1), np.float32), {}
+
+    def step(self, action):
+        TAKEN.append(int(action))
+        return np.zeros((5, 5, 1), np.float32), -float(action), False, False, {}
+
+
+SETTINGS = {
+    "ppo": {"n_steps": 32, "batch_size": 128, "n_epochs": 4},
+    "rainbow": {"hidden_sizes": (32,), "batch_size": 16},
+    "sac": {"hidden_sizes": (16,), "actor_sizes": (16,), "batch_size": 8, "train_freq": 50},
+}
+
+
+def train(agent, env, out, steps, **settings):
+    usual = {"eval_every": 0, "threads": 1, "quiet": True, "seed": 0, "log_every": 256}
+    own = SETTINGS[agent if isinstance(agent, str) else "ppo"]
+    return reverie.train(agent, env, out=out, steps=steps, **(usual | own | settings))
+
+
+def scouted(run):
+    return max(float(row.get("scouted_steps") or 0) for row in table(run))
+
+
+def opens(run):
+    policy, env = reverie.load(run), Lock()
+    observation, is_over = env.reset()[0], False
+    while not is_over:
+        observation, reward, is_over, _, _ = env.step(policy(observation))
+    return reward == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["ppo", "rainbow"])
+def test_one_long_sequence_is_found_and_learned(agent, tmp_path):
+    train(agent, Lock, tmp_path / "on", 20_000)
+    train(agent, Lock, tmp_path / "off", 20_000, scout="off")
+    assert opens(tmp_path / "on")
+    assert not opens(tmp_path / "off")
+
+
+def test_the_log_holds_only_the_policys_own_episodes(tmp_path):
+    prizes = []
+
+    class Counted(Lock):
+        def step(self, action):
+            found = super().step(action)
+            prizes.append(found[1])
+            return found
+
+    train("ppo", Counted, tmp_path, 5000, learning_rate=1e-9)
+    assert sum(prizes) > 5
+    assert {float(row["episode_return"]) for row in table(tmp_path)} == {0}
+
+
+def test_a_far_goal_is_found_despite_the_cost_of_effort(tmp_path):
+    TAKEN.clear()
+    train("sac", Far, tmp_path, 6000, max_change=[0.5])
+    episodes = np.split(np.array(TAKEN, float), np.flatnonzero([each is None for each in TAKEN]))
+    assert sum(np.nansum(each) > 37 for each in episodes) >= 3
+    assert np.nanmax(np.abs(np.diff(np.array(TAKEN, float)))) <= 0.5 + 1e-6
+
+
+def test_it_keeps_to_masks(tmp_path):
+    train("ppo", MaskedLock, tmp_path, 3000, action_mask=True)
+    assert scouted(tmp_path) > 100
+
+
+@pytest.mark.parametrize(("agent", "env"), [("ppo", "CartPole-v1"), ("sac", "Pendulum-v1")])
+def test_frequent_rewards_leave_a_run_as_it_was(agent, env, tmp_path):
+    weights = []
+    for scout in ("auto", "off"):
+        train(agent, env, tmp_path / scout, 2600, scout=scout)
+        weights.append((tmp_path / scout / "policy.safetensors").read_bytes()[-2000:])
+    assert not scouted(tmp_path / "auto")
+    assert weights[0] == weights[1]
+
+
+@pytest.mark.parametrize("step", [512, pytest.param(1536, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("agent", "env"), [("ppo", Lock), pytest.param("sac", Far, marks=pytest.mark.slow)])
+def test_a_resumed_run_scouts_as_an_unbroken_one(agent, env, step, tmp_path):
+    train(agent, env, tmp_path / "whole", 4096)
+    assert not train(agent, env, tmp_path / "broken", 4096, on_metrics=lambda row: row["step"] >= step).finished
+    reverie.resume(tmp_path / "broken", quiet=True)
+    assert scouted(tmp_path / "whole")
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+class Shielded(extend.PPO):
+    def choose(self, observation, noise):
+        action, notes = super().choose(observation, noise)
+        return torch.zeros_like(action), notes
+
+
+def test_an_agents_own_way_of_acting_is_passed_over_only_if_asked(tmp_path):
+    train(Shielded, Lock, tmp_path / "auto", 2600)
+    train(Shielded, Lock, tmp_path / "on", 2600, scout="on")
+    assert not scouted(tmp_path / "auto")
+    assert scouted(tmp_path / "on")
+
+
+@pytest.mark.parametrize("machine", [{"hardware": True}, {"control_period": 0.001}])
+def test_it_never_drives_a_machine(machine, tmp_path):
+    with pytest.raises(InputError, match="scout"):
+        train("sac", Far, tmp_path / "refused", 4, scout="on", **machine)
+    train("sac", Far, tmp_path / "run", 4, learning_starts=2, **machine)
+    assert 'scout = "off"' in (tmp_path / "run" / "config.toml").read_text()
+
+
+def test_a_policy_that_stalls_is_moved_on(tmp_path):
+    serves = {}
+    for scout in ("auto", "off"):
+        TAKEN.clear()
+        greedy = {"learning_starts": 50, "exploration_fraction": 0.01, "num_envs": 1}
+        train("rainbow", Serve, tmp_path / scout, 600, scout=scout, **greedy)
+        serves[scout] = sum(TAKEN[300:])
+    assert serves["off"] < 5
+    assert serves["auto"] > 20
+
+
+def every(period, value=1.0):
+    return value * (np.arange(SURVEYED_STEPS) % period == period - 1)
+
+
+NEVER = every(2000)
+NOISE = np.random.default_rng(0).normal(size=SURVEYED_STEPS)
+EFFORT = np.random.default_rng(1).uniform(-1, 1, SURVEYED_STEPS).astype(np.float32)
+# The rewards, the terminations, how many observations there are, and whether that gives enough to go by.
+SURVEYS = {
+    "nothing": (NEVER, every(50), 1000, False),
+    "a cost of time": (NEVER - 1, NEVER, 1000, False),
+    "a cost of effort, and one goal": (every(900, 100) - 0.1 * EFFORT**2, every(900), 1000, False),
+    "a constant wage": (NEVER + 7, NEVER, 1000, False),
+    "small costs in a small world": (-0.001 * (NOISE > 0), every(20), 100, False),
+    "a lure in one place": (every(10, 0.01), NEVER, 10, False),
+    "survival": (NEVER + 1, every(20), 1000, True),
+    "a goal that is often met": (NEVER - 1, every(20), 1000, True),
+    "frequent crashes": (-every(20), every(20), 1000, True),
+    "a dense cost": (-np.abs(NOISE), NEVER, 1000, True),
+    "a dense cost in a small world": (-np.abs(NOISE), NEVER, 30, True),
+    "points in many places": (every(20), NEVER, 31, True),
+}
+
+
+@pytest.mark.parametrize("scale", [1e-4, 300])
+@pytest.mark.parametrize("name", SURVEYS)
+def test_a_survey_tells_rare_rewards_from_frequent_ones(name, scale):
+    rewards, terminated, places, is_enough = SURVEYS[name]
+    info = describe_env(Far())
+    survey = Survey(ObservationLayout(info.observation_space), actions := ActionLayout(info.action_space), 1)
+    survey.rewards[:, 0], survey.terminated[:, 0], survey.actions[:, 0, 0] = scale * rewards, terminated, EFFORT
+    survey.fingerprints[:, 0] = np.arange(SURVEYED_STEPS) % places
+    assert Prizes(actions).fit(survey) == is_enough
+
+
+def test_routes_lead_to_the_least_tried_option_and_to_the_best_prize():
+    chart = Chart(2)
+    first, second, third = (chart.cell_for(name, None) for name in (7, 8, 9))
+    chart.add(first, 0, 0.1, UNCHARTED)
+    chart.add(first, 1, 0, second)
+    chart.add(second, 0, 0, first)
+    chart.add(second, 1, 0, third)
+    chart.add(third, 0, 2, UNCHARTED)
+    assert chart.worth(NOVELTY, first) == pytest.approx([0.25, 0.99**2])
+    assert chart.worth(PRIZE, first) == pytest.approx([0.1, 2 * 0.99**2])
