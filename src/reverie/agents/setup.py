@@ -46,6 +46,7 @@ class Setup:
     parent: PolicyModule | None = None  # that policy, for a new agent
     keeps_critic: bool = False  # it takes that policy's critic too
     commands: CommandSettings = CommandSettings()
+    drives_a_machine: bool = False  # or stands in for one, in a control loop
     goals: Goals | None = None  # for a config with `hindsight`
     keeps_tensors: bool = False  # observations come as tensors on `device`, and actions are to stay there
     warn: Callable[[str], None] = print

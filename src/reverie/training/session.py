@@ -89,6 +89,7 @@ class Session:
             else None,
             keeps_critic=keeps_critic(plan.agent, run.init_critic),
             commands=CommandSettings(run.relative_to, run.max_change, may_move_a_machine),
+            drives_a_machine=run.controls_one_machine,
             goals=goals,
             keeps_tensors=agent_class.takes_tensors and share_a_gpu(device, env_device),
             warn=(lambda _: None) if ranks.rank else functools.cache(console.warn),  # each only once

@@ -1,7 +1,5 @@
 """Sorts observations into cells, within which the scout takes them for the same."""
 
-import zlib
-
 import numpy as np
 
 from reverie.agents.components.scouting.survey import Survey, fingerprint
@@ -44,4 +42,4 @@ class Cells(Stateful):
         place = observations[VECTOR][env].astype(np.float64)
         np.floor_divide(place - self.lows, self.widths, out=place, where=self.widths > 0)
         others = {key: array for key, array in observations.items() if key != VECTOR}
-        return fingerprint(others, env, zlib.crc32(place.data))
+        return fingerprint(others, env, place.tobytes())

@@ -3,7 +3,7 @@
 import numpy as np
 
 from reverie.agents.components.scouting.survey import Survey
-from reverie.core.actions import ActionLayout
+from reverie.core.actions import ActionLayout, scaling
 from reverie.core.state import Stateful, keys
 
 FREQUENT = 5  # steps of the survey
@@ -15,10 +15,15 @@ _ROUNDING = 1e-5  # of the usual reward's size
 class Prizes(Stateful):
     """A prize is what a step pays beyond the usual reward. So is a rare termination, where every step costs."""
 
-    stored_keys = keys("weights", "tolerance", "ending_prize", "grades")
+    stored_keys = keys("weights", "tolerance", "ending_prize", "grades", "pays_survival")
 
     def __init__(self, actions: ActionLayout) -> None:
         self._continuous = slice(len(actions.choices), None)
+        self._still = np.zeros(actions.size)  # the row that stands for an action of 0
+        for path, leaf in actions.declared_parts:
+            centre, scale, _ = scaling(leaf)
+            self._still[actions.starts[path] :][: leaf.size] = -centre / np.where(scale > 0, scale, 1)
+        self.pays_survival = False
         self.weights = np.zeros(1 + 2 * actions.continuous_size)  # the usual reward, and the cost of |a| and of a²
         self.tolerance = 0.0
         self.ending_prize = 0.0
@@ -38,8 +43,8 @@ class Prizes(Stateful):
             return bool(max(np.count_nonzero(surprises), endings) >= FREQUENT)
         paid = places[surprises > 0]
         for penalty in np.unique(surprises[surprises < 0]).tolist():
-            self.note_penalty(penalty)
-        return self.are_graded or (len(paid) >= FREQUENT and len(np.unique(paid)) >= MANY_PLACES)
+            self.note(penalty, is_terminal=False)
+        return self.do_guide or (len(paid) >= FREQUENT and len(np.unique(paid)) >= MANY_PLACES)
 
     def _fit_usual(self, actions: np.ndarray, rewards: np.ndarray, *, has_endings: bool) -> None:
         low, upper_quartile, high = np.quantile(rewards, [0.1, 0.75, 0.9], method="lower")
@@ -54,7 +59,7 @@ class Prizes(Stateful):
         self.weights[0] = min(upper_quartile, 0 if has_endings else max(rewards.min(), 0))
 
     def _features(self, actions: np.ndarray) -> np.ndarray:
-        efforts = np.abs(actions[:, self._continuous], dtype=np.float64)
+        efforts = np.abs(actions - self._still)[:, self._continuous]
         return np.column_stack([np.ones(len(actions)), efforts, efforts**2])
 
     def surprises(self, actions: np.ndarray, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
@@ -63,12 +68,14 @@ class Prizes(Stateful):
         net[np.abs(net) <= self.tolerance] = 0
         return np.where(terminated & (net >= 0), np.maximum(net, self.ending_prize), net)
 
-    def note_penalty(self, penalty: float) -> None:
-        """Counts towards `are_graded`."""
-        if not (self.are_graded or np.isclose(self.grades, penalty, atol=self.tolerance).any()):
-            self.grades[np.count_nonzero(self.grades)] = penalty
+    def note(self, surprise: float, *, is_terminal: bool) -> None:
+        """A step, which counts towards `do_guide`."""
+        if is_terminal and surprise <= 0 and self.weights[0] > self.tolerance:
+            self.pays_survival = True
+        if surprise < 0 and not (self.grades[-1] or np.isclose(self.grades, surprise, atol=self.tolerance).any()):
+            self.grades[np.count_nonzero(self.grades)] = surprise
 
     @property
-    def are_graded(self) -> bool:
-        """Whether penalties come in many sizes, as when an episode's end pays the distance that was left."""
-        return bool(self.grades[-1])
+    def do_guide(self) -> bool:
+        """Whether surviving pays, or penalties come in many sizes, as when an end pays the distance that was left."""
+        return bool(self.pays_survival or self.grades[-1])

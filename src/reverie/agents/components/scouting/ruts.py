@@ -13,37 +13,41 @@ from reverie.core.state import keys
 if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
 
+PATIENCE = 24  # steps without a reward, before it even looks
 REMEMBERED_STEPS = 64
 REPEATS = 8
-_NOTHING = -1
 
 
 class Ruts(Component):
-    """Acts at random wherever the very same image keeps coming back, with no reward in between."""
+    """Acts at random wherever the very same image keeps coming back, long after the last reward."""
 
-    stored_keys = keys("generator", "seen", "place")
+    stored_keys = keys("generator", "seen", "unpaid")
 
     def __init__(self, agent: "Algorithm") -> None:
         super().__init__(agent)
         self.generator = agent.setup.generator("ruts")
-        self.seen = np.full((agent.setup.num_envs, REMEMBERED_STEPS), _NOTHING)
-        self.place = 0
+        self.seen = np.zeros((agent.setup.num_envs, REMEMBERED_STEPS), np.int64)
+        self.unpaid = [0] * agent.setup.num_envs  # steps since a reward, or the episode's start
 
     def _steer(self, step: Step, observations: Observations) -> None:
         """Replaces the actions of the rows that are stuck."""
-        self.place = (self.place + 1) % REMEMBERED_STEPS
-        self.seen[:, self.place] = [fingerprint(observations, env) for env in range(len(self.seen))]
-        repeats = (self.seen == self.seen[:, self.place, None]).sum(1)
-        if envs := np.flatnonzero(repeats >= REPEATS).tolist():
+        waiting = [env for env, steps in enumerate(self.unpaid) if steps >= PATIENCE]
+        if (envs := [env for env in waiting if self._is_stuck(observations, env)]) and not step.is_random:
             masks = observations[MASK][envs] if MASK in observations else None
             self.agent.acting.replace(step, envs, self.agent.setup.actions.random(self.generator, len(envs), masks))
+
+    def _is_stuck(self, observations: Observations, env: int) -> bool:
+        looks = self.unpaid[env] - PATIENCE
+        self.seen[env, looks % REMEMBERED_STEPS] = latest = fingerprint(observations, env)
+        return bool(np.count_nonzero(self.seen[env, : looks + 1] == latest) >= REPEATS)
 
     def store(self, step: Step) -> None:
         """A reward or an episode's end starts the count again."""
         transition = step.transition
-        if transition.any_ended or transition.reward.any():
-            self.seen[transition.terminated | transition.truncated | (transition.reward != 0)] = _NOTHING
+        for env, reward in enumerate(transition.reward.tolist()):
+            has_ended = transition.any_ended and (transition.terminated[env] or transition.truncated[env])
+            self.unpaid[env] = 0 if reward or has_ended else self.unpaid[env] + 1
 
     def abandon(self, env: int, observations: Observations) -> None:
         """Likewise."""
-        self.seen[env] = _NOTHING
+        self.unpaid[env] = 0

@@ -43,7 +43,7 @@ class Scout(Component):
 
     stored_keys = keys(
         *("phase", "steps", "survey", "prizes", "walker", "world_is_small", "is_explored", "best_prize", "finds"),
-        *("policy_steps", "latest_aim", "aims", "turn_lengths", "has_found", "has_aided"),
+        *("policy_steps", "latest_aim", "rests", "aims", "turn_lengths", "has_found", "has_aided"),
     )
     metric_names = ("scouted_steps",)
 
@@ -56,6 +56,7 @@ class Scout(Component):
         self.prizes = Prizes(setup.actions)
         self.walker = Walker(setup.actions, Cells(self.survey.vectors.shape[2]), envs, setup.generator("scouting"))
         self.world_is_small = False
+        self.rests = False  # the environments spend a step on each reset
         self.is_explored = False
         self.best_prize = 0.0
         self.finds = 0
@@ -69,15 +70,18 @@ class Scout(Component):
 
     @classmethod
     def of(cls, agent: "Algorithm") -> "Scout | None":
-        """One for an agent with a `ScoutConfig`, if its setting says so.
+        """One for an agent with a `ScoutConfig`, if its setting says so."""
+        return cls(agent) if cls.is_wanted(agent) else None
 
-        With auto, an agent's own way of acting is never passed over, as it may be there to rule some actions out.
-        """
-        setting, is_on_a_gpu = agent.config.scout, agent.setup.keeps_tensors
-        if setting == "on" and is_on_a_gpu:
-            raise InputError("The scout cannot play in a simulator that keeps its tensors on a GPU. Leave out scout.")
-        is_wanted = setting == "on" or (setting == "auto" and _acts_as_stock(agent) and not is_on_a_gpu)
-        return cls(agent) if is_wanted else None
+    @staticmethod
+    def is_wanted(agent: "Algorithm") -> bool:
+        """With auto, an agent's own way of acting is never passed over, as it may be there to rule some actions out."""
+        setting, setup = agent.config.scout, agent.setup
+        if setting == "on" and setup.is_new and setup.drives_a_machine:
+            raise InputError("A scout pushes towards the unknown, so it may not drive a machine. Pass --scout off.")
+        if setting == "on" and setup.keeps_tensors:
+            raise InputError("A scout cannot play in a simulator that keeps its tensors on a GPU. Pass --scout off.")
+        return bool(setting == "on" or (setting == "auto" and _acts_as_stock(agent) and not setup.keeps_tensors))
 
     # Acting
 
@@ -123,10 +127,11 @@ class Scout(Component):
 
     def store(self, step: Step) -> None:
         """Surveys the step, or follows the turns."""
-        if self.phase == DONE:
-            return
-        if self.phase == SURVEYING:
+        if self.phase == DONE or self.agent.setup.drives_a_machine:
+            self.phase = DONE
+        elif self.phase == SURVEYING:
             self.survey.add(step.transition)
+            self.rests |= step.transition.idle is not None
             self._judge_the_survey()
         elif self.phase == OUT:
             self._follow(step)
@@ -136,7 +141,9 @@ class Scout(Component):
 
     def begin_stretch(self) -> int:
         """While it is out, steps are taken singly."""
-        return super().begin_stretch() if self.phase == DONE else self.survey.steps_left * (self.phase == SURVEYING)
+        if self.phase == SURVEYING:
+            return self.survey.steps_left
+        return super().begin_stretch() if self.phase == DONE else 0
 
     def store_stretch(self, steps: Step) -> None:
         """Surveys them."""
@@ -153,31 +160,32 @@ class Scout(Component):
         self.phase = OUT
         self.world_is_small = self.survey.world_is_small
         self.walker.cells.fit(self.survey)
+        self.turn_lengths[:] = self.survey.steps  # the policy's go on, as how they end may be all that it needs
 
     def _follow(self, step: Step) -> None:
         transition, envs = step.transition, self.envs
+        self.rests |= transition.idle is not None
         terminated, ended = transition.terminated[:envs], (transition.terminated | transition.truncated)[:envs]
         surprises = self.prizes.surprises(transition.action[:envs], transition.reward[:envs], terminated)
         for env, surprise in enumerate(surprises.tolist()):
-            if transition.idle is not None and transition.idle[env]:
+            if any(rows is not None and rows[env] for rows in (transition.idle, transition.lost)):
                 self._end_turn(env)
                 continue
             self._note(surprise, env)
+            self.prizes.note(surprise, is_terminal=terminated[env])
             self.turn_lengths[env] += 1
             if self.aims[env] == _POLICY:
                 self.policy_steps += 1
             else:
                 self.steps += 1
                 self.has_aided[env] = True
-                if env in transition.corrected or (transition.lost is not None and transition.lost[env]):
-                    self.walker.stop(env)
-                self.walker.follow(transition.next_observation, env, max(surprise, 0), is_terminal=terminated[env])
-            if ended[env] or self.turn_lengths[env] == LONGEST_TURN:
+                self.walker.follow(transition, env, max(surprise, 0))
+            if ended[env] or self.turn_lengths[env] >= LONGEST_TURN:
                 self._end_turn(env)
+            if ended[env] and self.rests:
+                self.turn_lengths[env] = -1  # no turn begins on the row that only resets
 
     def _note(self, surprise: float, env: int) -> None:
-        if surprise < 0:
-            self.prizes.note_penalty(surprise)
         if surprise <= 0:
             return
         if surprise > 2 * self.best_prize:
@@ -193,9 +201,11 @@ class Scout(Component):
 
     def _is_needless(self) -> bool:
         agent = self.agent
-        if agent.setup.share_of_run(agent.steps) >= LATEST_SHARE or self.steps >= MOST_STEPS or self.prizes.are_graded:
+        if agent.setup.share_of_run(agent.steps) >= LATEST_SHARE or self.steps >= MOST_STEPS or self.prizes.do_guide:
             return True
-        return self.finds >= ENOUGH_FINDS and not self._may_hide_more if self.best_prize else self.is_explored
+        if not self.best_prize:
+            return self.is_explored
+        return self.finds >= ENOUGH_FINDS and not self._may_hide_more
 
     def abandon(self, env: int, observations: Observations) -> None:
         """Its turn ends too."""
@@ -210,7 +220,11 @@ class Scout(Component):
     def get_state(self) -> State:
         """Only what its phase needs."""
         state = super().get_state()
-        needed = {SURVEYING: ("phase", "survey"), DONE: ("phase", "steps")}.get(self.phase, state.keys() - {"survey"})
+        needed = state.keys() - {"survey"}
+        if self.phase == SURVEYING:
+            needed = {"phase", "survey", "rests"}
+        elif self.phase == DONE:
+            needed = {"phase", "steps"}
         return {key: value for key, value in state.items() if key in needed}
 
     def set_state(self, state: State) -> None:

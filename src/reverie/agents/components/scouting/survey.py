@@ -1,7 +1,7 @@
 """A run's first steps, which show whether its rewards are rare."""
 
+import hashlib
 import math
-import zlib
 
 import numpy as np
 
@@ -14,15 +14,14 @@ SURVEYED_STEPS = 1000
 WIDEST_VECTOR = 256  # a wider one is only ever compared whole, as a picture is
 
 
-def fingerprint(observations: Observations, row: int | tuple[int, int], start: int = 0) -> int:
-    """A number that equal observations share."""
-    for key in sorted(observations):
-        start = zlib.crc32(np.ascontiguousarray(observations[key][row]).data, start)
-    return start
+def fingerprint(observations: Observations, row: int | tuple[int, ...], more: bytes = b"") -> int:
+    """A number that only equal observations share."""
+    parts = b"".join([more, *(observations[key][row].tobytes() for key in sorted(observations))])
+    return int.from_bytes(hashlib.blake2b(parts, digest_size=8).digest(), signed=True)
 
 
 class Survey(Stateful):
-    """Keeps the steps of the first `envs` environments, a row for each, until it `is_full`."""
+    """Keeps the steps of the first `envs` environments, a row for each, while it has `steps_left`."""
 
     stored_keys = keys("steps", "vectors", "fingerprints", "actions", "rewards", "terminated", "is_step")
 
@@ -54,8 +53,9 @@ class Survey(Stateful):
         self.actions[rows] = transition.action[given]
         self.rewards[rows] = transition.reward[given]
         self.terminated[rows] = transition.terminated[given]
-        if transition.idle is not None:
-            self.is_step[rows] = ~transition.idle[given]
+        for left_out in (transition.idle, transition.lost):
+            if left_out is not None:
+                self.is_step[rows] &= ~left_out[given]
         self.steps += count
 
     @property

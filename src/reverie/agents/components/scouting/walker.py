@@ -11,6 +11,7 @@ from reverie.core.actions import ActionLayout
 from reverie.core.masks import MASK
 from reverie.core.observations import Observations
 from reverie.core.state import Stateful, keys
+from reverie.core.transition import Transition
 
 MOST_OPTIONS = 64
 LONGEST_MOVE = 16  # steps within one cell
@@ -88,13 +89,20 @@ class Walker(Stateful):
         self.starts[env], self.moves[env], self.lengths[env], self.paid[env] = cell, option, 0, 0
         return option
 
-    def follow(self, reached: Observations, env: int, prize: float, *, is_terminal: bool) -> None:
+    def follow(self, transition: Transition, env: int, prize: float) -> None:
         """Takes in a step of its own, which may complete a move."""
+        if env in transition.corrected:
+            self.stop(env)
         if self.moves[env] == _NO_MOVE:
             return
         self.lengths[env] += 1
         self.paid[env] = max(self.paid[env], prize)
-        cell = UNCHARTED if is_terminal else self.cell_at(reached, env)
+        if transition.terminated[env]:
+            cell = UNCHARTED
+        elif transition.truncated[env]:  # a cell that is only reached too late would stay new for good
+            cell = self.chart.cells.get(self.cells.name_of(transition.next_observation, env), UNCHARTED)
+        else:
+            cell = self.cell_at(transition.next_observation, env)
         if cell != self.starts[env] or prize or self.cells.are_exact or self.lengths[env] == LONGEST_MOVE:
             self.chart.add(self.starts[env], self.moves[env], self.paid[env], cell)
             self.moves[env] = _NO_MOVE
