@@ -122,6 +122,7 @@ def main() -> None:
     parser.add_argument("half", nargs="?", choices=HALVES)
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--agents", nargs="+", choices=PEER_AGENTS, default=PEER_AGENTS)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--peer-seeds", nargs="+", type=int, default=[1], help="fewer, as those runs are slow")
     parser.add_argument("--jobs", type=int, default=2, help="runs at once, one thread each")
@@ -142,7 +143,7 @@ def main() -> None:
         for name, task in HALVES[half].items()
         for agent in task.steps
         for seed in (options.seeds if library == "reverie" else options.peer_seeds)
-        if agent in options.agents
+        if agent in options.agents and name in options.tasks
     ]
     options.out.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(options.jobs) as pool:

@@ -40,7 +40,7 @@ WITH_SOME_METHODS = {
     "PolicyModule": ("forward", "sample", "inspect", "blank_memory", "recall", "remember"),
     "Replay": ("sample", "reprioritise"),
     "Rollout": ("take", "minibatches", "real"),
-    "Scout": ("of",),
+    "Scout": ("of", "add_to"),
     "SequenceReplay": ("windows", "contexts"),
     "Setup": ("average", "mean_of", "generator"),
     "ValueSupport": ("overshoot", "follow"),

@@ -96,7 +96,7 @@ class Algorithm(Agent):
         self.acting_networks = [self.policy, *self._networks.own_modules]  # in `eval()` mode while it chooses
         self._clock = next((each for each in reversed(self.components) if isinstance(each, Clock)), None)
         self._storing = [each for each in self.components if type(each).store is not Component.store]
-        steering = [each for each in self.components if type(each)._steer is not Component._steer]
+        steering = [each for each in reversed(self.components) if type(each)._steer is not Component._steer]
         self._steering = [] if self.setup.drives_a_machine else steering  # also where a simulator's run goes on there
         self.metric_names = (*self.metric_names, *(name for each in self.components for name in each.metric_names))
         if not self.setup.has_demos and self.setup.is_new:

@@ -85,7 +85,10 @@ class Component(Stateful):
         raise NotImplementedError
 
     def _steer(self, step: Step, observations: Observations) -> None:
-        """Comes between `choose` and the environments, and may call `agent.acting.replace`. Never on a machine."""
+        """Comes between `choose` and the environments, and may call `agent.acting.replace`. Never on a machine.
+
+        The component that was made first has the last word.
+        """
 
     def _take_aid(self, env: int) -> bool:
         """Whether the episode that has just ended there was its work, and so says nothing of the policy."""

@@ -75,7 +75,7 @@ class PPO(Algorithm):
         self.step_sizes = StepSizes(self)
         self.imitation = Imitation(self)
         self.old_policy = self.frozen_copy(self.policy) if self.policy.rescores_crops else None
-        self.scout = Scout.of(self)
+        self.scout = Scout.of(self, PPO)
 
     def finish_building(self) -> None:
         """Sizes a new policy's exploration to a `max_change`. With demonstrations, their components do that."""
@@ -137,6 +137,8 @@ class PPO(Algorithm):
         """Makes `n_epochs` passes over the rollout."""
         config = self.config
         steps = self.rollout.take()
+        if self.scout:
+            self.scout.add_to(steps)
         self.estimate(steps)
         if self.old_policy:
             self.old_policy.load_state_dict(self.policy.state_dict())
@@ -175,8 +177,9 @@ class PPO(Algorithm):
         if self.old_policy:  # so that the ratio starts at 1 on each random crop
             old_log_prob = self.old_policy.distribution(observation).log_prob(rows.raw_action)
         # A single row has no spread to divide by.
+        scouted = rows.get("scouted")
         if config.normalize_advantage and config.advantage_scope == "minibatch" and len(advantage) > 1:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+            advantage = _standardised(advantage, scouted)
         if acts_otherwise:
             with torch.no_grad(), evaluating(policy):
                 as_it_acts = policy.distribution(observation).log_prob(rows.raw_action)
@@ -184,6 +187,9 @@ class PPO(Algorithm):
         log_prob = distribution.log_prob(rows.raw_action)
         if acts_otherwise:  # dropout then shapes the gradient, but the ratio stays that of the policy which acts
             old_log_prob = old_log_prob + (log_prob.detach() - as_it_acts)
+        if scouted is not None:  # with a ratio of 1, the surrogate's gradient is that of cloning
+            old_log_prob = torch.where(scouted, log_prob.detach(), old_log_prob)
+            advantage = torch.where(scouted, rows.merit, advantage)
         return PPOBatch(
             rows=rows,
             observation=observation,
@@ -222,3 +228,11 @@ class PPO(Algorithm):
         if config.n_minibatches:
             return minibatch_size(self.rollout, config.n_minibatches, config.steps_in_a_sequence)
         return min(config.batch_size, self.rollout.size)
+
+
+def _standardised(advantage: Tensor, left_out: Tensor | None) -> Tensor:
+    if left_out is None:
+        return (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    counts = (~left_out).float()
+    centred = advantage - (counts * advantage).sum() / counts.sum().clamp(min=1)
+    return centred / (((counts * centred.square()).sum() / (counts.sum() - 1).clamp(min=1)).sqrt() + 1e-8)

@@ -85,8 +85,8 @@ class Rainbow(Algorithm):
         self.value_support = ValueSupport(self, self.replay, self._critics, is_logged=config.distributional)
         self.exploration = make_exploration(self)
         self.behaviour = BehaviourLog(self)
-        self.ruts = Ruts(self) if Scout.is_wanted(self) and setup.observations.images else None
-        self.scout = Scout.of(self)  # it has the last word, as it charts its own actions
+        self.scout = Scout.of(self, Rainbow)
+        self.ruts = Ruts(self) if self.scout and setup.observations.images else None
 
     def q_values(self, outputs: Tensor) -> Tensor:
         """[batch, options], from a network's outputs. Learning, acting, `inspect` and the export all go by it."""

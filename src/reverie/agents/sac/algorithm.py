@@ -77,7 +77,7 @@ class SAC(Algorithm):
         self.optimiser = AdamW(self.named_parameters().values(), config.learning_rate)
         self.replay = Replay(self)
         self.reward_scale = RewardScale(self)
-        self.scout = Scout.of(self)
+        self.scout = Scout.of(self, SAC)
         if not setup.actions.bounded.all():
             setup.warn("sac keeps an unbounded action within a range of 2. Give the action space the bounds it needs.")
 

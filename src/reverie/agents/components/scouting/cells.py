@@ -20,15 +20,19 @@ class Cells(Stateful):
         self.widths = np.zeros(features)  # 0 for a feature that is told exactly
 
     def fit(self, survey: Survey) -> None:
-        """Sizes the grid by how far each feature has moved."""
+        """Sizes the grid by how each feature has moved."""
         if survey.world_is_small:
             return
         vectors = survey.vectors[survey.is_step].astype(np.float64)
-        values = 1 + np.count_nonzero(np.diff(np.sort(vectors, axis=0), axis=0), axis=0)
-        is_continuous = _REPEATS * values > len(vectors)
-        bins = max(SURVEYED_CELLS ** (1 / max(is_continuous.sum(), 1)), 2)
-        self.lows[:] = vectors.min(0)
-        self.widths[:] = is_continuous * np.ptp(vectors, axis=0) / bins
+        gaps, spans = np.diff(np.sort(vectors, axis=0), axis=0), np.ptp(vectors, axis=0)
+        is_exact = _REPEATS * (1 + np.count_nonzero(gaps, axis=0)) <= len(vectors)
+        is_switch = ~is_exact & (2 * gaps.max(0) > spans)  # two values, with jitter
+        # Successive draws of mere noise differ by twice its variance. It gets one cell, with room to spare.
+        is_noise = ~(is_exact | is_switch) & (np.diff(survey.vectors, axis=0).var((0, 1)) > 1.7 * vectors.var(0))
+        is_smooth = ~(is_exact | is_switch | is_noise)
+        bins = max(SURVEYED_CELLS ** (1 / max(is_smooth.sum(), 1)), 2)
+        self.widths[:] = spans * np.select([is_smooth, is_switch, is_noise], [1 / bins, 1, 4], 0)
+        self.lows[:] = vectors.min(0) - spans * np.select([is_switch, is_noise], [0.5, 1.5], 0)
 
     @property
     def are_exact(self) -> bool:

@@ -15,8 +15,8 @@ class ScoutConfig(Config):
 
     scout: Literal["auto", "on", "off"] = setting(
         "auto",
-        "Where rewards are rare, a scout plays some episodes to find them. auto leaves out an agent that acts in its "
-        "own way.",
+        "Where rewards are rare, a scout plays some episodes to find them. on sends it out whatever the first steps "
+        "pay.",
         needs=("has_env", "not hardware", "not real_time", "not control_period"),
         when={HAS_A_START: "off"},
     )

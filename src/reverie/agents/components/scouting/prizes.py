@@ -24,7 +24,7 @@ class Prizes(Stateful):
             centre, scale, _ = scaling(leaf)
             self._still[actions.starts[path] :][: leaf.size] = -centre / np.where(scale > 0, scale, 1)
         self.pays_survival = False
-        self.weights = np.zeros(1 + 2 * actions.continuous_size)  # the usual reward, and the cost of |a| and of a²
+        self.weights = np.zeros(2 + 2 * actions.continuous_size)  # the usual reward, and the cost of ‖a‖, |a| and a²
         self.tolerance = 0.0
         self.ending_prize = 0.0
         self.grades = np.zeros(MOST_GRADES + 1)  # the penalties that were met, and then zeros
@@ -46,10 +46,15 @@ class Prizes(Stateful):
             self.note(penalty, is_terminal=False)
         return self.do_guide or (len(paid) >= FREQUENT and len(np.unique(paid)) >= MANY_PLACES)
 
+    def discount(self, survey: Survey) -> None:
+        """From now on, only what lies far beyond the survey's rewards counts."""
+        self.tolerance = max(self.tolerance, 2 * float(np.ptp(survey.rewards[survey.is_step])))
+        self.grades[:] = 0
+
     def _fit_usual(self, actions: np.ndarray, rewards: np.ndarray, *, has_endings: bool) -> None:
         low, upper_quartile, high = np.quantile(rewards, [0.1, 0.75, 0.9], method="lower")
         self.tolerance = _ROUNDING * float(max(abs(low), abs(high)))
-        if low < high and len(self.weights) > 1:
+        if low < high and len(self.weights) > 2:
             is_middling, features = (low <= rewards) & (rewards <= high), self._features(actions)
             weights = np.linalg.lstsq(features[is_middling], rewards[is_middling])[0]
             if np.abs(features @ weights - rewards)[is_middling].max() <= self.tolerance:
@@ -60,7 +65,7 @@ class Prizes(Stateful):
 
     def _features(self, actions: np.ndarray) -> np.ndarray:
         efforts = np.abs(actions - self._still)[:, self._continuous]
-        return np.column_stack([np.ones(len(actions)), efforts, efforts**2])
+        return np.column_stack([np.ones(len(actions)), np.linalg.norm(efforts, axis=1), efforts, efforts**2])
 
     def surprises(self, actions: np.ndarray, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
         """For each row a prize, a penalty as a negative number, or 0."""

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from reverie.agents.components.component import Component, Step
+from reverie.agents.components.rollout import Rollout, Steps
 from reverie.agents.components.scouting.cells import Cells
 from reverie.agents.components.scouting.chart import NOVELTY, PRIZE, UNCHARTED
 from reverie.agents.components.scouting.prizes import Prizes
-from reverie.agents.components.scouting.survey import Survey
+from reverie.agents.components.scouting.survey import SURVEYED_STEPS, Survey
+from reverie.agents.components.scouting.trail import Trail
 from reverie.agents.components.scouting.walker import Walker
 from reverie.core.errors import InputError
 from reverie.core.observations import Observations
@@ -22,16 +24,18 @@ LONGEST_TURN = 1000  # steps, where an episode lasts longer
 LATEST_SHARE = 0.5  # of the run
 MOST_STEPS = 200_000
 ENOUGH_FINDS = 10  # turns in which the policy itself got the best prize
+CAUGHT_UP = 0.95  # of the scout's own rate of getting it
 _SHARE_IN_A_DROUGHT, _SHARE = 0.8, 0.5  # of the steps, before and after a first prize
 _STALE_IN_A_DROUGHT, _STALE = 1e-4, 0.05  # the novelty within reach, below which the world counts as explored
+_FORGETTING = 0.1
 _POLICY = -1  # in place of an aim
-SURVEYING, OUT, RETURNING, DONE = range(4)
+# It is returning while its last episodes end, and resting if only the run's length keeps it in.
+SURVEYING, OUT, RETURNING, RESTING, DONE = range(5)
 
 
-def _acts_as_stock(agent: "Algorithm") -> bool:
-    names = ("act", "choose", "choose_at_random", "notes_for", "reward_models")
-    parts = [type(agent.policy), *(getattr(agent, name) for name in names)]
-    return all(getattr(part, "__module__", "").startswith("reverie.") for part in parts)
+def _acts_as(agent: "Algorithm", kind: "type[Algorithm]") -> bool:
+    names = ("policy_class", "act", "choose", "choose_at_random", "notes_for", "reward_models")
+    return all(getattr(type(agent), name) is getattr(kind, name) for name in names)
 
 
 class Scout(Component):
@@ -42,8 +46,9 @@ class Scout(Component):
     """
 
     stored_keys = keys(
-        *("phase", "steps", "survey", "prizes", "walker", "world_is_small", "is_explored", "best_prize", "finds"),
-        *("policy_steps", "latest_aim", "rests", "aims", "turn_lengths", "has_found", "has_aided"),
+        *("phase", "steps", "survey", "prizes", "walker", "trail", "world_is_small", "rests", "is_explored"),
+        *("best_prize", "finds", "reliability", "policy_reliability", "owed_steps", "latest_aim"),
+        *("aims", "turn_lengths", "has_found", "has_aided"),
     )
     metric_names = ("scouted_steps",)
 
@@ -55,12 +60,17 @@ class Scout(Component):
         self.survey = Survey(setup.observations, setup.actions, envs)
         self.prizes = Prizes(setup.actions)
         self.walker = Walker(setup.actions, Cells(self.survey.vectors.shape[2]), envs, setup.generator("scouting"))
+        rollout = next((each for each in agent.components if isinstance(each, Rollout)), None)
+        self.trail = Trail(rollout, envs) if rollout else None
+        self.reliability = 0.0  # the share of its latest turns at showing the way that got there
+        self.policy_reliability = 0.0
         self.world_is_small = False
         self.rests = False  # the environments spend a step on each reset
         self.is_explored = False
         self.best_prize = 0.0
         self.finds = 0
-        self.steps = self.policy_steps = 0
+        self.steps = 0
+        self.owed_steps = 0.0  # to the scout, by its share
         self.latest_aim = PRIZE
         # Of each environment's turn:
         self.aims = np.full(envs, _POLICY)
@@ -69,19 +79,29 @@ class Scout(Component):
         self.has_aided = np.zeros(envs, bool)  # of its episode, which may have several turns
 
     @classmethod
-    def of(cls, agent: "Algorithm") -> "Scout | None":
-        """One for an agent with a `ScoutConfig`, if its setting says so."""
-        return cls(agent) if cls.is_wanted(agent) else None
+    def of(cls, agent: "Algorithm", kind: "type[Algorithm]") -> "Scout | None":
+        """One for an agent with a `ScoutConfig`, if its setting says so. `kind` is the class that asks.
 
-    @staticmethod
-    def is_wanted(agent: "Algorithm") -> bool:
-        """With auto, an agent's own way of acting is never passed over, as it may be there to rule some actions out."""
+        With auto, a subclass that acts in its own way gets none, as it may be there to rule some actions out.
+        """
         setting, setup = agent.config.scout, agent.setup
-        if setting == "on" and setup.is_new and setup.drives_a_machine:
+        if setting != "on":
+            return cls(agent) if setting == "auto" and _acts_as(agent, kind) and not setup.keeps_tensors else None
+        if setup.is_new and setup.drives_a_machine:
             raise InputError("A scout pushes towards the unknown, so it may not drive a machine. Pass --scout off.")
-        if setting == "on" and setup.keeps_tensors:
+        if setup.keeps_tensors:
             raise InputError("A scout cannot play in a simulator that keeps its tensors on a GPU. Pass --scout off.")
-        return bool(setting == "on" or (setting == "auto" and _acts_as_stock(agent) and not setup.keeps_tensors))
+        if LATEST_SHARE * setup.total_steps <= SURVEYED_STEPS:
+            setup.warn(f"The scout first watches {SURVEYED_STEPS:,} steps, so it will not go out in so short a run.")
+        return cls(agent)
+
+    def add_to(self, steps: Steps) -> None:
+        """For an agent with a `Rollout`, which must call this on each. One that it played in gets two columns.
+
+        They are `scouted`, and `merit`: how much such a row's action deserves to be imitated, from 0 to 1.
+        """
+        assert self.trail
+        self.trail.move_to(steps)
 
     # Acting
 
@@ -96,10 +116,9 @@ class Scout(Component):
             self.agent.acting.replace(step, envs, np.stack(rows))
 
     def _next_aim(self, observations: Observations, env: int) -> int:
-        share = _SHARE if self.best_prize else _SHARE_IN_A_DROUGHT
         # Turns that are under way count too, or all environments would change sides together.
         playing = np.count_nonzero(self.aims != _POLICY)
-        if self.steps > share * (self.steps + self.policy_steps) or playing >= share * self.envs:
+        if self.owed_steps < 0 or playing >= self._share * self.envs:
             return _POLICY
         if (cell := self.walker.cell_at(observations, env)) != UNCHARTED:
             novelty = self.walker.chart.worth(NOVELTY, cell).max()
@@ -110,6 +129,10 @@ class Scout(Component):
         shows_the_way = self.best_prize and not (self._may_hide_more and self.latest_aim == PRIZE)
         self.latest_aim = PRIZE if shows_the_way else NOVELTY
         return self.latest_aim
+
+    @property
+    def _share(self) -> float:
+        return _SHARE if self.best_prize else _SHARE_IN_A_DROUGHT
 
     @property
     def _may_hide_more(self) -> bool:
@@ -135,15 +158,16 @@ class Scout(Component):
             self._judge_the_survey()
         elif self.phase == OUT:
             self._follow(step)
-            self.phase = RETURNING if self._is_needless() else OUT
-        elif not self.has_aided.any():
-            self.phase = DONE
+            if self._is_needless() or self._is_late():
+                self._go_in()
+        elif self.phase == RETURNING and not (self.has_aided.any() or (self.trail and self.trail.scouted.any())):
+            self.phase = DONE if self._is_needless() else RESTING
 
     def begin_stretch(self) -> int:
         """While it is out, steps are taken singly."""
         if self.phase == SURVEYING:
             return self.survey.steps_left
-        return super().begin_stretch() if self.phase == DONE else 0
+        return super().begin_stretch() if self.phase in (RESTING, DONE) else 0
 
     def store_stretch(self, steps: Step) -> None:
         """Surveys them."""
@@ -154,10 +178,12 @@ class Scout(Component):
     def _judge_the_survey(self) -> None:
         if self.survey.steps_left:
             return
-        if self.prizes.fit(self.survey) or self._is_needless():
-            self.phase = DONE
-            return
-        self.phase = OUT
+        if self.prizes.fit(self.survey):
+            if self.agent.config.scout != "on":
+                self.phase = DONE
+                return
+            self.prizes.discount(self.survey)
+        self.phase = RESTING if self._is_late() else OUT
         self.world_is_small = self.survey.world_is_small
         self.walker.cells.fit(self.survey)
         self.turn_lengths[:] = self.survey.steps  # the policy's go on, as how they end may be all that it needs
@@ -169,48 +195,69 @@ class Scout(Component):
         surprises = self.prizes.surprises(transition.action[:envs], transition.reward[:envs], terminated)
         for env, surprise in enumerate(surprises.tolist()):
             if any(rows is not None and rows[env] for rows in (transition.idle, transition.lost)):
-                self._end_turn(env)
+                self._drop_turn(env)
                 continue
-            self._note(surprise, env)
             self.prizes.note(surprise, is_terminal=terminated[env])
             self.turn_lengths[env] += 1
-            if self.aims[env] == _POLICY:
-                self.policy_steps += 1
-            else:
+            self.owed_steps += self._share
+            if self.aims[env] != _POLICY:
                 self.steps += 1
+                self.owed_steps -= 1
                 self.has_aided[env] = True
                 self.walker.follow(transition, env, max(surprise, 0))
+                if self.trail:
+                    self.trail.mark(env, self.reliability * (self.aims[env] == PRIZE))
+            if surprise > 0:
+                self._note_prize(surprise, env)
             if ended[env] or self.turn_lengths[env] >= LONGEST_TURN:
                 self._end_turn(env)
             if ended[env] and self.rests:
                 self.turn_lengths[env] = -1  # no turn begins on the row that only resets
 
-    def _note(self, surprise: float, env: int) -> None:
-        if surprise <= 0:
+    def _note_prize(self, prize: float, env: int) -> None:
+        if prize > 2 * self.best_prize:
+            self.finds, self.policy_reliability = 0, 0.0
+        self.best_prize = max(self.best_prize, prize)
+        if 2 * prize < self.best_prize or self.has_found[env]:
             return
-        if surprise > 2 * self.best_prize:
-            self.finds = 0
-        self.best_prize = max(self.best_prize, surprise)
-        if self.aims[env] == _POLICY and 2 * surprise >= self.best_prize and not self.has_found[env]:
-            self.has_found[env] = True
+        self.has_found[env] = True
+        if self.aims[env] == _POLICY:
             self.finds += 1
+        elif self.trail:
+            self.trail.mark(env, 1, self.turn_lengths[env])
 
     def _end_turn(self, env: int) -> None:
+        has_found = float(self.has_found[env])
+        if self.aims[env] == PRIZE:
+            self.reliability += _FORGETTING * (has_found - self.reliability)
+        elif self.aims[env] == _POLICY:
+            self.policy_reliability += _FORGETTING * (has_found - self.policy_reliability)
+        self._drop_turn(env)
+
+    def _drop_turn(self, env: int) -> None:
         self.walker.stop(env)
         self.aims[env], self.turn_lengths[env], self.has_found[env] = _POLICY, 0, False
 
+    def _go_in(self) -> None:
+        self.phase = RETURNING
+        for env in range(self.envs):
+            self._drop_turn(env)
+
+    def _is_late(self) -> bool:
+        return bool(self.agent.setup.share_of_run(self.agent.steps) >= LATEST_SHARE)
+
     def _is_needless(self) -> bool:
-        agent = self.agent
-        if agent.setup.share_of_run(agent.steps) >= LATEST_SHARE or self.steps >= MOST_STEPS or self.prizes.do_guide:
+        if self.steps >= MOST_STEPS or self.prizes.do_guide:
             return True
         if not self.best_prize:
             return self.is_explored
-        return self.finds >= ENOUGH_FINDS and not self._may_hide_more
+        has_caught_up = self.finds >= ENOUGH_FINDS and self.policy_reliability >= CAUGHT_UP * self.reliability
+        return has_caught_up and not self._may_hide_more
 
     def abandon(self, env: int, observations: Observations) -> None:
         """Its turn ends too."""
         if env < self.envs:
-            self._end_turn(env)
+            self._drop_turn(env)
             self.has_aided[env] = False
 
     def take_metrics(self) -> dict[str, float]:
@@ -228,5 +275,7 @@ class Scout(Component):
         return {key: value for key, value in state.items() if key in needed}
 
     def set_state(self, state: State) -> None:
-        """The reverse of `get_state`."""
+        """It goes out again in a run that has been made longer."""
         super().set_state(super().get_state() | state)
+        if self.phase in (RETURNING, RESTING) and not (self._is_late() or self._is_needless()):
+            self.phase = OUT

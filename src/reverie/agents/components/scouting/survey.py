@@ -49,7 +49,7 @@ class Survey(Stateful):
         observations = {key: array[given] for key, array in transition.observation.items()}
         if self.vectors.size:
             self.vectors[rows] = observations[VECTOR]
-        self.fingerprints[rows].flat = [fingerprint(observations, row) for row in np.ndindex(count, envs)]
+        self.fingerprints[rows] = [[fingerprint(observations, (t, env)) for env in range(envs)] for t in range(count)]
         self.actions[rows] = transition.action[given]
         self.rewards[rows] = transition.reward[given]
         self.terminated[rows] = transition.terminated[given]
