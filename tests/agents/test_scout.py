@@ -92,8 +92,11 @@ class Serve(gym.Env):
 class Paid(Serve):
     """A still screen, on which one step in ten pays something."""
 
+    t = 0
+
     def step(self, action):
-        return super().step(action)[0], -self.np_random.random() * (len(TAKEN) % 10 == 0), False, False, {}
+        self.t += 1
+        return super().step(action)[0], -self.np_random.random() * (self.t % 10 == 0), False, False, {}
 
 
 SETTINGS = {
@@ -160,7 +163,6 @@ def test_it_keeps_to_masks(tmp_path):
 @pytest.mark.parametrize(("agent", "env"), [("ppo", "CartPole-v1"), ("sac", "Pendulum-v1"), ("rainbow", Paid)])
 def test_frequent_rewards_leave_a_run_as_it_was(agent, env, tmp_path):
     for scout in ("auto", "off"):
-        TAKEN.clear()
         train(agent, env, tmp_path / scout, 2600, scout=scout, **({"train_freq": 50} if agent != "ppo" else {}))
     assert not scouted(tmp_path / "auto")
     ours, theirs = (reverie.load(tmp_path / scout).module.state_dict() for scout in ("auto", "off"))
