@@ -186,6 +186,20 @@ def test_a_run_that_is_made_longer_gets_its_scout_back(tmp_path):
     assert scouted(tmp_path) > 100
 
 
+@pytest.mark.slow
+def test_it_goes_out_again_when_the_policy_loses_the_prize(tmp_path):
+    class Forgetful(extend.PPO):
+        def learn(self):
+            super().learn()
+            if self.steps > 10_000:
+                for parameter in self.policy.actor_head.parameters():
+                    parameter.data.zero_()
+
+    train(Forgetful, Lock, tmp_path, 24_000)
+    by_step = {int(row["step"]): float(row.get("scouted_steps") or 0) for row in table(tmp_path)}
+    assert 0 < by_step[9216] == by_step[10_240] < by_step[20_480] - 1000
+
+
 class SlowPole(Far):
     def step(self, action):
         observation, *_ = super().step(action)

@@ -1,5 +1,6 @@
 """Decides when a run needs its scout, which episodes the scout plays, and when it is done."""
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +16,7 @@ from reverie.agents.components.scouting.walker import Walker
 from reverie.core.errors import InputError
 from reverie.core.observations import Observations
 from reverie.core.state import State, keys
+from reverie.core.transition import Transition
 
 if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 MOST_ENVS = 8  # that it watches and plays in
 LONGEST_TURN = 1000  # steps, where an episode lasts longer
 LATEST_SHARE = 0.5  # of the run
+LATEST_SHARE_AS_A_GUIDE = 0.9  # while it gets the best prize more often than the policy
+LEAST_DROUGHT = 2000  # steps without that prize, after which the policy has lost it
 MOST_STEPS = 200_000
 ENOUGH_FINDS = 10  # turns in which the policy itself got the best prize
 CAUGHT_UP = 0.95  # of the scout's own rate of getting it
@@ -29,7 +33,7 @@ _SHARE_IN_A_DROUGHT, _SHARE = 0.8, 0.5  # of the steps, before and after a first
 _STALE_IN_A_DROUGHT, _STALE = 1e-4, 0.05  # the novelty within reach, below which the world counts as explored
 _FORGETTING = 0.1
 _POLICY = -1  # in place of an aim
-# It is returning while its last episodes end, and resting if only the run's length keeps it in.
+# It is returning while its last episodes end, and resting if it may yet go out again.
 SURVEYING, OUT, RETURNING, RESTING, DONE = range(5)
 
 
@@ -48,6 +52,7 @@ class Scout(Component):
     stored_keys = keys(
         *("phase", "steps", "survey", "prizes", "walker", "trail", "world_is_small", "rests", "is_explored"),
         *("best_prize", "finds", "reliability", "policy_reliability", "owed_steps", "latest_aim"),
+        *("policy_turn_length", "watch_left", "has_seen_prize"),
         *("aims", "turn_lengths", "has_found", "has_aided"),
     )
     metric_names = ("scouted_steps",)
@@ -63,7 +68,9 @@ class Scout(Component):
         rollout = next((each for each in agent.components if isinstance(each, Rollout)), None)
         self.trail = Trail(rollout, envs) if rollout else None
         self.reliability = 0.0  # the share of its latest turns at showing the way that got there
-        self.policy_reliability = 0.0
+        self.policy_reliability = self.policy_turn_length = 0.0
+        self.watch_left = 0  # steps of each environment
+        self.has_seen_prize = False  # in this watch
         self.world_is_small = False
         self.rests = False  # the environments spend a step on each reset
         self.is_explored = False
@@ -158,22 +165,29 @@ class Scout(Component):
             self._judge_the_survey()
         elif self.phase == OUT:
             self._follow(step)
-            if self._is_needless() or self._is_late():
+            if not self._is_needed():
                 self._go_in()
         elif self.phase == RETURNING and not (self.has_aided.any() or (self.trail and self.trail.scouted.any())):
-            self.phase = DONE if self._is_needless() else RESTING
+            self.phase = DONE if self._is_spent() else RESTING
+            self._begin_watch()
+        elif self.phase == RESTING:
+            self._watch(step.transition, np.s_[None, : self.envs])
 
     def begin_stretch(self) -> int:
         """While it is out, steps are taken singly."""
         if self.phase == SURVEYING:
             return self.survey.steps_left
-        return super().begin_stretch() if self.phase in (RESTING, DONE) else 0
+        if self.phase == RESTING:
+            return self.watch_left
+        return super().begin_stretch() if self.phase == DONE else 0
 
     def store_stretch(self, steps: Step) -> None:
-        """Surveys them."""
+        """Surveys or watches them."""
         if self.phase == SURVEYING:
             self.survey.add(steps.transition, is_stretch=True)
             self._judge_the_survey()
+        elif self.phase == RESTING:
+            self._watch(steps.transition, np.s_[:, : self.envs])
 
     def _judge_the_survey(self) -> None:
         if self.survey.steps_left:
@@ -184,6 +198,7 @@ class Scout(Component):
                 return
             self.prizes.discount(self.survey)
         self.phase = RESTING if self._is_late() else OUT
+        self._begin_watch()
         self.world_is_small = self.survey.world_is_small
         self.walker.cells.fit(self.survey)
         self.turn_lengths[:] = self.survey.steps  # the policy's go on, as how they end may be all that it needs
@@ -232,6 +247,7 @@ class Scout(Component):
             self.reliability += _FORGETTING * (has_found - self.reliability)
         elif self.aims[env] == _POLICY:
             self.policy_reliability += _FORGETTING * (has_found - self.policy_reliability)
+            self.policy_turn_length += _FORGETTING * float(self.turn_lengths[env] - self.policy_turn_length)
         self._drop_turn(env)
 
     def _drop_turn(self, env: int) -> None:
@@ -243,16 +259,40 @@ class Scout(Component):
         for env in range(self.envs):
             self._drop_turn(env)
 
-    def _is_late(self) -> bool:
-        return bool(self.agent.setup.share_of_run(self.agent.steps) >= LATEST_SHARE)
+    def _begin_watch(self) -> None:
+        """It lasts for about ten of the policy's finds."""
+        usual_wait = self.policy_turn_length / max(self.policy_reliability, _FORGETTING)
+        self.watch_left = math.ceil(max(ENOUGH_FINDS * usual_wait, LEAST_DROUGHT) / self.envs)
+        self.has_seen_prize = False
 
-    def _is_needless(self) -> bool:
-        if self.steps >= MOST_STEPS or self.prizes.do_guide:
-            return True
-        if not self.best_prize:
-            return self.is_explored
+    def _watch(self, transition: Transition, rows: tuple[slice | None, slice]) -> None:
+        """Goes out again if the policy has stopped finding the best prize. `rows` gives [steps, envs]."""
+        rewards, actions = transition.reward[rows], transition.action[rows]
+        if self.best_prize and not self.has_seen_prize:
+            flat = actions.reshape(rewards.size, -1), rewards.ravel(), transition.terminated[rows].ravel()
+            is_best = 2 * self.prizes.surprises(*flat).reshape(rewards.shape) >= self.best_prize
+            for no_step in (transition.idle, transition.lost):
+                is_best &= True if no_step is None else ~no_step[rows]
+            self.has_seen_prize = bool(is_best.any())
+        self.watch_left -= len(rewards)
+        if self.watch_left:
+            return
+        if not self.has_seen_prize:
+            self.finds, self.policy_reliability = 0, 0.0
+        self._begin_watch()
+        if self._is_needed():
+            self.phase = OUT
+
+    def _is_late(self) -> bool:
+        latest = LATEST_SHARE_AS_A_GUIDE if self.reliability > self.policy_reliability else LATEST_SHARE
+        return bool(self.agent.setup.share_of_run(self.agent.steps) >= latest)
+
+    def _is_spent(self) -> bool:
+        return self.steps >= MOST_STEPS or self.prizes.do_guide or (self.is_explored and not self.best_prize)
+
+    def _is_needed(self) -> bool:
         has_caught_up = self.finds >= ENOUGH_FINDS and self.policy_reliability >= CAUGHT_UP * self.reliability
-        return has_caught_up and not self._may_hide_more
+        return not (self._is_late() or self._is_spent() or (has_caught_up and not self._may_hide_more))
 
     def abandon(self, env: int, observations: Observations) -> None:
         """Its turn ends too."""
@@ -277,5 +317,5 @@ class Scout(Component):
     def set_state(self, state: State) -> None:
         """It goes out again in a run that has been made longer."""
         super().set_state(super().get_state() | state)
-        if self.phase in (RETURNING, RESTING) and not (self._is_late() or self._is_needless()):
+        if self.phase in (RETURNING, RESTING) and self._is_needed():
             self.phase = OUT
