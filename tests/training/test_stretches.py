@@ -58,6 +58,17 @@ class Inflates(Drift):
         return 1.03**self.count * action, rng.random() < 0.1
 
 
+class Rare(Drift):
+    """A scout goes out, and comes back in once the policy too gets there."""
+
+    action_space = gym.spaces.Discrete(2)
+
+    def advance(self, action, rng):
+        self.count += 1
+        has_arrived = self.count > 500 and rng.random() < 0.1
+        return float(has_arrived), has_arrived
+
+
 class Corrected(Toy):
     def step(self, action):
         *result, _ = super().step(action)
@@ -156,6 +167,7 @@ CASES = {
     "many rows": ("ppo", CARTPOLE, {"num_envs": 70, "steps": 9000, "batch_size": 560, "log_every": ...}),
     "a user's on-policy agent": (f"{EXAMPLES / 'ppo_lagrangian.py'}:Lagrangian", Drift, {"log_info": ["cost"]}),
     "a user's off-policy agent": (TD3, Drift, {"n_steps": 3, "frame_stack": 2, "train_freq": 3}),
+    "a scout": ("ppo", Rare, {"steps": 6000, "least": 2000}),
     "plain sac": ("sac", Drift, {"preset": "plain", "n_atoms": ..., "num_envs": 1, "steps": 200, "gradient_steps": 2}),
 }
 
