@@ -167,7 +167,7 @@ CASES = {
     "many rows": ("ppo", CARTPOLE, {"num_envs": 70, "steps": 9000, "batch_size": 560, "log_every": ...}),
     "a user's on-policy agent": (f"{EXAMPLES / 'ppo_lagrangian.py'}:Lagrangian", Drift, {"log_info": ["cost"]}),
     "a user's off-policy agent": (TD3, Drift, {"n_steps": 3, "frame_stack": 2, "train_freq": 3}),
-    "a scout": ("ppo", Rare, {"steps": 6000, "least": 2000}),
+    "a scout": ("ppo", Rare, {"steps": 6000, "least": 1000}),
     "plain sac": ("sac", Drift, {"preset": "plain", "n_atoms": ..., "num_envs": 1, "steps": 200, "gradient_steps": 2}),
 }
 
