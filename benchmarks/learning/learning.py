@@ -70,7 +70,7 @@ TASKS = {
     ),
     "example-td3": Task(f"{ROOT}/examples/td3.py:TD3", "Pendulum-v1", 15_000),
     "example-qr-dqn": Task(f"{ROOT}/examples/qr_dqn.py:QRDQN", "CartPole-v1", 50_000),
-    "storm-cue": Task("storm", f"{TASKS_FILE}:Cue", 10_000, {"env_args": {"delay": 6}}, episodes=500),
+    "storm-cue": Task("storm", f"{TASKS_FILE}:Cue", 10_000, {"env_args": {"delay": 12}}, episodes=500),
     "storm-cartpole": Task("storm", "CartPole-v1", 20_000),
     "storm-pendulum": Task("storm", "Pendulum-v1", 20_000),
     "breakout-storm": Task("storm", "MinAtar/Breakout-v1", 50_000, episodes=100),

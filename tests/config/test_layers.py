@@ -141,3 +141,12 @@ def test_a_subclasss_defaults_lie_on_its_parents():
     parent = with_defaults("sac", batch_size=7, n_steps=2)
     config = plan(type("Child", (parent,), {"defaults": {"n_steps": 5}}), "Pendulum-v1").agent
     assert (config.batch_size, config.n_steps) == (7, 5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "contexts"),
+    [({}, (20, 26)), ({"sequence_length": 64}, (52, 58)), ({"horizon": 4}, (28, 30)), ({"acting_context": 3}, (20, 3))],
+)
+def test_one_length_sets_how_far_back_storms_rollouts_and_policy_see(settings, contexts):
+    config = plan("storm", Toy, **settings).agent
+    assert (config.imagination_context, config.acting_context) == contexts

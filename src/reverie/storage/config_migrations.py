@@ -34,7 +34,10 @@ _BEFORE_BY_AGENT: dict[str, dict[str, Any]] = {
     },
     "cqn": _BEFORE_IN_REPLAY | {"relative_margin": False, "chunk": 1, "play": 1},
     "sac": _BEFORE_IN_REPLAY | {"bc_weight": 0.0, "expectile": 0.7, "advantage_weight": 10.0, "n_critics": 2},
-    "storm": {"pretrain_updates": 0, "sharpness_weight": 0.0, "recall_weight": 0.0, "action_gain": 1.0},
+    "storm": {
+        **{"pretrain_updates": 0, "sharpness_weight": 0.0, "recall_weight": 0.0, "action_gain": 1.0},
+        **{"predicts": "latents"},
+    },
 }
 
 

@@ -20,7 +20,7 @@ PERCENTILE_DECAY = 0.99
 class ImaginedBatch(LossBatch):
     """Rollouts inside the world model. Tensors are [horizon, rollouts] unless they say otherwise."""
 
-    latent: Tensor  # [horizon, rollouts, variables]: codes
+    latent: Tensor  # [horizon, rollouts, size]: codes, or observations
     summary: Tensor  # [horizon, rollouts, width]: of the steps before each latent
     action: Tensor  # [horizon, rollouts, action size]
     reward: Tensor

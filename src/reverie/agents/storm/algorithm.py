@@ -13,7 +13,8 @@ from reverie.agents.storm.actor_critic import ImaginedBatch, actor_critic_loss, 
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Draws, Rollouts, imagine
 from reverie.agents.storm.networks import STORMPolicy
-from reverie.agents.storm.world_losses import WorldBatch, balanced_kl, masked_mean, recall_loss
+from reverie.agents.storm.world_losses import WorldBatch, latent_terms, masked_mean, observed_terms
+from reverie.agents.storm.world_model import LatentWorld, ObservedWorld
 from reverie.core.limits import require_memory
 from reverie.core.observations import VECTOR
 from reverie.core.state import keys
@@ -66,7 +67,7 @@ class STORM(Algorithm):
 
     def choose(self, observation: Tensors, noise: Noise) -> Tensor:
         """Reads the episode's latest steps through the world model, and samples the actor."""
-        uniform = noise.uniform(self.setup.num_envs, self.config.acting_context + 1, self.config.latent_variables)
+        uniform = noise.uniform(self.setup.num_envs, self.config.acting_context + 1, self.policy.world.draws)
         return self.policy.sample_with(observation, uniform, noise.for_actions())
 
     def learn(self) -> None:
@@ -88,41 +89,30 @@ class STORM(Algorithm):
     # The world model
 
     def world_loss(self, batch: WorldBatch) -> dict[str, Tensor]:
-        """Reconstruction, the step's reward and end, and the KL that ties the prior to the posterior."""
-        config, world = self.config, self.policy.world
-        reconstruction = world.codec.reconstruction_loss(batch.latent.flatten(0, 1), batch.observation)
+        """The step's reward and end, and the terms that teach it the next latent."""
+        world = self.policy.world
         reward = two_hot.cross_entropy(world.reward(batch.summary), batch.reward[..., None])[..., 0]
         ending = world.termination(batch.summary)[..., 0].float()
         termination = torch.nn.functional.binary_cross_entropy_with_logits(
             ending, batch.terminated.float(), reduction="none"
         )
-        dynamics, representation = balanced_kl(batch.posterior, batch.prior, batch.is_predicted)
-        terms = {
-            "reconstruction": reconstruction,
-            "reward": masked_mean(reward, batch.has_step),
-            "termination": masked_mean(termination, batch.has_step),
-            "dynamics": dynamics.clamp(min=config.free_bits),
-            "representation": representation.clamp(min=config.free_bits),
-        }
-        batch.metrics |= {f"{name}_loss": term for name, term in terms.items()} | {"kl": dynamics}
-        weights = {"dynamics": config.dynamics_weight, "representation": config.representation_weight}
-        terms |= {name: weight * terms[name] for name, weight in weights.items()}
-        if config.sharpness_weight:
-            entropy = -(batch.posterior * batch.posterior.log()).sum((-2, -1)).mean()
-            terms["sharpness"] = config.sharpness_weight * entropy
-        if world.recall:
-            recalled = world.latents.probabilities(world.recall(batch.summary))
-            terms["recall"] = config.recall_weight * recall_loss(batch.posterior.detach(), recalled, batch.positions)
-        return terms
+        terms = {"reward": masked_mean(reward, batch.has_step), "termination": masked_mean(termination, batch.has_step)}
+        batch.metrics |= {f"{name}_loss": term for name, term in terms.items()}
+        return terms | (latent_terms(world, batch) if isinstance(world, LatentWorld) else observed_terms(world, batch))
 
     def world_batch(self, rows: Batch, uniform: Tensor) -> WorldBatch:
         """Runs the model over the rows' `windows`. `uniform` has a number to draw each variable by."""
-        world, latents, windows = self.policy.world, self.policy.world.latents, rows.windows
+        world, windows = self.policy.world, rows.windows
         observation = world.codec.prepare({key: windows[key].flatten(0, 1) for key in self.setup.observations.seen})
-        posterior = latents.probabilities(world.codec.encode(observation)).unflatten(0, windows["positions"].shape)
-        latent = latents.straight_through(posterior, uniform)
+        latent = world.codec.encode(observation).unflatten(0, windows["positions"].shape)
+        posterior = prior = None
+        if isinstance(world, LatentWorld):
+            posterior = world.latents.probabilities(latent)
+            latent = world.latents.straight_through(posterior, uniform)
         summary = world.transformer(world.tokens(latent, windows["actions"]), windows["positions"])
-        before = torch.where(windows["is_first"][..., None], world.start, summary.roll(1, 1))
+        if isinstance(world, LatentWorld):
+            before = torch.where(windows["is_first"][..., None], world.start, summary.roll(1, 1))
+            prior = world.latents.probabilities(world.prior(before))
         return WorldBatch(
             rows=rows,
             observation=observation,
@@ -133,7 +123,7 @@ class STORM(Algorithm):
             is_predicted=windows["is_first"] | (windows["positions"] > 0),
             positions=windows["positions"],
             posterior=posterior,
-            prior=latents.probabilities(world.prior(before)),
+            prior=prior,
             latent=latent,
             summary=summary,
         )
@@ -144,16 +134,20 @@ class STORM(Algorithm):
     def update_world(self, rows: Batch) -> None:
         """One step of the world model."""
         config, policy, setup = self.config, self.policy, self.setup
-        codec, windows = policy.world.codec, rows.windows
+        world, windows = policy.world, rows.windows
         if VECTOR in windows:
-            setup.fit_normaliser(codec.normalizer, windows[VECTOR].flatten(0, 1))
-        uniform = torch.rand(*windows["positions"].shape, config.latent_variables, device=setup.device)
+            setup.fit_normaliser(world.codec.normalizer, windows[VECTOR].flatten(0, 1))
+        if isinstance(world, ObservedWorld) and world.vector:
+            vectors = world.codec.normalizer(windows[VECTOR])
+            changes = (vectors[:, 1:] - vectors[:, :-1]) * windows["has_step"][:, :-1, None]
+            setup.fit_normaliser(world.vector.changes, changes.flatten(0, 1))
+        uniform = torch.rand(*windows["positions"].shape, world.draws, device=setup.device)
         with autocast(setup.device, self.uses_bfloat16):
             terms = self.compiled_world(rows, uniform)
         others = [*policy.actor.parameters(), *policy.critic.parameters()]
         loss, norm = self.minimise(terms, rows, self.world_optimiser, max_norm=config.max_grad_norm, without=others)
         rows.metrics |= {"world_loss": loss, "world_gradient_norm": norm}
-        for picture in codec.pictures.values():
+        for picture in world.codec.pictures.values() if isinstance(world, LatentWorld) else ():
             setup.average(*filter(Tensor.is_floating_point, [*picture.norms.buffers(), *picture.decoder.buffers()]))
 
     # The agent

@@ -5,8 +5,20 @@ from typing import ClassVar, Literal
 
 from reverie.agents.components.replay_config import ReplayConfig
 from reverie.config.fields import setting
+from reverie.config.layers import Settings
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
+
+_LATENTS = "predicts=latents"
+
+
+def _room_before_a_rollout(settings: Settings) -> int:
+    return int(max(settings["sequence_length"] - settings["horizon"], 1))
+
+
+def _seen_halfway_through_a_rollout(settings: Settings) -> int:
+    """The actor then acts on as much as it is trained on."""
+    return int(min(settings["imagination_context"] + settings["horizon"] // 2, settings["sequence_length"]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +26,7 @@ class STORMConfig(ReplayConfig):
     """STORM: learns a transformer model of the world, and trains an actor and a critic in its imagination."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
-        *("normalize_observations", "latent_variables", "latent_classes", "uniform_mix", "action_gain"),
+        *("predicts", "normalize_observations", "latent_variables", "latent_classes", "uniform_mix", "action_gain"),
         *("width", "layers", "heads", "sequence_length", "recall_weight", "acting_context", "act_on"),
         *("hidden_sizes", "codec_sizes", "image_size", "cnn_channels", "n_bins"),
     )
@@ -31,20 +43,31 @@ class STORMConfig(ReplayConfig):
     lr_schedule: Schedule = setting("constant", "Of both step sizes. linear falls to 0; step halves after each fifth.")
     max_grad_norm: float = setting(1000.0, "Limit on the world model's gradient; 0 is off.", low=0, zero_is_off=True)
     vector_weight: float = setting(
-        10.0, "Weight of the squared error on non-image observations.", low=0, needs="has_vectors"
+        10.0, "Weight of the squared error on non-image observations.", low=0, needs=("has_vectors", _LATENTS)
     )
-    dynamics_weight: float = setting(0.5, "Weight of the KL term that trains the prior.", low=0)
-    representation_weight: float = setting(0.1, "Weight of the KL term that trains the encoder.", low=0)
-    sharpness_weight: float = setting(0.0, "Weight of the posterior's entropy, which blurs every token.", low=0)
-    recall_weight: float = setting(0.0, "Weight of recalling the earlier latents from each summary.", low=0)
-    free_bits: float = setting(1.0, "A mean KL below this many nats is not trained.", low=0)
+    dynamics_weight: float = setting(0.5, "Weight of predicting the next latent, or the next observation.", low=0)
+    representation_weight: float = setting(0.1, "Weight of the KL term that trains the encoder.", low=0, needs=_LATENTS)
+    sharpness_weight: float = setting(
+        0.0, "Weight of the posterior's entropy, which blurs every token.", low=0, needs=_LATENTS
+    )
+    recall_weight: float = setting(
+        0.0, "Weight of recalling the earlier latents from each summary.", low=0, needs=_LATENTS
+    )
+    free_bits: float = setting(1.0, "A mean KL below this many nats is not trained.", low=0, needs=_LATENTS)
     normalize_observations: bool = setting(
         True, "Standardise non-image observations, and clip them to ±10.", needs="has_vectors"
     )
 
-    latent_variables: int = setting(16, "Categorical variables that describe one observation.", low=1, high=256)
-    latent_classes: int = setting(16, "Classes of each variable.", low=2, high=256)
-    uniform_mix: float = setting(0.01, "Share of a uniform distribution in each variable's.", above=0, high=1)
+    predicts: Literal["latents", "observations"] = setting(
+        "latents", "Learned codes, as in the paper, or the next observation itself: real numbers or binary grids."
+    )
+    latent_variables: int = setting(
+        16, "Categorical variables that describe one observation.", low=1, high=256, needs=_LATENTS
+    )
+    latent_classes: int = setting(16, "Classes of each variable.", low=2, high=256, needs=_LATENTS)
+    uniform_mix: float = setting(
+        0.01, "Share of a uniform distribution in each variable's.", above=0, high=1, needs=_LATENTS
+    )
     action_gain: float = setting(1.0, "Multiplies the action, which shares a token with all the variables.", above=0)
     width: int = setting(128, "Of the transformer.", low=1, high=8192)
     layers: int = setting(1, "Of the transformer.", low=1, high=64)
@@ -58,7 +81,7 @@ class STORMConfig(ReplayConfig):
         "Hidden layers that encode vectors and grids; reversed, they decode.",
         low=1,
         high=8192,
-        needs="has_vectors or has_grids",
+        needs=("has_vectors or has_grids", _LATENTS),
     )
     image_size: int = setting(
         64, "Pictures are resized to this side: 8, 16, 32, 64 or 128.", low=8, high=128, needs="has_pictures"
@@ -69,7 +92,13 @@ class STORMConfig(ReplayConfig):
     n_bins: int = setting(255, "Bins in which rewards and values are predicted.", low=3, high=4096)
 
     imagination_batch_size: int = setting(128, "Rollouts imagined for an update of the agent.", low=1, high=65_536)
-    imagination_context: int = setting(4, "Real steps that come before each rollout.", low=1, high=1023)
+    imagination_context: int = setting(
+        4,
+        "Real steps that come before each rollout; by default sequence_length - horizon.",
+        low=1,
+        high=1023,
+        default_when={"sequence_length": _room_before_a_rollout},
+    )
     horizon: int = setting(12, "Steps in an imagined rollout.", low=1, high=1023)
     soft_termination: bool = setting(True, "Discount by the chance of an end; otherwise it is rounded to 0 or 1.")
     gamma: float = setting(0.985, "Weight of a reward one step later.", low=0, high=1)
@@ -81,7 +110,13 @@ class STORMConfig(ReplayConfig):
     actor_max_grad_norm: float = setting(100.0, "Limit on their gradient's norm; 0 is off.", low=0, zero_is_off=True)
     tau: float = setting(0.02, "How far the slow critic moves towards the critic at each update.", above=0, high=1)
 
-    acting_context: int = setting(8, "Earlier steps of its episode that the policy sees.", low=1, high=1024)
+    acting_context: int = setting(
+        10,
+        "Earlier steps of its episode that the policy sees; by default imagination_context + horizon / 2.",
+        low=1,
+        high=1024,
+        default_when={"sequence_length": _seen_halfway_through_a_rollout},
+    )
     act_on: Literal["posterior", "prior"] = setting(
         "posterior", "The newest observation's latent, or the model's prediction of it."
     )
@@ -102,6 +137,8 @@ class STORMConfig(ReplayConfig):
             raise InputError(f"image_size must be 8, 16, 32, 64 or 128, got {self.image_size}.")
         if not self.hidden_sizes or not self.codec_sizes:
             raise InputError("hidden_sizes and codec_sizes each need at least one layer.")
+        if self.act_on == "prior" and self.predicts != "latents":
+            raise InputError("act_on prior needs predicts to be latents. Use --predicts latents, or leave act_on out.")
         needs = {
             "imagination_context + horizon": self.imagination_context + self.horizon,
             "acting_context": self.acting_context,

@@ -21,9 +21,9 @@ class Dream(NamedTuple):
 @torch.no_grad()
 def predict(policy: STORMPolicy, observations: Tensors, actions: Tensor, horizon: int) -> Dream:
     """Every `horizon` steps the model is shown the truth up to then; in between it follows its most likely latents."""
-    world, latents, config = policy.world, policy.world.latents, policy.config
+    world, config = policy.world, policy.config
     prepared = world.codec.prepare(observations)
-    seen = latents.one_hot(latents.pick(world.codec.encode_frozen(observations), None))
+    seen = world.as_row(world.see(observations, None, frozen=True))
     predicted, summaries = [], []
     for t in range(len(actions)):
         if t % horizon == 0:
@@ -31,7 +31,7 @@ def predict(policy: STORMPolicy, observations: Tensors, actions: Tensor, horizon
         history = history[-config.sequence_length :]
         tokens = world.tokens(history, actions[t + 1 - len(history) : t + 1])
         summaries.append(world.transformer(tokens[None], torch.arange(len(tokens), device=policy.device)[None])[:, -1])
-        predicted.append(latents.one_hot(latents.pick(world.prior(summaries[-1]), None)))
+        predicted.append(world.as_row(world.follow(history[-1:], summaries[-1], None)))
         history = torch.cat([history, predicted[-1]])
     return Dream(
         real={key: frames[1:] for key, frames in prepared.items()},

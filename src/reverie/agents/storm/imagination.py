@@ -24,8 +24,8 @@ class Draws(NamedTuple):
         choices = torch.rand(config.horizon, count, len(layout.choices), device=device)
         values = torch.randn(config.horizon, count, layout.continuous_size, device=device)
         return cls(
-            torch.rand(count, config.imagination_context + 1, config.latent_variables, device=device),
-            torch.rand(config.horizon, count, config.latent_variables, device=device),
+            torch.rand(count, config.imagination_context + 1, policy.world.draws, device=device),
+            torch.rand(config.horizon, count, policy.world.draws, device=device),
             torch.cat([choices, values], -1),
         )
 
@@ -33,7 +33,7 @@ class Draws(NamedTuple):
 class Rollouts(NamedTuple):
     """What was imagined."""
 
-    latents: Tensor  # [horizon + 1, batch, variables]: codes
+    latents: Tensor  # [horizon + 1, batch, size]: codes, or observations
     summaries: Tensor  # [horizon + 1, batch, width]: of the steps before each latent
     actions: Tensor  # [horizon, batch, action size], before they were clipped
     rewards: Tensor  # [horizon, batch]
@@ -43,18 +43,17 @@ class Rollouts(NamedTuple):
 @torch.no_grad()
 def imagine(policy: STORMPolicy, contexts: Tensors, noise: Draws) -> Rollouts:
     """Goes on from each context for `horizon` steps. The transformer's keys and values are cached."""
-    world, latents, lengths = policy.world, policy.world.latents, contexts["length"]
+    world, lengths = policy.world, contexts["length"]
     slots = contexts["actions"].shape[1]
-    logits = world.codec.encode_frozen(policy.frames_of(contexts)).unflatten(0, (len(lengths), -1))
-    seen = latents.pick(logits, noise.context[:, : logits.shape[1]])
+    seen = policy.seen_in(contexts, noise.context, frozen=True)
     cached = CachedPass(world.transformer, lengths, slots, len(noise.actions))
     summary = cached.extend(world.tokens(seen[:, :slots], contexts["actions"]))
     summaries, actions = [torch.where(lengths[:, None] > 0, summary, world.start)], []
     on_prior = policy.config.act_on == "prior"
-    codes = [latents.pick(world.prior(summaries[0]), noise.context[:, -1]) if on_prior else seen[:, -1]]
+    codes = [world.follow(seen[:, -1], summaries[0], noise.context[:, -1]) if on_prior else seen[:, -1]]
     for latent_noise, action_noise in zip(noise.latents, noise.actions, strict=True):
         actions.append(policy.actor(codes[-1], summaries[-1]).sample(action_noise))
         summaries.append(cached.extend(world.tokens(codes[-1], policy.actor.clip(actions[-1]))[:, None]))
-        codes.append(latents.pick(world.prior(summaries[-1]), latent_noise))
+        codes.append(world.follow(codes[-1], summaries[-1], latent_noise))
     stacked = torch.stack(summaries)
     return Rollouts(torch.stack(codes), stacked, torch.stack(actions), *world.outcomes(stacked[1:]))

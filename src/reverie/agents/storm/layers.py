@@ -1,7 +1,7 @@
 """Categorical latents, and the layers that read them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -87,10 +87,10 @@ def zeroed_linear(inputs: int, outputs: int) -> nn.Linear:
 class StateMLP(nn.Module):
     """Hidden layers over a state: a latent, and the transformer's summary of the steps before it."""
 
-    def __init__(self, config: STORMConfig) -> None:
+    def __init__(self, config: STORMConfig, entry: Callable[[int, int], nn.Module]) -> None:
         super().__init__()
         first, *others = config.hidden_sizes
-        self.entry = LatentLinear(Latents(config), config.width, first)
+        self.entry = entry(config.width, first)
         self.rest = nn.Sequential(nn.LayerNorm(first), nn.ReLU(inplace=True), *blocks(first, others))
 
     def forward(self, latent: Tensor, summary: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from reverie.agents.policy import PolicyModule
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.layers import StateMLP, zeroed_linear
 from reverie.agents.storm.transformer import context_positions
-from reverie.agents.storm.world_model import WorldModel
+from reverie.agents.storm.world_model import make_world
 from reverie.core.actions import ActionLayout
 from reverie.core.masks import MASK
 from reverie.core.observations import ObservationLayout
@@ -27,9 +27,9 @@ class Actor(nn.Module):
 
     limits: Tensor
 
-    def __init__(self, config: STORMConfig, layout: ActionLayout, body: nn.Module | None = None) -> None:
+    def __init__(self, config: STORMConfig, layout: ActionLayout, body: nn.Module) -> None:
         super().__init__()
-        self.body = body or StateMLP(config)
+        self.body = body
         self.head = ActionHead(config.hidden_sizes[-1], layout, squash=True, state_dependent_std=True, log_std_init=0.0)
         initialise_orthogonally(self.head, 0.01)
         limits = [*layout.choices, *(1 if is_bounded else math.inf for is_bounded in layout.bounded)]
@@ -53,9 +53,9 @@ class Actor(nn.Module):
 class Critic(nn.Module):
     """From a state to the logits of its value's bins."""
 
-    def __init__(self, config: STORMConfig, body: nn.Module | None = None) -> None:
+    def __init__(self, config: STORMConfig, body: nn.Module) -> None:
         super().__init__()
-        self.body = body or StateMLP(config)
+        self.body = body
         self.head = zeroed_linear(config.hidden_sizes[-1], config.n_bins)
 
     def forward(self, latent: Tensor, summary: Tensor) -> Tensor:
@@ -71,8 +71,9 @@ class STORMPolicy(PolicyModule):
 
     def __init__(self, config: STORMConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
-        self.world = WorldModel(config, observations, actions)
-        self.actor, self.critic = Actor(config, actions), Critic(config)
+        self.world = make_world(config, observations, actions)
+        self.actor = Actor(config, actions, StateMLP(config, self.world.entry))
+        self.critic = Critic(config, StateMLP(config, self.world.entry))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def parameters_outside(self, *parts: str) -> list[Tensor]:
@@ -99,28 +100,26 @@ class STORMPolicy(PolicyModule):
             "length": (inputs["length"] + 1).clamp(max=self.config.acting_context),
         }
 
-    def frames_of(self, contexts: Tensors) -> Tensors:
-        """The observations that are encoded, as single rows: on the prior, all but the newest."""
-        stop = None if self.config.act_on == "posterior" else -1
-        return {key: contexts[key][:, :stop].flatten(0, 1) for key in self.observation_layout.seen}
+    def seen_in(self, contexts: Tensors, uniform: Tensor | None, *, frozen: bool = False) -> Tensor:
+        """The latents of each context's observations: on the prior, of all but the newest."""
+        count = contexts["actions"].shape[1] + (self.config.act_on == "posterior")
+        frames = {key: contexts[key][:, :count].flatten(0, 1) for key in self.observation_layout.seen}
+        draws = None if uniform is None else uniform[:, :count].flatten(0, 1)
+        return self.world.see(frames, draws, frozen=frozen).unflatten(0, (-1, count))
 
     def read(self, contexts: Tensors, uniform: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """One-hot latents for all of a context's observations, and the summary of the steps before the newest.
+        """Latents, as rows, for all of a context's observations, and the summary of the steps before the newest.
 
         `uniform`, [batch, observations, variables], samples the latents; without it they are the most likely.
         """
-        world, latents, slots = self.world, self.world.latents, contexts["actions"].shape[1]
-        on_prior = self.config.act_on == "prior"
-        logits = world.codec.encode(world.codec.prepare(self.frames_of(contexts))).unflatten(
-            0, (-1, slots + 1 - on_prior)
-        )
-        latent = latents.one_hot(latents.pick(logits, None if uniform is None else uniform[:, : logits.shape[1]]))
+        world, slots = self.world, contexts["actions"].shape[1]
+        latent = world.as_row(self.seen_in(contexts, uniform))
         tokens = world.tokens(latent[:, :slots], contexts["actions"])
         summary = world.transformer(tokens, context_positions(contexts["length"], slots))[:, -1]
         summary = torch.where(contexts["length"][:, None] > 0, summary, world.start)
-        if on_prior:
-            code = latents.pick(world.prior(summary), None if uniform is None else uniform[:, -1])
-            latent = torch.cat([latent, latents.one_hot(code)[:, None]], 1)
+        if self.config.act_on == "prior":
+            code = world.follow(latent[:, -1], summary, None if uniform is None else uniform[:, -1])
+            latent = torch.cat([latent, world.as_row(code)[:, None]], 1)
         return latent, summary
 
     def _distribution(self, latent: Tensor, summary: Tensor, contexts: Tensors) -> ActionDistribution:
@@ -134,7 +133,7 @@ class STORMPolicy(PolicyModule):
 
     def draws(self, generator: np.random.Generator, count: int) -> dict[str, np.ndarray]:
         """The random numbers that `sample_with` takes."""
-        uniform = generator.random((count, self.config.acting_context + 1, self.config.latent_variables), np.float32)
+        uniform = generator.random((count, self.config.acting_context + 1, self.world.draws), np.float32)
         return {"uniform": uniform, "noise": draw_noise(generator, self.action_layout, count)}
 
     def sample_with(self, contexts: Tensors, uniform: Tensor, noise: Tensor) -> Tensor:

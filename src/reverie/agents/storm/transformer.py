@@ -6,12 +6,17 @@ from torch import Tensor, nn
 from reverie.agents.storm.config import STORMConfig
 
 _NORM_EPS = 1e-6
+_UNSEEN = -1e4  # a score that gets no attention
+
+
+def _distances(positions: Tensor) -> Tensor:
+    places = torch.arange(positions.shape[1], device=positions.device)
+    return places[:, None] - places
 
 
 def visible(positions: Tensor) -> Tensor:
     """[batch, length] to [batch, 1, queries, keys]."""
-    places = torch.arange(positions.shape[1], device=positions.device)
-    distance = places[:, None] - places
+    distance = _distances(positions)
     return ((distance >= 0) & (distance <= positions[..., None]))[:, None]
 
 
@@ -44,22 +49,36 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    """A stack of layers, with a learned vector for each position."""
+    """A stack of layers. Over latents it has the paper's learned vector for each position.
+
+    Over observations, attention instead fades with distance (Press et al., arXiv:2108.12409). A critic that can tell
+    how far a rollout has come learns no values for its last step, and so none that look beyond the horizon.
+    """
+
+    fading: Tensor
 
     def __init__(self, config: STORMConfig) -> None:
         super().__init__()
-        self.places = nn.Parameter(torch.randn(config.sequence_length, config.width))
+        has_places = config.predicts == "latents"
+        self.places = nn.Parameter(torch.randn(config.sequence_length, config.width)) if has_places else None
+        self.register_buffer("fading", 2 ** (1 - 6 * torch.arange(config.heads) / config.heads), persistent=False)
         self.norm = nn.LayerNorm(config.width, _NORM_EPS)
         self.stack = [Layer(config) for _ in range(config.layers)]
         self.layers = nn.ModuleList(self.stack)
 
     def place(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """Adds each token's position."""
-        return self.norm(tokens + nn.functional.embedding(positions, self.places))
+        """Adds each token's position, if positions are learned."""
+        return self.norm(tokens if self.places is None else tokens + nn.functional.embedding(positions, self.places))
+
+    def mask(self, positions: Tensor) -> Tensor:
+        """Which keys each query sees, or else what each head adds to their scores."""
+        if self.places is not None:
+            return visible(positions)
+        return torch.where(visible(positions), -self.fading[:, None, None] * _distances(positions), _UNSEEN)
 
     def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """[batch, length, width], in and out."""
-        tokens, mask = self.place(tokens, positions), visible(positions)
+        tokens, mask = self.place(tokens, positions), self.mask(positions)
         for layer in self.stack:
             tokens = layer(tokens, *layer.project(tokens).unbind(), mask)
         return tokens
@@ -71,7 +90,7 @@ class CachedPass:
     def __init__(self, transformer: Transformer, lengths: Tensor, context: int, steps: int) -> None:
         self.transformer, self.filled = transformer, 0
         self.positions = context_positions(lengths + steps, context + steps)
-        self.mask = visible(self.positions)
+        self.mask = transformer.mask(self.positions)
         self.caches: list[Tensor] = []
 
     def extend(self, tokens: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What STORM's world model is trained on, and the terms of its loss that have a formula of their own."""
+"""What STORM's world model is trained on, and the terms of its loss that teach it the next latent."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ from torch import Tensor
 
 from reverie.agents.components.batch import LossBatch
 from reverie.agents.storm.transformer import visible
+from reverie.agents.storm.world_model import LatentWorld, ObservedWorld
 from reverie.nn.encoders import Tensors
 
 
@@ -24,9 +25,9 @@ class WorldBatch(LossBatch):
     is_predicted: Tensor  # whether the steps before an observation are known
     positions: Tensor  # how many earlier rows of its episode the window holds
     # The model's, with gradients.
-    posterior: Tensor  # [windows, length, variables, classes]
-    prior: Tensor  # likewise
-    latent: Tensor  # [windows, length, variables × classes]: a sample of the posterior
+    posterior: Tensor | None  # [windows, length, variables, classes]; None where it predicts observations
+    prior: Tensor | None  # likewise
+    latent: Tensor  # [windows, length, size]: a one-hot sample of the posterior, or the observation
     summary: Tensor  # [windows, length, width]: the transformer's output, which predicts the step's outcome
 
 
@@ -48,3 +49,33 @@ def recall_loss(posterior: Tensor, recalled: Tensor, positions: Tensor) -> Tenso
     shares = visible(positions)[:, 0] / (positions[..., None] + 1)
     seen = (shares @ posterior.flatten(2)).float().view_as(posterior)
     return (seen * (seen.log() - recalled.log())).sum((-2, -1)).mean()
+
+
+def latent_terms(world: LatentWorld, batch: WorldBatch) -> dict[str, Tensor]:
+    """Reconstruction, and the KL that ties the prior to the posterior, with their weights."""
+    config, posterior, prior = world.config, batch.posterior, batch.prior
+    assert posterior is not None
+    assert prior is not None
+    dynamics, representation = balanced_kl(posterior, prior, batch.is_predicted)
+    terms = {
+        "reconstruction": world.codec.reconstruction_loss(batch.latent.flatten(0, 1), batch.observation),
+        "dynamics": dynamics.clamp(min=config.free_bits),
+        "representation": representation.clamp(min=config.free_bits),
+    }
+    batch.metrics |= {f"{name}_loss": term for name, term in terms.items()} | {"kl": dynamics}
+    weights = {"dynamics": config.dynamics_weight, "representation": config.representation_weight}
+    terms |= {name: weight * terms[name] for name, weight in weights.items()}
+    if config.sharpness_weight:
+        entropy = -(posterior * posterior.log()).sum((-2, -1)).mean()
+        terms["sharpness"] = config.sharpness_weight * entropy
+    if world.recall:
+        recalled = world.latents.probabilities(world.recall(batch.summary))
+        terms["recall"] = config.recall_weight * recall_loss(posterior.detach(), recalled, batch.positions)
+    return terms
+
+
+def observed_terms(world: ObservedWorld, batch: WorldBatch) -> dict[str, Tensor]:
+    """The loss of each next observation, with its weight."""
+    dynamics = masked_mean(world.prediction_loss(batch.latent, batch.summary), batch.has_step[:, :-1])
+    batch.metrics["dynamics_loss"] = dynamics
+    return {"dynamics": world.config.dynamics_weight * dynamics}

@@ -1,4 +1,6 @@
-"""STORM's world model."""
+"""STORM's world model, over learned latents or over the observations themselves."""
+
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
@@ -6,33 +8,55 @@ from torch import Tensor, nn
 from reverie.agents.storm.codec import Codec
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.layers import LatentLinear, Latents, blocks, zeroed_linear
+from reverie.agents.storm.observed import NextGrid, NextVector, ObservedEntry, PlainCodec
 from reverie.agents.storm.transformer import Transformer
 from reverie.core.actions import ActionLayout
-from reverie.core.observations import ObservationLayout
+from reverie.core.observations import VECTOR, ObservationLayout
 from reverie.maths import two_hot
+from reverie.nn.encoders import Tensors
 from reverie.nn.layers import ActionFeatures
 
 
-class WorldModel(nn.Module):
+class WorldModel(nn.Module, ABC):
     """A summary is the transformer's output for step t: it predicts that step's outcome, and the next latent."""
 
-    def __init__(self, config: STORMConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
+    codec: Codec | PlainCodec
+    draws: int  # uniform numbers that it takes to draw one latent
+
+    def __init__(self, config: STORMConfig) -> None:
         super().__init__()
         self.config = config
-        self.latents = Latents(config)
-        width, sizes = config.width, config.hidden_sizes
-        self.codec = Codec(config, observations)
+
+    def _add_transformer(self, actions: ActionLayout) -> None:
+        width = self.config.width
         self.action_features = ActionFeatures(actions)
-        self.token_entry = LatentLinear(self.latents, self.action_features.size, width)
+        self.token_entry = self.entry(self.action_features.size, width)
         self.token_rest = nn.Sequential(
             nn.LayerNorm(width), nn.ReLU(inplace=True), nn.Linear(width, width, bias=False), nn.LayerNorm(width)
         )
-        self.transformer = Transformer(config)
+        self.transformer = Transformer(self.config)
         self.start = nn.Parameter(torch.randn(width))  # the summary of no steps at all
-        self.prior = nn.Linear(width, self.latents.size)
-        self.reward = nn.Sequential(*blocks(width, sizes), zeroed_linear(sizes[-1], config.n_bins))
+
+    def _add_outcomes(self) -> None:
+        width, sizes = self.config.width, self.config.hidden_sizes
+        self.reward = nn.Sequential(*blocks(width, sizes), zeroed_linear(sizes[-1], self.config.n_bins))
         self.termination = nn.Sequential(*blocks(width, sizes), nn.Linear(sizes[-1], 1))
-        self.recall = nn.Linear(width, self.latents.size) if config.recall_weight else None
+
+    @abstractmethod
+    def entry(self, others: int, outputs: int) -> nn.Module:
+        """A new first layer over a latent and one more input."""
+
+    @abstractmethod
+    def see(self, frames: Tensors, uniform: Tensor | None, *, frozen: bool = False) -> Tensor:
+        """The latent of each row that `uniform` draws, or the most likely one. `frozen` is faster, with no gradient."""
+
+    @abstractmethod
+    def follow(self, latent: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
+        """Likewise the next latent, from a step's latent and its summary."""
+
+    def as_row(self, latent: Tensor) -> Tensor:
+        """A latent from `see` or `follow`, as the flat floats that the codec decodes."""
+        return latent
 
     def tokens(self, latent: Tensor, actions: Tensor) -> Tensor:
         """The transformer's input for each latent, with the action that was taken there."""
@@ -43,3 +67,82 @@ class WorldModel(nn.Module):
         ending = self.termination(summary).squeeze(-1).float()
         going_on = (-ending).sigmoid() if self.config.soft_termination else (ending <= 0).float()
         return two_hot.decode(self.reward(summary)), going_on
+
+
+class LatentWorld(WorldModel):
+    """The paper's: a latent is a learned code of categorical variables."""
+
+    codec: Codec
+
+    def __init__(self, config: STORMConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
+        super().__init__(config)
+        self.latents = Latents(config)
+        self.draws = config.latent_variables
+        self.codec = Codec(config, observations)
+        self._add_transformer(actions)
+        self.prior = nn.Linear(config.width, self.latents.size)
+        self._add_outcomes()
+        self.recall = nn.Linear(config.width, self.latents.size) if config.recall_weight else None
+
+    def entry(self, others: int, outputs: int) -> nn.Module:
+        """It takes codes or rows."""
+        return LatentLinear(self.latents, others, outputs)
+
+    def see(self, frames: Tensors, uniform: Tensor | None, *, frozen: bool = False) -> Tensor:
+        """Codes, from the posterior."""
+        logits = self.codec.encode_frozen(frames) if frozen else self.codec.encode(self.codec.prepare(frames))
+        return self.latents.pick(logits, uniform)
+
+    def follow(self, latent: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
+        """Codes, from the prior."""
+        return self.latents.pick(self.prior(summary), uniform)
+
+    def as_row(self, latent: Tensor) -> Tensor:
+        """One-hot."""
+        return self.latents.one_hot(latent)
+
+
+class ObservedWorld(WorldModel):
+    """A latent is the observation itself, so it is exact, and its meaning holds still while the agent learns."""
+
+    codec: PlainCodec
+
+    def __init__(self, config: STORMConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
+        super().__init__(config)
+        self.codec = PlainCodec(config, observations)
+        self._add_transformer(actions)
+        self.vector = NextVector(config, observations.vector_size) if observations.vectors else None
+        grids = {image.key: NextGrid(config, image) for image in observations.images}
+        self.grids = nn.ModuleDict(grids)
+        self.parts = ({VECTOR: self.vector} if self.vector else {}) | grids
+        self.draws = sum(part.draws for part in self.parts.values())
+        self._add_outcomes()
+
+    def entry(self, others: int, outputs: int) -> nn.Module:
+        """It takes rows."""
+        return ObservedEntry(self.codec.layout, others, outputs)
+
+    def see(self, frames: Tensors, uniform: Tensor | None, *, frozen: bool = False) -> Tensor:
+        """There is nothing to draw."""
+        return self.codec.encode(self.codec.prepare(frames))
+
+    def follow(self, latent: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
+        """Each part of the observation, changed."""
+        frames, sizes = self.codec.expected(latent), [part.draws for part in self.parts.values()]
+        shares = [None] * len(sizes) if uniform is None else uniform.split(sizes, 1)
+        parts = zip(self.parts.items(), shares, strict=True)
+        return self.codec.encode({key: part(frames[key], summary, share) for (key, part), share in parts})
+
+    def prediction_loss(self, latent: Tensor, summary: Tensor) -> Tensor:
+        """[windows, length - 1]: of each row's observation, as predicted from the row before."""
+        now, following = (self.codec.expected(each.flatten(0, 1)) for each in (latent[:, :-1], latent[:, 1:]))
+        summaries = summary[:, :-1].flatten(0, 1)
+        losses = [part.loss(now[key], summaries, following[key]) for key, part in self.parts.items()]
+        return torch.stack(losses).sum(0).view(len(latent), -1)
+
+
+def make_world(
+    config: STORMConfig, observations: ObservationLayout, actions: ActionLayout
+) -> LatentWorld | ObservedWorld:
+    """The kind that `predicts` names."""
+    return (LatentWorld if config.predicts == "latents" else ObservedWorld)(config, observations, actions)

@@ -1,0 +1,146 @@
+"""For a world model whose latent is the observation itself, as one flat row: the vector, and then each grid's cells."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from reverie.agents.storm.codec import is_binary
+from reverie.agents.storm.config import STORMConfig
+from reverie.core.errors import InputError
+from reverie.core.observations import VECTOR, ImagePart, ObservationLayout
+from reverie.core.spaces import path_name
+from reverie.nn.encoders import Tensors
+from reverie.nn.normalizers import ObservationNormalizer
+
+SMALLEST_SPREAD = 0.01  # of a number's usual change in a step
+GRID_CHANNELS = 32
+PATTERNS = 16
+_LOGISTIC_STD = math.pi / math.sqrt(3)
+_STAYS = -5.0  # the logit that a cell changes, at first
+
+
+def _parts_of(rows: Tensor, layout: ObservationLayout) -> Tensors:
+    shapes = {key: shape for key, (shape, _) in layout.seen.items()}
+    parts = rows.split([math.prod(shape) for shape in shapes.values()], 1)
+    return {key: part.unflatten(1, shapes[key]) for key, part in zip(shapes, parts, strict=True)}
+
+
+class PlainCodec(nn.Module):
+    """Standardises and flattens, and loses nothing."""
+
+    def __init__(self, config: STORMConfig, layout: ObservationLayout) -> None:
+        super().__init__()
+        unfit = [part for part in layout.vectors if part.one_hot_starts is not None]
+        for part in (*unfit, *(image for image in layout.images if not (image.is_grid and is_binary(image)))):
+            raise InputError(
+                "STORM predicts observations only if they are real numbers or small binary grids, but "
+                f"{path_name('observation', part.path)} is {part.leaf}. Use --predicts latents."
+            )
+        self.layout = layout
+        self.normalizer = ObservationNormalizer(layout.vector_size, enabled=config.normalize_observations)
+
+    def prepare(self, observations: Tensors) -> Tensors:
+        """The vector standardised, and the grids as floats."""
+        return {
+            key: self.normalizer(observations[key]) if key == VECTOR else observations[key].float()
+            for key in self.layout.seen
+        }
+
+    def encode(self, prepared: Tensors) -> Tensor:
+        """[rows, size]."""
+        return torch.cat([prepared[key].flatten(1) for key in self.layout.seen], 1)
+
+    def expected(self, latent: Tensor) -> Tensors:
+        """The reverse of `encode`."""
+        return _parts_of(latent, self.layout)
+
+    def describe(self) -> list[str]:
+        """A line for each key of the observation."""
+        return [f"{path_name('observation', part.path)}: {part.leaf} -> as it is" for part in self.layout.parts]
+
+
+class ObservedEntry(nn.Module):
+    """A first layer over an observation and one more input. Each starts at its own scale, so none drowns another."""
+
+    def __init__(self, layout: ObservationLayout, others: int, outputs: int) -> None:
+        super().__init__()
+        self.layout = layout
+        self.patterns = nn.ModuleList(nn.Conv2d(grid.shape[0], PATTERNS, 3, padding=1) for grid in layout.images)
+        places = sum(math.prod(grid.shape[1:]) + 1 for grid in layout.images)
+        # Without a bias, the norm that follows would hide a vector's length.
+        self.seen = nn.Linear(layout.vector_size + PATTERNS * places, outputs)
+        self.other = nn.Linear(others, outputs, bias=False)
+        for convolution in self.patterns:  # few cells are set, so each must count for much
+            nn.init.normal_(convolution.weight, std=0.3)
+
+    def forward(self, latent: Tensor, other: Tensor) -> Tensor:
+        """A grid is read as local patterns: where each shows, and whether it shows anywhere."""
+        frames = _parts_of(latent.flatten(0, -2), self.layout)
+        features = [frames[VECTOR]] if self.layout.vectors else []
+        for grid, convolution in zip(self.layout.images, self.patterns, strict=True):
+            maps = convolution(frames[grid.key]).relu().permute(0, 2, 3, 1).flatten(1, 2)
+            features += [maps.flatten(1), maps.amax(1)]
+        return self.seen(torch.cat(features, 1)).unflatten(0, latent.shape[:-1]) + self.other(other)
+
+
+class NextVector(nn.Module):
+    """A mean and a spread for each number's change, in units of its usual change, so that a slow drift counts too."""
+
+    def __init__(self, config: STORMConfig, size: int) -> None:
+        super().__init__()
+        self.draws = size
+        self.changes = ObservationNormalizer(size, enabled=True)
+        self.bound = ObservationNormalizer(size, enabled=config.normalize_observations).clip
+        self.head = nn.Linear(config.width, 2 * size)
+
+    def _change(self, summary: Tensor) -> tuple[Tensor, Tensor]:
+        mean, spread = self.head(summary).float().chunk(2, -1)
+        return mean, SMALLEST_SPREAD + nn.functional.softplus(spread)
+
+    def loss(self, vector: Tensor, summary: Tensor, following: Tensor) -> Tensor:
+        """For each row, the Gaussian's loss times its spread (Seitzer et al., arXiv:2203.09168).
+
+        Without that factor, the steps that are hard to predict would hardly be trained.
+        """
+        mean, spread = self._change(summary)
+        errors = (self.changes(following - vector) - mean) / spread
+        return (spread.detach() * (errors.square() / 2 + (spread / SMALLEST_SPREAD).log())).sum(-1)
+
+    def forward(self, vector: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
+        """The next vector that `uniform` draws; without it, the mean."""
+        change, spread = self._change(summary)
+        if uniform is not None:
+            inside = uniform.clamp(1e-3, 1 - 1e-3)
+            change = change + spread * (inside / (1 - inside)).log() / _LOGISTIC_STD
+        return (vector + self.changes.shift + change / self.changes.scale).clamp(-self.bound, self.bound)
+
+
+class NextGrid(nn.Module):
+    """The chance that each cell changes, from its neighbours and the summary. A rule learned once holds all over."""
+
+    draws = 1
+
+    def __init__(self, config: STORMConfig, grid: ImagePart) -> None:
+        super().__init__()
+        channels, *sides = grid.shape
+        self.entry = nn.Conv2d(channels, GRID_CHANNELS, 3, padding=1)
+        self.places = nn.Parameter(torch.zeros(1, GRID_CHANNELS, *sides))
+        self.context = nn.Linear(config.width, GRID_CHANNELS)
+        self.exit = nn.Conv2d(GRID_CHANNELS, channels, 3, padding=1)
+        self.held = nn.Parameter(torch.zeros(channels, 1, 1))
+
+    def _logits(self, cells: Tensor, summary: Tensor) -> Tensor:
+        hidden = (self.entry(cells) + self.places + self.context(summary)[..., None, None]).relu()
+        return self.exit(hidden).float() + _STAYS + self.held * cells
+
+    def loss(self, cells: Tensor, summary: Tensor, following: Tensor) -> Tensor:
+        """For each row, the cross-entropy of all its cells."""
+        return nn.functional.binary_cross_entropy_with_logits(
+            self._logits(cells, summary), (following - cells).abs(), reduction="none"
+        ).sum((1, 2, 3))
+
+    def forward(self, cells: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
+        """All cells share one draw, so a thing that may move leaves one cell just when it enters the next."""
+        changes = self._logits(cells, summary).sigmoid() > (0.5 if uniform is None else uniform[..., None, None])
+        return (cells - changes.float()).abs()
