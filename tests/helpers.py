@@ -70,6 +70,7 @@ SMALL = {
         "width": 8,
         "hidden_sizes": (8,),
         "codec_sizes": (8,),
+        "predicts": "latents",
         "latent_variables": 3,
         "latent_classes": 4,
     },
