@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from reverie.agents.storm.codec import is_binary
 from reverie.agents.storm.config import STORMConfig
 from reverie.core.errors import InputError
-from reverie.core.observations import VECTOR, ImagePart, ObservationLayout
+from reverie.core.observations import VECTOR, ImagePart, ObservationLayout, VectorPart
 from reverie.core.spaces import path_name
 from reverie.nn.encoders import Tensors
 from reverie.nn.normalizers import ObservationNormalizer
@@ -18,6 +18,12 @@ GRID_CHANNELS = 32
 PATTERNS = 16
 _LOGISTIC_STD = math.pi / math.sqrt(3)
 _STAYS = -5.0  # the logit that a cell changes, at first
+
+
+def _needs_latents(part: VectorPart | ImagePart) -> bool:
+    if isinstance(part, VectorPart):
+        return part.one_hot_starts is not None
+    return not (part.is_grid and is_binary(part))
 
 
 def _parts_of(rows: Tensor, layout: ObservationLayout) -> Tensors:
@@ -31,8 +37,7 @@ class PlainCodec(nn.Module):
 
     def __init__(self, config: STORMConfig, layout: ObservationLayout) -> None:
         super().__init__()
-        unfit = [part for part in layout.vectors if part.one_hot_starts is not None]
-        for part in (*unfit, *(image for image in layout.images if not (image.is_grid and is_binary(image)))):
+        for part in filter(_needs_latents, layout.parts):
             raise InputError(
                 "STORM predicts observations only if they are real numbers or small binary grids, but "
                 f"{path_name('observation', part.path)} is {part.leaf}. Use --predicts latents."
@@ -66,12 +71,13 @@ class ObservedEntry(nn.Module):
     def __init__(self, layout: ObservationLayout, others: int, outputs: int) -> None:
         super().__init__()
         self.layout = layout
-        self.patterns = nn.ModuleList(nn.Conv2d(grid.shape[0], PATTERNS, 3, padding=1) for grid in layout.images)
+        patterns = [nn.Conv2d(grid.shape[0], PATTERNS, 3, padding=1) for grid in layout.images]
+        self.patterns = nn.ModuleList(patterns)
         places = sum(math.prod(grid.shape[1:]) + 1 for grid in layout.images)
         # Without a bias, the norm that follows would hide a vector's length.
         self.seen = nn.Linear(layout.vector_size + PATTERNS * places, outputs)
         self.other = nn.Linear(others, outputs, bias=False)
-        for convolution in self.patterns:  # few cells are set, so each must count for much
+        for convolution in patterns:  # few cells are set, so each must count for much
             nn.init.normal_(convolution.weight, std=0.3)
 
     def forward(self, latent: Tensor, other: Tensor) -> Tensor:
