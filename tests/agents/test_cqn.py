@@ -296,3 +296,49 @@ def test_without_a_warm_up_the_normaliser_catches_up_quickly():
 def test_with_many_joints_it_has_fewer_atoms_by_default(joints, given, atoms):
     box = spaces.Box(-1, 1, (joints,))
     assert plan_new_run("cqn", lambda: Sampled(box, box), None, given)[0].agent.n_atoms == atoms
+
+
+def shown(rewards, terminated=False):
+    """An episode of a `Bandit`'s shape that holds one action."""
+    actions = np.full((len(rewards), 2), -0.8, np.float32)
+    return Demonstration({"vector": np.zeros((len(rewards) + 1, 2), np.float32)}, actions, rewards, terminated)
+
+
+@pytest.mark.parametrize(
+    ("episode", "fraction", "goes_on"),
+    [
+        (shown(-np.arange(9.0)), 0.5, False),
+        (shown(-np.arange(9.0), terminated=True), 0.5, False),
+        (shown(-np.arange(9.0)), 1.0, True),
+        (shown(np.arange(9.0), terminated=True), 0.5, True),
+        (shown(np.eye(9)[4] - 1), 0.5, True),
+    ],
+    ids=["dense", "a fall", "all the run", "a final prize", "sparse"],
+)
+def test_imitation_ends_only_where_the_rewards_can_guide_it(episode, fraction, goes_on):
+    config = CQNConfig(**TINY, imitation_fraction=fraction)
+    agent, pool = make_agent(CQN, config, Bandit, has_demos=True, compiled=False, total_steps=48)
+    agent.learn_from([episode])
+    collect(agent, pool, 8, learn=True)
+    assert agent.take_metrics()["demo_share"] > 0
+    collect(agent, pool, 10, learn=True)
+    metrics = agent.take_metrics()
+    assert bool(metrics["demo_share"]) == bool(metrics["dominance_loss"] or metrics["margin_loss"]) == goes_on
+
+
+def test_the_end_of_imitation_is_followed_on_the_tape_and_after_a_resume():
+    config = CQNConfig(**TINY, imitation_fraction=0.5)
+    (tape, pool), (eager, _) = (
+        make_agent(CQN, config, Bandit, has_demos=True, compiled=compiled, total_steps=48) for compiled in (True, False)
+    )
+    tape.learn_from([shown(-np.arange(9.0))])
+    collect(tape, pool, 12, learn=True)
+    assert_same_next_update(tape, eager)
+    assert (tape.setup.backend.name, eager.imitation.is_over) == ("tape", True)
+
+
+def test_demonstrations_take_nothing_from_classic_control():
+    clone = train("Pendulum-v1", "run", "cqn", steps=16, learning_starts=12)
+    reverie.record(clone, episodes=1, out="demos", quiet=True)
+    alone, helped = (plan_new_run("cqn", "Pendulum-v1", None, given)[0] for given in ({}, {"demos": "demos"}))
+    assert helped.agent == dataclasses.replace(alone.agent, train_freq=1, imitation_fraction=0.3)

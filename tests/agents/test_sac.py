@@ -26,6 +26,7 @@ from toy_envs import Bandit, Constant, Corridor, Handover, Match, Sampled, Toy
 
 import reverie
 from reverie.agents.sac.algorithm import SAC, SACActorBatch, SACBatch
+from reverie.agents.sac.cloning import bend, hold
 from reverie.agents.sac.config import SACConfig
 from reverie.agents.sac.networks import squashed_sample
 from reverie.core.demonstration import Demonstration
@@ -305,3 +306,71 @@ def test_catching_up_with_a_wider_range_trains_the_actor_as_usual_and_costs_no_l
     assert steps_of_critic_and_actor() == [15, 15 / every]
     collect(agent, pool, 11, learn=True)
     assert steps_of_critic_and_actor() == [18, 18 / every]
+
+
+def taught(settings, steps=40, compiled=False):
+    """With one episode, whose action is half its observation."""
+    settings = {"learning_starts": 0, "pretrain_updates": 100, "bc_weight": 3, "learning_rate": 5e-3} | settings
+    agent, pool = built(settings, has_demos=True, compiled=compiled)
+    seen = np.random.default_rng(0).uniform(-1, 1, (steps + 1, 2)).astype(np.float32)
+    agent.learn_from([Demonstration({"vector": seen}, seen[:-1] / 2, np.ones(steps), True)])
+    return agent, pool
+
+
+def test_the_bend_is_the_actors_second_difference(monkeypatch):
+    policy, rows = built()[0].policy, Batch({"straightness": np.float32(0.5)}, "cpu")
+    features = torch.tensor([[1.0, 2], [3, -4]])
+    monkeypatch.setattr(torch, "randn_like", torch.ones_like)
+    monkeypatch.setattr(policy.actor, "forward", lambda seen: torch.cat([3 * seen + 1, seen**3], 1))
+    assert bend(policy, features, rows).item() == 0
+    monkeypatch.setattr(policy.actor, "forward", lambda seen: torch.cat([seen**2, seen], 1))
+    assert bend(policy, features, rows).item() == pytest.approx(0.5 * (2**2 + 2**2))
+
+
+@pytest.mark.parametrize(("steps", "weight"), [(40, 0.1), (4000, 0.025)])
+def test_straightness_counts_for_less_as_the_demonstrations_grow(steps, weight):
+    agent, _ = taught({"straightness": 0.1, "demo_buffer_size": 5000}, steps)
+    assert agent._rows().straightness.item() == pytest.approx(weight)
+
+
+def test_straightness_carries_a_few_demonstrations_to_new_states():
+    errors, seen = [], torch.cartesian_prod(*[torch.linspace(-1, 1, 5)] * 2)
+    for straightness in (0.0, 0.1):
+        agent, _ = taught({"straightness": straightness, "learning_rate": 0.02}, steps=4)
+        with seeded_globals(0):
+            agent.pretrain()
+        errors.append((agent.policy({"vector": seen}) - seen / 2).square().mean().item())
+    assert errors[1] < errors[0] / 2
+
+
+@pytest.mark.parametrize(
+    ("returns", "steps", "factor"),
+    [(np.arange(100), 0, 20), (np.arange(100), 2000, 1), (np.eye(100)[0], 20_000, 5), (np.eye(100)[0] - 1, 20_000, 5)],
+)
+def test_the_hold_on_a_clone_loosens_with_the_rewards_that_tell_something(returns, steps, factor):
+    assert hold(returns, steps) == pytest.approx(factor)
+
+
+@pytest.mark.parametrize("is_steady", [False, True])
+def test_a_steady_clone_keeps_its_noise_and_its_standardising(is_steady):
+    agent, pool = taught({"steady_clone": is_steady, "straightness": 0.1, "initial_temperature": 1.0})
+    policy, seen = agent.policy, {"vector": torch.zeros(1, 2)}
+    with seeded_globals(0):
+        agent.pretrain()
+    shift = policy.normalizer.shift.clone()
+    collect(agent, pool, 60, learn=True)
+    log_std = policy.actor(policy.features(seen))[0, 2:]
+    assert torch.equal(policy.normalizer.shift, shift) == is_steady
+    assert (policy.log_temperature.item() == 0) == is_steady
+    assert bool((log_std + 2.5).abs().max() < 0.2) == is_steady
+
+
+@pytest.mark.slow
+def test_the_tape_keeps_a_clone_straight_and_steady_as_pytorch_does():
+    settings = {"straightness": 0.1, "steady_clone": True, "actor_update_every": 1, "pretrain_updates": 5}
+    (tape, pool), (eager, _) = (taught(settings, compiled=compiled) for compiled in (True, False))
+    tape.pretrain()
+    assert_same_next_update(tape, eager, lambda agent: agent.make_update(agent.learn_offline))
+    collect(tape, pool, 5, learn=True)
+    assert tape.setup.backend.name == "tape"
+    assert_same_next_update(tape, eager)

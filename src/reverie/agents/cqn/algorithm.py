@@ -12,9 +12,10 @@ from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch, LossBatch
 from reverie.agents.components.component import Step
 from reverie.agents.components.noise import Noise
-from reverie.agents.components.replay import Replay
+from reverie.agents.components.replay import DEMONSTRATED, Replay
 from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.cqn.config import CQNConfig
+from reverie.agents.cqn.imitation import Imitation
 from reverie.agents.cqn.networks import CQNPolicy, Features, pick
 from reverie.agents.cqn.sequences import Reach, SequencePolicy, SequenceRows
 from reverie.agents.cqn.successes import Successes
@@ -49,7 +50,7 @@ class CQNBatch(LossBatch):
 class CQN(Algorithm):
     """Off-policy Q-learning for continuous actions, with a second memory of demonstrations and successes."""
 
-    stored_keys = keys("replay", "value_support", "successes")
+    stored_keys = keys("replay", "value_support", "successes", "imitation")
     transient = ("compiled_features", "compiled_loss")
     config_class = CQNConfig
     policy_class = CQNPolicy
@@ -76,6 +77,7 @@ class CQN(Algorithm):
             Reach(self)
         self.value_support = ValueSupport(self, self.replay, lambda: (self.policy.critic, self.policy.target))
         self.successes = Successes(self)
+        self.imitation = Imitation(self)
         self.compiled_features = setup.compiled(lambda observation: self.policy.features(observation))
         self.compiled_loss = setup.compiled(lambda batch: self.loss(batch))
         self.metric_names = (
@@ -171,6 +173,8 @@ class CQN(Algorithm):
     def learn(self) -> None:
         """One step, on the agent's own rows and `demo_batch_size` more."""
         rows = self.replay.sample(self.config.batch_size, self.config.demo_batch_size)
+        if self.imitation.is_over:
+            rows.columns.pop(DEMONSTRATED, None)
         self.value_support.follow(self.traced(self.gradient_step, rows))
 
     def store(self, step: Step) -> None:

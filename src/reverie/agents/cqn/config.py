@@ -72,6 +72,13 @@ class CQNConfig(ChunkLengths, SupportConfig):
     imitate_successes: bool = setting(
         True, "With demos, the agent's own successful episodes join them.", needs=(ACTS, IMITATES)
     )
+    imitation_fraction: float = setting(
+        1.0,
+        "Share of the run after which it stops imitating, if the demos' rewards are dense and have no final prize.",
+        low=0,
+        high=1,
+        needs=(ACTS, "demos"),
+    )
     scale_actions_to_demos: bool = setting(
         True, "Subdivide the range that the demos use, widened by a fifth.", needs=("demos", "not init_from")
     )

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,11 +11,13 @@ from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch, LossBatch
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import Replay
+from reverie.agents.sac.cloning import bend, hold, share_of_straightness, spread_error, start_flat
 from reverie.agents.sac.config import SACConfig
 from reverie.agents.sac.iql import IQLBatch, iql_batch, iql_terms, value_network
 from reverie.agents.sac.networks import SACPolicy, rescale_to_unit_weights, squashed_sample
 from reverie.agents.sac.reward_scale import RewardScale
 from reverie.agents.setup import Setup
+from reverie.core.arrays import to_host
 from reverie.core.state import keys
 from reverie.maths.categorical import beyond_support, project
 from reverie.nn.augmentation import shifted_images
@@ -51,6 +54,8 @@ class SACActorBatch(LossBatch):
     greedy_action: Tensor
     log_prob: Tensor
     q_value: Tensor  # the lower critic's, or the mean of more than two
+    bend: Tensor | None = None  # with `straightness`, a scalar: how far the actor is from linear, weighted
+    spread: Tensor | None = None  # with `steady_clone`, a scalar: how far its noise is from a clone's
 
 
 class SAC(Algorithm):
@@ -73,6 +78,8 @@ class SAC(Algorithm):
         self.require_batch_memory(config.batch_size, 6 * len(critics) * (sum(config.hidden_sizes) + config.n_atoms))
         self.target = copy.deepcopy(critics).requires_grad_(False)  # in their modes: dropout works here too (DroQ)
         self.iql_value = value_network(self, SAC) if config.pretrain_updates else None
+        if config.straightness and config.pretrain_updates and not setup.parent:
+            start_flat(self.policy)
         self.optimiser = AdamW(self.named_parameters().values(), config.learning_rate)
         self.replay = Replay(self)
         self.reward_scale = RewardScale(self)
@@ -108,6 +115,11 @@ class SAC(Algorithm):
         policy      = E (α ln π - Q), with α held constant
         temperature = α (H - H*), with H held constant
         cloning     = bc_weight E |Q| × the mean over demonstrated rows of (greedy action - a)², with Q held constant
+        bend        = the same weight × the batch's `bend`, for each dimension
+
+        With `steady_clone`, that weight is multiplied by the batch's `hold`. While that is over 1, α stands still and
+
+        spread      = (hold - 1) E (ln σ + 2.5)²
         """
         entropy = -batch.log_prob.detach().mean()
         wanted = (self.config.entropy_per_dimension + self.policy.commands.noise_scale().log()).sum()
@@ -116,9 +128,17 @@ class SAC(Algorithm):
             "policy": (batch.temperature * batch.log_prob - batch.q_value).mean(),
             "temperature": self.policy.log_temperature.exp() * (entropy - wanted),
         }
-        if self.config.bc_weight and batch.demonstrated is not None:
-            weight = self.config.bc_weight * batch.q_value.detach().abs().mean()
-            terms["cloning"] = weight * _cloning_error(batch.greedy_action, batch.stored_action, batch.demonstrated)
+        if not self.config.bc_weight or batch.demonstrated is None:
+            return terms
+        weight = self.config.bc_weight * batch.q_value.detach().abs().mean()
+        if batch.spread is not None:
+            # Against critics that are still flat, the entropy's bonus would widen the noise until nothing succeeded.
+            terms["temperature"] = terms["temperature"] * (batch.hold == 1)
+            terms["spread"] = (batch.hold - 1) * batch.spread
+            weight = weight * batch.hold
+        terms["cloning"] = weight * _cloning_error(batch.greedy_action, batch.stored_action, batch.demonstrated)
+        if batch.bend is not None:
+            terms["bend"] = weight * batch.bend / batch.action.shape[1]
         return terms
 
     def offline_loss(self, batch: IQLBatch) -> dict[str, Tensor]:
@@ -128,7 +148,7 @@ class SAC(Algorithm):
     def learn(self) -> None:
         """One step of the critics, and after every `actor_update_every` of those, one of the actor."""
         with_actor = (self.updates + 1) % self.config.actor_update_every == 0
-        self.traced(self.gradient_step, self.reward_scale.add_to(self.replay.sample()), with_actor)
+        self.traced(self.gradient_step, self._rows(), with_actor)
 
     def gradient_step(self, rows: Batch, with_actor: bool) -> None:
         """Whatever a subclass adds to the policy is trained by either loss that depends on it."""
@@ -183,6 +203,7 @@ class SAC(Algorithm):
         """Runs the actor over the same rows."""
         outputs = self.policy.actor(features, Statistics.TRACKED)
         action, log_prob = squashed_sample(outputs, torch.randn_like(batch.action))
+        is_held = batch.rows.get("hold") is not None
         return SACActorBatch(
             rows=batch.rows,
             observation=batch.observation,
@@ -194,11 +215,13 @@ class SAC(Algorithm):
             greedy_action=self.policy.greedy(outputs),
             log_prob=log_prob,
             q_value=self.policy.value_of(features, action),
+            bend=bend(self.policy, features[len(features) // 2 :], batch.rows),  # the demonstrations' half
+            spread=spread_error(self.policy, outputs.chunk(2, dim=1)[1]) if is_held else None,
         )
 
     def learn_offline(self) -> None:
         """One step of implicit Q-learning."""
-        self.traced(self.offline_step, self.reward_scale.add_to(self.replay.sample()))
+        self.traced(self.offline_step, self._rows())
 
     def offline_step(self, rows: Batch) -> None:
         """Of every network at once."""
@@ -212,6 +235,15 @@ class SAC(Algorithm):
         self._after_step(policy.critics)
         self._after_step(policy.actor)
         polyak_update(self.target, policy.critics, self.config.tau)
+
+    def _rows(self) -> Batch:
+        rows = self.reward_scale.add_to(self.replay.sample())
+        config, demos = self.config, self.replay.demos
+        if demos and config.straightness and config.normalize_observations:
+            rows.straightness = np.float32(config.straightness * share_of_straightness(demos.tree[1]))
+        if demos and config.steady_clone:
+            rows.hold = np.float32(hold(to_host(rows.returns), self.steps * self.setup.ranks.size))
+        return rows
 
     def _shifted(self, observations: Tensors) -> Tensors:
         return shifted_images(observations, self.setup.observations, self.config.shift_pixels)

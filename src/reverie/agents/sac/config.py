@@ -57,6 +57,17 @@ class SACConfig(TransitionConfig):
         can_change=True,
         needs=(ACTS, IMITATES),
     )
+    steady_clone: bool = setting(
+        False,
+        "Keep a clone's standardising, and while rewards have been few, its small noise and up to 20 times bc_weight.",
+        needs=(ACTS, "demos or init_from"),
+    )
+    straightness: float = setting(
+        0.0,
+        "Keeps the actor near to linear around the demonstrations. It counts for less beyond 1,000 steps of them.",
+        low=0,
+        needs=("demos", "normalize_observations"),
+    )
     expectile: float = _of_iql(0.7, "Before the first step: IQL's value is this expectile of Q.", low=0.5, high=0.999)
     advantage_weight: float = _of_iql(10.0, "IQL's β: how much better actions are favoured; 0 is cloning.", low=0)
 

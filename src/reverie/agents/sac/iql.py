@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from reverie.agents.components.batch import Batch, LossBatch
+from reverie.agents.sac.cloning import bend, spread_error
 from reverie.agents.sac.networks import Network, SACPolicy
 from reverie.maths.categorical import project
 from reverie.nn.batch_norm import Statistics
 from reverie.nn.encoders import Tensors
 
 LARGEST_WEIGHT = 100.0
-LOG_STD_AFTERWARDS = -2.5  # with which SAC then begins to explore
 
 
 @dataclass(kw_only=True)
@@ -29,6 +29,7 @@ class IQLBatch(LossBatch):
     outputs: list[Tensor]  # each critic's [batch, atoms or 1]
     greedy_action: Tensor  # like `action`
     log_std: Tensor  # likewise
+    bend: Tensor | None = None  # with `straightness`, a scalar: how far the actor is from linear, weighted
 
 
 def value_network(agent: Any, stock: type) -> Network:
@@ -71,6 +72,7 @@ def iql_batch(
         outputs=[critic(taken, Statistics.TRACKED) for critic in policy.critics],
         greedy_action=mean.tanh(),
         log_std=log_std,
+        bend=bend(policy, features, rows),
     )
 
 
@@ -81,6 +83,7 @@ def iql_terms(batch: IQLBatch, policy: SACPolicy) -> dict[str, Tensor]:
     td     = Σ_critics ½ E (Q - y)², or with `distributional` the cross-entropy to y, shared between two atoms
     policy = E w |greedy action - a|², where w ∝ min(exp(β u), 100) is held constant and has a mean of 1
     spread = E (ln σ + 2.5)²
+    bend   = the batch's, if it has one
     """
     config = policy.config
     advantage = batch.delayed_q_value - batch.value
@@ -94,9 +97,10 @@ def iql_terms(batch: IQLBatch, policy: SACPolicy) -> dict[str, Tensor]:
     weights = (config.advantage_weight * advantage.detach()).exp().clamp(1e-20, LARGEST_WEIGHT)
     distance = (batch.greedy_action - batch.action).square().sum(1)
     batch.metrics |= {"q_value": batch.delayed_q_value.mean(), "action_error": distance.detach().mean()}
-    return {
+    terms = {
         "value": (side * advantage.square()).mean(),
         "td": sum(errors[1:], errors[0]).mean(),
         "policy": (weights * distance).mean() / weights.mean(),
-        "spread": (batch.log_std - policy.commands.noise_scale().log().clamp(max=LOG_STD_AFTERWARDS)).square().mean(),
+        "spread": spread_error(policy, batch.log_std),
     }
+    return terms if batch.bend is None else terms | {"bend": batch.bend}

@@ -78,6 +78,7 @@ class SACPolicy(NormalisingPolicy):
     def __init__(self, config: SACConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
         actions.require_continuous("sac")
+        self.keeps_normaliser = config.steady_clone
         self.encoder = make_encoder(config, observations, config.image_encoder, centred=True)
         self.projection, size = make_projection(config, observations, self.encoder, nn.Tanh())
         self.feature_size = size
