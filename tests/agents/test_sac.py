@@ -319,18 +319,19 @@ def taught(settings, steps=40, compiled=False):
 
 def test_the_bend_is_the_actors_second_difference(monkeypatch):
     policy, rows = built()[0].policy, Batch({"straightness": np.float32(0.5)}, "cpu")
-    features = torch.tensor([[1.0, 2], [3, -4]])
+    features = torch.tensor([[0.0, 0], [0, 30]])
     monkeypatch.setattr(torch, "randn_like", torch.ones_like)
-    monkeypatch.setattr(policy.actor, "forward", lambda seen: torch.cat([3 * seen + 1, seen**3], 1))
+    monkeypatch.setattr(policy.actor, "forward", lambda seen: torch.cat([3 * seen, seen**3], 1))
     assert bend(policy, features, rows).item() == 0
     monkeypatch.setattr(policy.actor, "forward", lambda seen: torch.cat([seen**2, seen], 1))
-    assert bend(policy, features, rows).item() == pytest.approx(0.5 * (2**2 + 2**2))
+    assert bend(policy, features, rows).item() == pytest.approx(0.5 * 2**2 * 3 / 2)  # one action is at its bound
 
 
 @pytest.mark.parametrize(("steps", "weight"), [(40, 0.1), (4000, 0.025)])
 def test_straightness_counts_for_less_as_the_demonstrations_grow(steps, weight):
     agent, _ = taught({"straightness": 0.1, "demo_buffer_size": 5000}, steps)
-    assert agent._rows().straightness.item() == pytest.approx(weight)
+    agent.cloning_weights.add_to(rows := agent.replay.sample())
+    assert rows.straightness.item() == pytest.approx(weight)
 
 
 def test_straightness_carries_a_few_demonstrations_to_new_states():

@@ -3,7 +3,6 @@
 import copy
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,13 +10,12 @@ from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch, LossBatch
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import Replay
-from reverie.agents.sac.cloning import bend, hold, share_of_straightness, spread_error, start_flat
+from reverie.agents.sac.cloning import CloningWeights, bend, spread_error
 from reverie.agents.sac.config import SACConfig
 from reverie.agents.sac.iql import IQLBatch, iql_batch, iql_terms, value_network
 from reverie.agents.sac.networks import SACPolicy, rescale_to_unit_weights, squashed_sample
 from reverie.agents.sac.reward_scale import RewardScale
 from reverie.agents.setup import Setup
-from reverie.core.arrays import to_host
 from reverie.core.state import keys
 from reverie.maths.categorical import beyond_support, project
 from reverie.nn.augmentation import shifted_images
@@ -62,6 +60,7 @@ class SAC(Algorithm):
     """An actor that maximises its critics' value plus its own entropy, whose weight is learned."""
 
     stored_keys = keys("target", "replay", "reward_scale", "iql_value")
+    transient = ("cloning_weights",)
     config_class = SACConfig
     policy_class = SACPolicy
     config: SACConfig
@@ -78,11 +77,10 @@ class SAC(Algorithm):
         self.require_batch_memory(config.batch_size, 6 * len(critics) * (sum(config.hidden_sizes) + config.n_atoms))
         self.target = copy.deepcopy(critics).requires_grad_(False)  # in their modes: dropout works here too (DroQ)
         self.iql_value = value_network(self, SAC) if config.pretrain_updates else None
-        if config.straightness and config.pretrain_updates and not setup.parent:
-            start_flat(self.policy)
         self.optimiser = AdamW(self.named_parameters().values(), config.learning_rate)
         self.replay = Replay(self)
         self.reward_scale = RewardScale(self)
+        self.cloning_weights = CloningWeights(self)
         if not setup.actions.bounded.all():
             setup.warn("sac keeps an unbounded action within a range of 2. Give the action space the bounds it needs.")
 
@@ -148,7 +146,9 @@ class SAC(Algorithm):
     def learn(self) -> None:
         """One step of the critics, and after every `actor_update_every` of those, one of the actor."""
         with_actor = (self.updates + 1) % self.config.actor_update_every == 0
-        self.traced(self.gradient_step, self._rows(), with_actor)
+        rows = self.reward_scale.add_to(self.replay.sample())
+        self.cloning_weights.add_to(rows)
+        self.traced(self.gradient_step, rows, with_actor)
 
     def gradient_step(self, rows: Batch, with_actor: bool) -> None:
         """Whatever a subclass adds to the policy is trained by either loss that depends on it."""
@@ -221,7 +221,9 @@ class SAC(Algorithm):
 
     def learn_offline(self) -> None:
         """One step of implicit Q-learning."""
-        self.traced(self.offline_step, self._rows())
+        rows = self.reward_scale.add_to(self.replay.sample())
+        self.cloning_weights.add_to(rows)
+        self.traced(self.offline_step, rows)
 
     def offline_step(self, rows: Batch) -> None:
         """Of every network at once."""
@@ -235,15 +237,6 @@ class SAC(Algorithm):
         self._after_step(policy.critics)
         self._after_step(policy.actor)
         polyak_update(self.target, policy.critics, self.config.tau)
-
-    def _rows(self) -> Batch:
-        rows = self.reward_scale.add_to(self.replay.sample())
-        config, demos = self.config, self.replay.demos
-        if demos and config.straightness and config.normalize_observations:
-            rows.straightness = np.float32(config.straightness * share_of_straightness(demos.tree[1]))
-        if demos and config.steady_clone:
-            rows.hold = np.float32(hold(to_host(rows.returns), self.steps * self.setup.ranks.size))
-        return rows
 
     def _shifted(self, observations: Tensors) -> Tensors:
         return shifted_images(observations, self.setup.observations, self.config.shift_pixels)

@@ -1,11 +1,19 @@
 """What makes SAC's actor a good clone from a few episodes, and keeps it one until its critics know better."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from reverie.agents.components.batch import Batch
+from reverie.agents.components.component import Component
+from reverie.agents.components.plans import PlannedBatch
 from reverie.agents.sac.networks import Network, SACPolicy
+from reverie.core.arrays import to_host
+
+if TYPE_CHECKING:
+    from reverie.agents.sac.algorithm import SAC
 
 _LOG_STD = -2.5  # with which a clone begins to explore
 _ENOUGH = 1000  # demonstrated steps for the actor, or telling rewards for the critics
@@ -14,8 +22,28 @@ _BENT_ROWS = 32
 _QUIET_GAIN = 0.05
 
 
+class CloningWeights(Component):
+    """Gives a batch the columns of `straightness` and `steady_clone`, in a run that has demonstrations."""
+
+    def __init__(self, agent: "SAC") -> None:
+        super().__init__(agent)
+        if agent.config.straightness and agent.config.pretrain_updates and not agent.setup.parent:
+            _start_flat(agent.policy)
+
+    def add_to(self, rows: Batch) -> None:
+        """Like any prior, straightness counts for less as the data grows."""
+        agent, config, demos = self.agent, self.agent.config, self.agent.replay.demos
+        if demos and config.straightness and config.normalize_observations:
+            rows.straightness = np.float32(config.straightness * _ENOUGH / max(demos.tree[1], _ENOUGH))
+        if demos and config.steady_clone:
+            rows.hold = np.float32(hold(to_host(rows.returns), agent.steps * agent.setup.ranks.size))
+
+    def _plan_add_to(self, rows: PlannedBatch) -> None:
+        """No stretch has demonstrations."""
+
+
 @torch.no_grad()
-def start_flat(policy: SACPolicy) -> None:
+def _start_flat(policy: SACPolicy) -> None:
     """Makes a new actor's outputs next to constant. Unit weights cannot be small, so its last gains are."""
     actor, size = policy.actor, policy.action_layout.size
     if not (isinstance(actor, Network) and isinstance(actor.head, nn.Linear)):  # a subclass has built its own
@@ -32,7 +60,7 @@ def spread_error(policy: SACPolicy, log_std: Tensor) -> Tensor:
 
 
 def bend(policy: SACPolicy, features: Tensor, rows: Batch) -> Tensor | None:
-    """E |μ(s + ε) + μ(s - ε) - 2 μ(s)|² for standard normal ε, times the rows' `straightness`, if they have one.
+    """E |tanh'(μ(s)) (μ(s + ε) + μ(s - ε) - 2 μ(s))|² for standard normal ε, times any `straightness` of the rows.
 
     A few episodes pin a network down only along their own paths. This has it go on from them in a straight line.
     """
@@ -42,12 +70,8 @@ def bend(policy: SACPolicy, features: Tensor, rows: Batch) -> Tensor | None:
     step = torch.randn_like(some)
     means = policy.actor(torch.cat([some + step, some - step, some]))[:, : policy.action_layout.size]
     ahead, behind, here = means.chunk(3)
-    return weight * (ahead + behind - 2 * here).square().sum(1).mean()
-
-
-def share_of_straightness(demonstrated_steps: float) -> float:
-    """Like any prior, it counts for less as the data grows."""
-    return _ENOUGH / max(demonstrated_steps, _ENOUGH)
+    slope = 1 - here.detach().tanh().square()  # or it would pull actions away from their bounds
+    return weight * (slope * (ahead + behind - 2 * here)).square().sum(1).mean()
 
 
 def hold(returns: np.ndarray, steps: int) -> float:
