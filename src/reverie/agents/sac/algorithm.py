@@ -11,6 +11,7 @@ from reverie.agents.components.batch import Batch, LossBatch
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import Replay
 from reverie.agents.components.scouting.scout import Scout
+from reverie.agents.sac.cloning import CloningWeights, bend, spread_error
 from reverie.agents.sac.config import SACConfig
 from reverie.agents.sac.iql import IQLBatch, iql_batch, iql_terms, value_network
 from reverie.agents.sac.networks import SACPolicy, rescale_to_unit_weights, squashed_sample
@@ -52,12 +53,15 @@ class SACActorBatch(LossBatch):
     greedy_action: Tensor
     log_prob: Tensor
     q_value: Tensor  # the lower critic's, or the mean of more than two
+    bend: Tensor | None = None  # with `straightness`, a scalar: how far the actor is from linear, weighted
+    spread: Tensor | None = None  # with `steady_clone`, a scalar: how far its noise is from a clone's
 
 
 class SAC(Algorithm):
     """An actor that maximises its critics' value plus its own entropy, whose weight is learned."""
 
     stored_keys = keys("target", "replay", "reward_scale", "iql_value", "scout")
+    transient = ("cloning_weights",)
     config_class = SACConfig
     policy_class = SACPolicy
     config: SACConfig
@@ -77,6 +81,7 @@ class SAC(Algorithm):
         self.optimiser = AdamW(self.named_parameters().values(), config.learning_rate)
         self.replay = Replay(self)
         self.reward_scale = RewardScale(self)
+        self.cloning_weights = CloningWeights(self)
         self.scout = Scout.of(self, SAC)
         if not setup.actions.bounded.all():
             setup.warn("sac keeps an unbounded action within a range of 2. Give the action space the bounds it needs.")
@@ -110,6 +115,11 @@ class SAC(Algorithm):
         policy      = E (α ln π - Q), with α held constant
         temperature = α (H - H*), with H held constant
         cloning     = bc_weight E |Q| × the mean over demonstrated rows of (greedy action - a)², with Q held constant
+        bend        = the same weight × the batch's `bend`, for each dimension
+
+        With `steady_clone`, that weight is multiplied by the batch's `hold`. While that is over 1, α stands still and
+
+        spread      = (hold - 1) E (ln σ + 2.5)²
         """
         entropy = -batch.log_prob.detach().mean()
         wanted = (self.config.entropy_per_dimension + self.policy.commands.noise_scale().log()).sum()
@@ -118,9 +128,17 @@ class SAC(Algorithm):
             "policy": (batch.temperature * batch.log_prob - batch.q_value).mean(),
             "temperature": self.policy.log_temperature.exp() * (entropy - wanted),
         }
-        if self.config.bc_weight and batch.demonstrated is not None:
-            weight = self.config.bc_weight * batch.q_value.detach().abs().mean()
-            terms["cloning"] = weight * _cloning_error(batch.greedy_action, batch.stored_action, batch.demonstrated)
+        if not self.config.bc_weight or batch.demonstrated is None:
+            return terms
+        weight = self.config.bc_weight * batch.q_value.detach().abs().mean()
+        if batch.spread is not None:
+            # Against critics that are still flat, the entropy's bonus would widen the noise until nothing succeeded.
+            terms["temperature"] = terms["temperature"] * (batch.hold == 1)
+            terms["spread"] = (batch.hold - 1) * batch.spread
+            weight = weight * batch.hold
+        terms["cloning"] = weight * _cloning_error(batch.greedy_action, batch.stored_action, batch.demonstrated)
+        if batch.bend is not None:
+            terms["bend"] = weight * batch.bend / batch.action.shape[1]
         return terms
 
     def offline_loss(self, batch: IQLBatch) -> dict[str, Tensor]:
@@ -130,7 +148,9 @@ class SAC(Algorithm):
     def learn(self) -> None:
         """One step of the critics, and after every `actor_update_every` of those, one of the actor."""
         with_actor = (self.updates + 1) % self.config.actor_update_every == 0
-        self.traced(self.gradient_step, self.reward_scale.add_to(self.replay.sample()), with_actor)
+        rows = self.reward_scale.add_to(self.replay.sample())
+        self.cloning_weights.add_to(rows)
+        self.traced(self.gradient_step, rows, with_actor)
 
     def gradient_step(self, rows: Batch, with_actor: bool) -> None:
         """Whatever a subclass adds to the policy is trained by either loss that depends on it."""
@@ -185,6 +205,7 @@ class SAC(Algorithm):
         """Runs the actor over the same rows."""
         outputs = self.policy.actor(features, Statistics.TRACKED)
         action, log_prob = squashed_sample(outputs, torch.randn_like(batch.action))
+        is_held = batch.rows.get("hold") is not None
         return SACActorBatch(
             rows=batch.rows,
             observation=batch.observation,
@@ -196,11 +217,15 @@ class SAC(Algorithm):
             greedy_action=self.policy.greedy(outputs),
             log_prob=log_prob,
             q_value=self.policy.value_of(features, action),
+            bend=bend(self.policy, features[len(features) // 2 :], batch.rows),  # the demonstrations' half
+            spread=spread_error(self.policy, outputs.chunk(2, dim=1)[1]) if is_held else None,
         )
 
     def learn_offline(self) -> None:
         """One step of implicit Q-learning."""
-        self.traced(self.offline_step, self.reward_scale.add_to(self.replay.sample()))
+        rows = self.reward_scale.add_to(self.replay.sample())
+        self.cloning_weights.add_to(rows)
+        self.traced(self.offline_step, rows)
 
     def offline_step(self, rows: Batch) -> None:
         """Of every network at once."""
