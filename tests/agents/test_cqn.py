@@ -326,6 +326,15 @@ def test_imitation_ends_only_where_the_rewards_can_guide_it(episode, fraction, g
     assert bool(metrics["demo_share"]) == bool(metrics["dominance_loss"] or metrics["margin_loss"]) == goes_on
 
 
+def test_a_final_prize_prolongs_imitation_with_a_warning_even_if_it_always_bootstraps():
+    config, warnings = CQNConfig(**TINY, imitation_fraction=0.0, always_bootstrap=True), []
+    agent, pool = make_agent(CQN, config, Bandit, has_demos=True, compiled=False, warn=warnings.append)
+    agent.learn_from([shown(np.arange(9.0), terminated=True)])
+    collect(agent, pool, 1)
+    assert not agent.imitation.is_over
+    assert sum("imitation_fraction" in each for each in warnings) == 1
+
+
 def test_the_end_of_imitation_is_followed_on_the_tape_and_after_a_resume():
     config = CQNConfig(**TINY, imitation_fraction=0.5)
     (tape, pool), (eager, _) = (

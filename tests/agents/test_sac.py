@@ -34,6 +34,7 @@ from reverie.core.generators import seeded_globals
 from reverie.core.transition import Transition
 from reverie.extend import Batch, Step
 from reverie.nn.batch_norm import EPS, MOMENTUM, BatchNorm, Statistics
+from reverie.storage.plan import plan_new_run
 
 PLAIN = {"norm": "none", "unit_weights": False, "distributional": False, "reward_scaling": "none"}
 RECIPES = {"default": {}, "batch": {"norm": "batch"}, "plain": PLAIN}
@@ -332,6 +333,19 @@ def test_straightness_counts_for_less_as_the_demonstrations_grow(steps, weight):
     agent, _ = taught({"straightness": 0.1, "demo_buffer_size": 5000}, steps)
     agent.cloning_weights.add_to(rows := agent.replay.sample())
     assert rows.straightness.item() == pytest.approx(weight)
+
+
+def test_demonstrations_neither_straighten_nor_hurry_an_inherited_actor():
+    def planned(**given):
+        config = plan_new_run("sac", "Pendulum-v1", None, {"demos": "demos"} | given)[0].agent
+        return config.straightness, config.learning_rate
+
+    reverie.record(train("Pendulum-v1", "bent", "sac", steps=16), episodes=1, out="demos", quiet=True)
+    train("Pendulum-v1", "straight", "sac", steps=16, demos="demos", straightness=0.2)
+    assert planned() == (0.1, 3e-3)
+    assert planned(init_from="bent") == (0, 1e-3)
+    assert planned(init_from="straight") == (0.2, 1e-3)
+    assert planned(init_from="bent", straightness=0.3) == (0.3, 1e-3)
 
 
 def test_straightness_carries_a_few_demonstrations_to_new_states():

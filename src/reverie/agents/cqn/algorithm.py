@@ -185,7 +185,8 @@ class CQN(Algorithm):
         super().store(step)
 
     def learn_from(self, demonstrations: Sequence[Demonstration]) -> None:
-        """Likewise."""
+        """Likewise, once their true ends have shown how long to imitate."""
+        self.imitation.judge(demonstrations)
         ends = not self.config.always_bootstrap
         super().learn_from([dataclasses.replace(each, terminated=each.terminated and ends) for each in demonstrations])
 

@@ -28,11 +28,17 @@ class Imitation(Component):
         agent = self.agent
         return self.rewards_suffice and min(agent.setup.share_of_run(agent.steps), 1) > agent.config.imitation_fraction
 
-    def take_demonstrations(self, episodes: Sequence[Demonstration]) -> None:
-        """They do if they change at most steps, and no episode ends on a prize, which they may not lead to."""
-        changes = np.concatenate([np.diff(each.rewards) != 0 for each in episodes])
+    def judge(self, episodes: Sequence[Demonstration]) -> None:
+        """Rewards suffice if they change at most steps, and no episode ends on a prize, which they may not lead to."""
+        agent = self.agent
+        changes = np.concatenate([np.diff(agent.reward_pipeline.clipped(each.rewards)) != 0 for each in episodes])
         has_a_goal = any(each.terminated and each.rewards[-1] > 0 for each in episodes)
         self.rewards_suffice = bool(2 * changes.sum() > len(changes)) and not has_a_goal
+        if not self.rewards_suffice and agent.config.imitation_fraction < 1 and agent.setup.total_steps:
+            agent.setup.warn(
+                "The demonstrations' rewards are sparse or end on a prize, so cqn imitates for the whole run, "
+                "whatever imitation_fraction is."
+            )
 
     def store(self, step: Step) -> None:
         """An operator who corrects the agent means to be followed."""

@@ -26,13 +26,18 @@ class SACConfig(ScoutConfig, TransitionConfig):
     critic_fields: ClassVar[tuple[str, ...]] = (
         *("distributional", "n_atoms", "reward_scaling", "n_critics", "hidden_sizes"),
     )
+    acting_fields: ClassVar[tuple[str, ...]] = ("straightness",)  # to straighten a trained actor undoes its skill
 
     scout: Literal["auto", "on", "off"] = setting("auto", when={f"{HAS_A_START} or hindsight": "off"})
     n_steps: int = 1
     batch_size: int = setting(256, "Rows in an update; with demos, half of them are theirs.", low=2, high=65_536)
     train_freq: int = 1
     buffer_size: int = 1_000_000
-    learning_rate: float = 1e-3
+    learning_rate: float = setting(
+        1e-3,
+        "Adam's step size. For a new actor with straightness, which starts flat, 0.003 by default.",
+        default_when={("straightness", "not init_from"): 3e-3},  # it would throw a trained policy off
+    )
     lr_schedule: Schedule = "linear"
     final_rate_share: float = setting(
         0.5, "The share of learning_rate that lr_schedule ends on.", low=0, high=1, needs="not lr_schedule=constant"
