@@ -36,6 +36,8 @@ class SACConfig(ScoutConfig, TransitionConfig):
     learning_rate: float = setting(
         1e-3,
         "Adam's step size. For a new actor with straightness, which starts flat, 0.003 by default.",
+        above=0,
+        can_change=True,
         default_when={("straightness", "not init_from"): 3e-3},  # it would throw a trained policy off
     )
     lr_schedule: Schedule = "linear"
