@@ -18,6 +18,7 @@ from reverie.agents.components.rewards import PENALTY, RewardModel
 from reverie.agents.components.rnd_config import RNDConfig
 from reverie.agents.components.rollout import Rollout, Steps, minibatch_size
 from reverie.agents.components.scouting.config import ScoutConfig
+from reverie.agents.components.scouting.ruts import Ruts
 from reverie.agents.components.scouting.scout import Scout
 from reverie.agents.components.update_clock import UpdateClock
 from reverie.agents.components.value_support import ValueSupport
@@ -106,6 +107,7 @@ __all__ = [
     "ReplayConfig",
     "RewardModel",
     "Rollout",
+    "Ruts",
     "SACActorBatch",
     "SACBatch",
     "Scout",

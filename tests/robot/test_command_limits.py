@@ -91,7 +91,7 @@ def test_a_correction_widens_them_only_as_far_as_it_went(agent):
 
 
 def test_the_flags_set_them_and_they_are_printed(capsys):
-    train("sac", max_change=[0.01, 0.02], quiet=False)
+    train("sac", max_change=[0.01, 0.02], steady_clone=False, straightness=0, quiet=False)  # so that it roams
     commands, poses, _ = take_moves()
     assert np.abs(commands - poses).max(0) == pytest.approx([0.01, 0.02], rel=0.3)
     assert (np.abs(commands - poses).max(0) <= [0.01001, 0.02001]).all()

@@ -7,11 +7,12 @@ import numpy as np
 
 from reverie.core.actions import ActionLayout
 from reverie.core.observations import VECTOR, ObservationLayout, Observations
-from reverie.core.state import Stateful, keys
+from reverie.core.state import State, Stateful
 from reverie.core.transition import Transition
 
 SURVEYED_STEPS = 1000
 WIDEST_VECTOR = 256  # a wider one is only ever compared whole, as a picture is
+_COLUMNS = ("vectors", "fingerprints", "actions", "rewards", "terminated", "is_step")
 
 
 def fingerprint(observations: Observations, row: int | tuple[int, ...], more: bytes = b"") -> int:
@@ -22,8 +23,6 @@ def fingerprint(observations: Observations, row: int | tuple[int, ...], more: by
 
 class Survey(Stateful):
     """Keeps the steps of the first `envs` environments, a row for each, while it has `steps_left`."""
-
-    stored_keys = keys("steps", "vectors", "fingerprints", "actions", "rewards", "terminated", "is_step")
 
     def __init__(self, observations: ObservationLayout, actions: ActionLayout, envs: int) -> None:
         shape = (math.ceil(SURVEYED_STEPS / envs), envs)
@@ -63,3 +62,13 @@ class Survey(Stateful):
         """Whether most observations were ones that had come before."""
         seen = self.fingerprints[self.is_step]
         return 2 * len(np.unique(seen)) <= len(seen)
+
+    def get_state(self) -> State:
+        """Only the rows that are filled."""
+        return {name: getattr(self, name)[: self.steps] for name in _COLUMNS}
+
+    def set_state(self, state: State) -> None:
+        """The reverse of `get_state`."""
+        self.steps = len(state["rewards"])
+        for name in _COLUMNS:
+            getattr(self, name)[: self.steps] = state[name]
