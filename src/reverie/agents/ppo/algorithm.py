@@ -176,8 +176,8 @@ class PPO(Algorithm):
         old_log_prob, advantage = rows.old_log_prob, rows.advantage
         if self.old_policy:  # so that the ratio starts at 1 on each random crop
             old_log_prob = self.old_policy.distribution(observation).log_prob(rows.raw_action)
-        # A single row has no spread to divide by.
         scouted = rows.get("scouted")
+        # A single row has no spread to divide by.
         if config.normalize_advantage and config.advantage_scope == "minibatch" and len(advantage) > 1:
             advantage = _standardised(advantage, scouted)
         if acts_otherwise:
