@@ -36,6 +36,15 @@ class Transition:
         ended = self.terminated | self.truncated
         return ended if self.goes_on is None else ended & ~self.goes_on
 
+    @property
+    def void(self) -> np.ndarray:
+        """The rows that show no real outcome, as they are `idle` or `lost`."""
+        rows = np.zeros_like(self.terminated)
+        for flags in (self.idle, self.lost):
+            if flags is not None:
+                rows |= flags
+        return rows
+
     def on_host(self) -> "Transition":
         """With NumPy arrays in place of a simulator's tensors."""
         if isinstance(self.action, np.ndarray):

@@ -155,10 +155,7 @@ class Scout(Component):
         if turns.best_prize and not self.has_seen_prize:
             actions, terminated = transition.action[rows].reshape(rewards.size, -1), transition.terminated[rows].ravel()
             is_best = 2 * turns.prizes.surprises(actions, rewards.ravel(), terminated) >= turns.best_prize
-            for no_step in (transition.idle, transition.lost):
-                if no_step is not None:
-                    is_best &= ~no_step[rows].ravel()
-            self.has_seen_prize = bool(is_best.any())
+            self.has_seen_prize = bool((is_best & ~transition.void[rows].ravel()).any())
         self.watch_left -= len(rewards)
         if self.watch_left:
             return

@@ -52,9 +52,7 @@ class Survey(Stateful):
         self.actions[rows] = transition.action[given]
         self.rewards[rows] = transition.reward[given]
         self.terminated[rows] = transition.terminated[given]
-        for left_out in (transition.idle, transition.lost):
-            if left_out is not None:
-                self.is_step[rows] &= ~left_out[given]
+        self.is_step[rows] = ~transition.void[given]
         self.steps += count
 
     @property

@@ -93,12 +93,12 @@ class Turns(Stateful):
 
     def follow(self, transition: Transition) -> int:
         """Takes in a step. Returns how many of its rows the scout played."""
-        envs, played = self.envs, 0
+        envs, void, played = self.envs, transition.void, 0
         self.has_idle_rows |= transition.idle is not None
         terminated, ended = transition.terminated[:envs], (transition.terminated | transition.truncated)[:envs]
         surprises = self.prizes.surprises(transition.action[:envs], transition.reward[:envs], terminated)
         for env, surprise in enumerate(surprises.tolist()):
-            if any(rows is not None and rows[env] for rows in (transition.idle, transition.lost)):
+            if void[env]:
                 self.drop(env)
                 continue
             self.prizes.note(surprise, is_terminal=terminated[env])
