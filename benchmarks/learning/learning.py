@@ -65,6 +65,7 @@ TASKS = {
     "sac-halfcheetah": Task("sac", "HalfCheetah-v5", 100_000),
     "sac-hopper": Task("sac", "Hopper-v5", 100_000),
     "sac-walker2d": Task("sac", "Walker2d-v5", 100_000),
+    "sac-ant": Task("sac", "Ant-v5", 100_000),
     "sac-fetch": Task(
         "sac", f"{TASKS_FILE}:fetch_reach", 20_000, {"hindsight": True}, episodes=100, score="success_rate"
     ),
@@ -73,10 +74,28 @@ TASKS = {
     "storm-cue": Task("storm", f"{TASKS_FILE}:Cue", 10_000, {"env_args": {"delay": 12}}, episodes=500),
     "storm-cartpole": Task("storm", "CartPole-v1", 20_000),
     "storm-pendulum": Task("storm", "Pendulum-v1", 20_000),
-    "breakout-storm": Task("storm", "MinAtar/Breakout-v1", 50_000, episodes=100),
-    "breakout-rainbow": Task("rainbow", "MinAtar/Breakout-v1", 50_000, episodes=100),
-    # Of three presets, this did best at this budget on seeds 11 and 12.
-    "breakout-ppo": Task("ppo", "MinAtar/Breakout-v1", 50_000, {"preset": "classic"}, episodes=100),
+}
+_GAMES = ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")
+TASKS |= {
+    f"minatar-{agent}-{game}": Task(agent, f"MinAtar/{game}-v1", 50_000, episodes=10 if game == "Freeway" else 100)
+    for agent in ("storm", "rainbow")
+    for game in _GAMES
+}
+# PlaNet's six, with the hard reacher. Both agents get 100,000 frames, at their own action repeats.
+_CONTROL = ("cartpole-swingup", "cheetah-run", "ball_in_cup-catch", "finger-spin", "reacher-hard", "walker-walk")
+TASKS |= {
+    f"control-{agent}-{task}": Task(agent, f"dm_control/{task}-v0", steps)
+    for agent, steps in {"storm": 25_000, "sac": 50_000}.items()
+    for task in _CONTROL
+}
+TASKS |= {
+    f"pixels-{agent}": Task(agent, "dm_control/cartpole-swingup-v0", 25_000, {"env_args": {"cameras": [0]}})
+    for agent in ("cqn", "sac")
+}
+# MIRL's prior should pay where one action of many is the useful one: here, up.
+TASKS |= {
+    f"prior-{kind}": Task("rainbow", "MinAtar/Freeway-v0", 50_000, {"exploration": kind, "scout": "off"}, episodes=10)
+    for kind in ("mirl", "softmax", "epsilon")
 }
 TASKS |= {
     "masked-taxi-ppo": Task("ppo", "Taxi-v4", 300_000, {"action_mask": True}, episodes=500),

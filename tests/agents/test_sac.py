@@ -366,6 +366,26 @@ def test_the_hold_on_a_clone_loosens_with_the_rewards_that_tell_something(return
     assert hold(returns, steps) == pytest.approx(factor)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("keeps_critic", "factor"), [(True, 1), (False, 20)])
+def test_the_hold_counts_the_steps_that_inherited_critics_have_learned_from(keeps_critic, factor, tmp_path):
+    holds = []
+
+    class Watched(SAC):
+        def learn(self):
+            rows = Batch({"returns": np.arange(101)}, "cpu")
+            self.cloning_weights.add_to(rows)
+            holds.append(float(rows.hold))
+
+    usual = {"env": "Pendulum-v1", "eval_every": 0, "quiet": True, "compiled": False}
+    reverie.train("sac", steps=1100, learning_starts=1099, out=tmp_path / "parent", **usual)
+    reverie.record(tmp_path / "parent", episodes=1, out=tmp_path / "demos", quiet=True)
+    start = {"init_from": tmp_path / "parent", "init_critic": keeps_critic, "demos": tmp_path / "demos"}
+    reverie.train(Watched, steps=3, steady_clone=True, out=tmp_path / "child", **start, **usual)
+    reverie.resume(tmp_path / "child", steps=6, quiet=True)
+    assert holds == [factor] * 5
+
+
 @pytest.mark.parametrize("is_steady", [False, True])
 def test_a_steady_clone_keeps_its_noise_and_its_standardising(is_steady):
     agent, pool = taught({"steady_clone": is_steady, "straightness": 0.1, "initial_temperature": 1.0})

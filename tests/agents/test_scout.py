@@ -103,6 +103,7 @@ SETTINGS = {
     "ppo": {"n_steps": 32, "batch_size": 128, "n_epochs": 4},
     "rainbow": {"hidden_sizes": (32,), "batch_size": 16},
     "sac": {"hidden_sizes": (16,), "actor_sizes": (16,), "batch_size": 8, "train_freq": 50},
+    "storm": {"width": 8, "hidden_sizes": (8,), "batch_size": 2, "imagination_batch_size": 2, "train_freq": 500},
 }
 
 
@@ -155,8 +156,9 @@ def test_a_far_goal_is_found_despite_the_cost_of_effort(tmp_path):
     assert np.nanmax(np.abs(np.diff(np.array(TAKEN, float)))) <= 0.5 + 1e-6
 
 
-def test_it_keeps_to_masks(tmp_path):
-    train("ppo", MaskedLock, tmp_path, 3000, action_mask=True)
+@pytest.mark.parametrize("agent", ["ppo", pytest.param("storm", marks=pytest.mark.slow)])
+def test_it_keeps_to_masks(agent, tmp_path):
+    train(agent, MaskedLock, tmp_path, 3000, action_mask=True)
     assert scouted(tmp_path) > 100
 
 
@@ -170,7 +172,9 @@ def test_frequent_rewards_leave_a_run_as_it_was(agent, env, tmp_path):
 
 
 @pytest.mark.parametrize("step", [512, pytest.param(1536, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("agent", "env"), [("ppo", Lock), pytest.param("sac", Far, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("agent", "env"), [("ppo", Lock), *(pytest.param(name, Far, marks=pytest.mark.slow) for name in ("sac", "storm"))]
+)
 def test_a_resumed_run_scouts_as_an_unbroken_one(agent, env, step, tmp_path):
     train(agent, env, tmp_path / "whole", 4096)
     assert not train(agent, env, tmp_path / "broken", 4096, on_metrics=lambda row: row["step"] >= step).finished

@@ -84,10 +84,50 @@ def test_it_predicts_a_slow_drift_and_a_moving_dot_six_steps_ahead():
 def test_cells_that_are_as_likely_to_change_do_so_together():
     grid = make_agent(STORM, config(), both_kinds, compiled=False)[0].policy.world.grids["image0"]
     grid.exit.weight.zero_()
-    grid.exit.bias.fill_(5)  # an even chance for every cell
+    grid.exit.bias.fill_(5 / 3)  # an even chance for every cell
     changed = grid(torch.zeros(400, 2, 6, 5), torch.zeros(400, 8), torch.rand(400, 1)).mean((1, 2, 3))
     assert set(changed.tolist()) == {0, 1}
     assert changed.mean().item() == pytest.approx(0.5, abs=0.1)
+
+
+@pytest.mark.parametrize(("chance", "changes"), [(0.05, 0), (0.95, 1)])
+@torch.no_grad()
+def test_no_draw_makes_a_rare_change_happen_or_a_sure_one_fail(chance, changes):
+    grid = make_agent(STORM, config(), both_kinds, compiled=False)[0].policy.world.grids["image0"]
+    grid.exit.weight.zero_()
+    grid.exit.bias.fill_((5 + torch.tensor(chance).logit()) / 3)
+    assert (grid(torch.zeros(2, 2, 6, 5), torch.zeros(2, 8), torch.tensor([[0.0], [1]])) == changes).all()
+
+
+class Meeting(Toy):
+    """Two dots land at random in one row. The step pays if they land on the same cell."""
+
+    observation_space = spaces.MultiBinary((2, 5, 5))
+
+    def observe(self):
+        grid = np.zeros((2, 5, 5), np.int8)
+        grid[[0, 1], self.row, self.columns] = 1
+        return grid
+
+    row, columns = 0, (0, 1)
+
+    def outcome(self, action):
+        self.row, self.columns = self.np_random.integers(3), self.np_random.integers(3, size=2)
+        return float(self.columns[0] == self.columns[1]), False, self.t == 20
+
+
+@pytest.mark.slow
+def test_a_reward_follows_from_the_next_grid_even_in_cells_where_it_was_never_seen():
+    quick = {"train_freq": 2, "batch_size": 8, "width": 16, "learning_rate": 0.005, "buffer_size": 1000, "horizon": 1}
+    agent, pool = make_agent(STORM, config(**quick), Meeting, compiled=False)
+    collect(agent, pool, 150, learn=True)
+    world, grids = agent.policy.world, torch.zeros(3, 2, 5, 5)
+    grids[0, [0, 1], 0, [0, 1]] = grids[1, [0, 1], 3, [3, 3]] = grids[2, [0, 1], 3, [3, 1]] = 1
+    before = grids[:1].flatten(1).expand(2, -1)
+    with torch.no_grad():
+        summary = world.transformer(world.tokens(before, torch.zeros(2, 1))[:, None], torch.zeros(2, 1).long())[:, 0]
+        rewards, _ = world.outcomes(world.with_events(summary, before, grids[1:].flatten(1)))
+    assert rewards.tolist() == pytest.approx([1, 0], abs=0.2)
 
 
 @torch.no_grad()

@@ -74,3 +74,14 @@ def test_a_feature_that_hardly_moves_is_divided_by_the_least_spread():
     normalizer = ObservationNormalizer(2, enabled=True, least_spread=0.02)
     normalizer.update(torch.tensor([[-1e-4, -3.0], [1e-4, 3.0]]))
     assert normalizer(torch.tensor([0.01, 6.0])).tolist() == pytest.approx([0.5, 2])
+
+
+def test_a_feature_that_is_mostly_zero_keeps_its_own_size_however_rare_it_is():
+    steps = torch.arange(1000)
+    rows = torch.stack([steps + 1.0, 50.0 * (steps < 10), 0.01 * (steps < 100), torch.zeros(1000)], 1)
+    plain, sparing = (ObservationNormalizer(4, enabled=True, keep_sparse_small=each) for each in (False, True))
+    for normalizer in (plain, sparing):
+        for part in rows.split(300):
+            normalizer.update(part)
+    assert plain(rows).amax(0).tolist() == pytest.approx([1.73, 9.95, 3, 0], abs=0.01)
+    assert sparing(rows).amax(0).tolist() == pytest.approx([1.73, 0.995, 0.949, 0], abs=0.01)

@@ -46,7 +46,7 @@ ACTIONS = {
 SETTINGS = {
     "ppo": {"frame_stack": 2, "distribution": "tanh"},
     "rainbow": {"frame_stack": 3, "image_encoder": "impala", "impala_width": 1, "impala_pooling": 3},
-    "cqn": {"frame_stack": 2},
+    "cqn": {"frame_stack": 2, "image_encoder": "motion"},
     "sac": {"norm": "batch"},
     "storm": {},
     "flow": {"chunk": 4},

@@ -163,6 +163,7 @@ class NormalisingPolicy(PolicyModule):
             observations.vector_size * self.frame_stack,
             enabled=getattr(config, "normalize_observations", True),
             least_spread=getattr(config, "least_spread", 0.0),
+            keep_sparse_small=getattr(config, "keep_sparse_small", False),
         )
 
     def prepare(self, observations: Tensors) -> Tensors:

@@ -44,6 +44,7 @@ class Setup:
     is_new: bool = True  # it is not about to be restored from a checkpoint
     inherits: bool = False  # the run started from another's policy
     parent: PolicyModule | None = None  # that policy, for a new agent
+    parent_steps: int = 0  # and the steps that its run had taken
     keeps_critic: bool = False  # it takes that policy's critic too
     commands: CommandSettings = CommandSettings()
     drives_a_machine: bool = False  # or stands in for one, in a control loop

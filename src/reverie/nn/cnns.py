@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+_MOTION_GAIN = 8.0
+_SIDE_FOR_LONG_STRIDES = 48
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -16,6 +19,7 @@ class Architecture:
     build: Callable[..., nn.Module]  # from the number of input channels, and any options of its own
     smallest_side: int
     largest_side: int = 128  # larger images are averaged down first, to bound the layer that follows
+    takes_shape: bool = False  # `build` also takes how many frames are stacked, and the image's shorter side
     squash: type[nn.Module] | None = None  # after a layer norm, it ends the projection in place of a plain ReLU
 
 
@@ -95,6 +99,37 @@ class Impala(nn.Module):
         return maps
 
 
+class MotionConvolution(nn.Conv2d):
+    """Reads a stack as the magnified changes from frame to frame, and then the newest frame.
+
+    Beside a still background, what moves is too faint to be learned soon. The weights are mixed, not the pixels.
+    """
+
+    mixture: Tensor
+
+    def __init__(self, channels: int, stack: int, outputs: int, kernel: int, stride: int) -> None:
+        super().__init__(channels, outputs, kernel, stride, padding=stride // 2)
+        mixture = _MOTION_GAIN * (torch.eye(stack).roll(1, 1) - torch.eye(stack))
+        mixture[-1] = torch.eye(stack)[-1]
+        self.register_buffer("mixture", torch.kron(mixture, torch.eye(channels // stack)), persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        """As a plain convolution of those would."""
+        weight = (self.weight.permute(0, 2, 3, 1) @ self.mixture).permute(0, 3, 1, 2)
+        return nn.functional.conv2d(input, weight, self.bias, self.stride, self.padding)
+
+
+def _for_motion(channels: int, stack: int, side: int) -> nn.Module:
+    """It has no norms, which would hide how much has moved."""
+    is_large = side >= _SIDE_FOR_LONG_STRIDES
+    layers = [
+        MotionConvolution(channels, stack, 16, *((8, 4) if is_large else (4, 2))),
+        nn.Conv2d(16, 32, 4 if is_large else 3, 2, padding=1),
+        nn.Conv2d(32, 32, 3) if is_large else nn.Conv2d(32, 32, 3, 2, padding=1),
+    ]
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.ReLU(inplace=True))))
+
+
 ARCHITECTURES = {
     # Mnih et al. (2015)
     "nature": Architecture(_convolutions((32, 8, 4), (64, 4, 2), (64, 3, 1)), 36),
@@ -106,17 +141,18 @@ ARCHITECTURES = {
     "small": Architecture(_convolutions((16, 3, 2), (32, 3, 2)), 7, 64),
     # Juliani et al. (2022), arXiv:2206.03312
     "conv32": Architecture(
-        _normalised(_map_norm, *[(n, 4, 2, 1) for n in (16, 32, 64)], activation=nn.GELU), 8, 32, nn.GELU
+        _normalised(_map_norm, *[(n, 4, 2, 1) for n in (16, 32, 64)], activation=nn.GELU), 8, 32, squash=nn.GELU
     ),
     "conv64": Architecture(
-        _normalised(_map_norm, *[(n, 4, 2, 1) for n in (32, 64, 128, 128)], activation=nn.GELU), 16, 64, nn.GELU
+        _normalised(_map_norm, *[(n, 4, 2, 1) for n in (32, 64, 128, 128)], activation=nn.GELU), 16, 64, squash=nn.GELU
     ),
     # Young and Tian (2019), arXiv:1903.03176
     "grid": Architecture(_convolutions((16, 3, 1)), 3, 32),
-    # Seo et al. (2024), arXiv:2407.07787; and a smaller one of our own, for a CPU
+    # Seo et al. (2024), arXiv:2407.07787; and two smaller ones of our own, for a CPU
     "cqn_control": Architecture(_normalised(_map_norm, (32, 3, 2, 0), *[(32, 3, 1, 0)] * 3), 15),
     "cqn_manipulation": Architecture(_normalised(_PixelNorm, *[(n, 4, 2, 1) for n in (32, 64, 128, 256)]), 16),
     "cqn_auto": Architecture(_normalised(_PixelNorm, (16, 4, 2, 1), (32, 3, 2, 1), (32, 3, 2, 1)), 2, 96),
+    "cqn_motion": Architecture(_for_motion, 2, 96, takes_shape=True, squash=nn.Tanh),
     "flatten": Architecture(lambda channels: nn.Identity(), 1, 10**6),
 }
 

@@ -76,7 +76,9 @@ class ImageEncoder(nn.Module):
             )
         self.pooling = [math.ceil(side / architecture.largest_side) for side in (height, width)]
         self.pixel_scale = PixelScale(image, centred=centred) if scaled else nn.Identity()
-        self.cnn = architecture.build(channels * stack, **(cnn_options or {}))
+        side = min(height // self.pooling[0], width // self.pooling[1])
+        shape = {"stack": stack, "side": side} if architecture.takes_shape else {}
+        self.cnn = architecture.build(channels * stack, **shape, **(cnn_options or {}))
         self.uses_bfloat16 = False
         with torch.no_grad():
             self.size = self._convolve(torch.zeros(1, channels * stack, height, width)).shape[1]

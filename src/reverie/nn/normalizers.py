@@ -43,26 +43,36 @@ class RunningMoments(nn.Module):
 
 
 class ObservationNormalizer(nn.Module):
-    """Standardises and clips each feature. Until the first `update`, it only clips."""
+    """Standardises and clips each feature. Until the first `update`, it only clips.
+
+    With `keep_sparse_small`, a variance is divided by the share of rows in which its feature is not 0. A contact force
+    or a flag then peaks near 1 however rare it is, where it would have peaked at the clip.
+    """
 
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, size: int, *, enabled: bool, least_spread: float = 0.0) -> None:
+    def __init__(self, size: int, *, enabled: bool, least_spread: float = 0.0, keep_sparse_small: bool = False) -> None:
         super().__init__()
         self.least_spread = least_spread
         self.enabled = enabled
         self.clip = OBSERVATION_CLIP if enabled else float("inf")
         self.moments = RunningMoments(size)
+        self.nonzero = RunningMoments(size) if keep_sparse_small else None
         self.register_buffer("shift", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
 
     def update(self, rows: Tensor, share: Share = _unshared) -> None:
         """Takes these rows into the statistics."""
-        if self.enabled:
-            self.moments.update(rows, share)
-            self.shift.copy_(self.moments.mean)
-            self.scale.copy_((self.moments.variance + 1e-8).clamp(min=self.least_spread**2).rsqrt())
+        if not self.enabled:
+            return
+        self.moments.update(rows, share)
+        variance = self.moments.variance + 1e-8
+        if self.nonzero:
+            self.nonzero.update(rows != 0, share)
+            variance = variance / self.nonzero.mean.clamp(min=1 / self.nonzero.count)
+        self.shift.copy_(self.moments.mean)
+        self.scale.copy_(variance.clamp(min=self.least_spread**2).rsqrt())
 
     def forward(self, vector: Tensor) -> Tensor:
         """[..., size], standardised."""

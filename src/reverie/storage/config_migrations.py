@@ -33,15 +33,18 @@ _BEFORE_BY_AGENT: dict[str, dict[str, Any]] = {
         **{"demo_buffer_size": 100_000, "tau": 0.0, "weight_decay": 0.0, "warm_up_rewards": 0},
         **{"softmax_prior": [], "layer_norm": False, "scout": "off"},
     },
-    "cqn": _BEFORE_IN_REPLAY | {"relative_margin": False, "chunk": 1, "play": 1, "imitation_fraction": 1.0},
+    "cqn": {
+        **_BEFORE_IN_REPLAY,
+        **{"relative_margin": False, "chunk": 1, "play": 1, "imitation_fraction": 1.0, "prediction_weight": 1.0},
+    },
     "sac": {
         **_BEFORE_IN_REPLAY,
         **{"bc_weight": 0.0, "expectile": 0.7, "advantage_weight": 10.0, "n_critics": 2},
-        **{"straightness": 0.0, "steady_clone": False, "scout": "off"},
+        **{"straightness": 0.0, "steady_clone": False, "keep_sparse_small": False, "scout": "off"},
     },
     "storm": {
         **{"pretrain_updates": 0, "sharpness_weight": 0.0, "recall_weight": 0.0, "action_gain": 1.0},
-        **{"predicts": "latents"},
+        **{"predicts": "latents", "least_return_scale": 1.0, "scout": "off"},
     },
 }
 

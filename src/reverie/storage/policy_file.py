@@ -105,6 +105,11 @@ def settings_in_policy(path: Path) -> dict[str, Any]:
         return {}
 
 
+def step_of_policy(path: Path) -> int:
+    """How many environment steps its run had taken."""
+    return int(_read(path)[0]["step"])
+
+
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     try:
         with safetensors.safe_open(path, "np") as file:

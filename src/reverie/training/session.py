@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 from reverie.agents.base import Algorithm
@@ -36,7 +37,7 @@ from reverie.storage.folder import RunFolder
 from reverie.storage.inheritance import keeps_critic
 from reverie.storage.migrations import migrated
 from reverie.storage.plan import Plan
-from reverie.storage.policy_file import save_policy
+from reverie.storage.policy_file import save_policy, step_of_policy
 from reverie.training.held_out import HeldOut
 from reverie.training.inheriting import announce_parent, load_parent, pairing_for, take_moments
 
@@ -71,6 +72,7 @@ class Session:
         # A loop of the user's own that has to keep real time is a machine's.
         may_move_a_machine = run.hardware or self.is_offline or (run.real_time and plan.env_name == NO_ENV)
         device = pick_device(run.device, observations, env_device)
+        has_parent = is_new and run.init_from
         setup = Setup(
             observations=observations,
             actions=actions,
@@ -84,9 +86,8 @@ class Session:
             has_demos=bool(run.demos),
             is_new=is_new,
             inherits=bool(run.init_from),
-            parent=load_parent(run, observations, actions, is_offline=self.is_offline)
-            if is_new and run.init_from
-            else None,
+            parent=load_parent(run, observations, actions, is_offline=self.is_offline) if has_parent else None,
+            parent_steps=step_of_policy(Path(run.init_from)) if has_parent else 0,
             keeps_critic=keeps_critic(plan.agent, run.init_critic),
             commands=CommandSettings(run.relative_to, run.max_change, may_move_a_machine),
             drives_a_machine=run.controls_one_machine,

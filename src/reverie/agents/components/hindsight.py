@@ -57,9 +57,7 @@ class Hindsight(Component):
     def store(self, step: Step) -> None:
         """Compares the environment's judgement of the step with what happened."""
         transition, goals = step.transition.on_host(), self.goals
-        is_real = np.ones(len(transition.reward), bool)
-        for unstored in (transition.idle, transition.lost):
-            is_real &= True if unstored is None else ~unstored
+        is_real = ~transition.void
         reached = transition.paid_for if isinstance(transition, SensedTransition) else transition.next_observation
         achieved = reached[VECTOR][:, goals.achieved]
         self.achieved[...] = achieved[:1]

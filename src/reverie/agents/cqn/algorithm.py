@@ -12,7 +12,7 @@ from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch, LossBatch
 from reverie.agents.components.component import Step
 from reverie.agents.components.noise import Noise
-from reverie.agents.components.replay import Replay
+from reverie.agents.components.replay import DEMONSTRATED, Replay
 from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.imitation import Imitation
@@ -103,7 +103,7 @@ class CQN(Algorithm):
 
     def loss(self, batch: CQNBatch) -> dict[str, Tensor]:
         """For each level and dimension, the cross-entropy to the projected R + Γ Z', in which the online critic picks
-        the next bins and the target values them. Demonstrated rows add `imitation_losses`.
+        the next bins and the target values them. Demonstrated rows add `imitation_losses`, and a `Predictor` its own.
         """
         config, critic, support = self.config, self.policy.critic, self.policy.support
         returns, discounts = batch.returns[:, None], batch.discounts[:, None]
@@ -130,11 +130,15 @@ class CQN(Algorithm):
         batch.metrics |= {"td_loss": td, "dominance_loss": dominance, "margin_loss": margin}
         batch.metrics |= {f"q_level_{level}": q_value for level, q_value in enumerate(q_values.unbind())}
         batch.metrics["edge_share"] = beyond_support(batch.mean_targets, support).float().mean()
-        return {
+        terms = {
             "td": config.td_weight * td,
             "dominance": config.dominance_weight * dominance,
             "margin": config.margin_weight * margin,
         }
+        if predictor := self.policy.predictor:
+            error = predictor.loss(batch.features, batch.action, batch.returns, batch.next_features[-1], support)
+            terms["prediction"] = config.prediction_weight * error
+        return terms
 
     def batch_of(self, rows: Batch) -> CQNBatch:
         """Runs the encoder over drawn rows."""
@@ -174,7 +178,7 @@ class CQN(Algorithm):
         """One step, on the agent's own rows and `demo_batch_size` more."""
         rows = self.replay.sample(self.config.batch_size, self.config.demo_batch_size)
         if self.imitation.is_over:
-            rows.columns.pop("demonstrated", None)
+            rows.columns.pop(DEMONSTRATED, None)
         self.value_support.follow(self.traced(self.gradient_step, rows))
 
     def store(self, step: Step) -> None:

@@ -97,10 +97,16 @@ class CQNConfig(ChunkLengths, SupportConfig):
         True, "The margin loss measures Q-values as if the support were the paper's ±2."
     )
 
-    image_encoder: Literal["auto", "control", "manipulation"] = setting(
+    image_encoder: Literal["auto", "motion", "control", "manipulation"] = setting(
         "auto",
-        "The CNN for each camera: a small one for any size, or either of the paper's.",
+        "The CNN for each camera: a small one for any size, one that sees motion, or either of the paper's.",
         needs=("has_images", "not encoder"),
+    )
+    prediction_weight: float = setting(
+        1.0,
+        "Weight of predicting the next rewards and the cameras' next features, which trains the encoder.",
+        low=0,
+        needs=("has_images", "not encoder", "image_encoder=motion"),
     )
     shift_pixels: int = setting(
         4, "Shift images by up to this much in updates; 0 is off.", low=0, high=64, zero_is_off=True, needs="has_images"

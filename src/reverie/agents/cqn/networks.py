@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from reverie.agents.cqn.config import CQNConfig
+from reverie.agents.cqn.prediction import Predictor
 from reverie.agents.policy import NormalisingPolicy
 from reverie.core.actions import ActionLayout
 from reverie.core.observations import ObservationLayout
@@ -151,9 +152,14 @@ class CQNPolicy(NormalisingPolicy):
     def __init__(self, config: CQNConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
         actions.require_continuous("cqn")
-        self.encoder = make_encoder(config, observations, f"cqn_{config.image_encoder}", centred=True)
+        predicts = config.image_encoder == "motion" and observations.images and not config.encoder
+        features = config.feature_size if predicts else 0  # few and bounded, so that they can be a target
+        self.encoder = make_encoder(
+            config, observations, f"cqn_{config.image_encoder}", centred=True, features=features
+        )
         initialise_orthogonally(self.encoder, math.sqrt(2))
         self.critic = Critic(config, self.encoder.part_sizes, config.chunk * actions.size)
+        self.predictor = Predictor(config, self.encoder.part_sizes, config.chunk * actions.size) if predicts else None
         self.register_buffer("support", torch.linspace(-1, 1, config.n_atoms))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -26,9 +26,7 @@ class Successes(Component):
     def store(self, step: Step) -> None:
         """Follows each environment's episode."""
         transition, replay = step.transition, self.agent.replay
-        self.episode_lengths += 1
-        for unstored in (transition.idle, transition.lost):
-            self.episode_lengths -= 0 if unstored is None else unstored
+        self.episode_lengths += ~transition.void
         if not transition.any_ended:
             return
         for env in transition.succeeded if replay.demos and self.agent.config.imitate_successes else ():

@@ -60,8 +60,7 @@ class SACActorBatch(LossBatch):
 class SAC(Algorithm):
     """An actor that maximises its critics' value plus its own entropy, whose weight is learned."""
 
-    stored_keys = keys("target", "replay", "reward_scale", "iql_value", "scout")
-    transient = ("cloning_weights",)
+    stored_keys = keys("target", "replay", "reward_scale", "iql_value", "cloning_weights", "scout")
     config_class = SACConfig
     policy_class = SACPolicy
     config: SACConfig

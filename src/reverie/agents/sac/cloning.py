@@ -11,6 +11,7 @@ from reverie.agents.components.component import Component
 from reverie.agents.components.plans import PlannedBatch
 from reverie.agents.sac.networks import Network, SACPolicy
 from reverie.core.arrays import to_host
+from reverie.core.state import keys
 
 if TYPE_CHECKING:
     from reverie.agents.sac.algorithm import SAC
@@ -25,8 +26,11 @@ _QUIET_GAIN = 0.05
 class CloningWeights(Component):
     """Gives a batch the columns of `straightness` and `steady_clone`, in a run that has demonstrations."""
 
+    stored_keys = keys("earlier_steps")
+
     def __init__(self, agent: "SAC") -> None:
         super().__init__(agent)
+        self.earlier_steps = agent.setup.parent_steps * agent.setup.keeps_critic  # that the critics have learned from
         if agent.config.straightness and agent.config.pretrain_updates and not agent.setup.parent:
             _start_flat(agent.policy)
 
@@ -36,7 +40,8 @@ class CloningWeights(Component):
         if demos and config.straightness and config.normalize_observations:
             rows.straightness = np.float32(config.straightness * _ENOUGH / max(demos.tree[1], _ENOUGH))
         if demos and config.steady_clone:
-            rows.hold = np.float32(hold(to_host(rows.returns), agent.steps * agent.setup.ranks.size))
+            steps = self.earlier_steps + agent.steps * agent.setup.ranks.size
+            rows.hold = np.float32(hold(to_host(rows.returns), steps))
 
     def _plan_add_to(self, rows: PlannedBatch) -> None:
         """No stretch has demonstrations."""

@@ -20,7 +20,7 @@ class SACConfig(ScoutConfig, TransitionConfig):
     """Soft actor-critic: off-policy, for continuous actions, from state, cameras and demonstrations."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
-        *("norm", "unit_weights", "actor_sizes"),
+        *("norm", "unit_weights", "actor_sizes", "keep_sparse_small"),
         *("normalize_observations", "least_spread", "frame_stack", "encoder", "image_encoder", "image_features"),
     )
     critic_fields: ClassVar[tuple[str, ...]] = (
@@ -80,6 +80,11 @@ class SACConfig(ScoutConfig, TransitionConfig):
     expectile: float = _of_iql(0.7, "Before the first step: IQL's value is this expectile of Q.", low=0.5, high=0.999)
     advantage_weight: float = _of_iql(10.0, "IQL's β: how much better actions are favoured; 0 is cloning.", low=0)
 
+    keep_sparse_small: bool = setting(
+        True,
+        "Standardise a feature that is often 0, such as a contact force, by its size where it is not.",
+        needs="normalize_observations",
+    )
     norm: Literal["batch", "layer", "none"] = setting("layer", "The normalisation in each hidden layer.")
     unit_weights: bool = setting(True, "Keep each unit's incoming weights at length 1.")
     distributional: bool = setting(True, "The critics learn a distribution over atoms from -5 to 5.")

@@ -27,7 +27,7 @@ class ImaginedBatch(LossBatch):
     weights: Tensor  # the chance that the episode has lasted until this step
     returns: Tensor  # the critic's λ-returns
     slow_returns: Tensor  # the slow critic's
-    advantage: Tensor  # (returns - value) / max(1, S), where S is the running spread of the returns
+    advantage: Tensor  # (returns - value) / max(least_return_scale, the running spread of the returns)
     # The actor's and the critic's, with gradients.
     distribution: ActionDistribution  # over horizon × rollouts rows
     value_logits: Tensor  # [horizon, rollouts, bins]
@@ -69,7 +69,7 @@ def value_rollouts(
         )
         returns, slow_returns = both.unbind(-1)
         scale = _return_scale(returns, percentiles, average)
-        ratio = scale.clamp(min=1)
+        ratio = scale.clamp(min=config.least_return_scale)
     rows.metrics |= {"imagined_return": returns[0].mean(), "return_scale": scale, "normalising_ratio": ratio}
     return ImaginedBatch(
         rows=rows,

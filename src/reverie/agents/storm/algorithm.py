@@ -8,13 +8,14 @@ from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch
 from reverie.agents.components.noise import Noise
 from reverie.agents.components.replay import SequenceReplay
+from reverie.agents.components.scouting.scout import Scout
 from reverie.agents.setup import Setup
 from reverie.agents.storm.actor_critic import ImaginedBatch, actor_critic_loss, value_rollouts
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Draws, Rollouts, imagine
 from reverie.agents.storm.networks import STORMPolicy
 from reverie.agents.storm.world_losses import WorldBatch, latent_terms, masked_mean, observed_terms
-from reverie.agents.storm.world_model import LatentWorld, ObservedWorld
+from reverie.agents.storm.world_model import LatentWorld
 from reverie.core.limits import require_memory
 from reverie.core.observations import VECTOR
 from reverie.core.state import keys
@@ -31,7 +32,7 @@ _WORLD_TERMS = ("reconstruction", "reward", "termination", "dynamics", "represen
 class STORM(Algorithm):
     """Model-based: `world_loss` trains the world model, and `loss` the actor and the critic."""
 
-    stored_keys = keys("replay", "slow_critic", "percentiles")
+    stored_keys = keys("replay", "slow_critic", "percentiles", "scout")
     transient = ("world_optimiser", "uses_bfloat16", "compiled_world", "compiled_agent")
     optimiser_names = ("optimiser", "world_optimiser")
     logged_terms = (*_WORLD_TERMS, "policy", "entropy", "value", "slow_value")
@@ -56,6 +57,7 @@ class STORM(Algorithm):
         super().__init__(config, setup)
         policy = self.policy
         self.replay = SequenceReplay(self)
+        self.scout = Scout.of(self, STORM)
         self.slow_critic = self.frozen_copy(policy.critic)
         # What a subclass adds to the policy is trained by whichever loss depends on it.
         self.world_optimiser = AdamW(policy.parameters_outside("actor", "critic"), config.learning_rate)
@@ -90,13 +92,16 @@ class STORM(Algorithm):
 
     def world_loss(self, batch: WorldBatch) -> dict[str, Tensor]:
         """The step's reward and end, and the terms that teach it the next latent."""
-        world = self.policy.world
-        reward = two_hot.cross_entropy(world.reward(batch.summary), batch.reward[..., None])[..., 0]
-        ending = world.termination(batch.summary)[..., 0].float()
+        world, is_known = self.policy.world, batch.has_step
+        summary = world.with_events(batch.summary, batch.latent, batch.latent.roll(-1, 1))
+        if world.has_events:  # the window ends before its last step's result
+            is_known = torch.nn.functional.pad(is_known[:, :-1], (0, 1))
+        reward = two_hot.cross_entropy(world.reward(summary), batch.reward[..., None])[..., 0]
+        ending = world.termination(summary)[..., 0].float()
         termination = torch.nn.functional.binary_cross_entropy_with_logits(
             ending, batch.terminated.float(), reduction="none"
         )
-        terms = {"reward": masked_mean(reward, batch.has_step), "termination": masked_mean(termination, batch.has_step)}
+        terms = {"reward": masked_mean(reward, is_known), "termination": masked_mean(termination, is_known)}
         batch.metrics |= {f"{name}_loss": term for name, term in terms.items()}
         return terms | (latent_terms(world, batch) if isinstance(world, LatentWorld) else observed_terms(world, batch))
 
@@ -104,15 +109,8 @@ class STORM(Algorithm):
         """Runs the model over the rows' `windows`. `uniform` has a number to draw each variable by."""
         world, windows = self.policy.world, rows.windows
         observation = world.codec.prepare({key: windows[key].flatten(0, 1) for key in self.setup.observations.seen})
-        latent = world.codec.encode(observation).unflatten(0, windows["positions"].shape)
-        posterior = prior = None
-        if isinstance(world, LatentWorld):
-            posterior = world.latents.probabilities(latent)
-            latent = world.latents.straight_through(posterior, uniform)
+        latent, posterior = world.infer(world.codec.encode(observation).unflatten(0, uniform.shape[:2]), uniform)
         summary = world.transformer(world.tokens(latent, windows["actions"]), windows["positions"])
-        if isinstance(world, LatentWorld):
-            before = torch.where(windows["is_first"][..., None], world.start, summary.roll(1, 1))
-            prior = world.latents.probabilities(world.prior(before))
         return WorldBatch(
             rows=rows,
             observation=observation,
@@ -123,7 +121,7 @@ class STORM(Algorithm):
             is_predicted=windows["is_first"] | (windows["positions"] > 0),
             positions=windows["positions"],
             posterior=posterior,
-            prior=prior,
+            prior=world.priors(summary, windows["is_first"]),
             latent=latent,
             summary=summary,
         )
@@ -136,19 +134,14 @@ class STORM(Algorithm):
         config, policy, setup = self.config, self.policy, self.setup
         world, windows = policy.world, rows.windows
         if VECTOR in windows:
-            setup.fit_normaliser(world.codec.normalizer, windows[VECTOR].flatten(0, 1))
-        if isinstance(world, ObservedWorld) and world.vector:
-            vectors = world.codec.normalizer(windows[VECTOR])
-            changes = (vectors[:, 1:] - vectors[:, :-1]) * windows["has_step"][:, :-1, None]
-            setup.fit_normaliser(world.vector.changes, changes.flatten(0, 1))
+            world.fit_normalisers(windows[VECTOR], windows["has_step"], setup.fit_normaliser)
         uniform = torch.rand(*windows["positions"].shape, world.draws, device=setup.device)
         with autocast(setup.device, self.uses_bfloat16):
             terms = self.compiled_world(rows, uniform)
         others = [*policy.actor.parameters(), *policy.critic.parameters()]
         loss, norm = self.minimise(terms, rows, self.world_optimiser, max_norm=config.max_grad_norm, without=others)
         rows.metrics |= {"world_loss": loss, "world_gradient_norm": norm}
-        for picture in world.codec.pictures.values() if isinstance(world, LatentWorld) else ():
-            setup.average(*filter(Tensor.is_floating_point, [*picture.norms.buffers(), *picture.decoder.buffers()]))
+        setup.average(*world.batch_statistics())
 
     # The agent
 

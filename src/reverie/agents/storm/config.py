@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from reverie.agents.components.replay_config import ReplayConfig
+from reverie.agents.components.scouting.config import ScoutConfig
 from reverie.config.fields import setting
 from reverie.config.layers import Settings
 from reverie.core.errors import InputError
@@ -22,7 +23,7 @@ def _seen_halfway_through_a_rollout(settings: Settings) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class STORMConfig(ReplayConfig):
+class STORMConfig(ScoutConfig, ReplayConfig):
     """STORM: learns a transformer model of the world, and trains an actor and a critic in its imagination."""
 
     network_fields: ClassVar[tuple[str, ...]] = (
@@ -104,6 +105,11 @@ class STORMConfig(ReplayConfig):
     gamma: float = setting(0.985, "Weight of a reward one step later.", low=0, high=1)
     gae_lambda: float = setting(0.95, "0 trusts the critic, 1 trusts imagined returns.", low=0, high=1)
     ent_coef: float = setting(3e-4, "Weight of the entropy bonus.", low=0, can_change=True)
+    least_return_scale: float = setting(
+        1.0,
+        "Advantages are divided by the returns' spread, or by this if it is more. Lower it for rare rewards.",
+        above=0,
+    )
     actor_learning_rate: float = setting(
         3e-4, "Adam's step size for the actor and the critic.", above=0, can_change=True
     )

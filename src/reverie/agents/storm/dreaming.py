@@ -30,8 +30,9 @@ def predict(policy: STORMPolicy, observations: Tensors, actions: Tensor, horizon
             history = seen[max(t - config.imagination_context, 0) : t + 1]
         history = history[-config.sequence_length :]
         tokens = world.tokens(history, actions[t + 1 - len(history) : t + 1])
-        summaries.append(world.transformer(tokens[None], torch.arange(len(tokens), device=policy.device)[None])[:, -1])
-        predicted.append(world.as_row(world.follow(history[-1:], summaries[-1], None)))
+        summary = world.transformer(tokens[None], torch.arange(len(tokens), device=policy.device)[None])[:, -1]
+        predicted.append(world.as_row(world.follow(history[-1:], summary, None)))
+        summaries.append(world.with_events(summary, history[-1:], predicted[-1]))
         history = torch.cat([history, predicted[-1]])
     return Dream(
         real={key: frames[1:] for key, frames in prepared.items()},

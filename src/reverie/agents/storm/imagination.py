@@ -55,5 +55,6 @@ def imagine(policy: STORMPolicy, contexts: Tensors, noise: Draws) -> Rollouts:
         actions.append(policy.actor(codes[-1], summaries[-1]).sample(action_noise))
         summaries.append(cached.extend(world.tokens(codes[-1], policy.actor.clip(actions[-1]))[:, None]))
         codes.append(world.follow(codes[-1], summaries[-1], latent_noise))
-    stacked = torch.stack(summaries)
-    return Rollouts(torch.stack(codes), stacked, torch.stack(actions), *world.outcomes(stacked[1:]))
+    latents, stacked = torch.stack(codes), torch.stack(summaries)
+    outcomes = world.outcomes(world.with_events(stacked[1:], latents[:-1], latents[1:]))
+    return Rollouts(latents, stacked, torch.stack(actions), *outcomes)

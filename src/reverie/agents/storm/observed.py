@@ -18,6 +18,10 @@ GRID_CHANNELS = 32
 PATTERNS = 16
 _LOGISTIC_STD = math.pi / math.sqrt(3)
 _STAYS = -5.0  # the logit that a cell changes, at first
+# Few cells are set, and Adam's steps have one size, so without these gains a grid's rules take ten times as long.
+_CELL_GAIN = 10.0
+_LOGIT_GAIN = 3.0
+_LEAST_CHANCE = 0.1
 
 
 def _needs_latents(part: VectorPart | ImagePart) -> bool:
@@ -65,28 +69,43 @@ class PlainCodec(nn.Module):
         return [f"{path_name('observation', part.path)}: {part.leaf} -> as it is" for part in self.layout.parts]
 
 
+class Patterns(nn.Module):
+    """What each cell's neighbourhood shows, with a learned bias for its place."""
+
+    def __init__(self, grid: ImagePart, count: int, side: int, *, frames: int = 1) -> None:
+        super().__init__()
+        channels, *sides = grid.shape
+        self.convolution = nn.Conv2d(frames * channels, count, side, padding=side // 2)
+        self.places = nn.Parameter(torch.zeros(1, count, *sides))
+
+    def forward(self, cells: Tensor) -> Tensor:
+        """[batch, count, height, width], before any activation."""
+        return self.convolution(_CELL_GAIN * cells) + _CELL_GAIN * self.places
+
+
 class ObservedEntry(nn.Module):
     """A first layer over an observation and one more input. Each starts at its own scale, so none drowns another."""
 
     def __init__(self, layout: ObservationLayout, others: int, outputs: int) -> None:
         super().__init__()
         self.layout = layout
-        patterns = [nn.Conv2d(grid.shape[0], PATTERNS, 3, padding=1) for grid in layout.images]
-        self.patterns = nn.ModuleList(patterns)
-        places = sum(math.prod(grid.shape[1:]) + 1 for grid in layout.images)
+        self.patterns = nn.ModuleList(Patterns(grid, PATTERNS, 3) for grid in layout.images)
+        places = sum(sum(grid.shape[1:]) + 1 for grid in layout.images)
         # Without a bias, the norm that follows would hide a vector's length.
         self.seen = nn.Linear(layout.vector_size + PATTERNS * places, outputs)
         self.other = nn.Linear(others, outputs, bias=False)
-        for convolution in patterns:  # few cells are set, so each must count for much
-            nn.init.normal_(convolution.weight, std=0.3)
 
     def forward(self, latent: Tensor, other: Tensor) -> Tensor:
-        """A grid is read as local patterns: where each shows, and whether it shows anywhere."""
+        """A grid is read as local patterns: in which columns each shows, in which rows, and whether at all.
+
+        What is learned of a thing in one cell then holds along its row and its column.
+        """
         frames = _parts_of(latent.flatten(0, -2), self.layout)
         features = [frames[VECTOR]] if self.layout.vectors else []
-        for grid, convolution in zip(self.layout.images, self.patterns, strict=True):
-            maps = convolution(frames[grid.key]).relu().permute(0, 2, 3, 1).flatten(1, 2)
-            features += [maps.flatten(1), maps.amax(1)]
+        for grid, patterns in zip(self.layout.images, self.patterns, strict=True):
+            maps = patterns(frames[grid.key]).permute(0, 2, 3, 1)
+            columns, rows = maps.amax(1).relu(), maps.amax(2).relu()
+            features += [columns.flatten(1), rows.flatten(1), columns.amax(1)]
         return self.seen(torch.cat(features, 1)).unflatten(0, latent.shape[:-1]) + self.other(other)
 
 
@@ -129,16 +148,14 @@ class NextGrid(nn.Module):
 
     def __init__(self, config: STORMConfig, grid: ImagePart) -> None:
         super().__init__()
-        channels, *sides = grid.shape
-        self.entry = nn.Conv2d(channels, GRID_CHANNELS, 3, padding=1)
-        self.places = nn.Parameter(torch.zeros(1, GRID_CHANNELS, *sides))
+        self.patterns = Patterns(grid, GRID_CHANNELS, 5)
         self.context = nn.Linear(config.width, GRID_CHANNELS)
-        self.exit = nn.Conv2d(GRID_CHANNELS, channels, 3, padding=1)
-        self.held = nn.Parameter(torch.zeros(channels, 1, 1))
+        self.exit = nn.Conv2d(GRID_CHANNELS, grid.shape[0], 1)
 
     def _logits(self, cells: Tensor, summary: Tensor) -> Tensor:
-        hidden = (self.entry(cells) + self.places + self.context(summary)[..., None, None]).relu()
-        return self.exit(hidden).float() + _STAYS + self.held * cells
+        hidden = (self.patterns(cells) + self.context(summary)[..., None, None]).relu()
+        towards_set = _LOGIT_GAIN * self.exit(hidden).float()
+        return _STAYS + towards_set * (1 - 2 * cells)
 
     def loss(self, cells: Tensor, summary: Tensor, following: Tensor) -> Tensor:
         """For each row, the cross-entropy of all its cells."""
@@ -147,6 +164,24 @@ class NextGrid(nn.Module):
         ).sum((1, 2, 3))
 
     def forward(self, cells: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
-        """All cells share one draw, so a thing that may move leaves one cell just when it enters the next."""
-        changes = self._logits(cells, summary).sigmoid() > (0.5 if uniform is None else uniform[..., None, None])
+        """All cells share one draw, so a thing that may move leaves one cell just when it enters the next.
+
+        Its tails are cut off. In them, every rare change would happen at once, or a sure one would fail.
+        """
+        draw = 0.5 if uniform is None else uniform[..., None, None].clamp(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+        changes = self._logits(cells, summary).sigmoid() > draw
         return (cells - changes.float()).abs()
+
+
+class GridEvents(nn.Module):
+    """What has happened anywhere between two grids, such as a collision. It is that which pays, or ends an episode."""
+
+    def __init__(self, config: STORMConfig, grid: ImagePart) -> None:
+        super().__init__()
+        self.patterns = Patterns(grid, PATTERNS, 3, frames=2)
+        self.exit = nn.Linear(PATTERNS, config.width, bias=False)
+
+    def forward(self, cells: Tensor, following: Tensor) -> Tensor:
+        """[batch, width]."""
+        maps = self.patterns(torch.cat([cells, following], 1)).permute(0, 2, 3, 1)
+        return self.exit(maps.flatten(1, 2).amax(1).relu())

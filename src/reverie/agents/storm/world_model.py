@@ -1,6 +1,7 @@
 """STORM's world model, over learned latents or over the observations themselves."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from reverie.agents.storm.codec import Codec
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.layers import LatentLinear, Latents, blocks, zeroed_linear
-from reverie.agents.storm.observed import NextGrid, NextVector, ObservedEntry, PlainCodec
+from reverie.agents.storm.observed import GridEvents, NextGrid, NextVector, ObservedEntry, PlainCodec
 from reverie.agents.storm.transformer import Transformer
 from reverie.core.actions import ActionLayout
 from reverie.core.observations import VECTOR, ObservationLayout
@@ -16,12 +17,15 @@ from reverie.maths import two_hot
 from reverie.nn.encoders import Tensors
 from reverie.nn.layers import ActionFeatures
 
+Fit = Callable[[nn.Module, Tensor], None]  # takes rows into a normaliser's statistics
+
 
 class WorldModel(nn.Module, ABC):
     """A summary is the transformer's output for step t: it predicts that step's outcome, and the next latent."""
 
     codec: Codec | PlainCodec
     draws: int  # uniform numbers that it takes to draw one latent
+    has_events = False  # a step's outcome is predicted only once the next latent is known
 
     def __init__(self, config: STORMConfig) -> None:
         super().__init__()
@@ -54,6 +58,22 @@ class WorldModel(nn.Module, ABC):
     def follow(self, latent: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
         """Likewise the next latent, from a step's latent and its summary."""
 
+    def infer(self, encoded: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor | None]:
+        """For training: the latents of encoded windows, as rows, and any posterior that they were drawn from."""
+        return encoded, None
+
+    def priors(self, summary: Tensor, is_first: Tensor) -> Tensor | None:
+        """For training: any distribution that each latent of a window was expected to have."""
+        return None
+
+    def fit_normalisers(self, vectors: Tensor, has_step: Tensor, fit: Fit) -> None:
+        """To the vectors of windows."""
+        fit(self.codec.normalizer, vectors.flatten(0, 1))
+
+    def batch_statistics(self) -> list[Tensor]:
+        """The buffers that training moves, on which ranks must agree."""
+        return []
+
     def as_row(self, latent: Tensor) -> Tensor:
         """A latent from `see` or `follow`, as the flat floats that the codec decodes."""
         return latent
@@ -62,8 +82,12 @@ class WorldModel(nn.Module, ABC):
         """The transformer's input for each latent, with the action that was taken there."""
         return self.token_rest(self.token_entry(latent, self.config.action_gain * self.action_features(actions)))
 
+    def with_events(self, summary: Tensor, latent: Tensor, following: Tensor) -> Tensor:
+        """What a step's outcome is predicted from: its summary, and anything that the latents around it add."""
+        return summary
+
     def outcomes(self, summary: Tensor) -> tuple[Tensor, Tensor]:
-        """The reward, and the chance that the episode goes on."""
+        """The reward, and the chance that the episode goes on, from a summary `with_events`."""
         ending = self.termination(summary).squeeze(-1).float()
         going_on = (-ending).sigmoid() if self.config.soft_termination else (ending <= 0).float()
         return two_hot.decode(self.reward(summary)), going_on
@@ -97,6 +121,21 @@ class LatentWorld(WorldModel):
         """Codes, from the prior."""
         return self.latents.pick(self.prior(summary), uniform)
 
+    def infer(self, encoded: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        """A sample, with the posterior's gradient."""
+        posterior = self.latents.probabilities(encoded)
+        return self.latents.straight_through(posterior, uniform), posterior
+
+    def priors(self, summary: Tensor, is_first: Tensor) -> Tensor:
+        """From the summary before it, or at an episode's start from `start`."""
+        before = torch.where(is_first[..., None], self.start, summary.roll(1, 1))
+        return self.latents.probabilities(self.prior(before))
+
+    def batch_statistics(self) -> list[Tensor]:
+        """Those of the pictures' norms."""
+        parts = [part for picture in self.codec.pictures.values() for part in (picture.norms, picture.decoder)]
+        return [buffer for part in parts for buffer in part.buffers() if buffer.is_floating_point()]
+
     def as_row(self, latent: Tensor) -> Tensor:
         """One-hot."""
         return self.latents.one_hot(latent)
@@ -114,6 +153,8 @@ class ObservedWorld(WorldModel):
         self.vector = NextVector(config, observations.vector_size) if observations.vectors else None
         grids = {image.key: NextGrid(config, image) for image in observations.images}
         self.grids = nn.ModuleDict(grids)
+        self.events = nn.ModuleDict({image.key: GridEvents(config, image) for image in observations.images})
+        self.has_events = bool(grids)
         self.parts = ({VECTOR: self.vector} if self.vector else {}) | grids
         self.draws = sum(part.draws for part in self.parts.values())
         self._add_outcomes()
@@ -132,6 +173,21 @@ class ObservedWorld(WorldModel):
         shares = [None] * len(sizes) if uniform is None else uniform.split(sizes, 1)
         parts = zip(self.parts.items(), shares, strict=True)
         return self.codec.encode({key: part(frames[key], summary, share) for (key, part), share in parts})
+
+    def with_events(self, summary: Tensor, latent: Tensor, following: Tensor) -> Tensor:
+        """Each grid's. From the summary alone, a few hundred rewards would be learned by heart."""
+        for key, events in self.events.items():
+            before, after = (self.codec.expected(each.flatten(0, -2))[key] for each in (latent, following))
+            summary = summary + events(before, after).view_as(summary)
+        return summary
+
+    def fit_normalisers(self, vectors: Tensor, has_step: Tensor, fit: Fit) -> None:
+        """And to how much they change in a step."""
+        super().fit_normalisers(vectors, has_step, fit)
+        assert self.vector
+        standardised = self.codec.normalizer(vectors)
+        changes = (standardised[:, 1:] - standardised[:, :-1]) * has_step[:, :-1, None]
+        fit(self.vector.changes, changes.flatten(0, 1))
 
     def prediction_loss(self, latent: Tensor, summary: Tensor) -> Tensor:
         """[windows, length - 1]: of each row's observation, as predicted from the row before."""
