@@ -25,8 +25,14 @@ import reverie
 from reverie.agents.storm.algorithm import STORM
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.dreaming import predict
+from reverie.agents.storm.imagination import Draws, imagine
 from reverie.agents.storm.transformer import CachedPass, Transformer, context_positions
 from reverie.core.generators import seeded_globals
+from reverie.envs.spaces import describe_env
+from reverie.extend import Batch
+from reverie.maths import two_hot
+from reverie.nn.encoders import to_tensors
+from reverie.storage.plan import plan_learner
 
 OBSERVED = {"predicts": "observations", **dict.fromkeys(("codec_sizes", "latent_variables", "latent_classes"), ...)}
 BOTH_KINDS = spaces.Dict(grid=spaces.MultiBinary((2, 6, 5)), joints=spaces.Box(-1, 1, (3,)))
@@ -80,23 +86,43 @@ def test_it_predicts_a_slow_drift_and_a_moving_dot_six_steps_ahead():
     assert dream.predicted["vector"][-1].item() == pytest.approx(dream.real["vector"][-1].item(), abs=step)
 
 
-@torch.no_grad()
-def test_cells_that_are_as_likely_to_change_do_so_together():
+def grid_with_chances(leaving, arriving):
     grid = make_agent(STORM, config(), both_kinds, compiled=False)[0].policy.world.grids["image0"]
-    grid.exit.weight.zero_()
-    grid.exit.bias.fill_(5 / 3)  # an even chance for every cell
-    changed = grid(torch.zeros(400, 2, 6, 5), torch.zeros(400, 8), torch.rand(400, 1)).mean((1, 2, 3))
-    assert set(changed.tolist()) == {0, 1}
+    for layer, chance in ((grid.leaving, leaving), (grid.arriving, arriving)):
+        torch.nn.init.zeros_(layer.weight)
+        torch.nn.init.constant_(layer.bias, (5 + torch.tensor(chance).logit()) / 3)
+    return grid
+
+
+def test_cells_that_are_as_likely_to_change_do_so_together():
+    cells = torch.rand(2, 6, 5).round().expand(400, -1, -1, -1)
+    changed = (grid_with_chances(0.5, 0.5)(cells, torch.zeros(400, 8), torch.rand(400, 1)) != cells).float()
+    assert set(changed.mean((1, 2, 3)).tolist()) == {0, 1}
     assert changed.mean().item() == pytest.approx(0.5, abs=0.1)
 
 
-@pytest.mark.parametrize(("chance", "changes"), [(0.05, 0), (0.95, 1)])
-@torch.no_grad()
-def test_no_draw_makes_a_rare_change_happen_or_a_sure_one_fail(chance, changes):
+@pytest.mark.parametrize(("leaving", "arriving", "changes"), [(0.05, 0.25, False), (0.95, 0.75, True)])
+def test_no_draw_makes_a_rare_change_happen_or_a_sure_one_fail(leaving, arriving, changes):
+    cells = torch.rand(2, 2, 6, 5).round()
+    following = grid_with_chances(leaving, arriving)(cells, torch.zeros(2, 8), torch.tensor([[0.0], [1]]))
+    assert ((following != cells) == changes).all()
+
+
+def test_a_thing_that_slips_or_is_sent_back_is_neither_lost_nor_doubled():
+    def in_columns(columns):
+        return torch.nn.functional.one_hot(columns, 60).float().view(-1, 2, 6, 5)
+
     grid = make_agent(STORM, config(), both_kinds, compiled=False)[0].policy.world.grids["image0"]
-    grid.exit.weight.zero_()
-    grid.exit.bias.fill_((5 + torch.tensor(chance).logit()) / 3)
-    assert (grid(torch.zeros(2, 2, 6, 5), torch.zeros(2, 8), torch.tensor([[0.0], [1]])) == changes).all()
+    optimiser, blank = torch.optim.Adam(grid.parameters(), 0.003), torch.zeros(64, 8)
+    for _ in range(300):
+        places, luck = torch.randint(1, 6, (64,)) * 5 + 2, torch.rand(64)
+        moved = torch.where(places == 27, 7, places + torch.where(luck < 0.07, 1, 5))
+        optimiser.zero_grad()
+        grid.loss(in_columns(places), blank, in_columns(torch.where(luck < 0.5, moved, places))).mean().backward()
+        optimiser.step()
+    following = grid(in_columns(places), blank, torch.linspace(0, 1, 64)[:, None])
+    assert (following.sum((1, 2, 3)) == 1).all()
+    assert 20 < (following != in_columns(places)).flatten(1).any(1).sum() < 44
 
 
 class Meeting(Toy):
@@ -191,3 +217,91 @@ def test_an_export_acts_like_its_policy():
 def test_what_needs_latents_is_refused(env, settings, message):
     with pytest.raises(reverie.InputError, match=message):
         train(env, "run", "storm", **OBSERVED | settings)
+
+
+class Joints(Toy):
+    """Each of three actions moves a number of its own, and a step pays for their sum."""
+
+    observation_space = action_space = spaces.Box(-1, 1, (3,))
+
+    def observe(self):
+        return self.np_random.uniform(-1, 1, 3).astype(np.float32)
+
+    def outcome(self, action):
+        return float(action @ [1, -1, 0]), False, self.t == 9
+
+
+def test_the_pathwise_gradient_is_that_of_a_step_of_the_model_and_the_slow_critic():
+    agent, pool = make_agent(STORM, config(actor_gradient="pathwise", horizon=1), Joints, compiled=False)
+    collect(agent, pool, 8, learn=False)
+    shake(agent.policy, 0.1)
+    shake(agent.slow_critic, 0.1)
+    policy, world, rows = agent.policy, agent.policy.world, Batch({}, "cpu")
+    draws = Draws.for_rollouts(policy, 4)
+    rollouts = imagine(policy, to_tensors(agent.replay.contexts(2, 4, 0), "cpu"), draws)
+    loss = agent.loss(agent.imagined_batch(rows, rollouts))["policy"]
+
+    seen, before = rollouts.latents[0], rollouts.summaries[0]
+    action = policy.actor.clip(policy.actor(seen, before).sample(draws.actions[0]))
+    summary = world.transformer(world.tokens(seen, action)[:, None], torch.zeros(4, 1).long())[:, 0]
+    mean = world.follow(seen, summary, None)
+    reward, going_on = world.outcomes(summary)
+    value = two_hot.decode(agent.slow_critic(mean + (rollouts.latents[1] - mean).detach(), summary))
+    expected = -(reward + agent.config.gamma * going_on * value).mean() / rows.metrics["normalising_ratio"]
+    ours, by_hand = (torch.autograd.grad(each, policy.actor.head.linear.weight)[0] for each in (loss, expected))
+    assert by_hand.any()
+    torch.testing.assert_close(ours, by_hand)
+
+
+@pytest.mark.slow
+def test_a_pathwise_actor_learns_what_each_joint_is_for_on_the_tape():
+    quick = {"train_freq": 1, "batch_size": 8, "learning_rate": 0.01, "actor_learning_rate": 0.01, "horizon": 2}
+    agent, pool = make_agent(STORM, config(actor_gradient="pathwise", gamma=0.5, **quick), Joints)
+    collect(agent, pool, 120, learn=True)
+    action = agent.policy(to_tensors(agent.replay.contexts(3, 16, 0), "cpu")).mean(0)
+    assert agent.setup.backend.name == "tape"
+    assert action[:2].tolist() == pytest.approx([1, -1], abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("seen", "action", "gradient"),
+    [
+        (Joints.action_space, Joints.action_space, "pathwise"),
+        (Joints.action_space, spaces.Box(-1, 1, (2,)), "score"),
+        (Joints.action_space, spaces.Tuple([Joints.action_space, spaces.Discrete(2)]), "score"),
+        (BOTH_KINDS, Joints.action_space, "score"),
+    ],
+)
+def test_the_gradient_is_pathwise_only_for_many_joints_and_real_numbers(seen, action, gradient):
+    plan = plan_learner("storm", describe_env(Sampled(seen, action)), {"preset": "control"})
+    assert plan.agent.actor_gradient == gradient
+
+
+def test_a_pathwise_gradient_through_a_grid_is_refused():
+    with pytest.raises(reverie.InputError, match=r"all real numbers\. Set it to score"):
+        make_agent(STORM, config(actor_gradient="pathwise"), both_kinds)
+
+
+class Jackpot(Toy):
+    """Only its 40th step pays. The observation counts the steps."""
+
+    observation_space = spaces.Box(0, 100, (1,))
+
+    def observe(self):
+        return np.float32([self.t])
+
+    def outcome(self, action):
+        return float(self.t == 40), False, self.t == 90
+
+
+def test_the_rewarded_share_starts_just_before_a_reward_and_the_rest_anywhere():
+    agent, pool = make_agent(STORM, config(buffer_size=1000), Jackpot, compiled=False)
+    collect(agent, pool, 20, learn=False)
+    assert not agent.replay.windows(5, 8, 0, rewarded_share=0.5)["rewards"].any()
+    collect(agent, pool, 60, learn=False)
+    rewards = agent.replay.windows(5, 200, 0, rewarded_share=0.5)["rewards"]
+    assert rewards[:100, :-1].sum(1).tolist() == [1] * 100
+    assert set(rewards[:100].argmax(1)) == {0, 1, 2, 3}
+    assert rewards[100:].sum() < 20
+    steps = agent.replay.contexts(2, 200, 0, rewarded_share=0.5)["vector"][:, -1, 0]
+    assert set(steps[:100]) == set(range(30, 40))

@@ -9,6 +9,8 @@ from reverie.memory import sum_tree
 from reverie.memory.replay import ReplayMemory
 from reverie.memory.replay_kernels import GOES_ON, TERMINATED
 
+LEAD = 10
+
 
 class Windows(NamedTuple):
     """All [batch, length, ...]. A window may hold several stretches, each from one episode."""
@@ -22,16 +24,27 @@ class Windows(NamedTuple):
     positions: np.ndarray  # how many rows before this one belong to its stretch
 
 
-def _draw_steps(replay: ReplayMemory, uniform: np.ndarray) -> np.ndarray:
+def _draw_steps(replay: ReplayMemory, uniform: np.ndarray, rewarded_share: float, lead: int) -> np.ndarray:
+    """Uniformly, but that share of them from the `lead` steps that end on a reward, if any step has paid one."""
     rows = np.zeros(len(uniform), np.int64)
     sum_tree.find(replay.tree, uniform * replay.tree[1], rows)
+    if count := round(rewarded_share * len(rows)):
+        rewards = replay.arrays["rewards"]
+        is_step = sum_tree.leaves_of(replay.tree)[: len(rewards)] > 0
+        if len(paid := np.flatnonzero(is_step & (rewards != 0))):
+            which, before = np.divmod((uniform[:count] * len(paid) * lead).astype(np.int64), lead)
+            starts = (paid[which] - before * replay.envs) % len(rewards)
+            rows[:count] = np.where(is_step[starts], starts, paid[which])
     return rows
 
 
-def draw_windows(replay: ReplayMemory, uniform: np.ndarray, length: int) -> Windows:
-    """Each starts at a uniformly drawn step. Past the newest row it goes on at the oldest, in a new stretch."""
+def draw_windows(replay: ReplayMemory, uniform: np.ndarray, length: int, rewarded_share: float = 0.0) -> Windows:
+    """Each starts at a uniformly drawn step. Past the newest row it goes on at the oldest, in a new stretch.
+
+    `rewarded_share` of them are placed so that they hold a reward, and the observation after it.
+    """
     arrays, envs, leaves = replay.arrays, replay.envs, sum_tree.leaves_of(replay.tree)
-    capacity, starts = len(arrays["ages"]), _draw_steps(replay, uniform)
+    capacity, starts = len(arrays["ages"]), _draw_steps(replay, uniform, rewarded_share, max(length - 1, 1))
     env = starts % envs
     last = capacity - envs + env
     has_wrapped = (leaves[last] > 0) | (arrays["ages"][last] > 0) | (starts > replay.heads[env])
@@ -50,13 +63,16 @@ def draw_windows(replay: ReplayMemory, uniform: np.ndarray, length: int) -> Wind
     )
 
 
-def draw_contexts(replay: ReplayMemory, uniform: np.ndarray, length: int) -> dict[str, np.ndarray]:
+def draw_contexts(
+    replay: ReplayMemory, uniform: np.ndarray, length: int, rewarded_share: float = 0.0
+) -> dict[str, np.ndarray]:
     """Uniformly drawn observations that were acted on, each after up to `length` earlier steps of its episode.
 
     Observations are [batch, length + 1, ...] and `actions` [batch, length, size], oldest first. Only the last
-    `length[n]` steps of row n are real; the rest repeat the oldest real one.
+    `length[n]` steps of row n are real; the rest repeat the oldest real one. `rewarded_share` of the observations
+    came within `LEAD` steps before a reward.
     """
-    capacity, newest = len(replay.arrays["ages"]), _draw_steps(replay, uniform)
+    capacity, newest = len(replay.arrays["ages"]), _draw_steps(replay, uniform, rewarded_share, LEAD)
     earlier = (newest[:, None] - replay.envs * np.arange(1, length + 1)) % capacity
     lengths = np.logical_and.accumulate(sum_tree.leaves_of(replay.tree)[earlier] > 0, axis=1).sum(1)
     rows = (newest[:, None] - replay.envs * np.minimum(np.arange(length, -1, -1), lengths[:, None])) % capacity

@@ -44,6 +44,7 @@ _BEFORE_BY_AGENT: dict[str, dict[str, Any]] = {
     },
     "storm": {
         **{"pretrain_updates": 0, "sharpness_weight": 0.0, "recall_weight": 0.0, "action_gain": 1.0},
+        **{"actor_gradient": "score", "rewarded_share": 0.0},
         **{"predicts": "latents", "least_return_scale": 1.0, "scout": "off"},
     },
 }

@@ -298,18 +298,21 @@ class SequenceReplay(_Memories):
         info = {key: rows[..., size + index] for index, key in enumerate(self.agent.info_keys)}
         return drawn | info | {"actions": rows[..., :size]} if info else drawn
 
-    def windows(self, length: int, size: int, demo_size: int) -> dict[str, Any]:
-        """The fields of `memory.sequences.Windows`, with the observations' keys and the `info_keys` among them."""
+    def windows(self, length: int, size: int, demo_size: int, *, rewarded_share: float = 0.0) -> dict[str, Any]:
+        """The fields of `memory.sequences.Windows`, with the observations' keys and the `info_keys` among them.
+
+        `rewarded_share` of the windows are placed so that they hold a reward.
+        """
         parts = []
         for memory, rows in self._shares(size, demo_size):
-            fields = draw_windows(memory, self.agent.generator.random(rows), length)._asdict()
+            fields = draw_windows(memory, self.agent.generator.random(rows), length, rewarded_share)._asdict()
             parts.append(self._with_info_apart(fields.pop("observations") | fields))
         windows = join_batches(parts, self.agent.setup.device)
         self.agent.fit_pixels(windows)
         return windows
 
-    def contexts(self, length: int, size: int, demo_size: int) -> dict[str, Any]:
+    def contexts(self, length: int, size: int, demo_size: int, *, rewarded_share: float = 0.0) -> dict[str, Any]:
         """Observations with up to `length` earlier steps, as `memory.sequences.draw_contexts` gives them."""
         shares, generator = self._shares(size, demo_size), self.agent.generator
-        parts = [draw_contexts(memory, generator.random(rows), length) for memory, rows in shares]
+        parts = [draw_contexts(memory, generator.random(rows), length, rewarded_share) for memory, rows in shares]
         return join_batches(list(map(self._with_info_apart, parts)), self.agent.setup.device)

@@ -31,13 +31,20 @@ class ImaginedBatch(LossBatch):
     # The actor's and the critic's, with gradients.
     distribution: ActionDistribution  # over horizon × rollouts rows
     value_logits: Tensor  # [horizon, rollouts, bins]
+    action_value: Tensor | None = None  # for a pathwise gradient: what each action is worth, scaled like `advantage`
 
 
 def actor_critic_loss(batch: ImaginedBatch, ent_coef: float) -> dict[str, Tensor]:
-    """-ln π(a) A - η H(π) for the actor, and for the critic its cross-entropy to both λ-returns."""
+    """-ln π(a) A - η H(π) for the actor, and for the critic its cross-entropy to both λ-returns.
+
+    Any `action_value` takes the place of ln π(a) A.
+    """
     weights = batch.weights.flatten()
-    log_prob = batch.distribution.log_prob(batch.action.flatten(0, 1))
-    policy = -(log_prob * (weights * batch.advantage.flatten())).mean()
+    if batch.action_value is None:
+        log_prob = batch.distribution.log_prob(batch.action.flatten(0, 1))
+        policy = -(log_prob * (weights * batch.advantage.flatten())).mean()
+    else:
+        policy = -(batch.action_value * batch.weights).mean()
     entropy = (batch.distribution.entropy() * weights).mean()
     cross_entropy = two_hot.cross_entropy(batch.value_logits, torch.stack([batch.returns, batch.slow_returns], -1))
     value, slow_value = (cross_entropy * batch.weights[..., None]).mean((0, 1)).unbind()

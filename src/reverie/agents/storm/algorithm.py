@@ -14,8 +14,10 @@ from reverie.agents.storm.actor_critic import ImaginedBatch, actor_critic_loss, 
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Draws, Rollouts, imagine
 from reverie.agents.storm.networks import STORMPolicy
+from reverie.agents.storm.pathwise import action_values
 from reverie.agents.storm.world_losses import WorldBatch, latent_terms, masked_mean, observed_terms
 from reverie.agents.storm.world_model import LatentWorld
+from reverie.core.errors import InputError
 from reverie.core.limits import require_memory
 from reverie.core.observations import VECTOR
 from reverie.core.state import keys
@@ -54,6 +56,10 @@ class STORM(Algorithm):
         require_memory(
             "An update of this size", nbytes, "Lower batch_size or imagination_batch_size, or the model's size."
         )
+        if config.actor_gradient == "pathwise" and (setup.actions.choices or setup.observations.images):
+            raise InputError(
+                "actor_gradient pathwise needs actions and observations that are all real numbers. Set it to score."
+            )
         super().__init__(config, setup)
         policy = self.policy
         self.replay = SequenceReplay(self)
@@ -76,10 +82,12 @@ class STORM(Algorithm):
         """One step of the world model on real windows, and one of the agent on what it imagines after real contexts."""
         config, replay = self.config, self.replay
         rows = Batch({}, self.setup.device)
-        rows.windows = windows = replay.windows(config.sequence_length, config.batch_size, config.demo_batch_size)
+        rows.windows = windows = replay.windows(
+            config.sequence_length, config.batch_size, config.demo_batch_size, rewarded_share=config.rewarded_share
+        )
         rows.columns |= {key: windows[key] for key in self.info_keys}
         sizes = (config.imagination_batch_size, config.demo_imagination_batch_size)
-        rows.contexts = replay.contexts(config.imagination_context, *sizes)
+        rows.contexts = replay.contexts(config.imagination_context, *sizes, rewarded_share=config.rewarded_share)
         rows.actor_factor = np.float32(self.rate_factor("actor_learning_rate"))
         self.traced(self.gradient_step, rows, eager=self.uses_bfloat16 and self.setup.device.type == "cpu")
 
@@ -151,7 +159,7 @@ class STORM(Algorithm):
 
     def imagined_batch(self, rows: Batch, rollouts: Rollouts) -> ImaginedBatch:
         """Values `imagination.Rollouts`, and moves the running percentiles of their returns."""
-        return value_rollouts(
+        batch = value_rollouts(
             rows,
             rollouts,
             self.config,
@@ -161,6 +169,10 @@ class STORM(Algorithm):
             percentiles=self.percentiles,
             average=self.setup.average,
         )
+        if self.config.actor_gradient == "pathwise":
+            values = action_values(self.policy, self.slow_critic, batch, rollouts.latents[1:])
+            batch.action_value = values / rows.metrics["normalising_ratio"]
+        return batch
 
     def update_agent(self, rows: Batch) -> None:
         """Imagines a rollout after each context, and takes one step of the actor and the critic."""

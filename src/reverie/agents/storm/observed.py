@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from reverie.agents.storm.codec import is_binary
 from reverie.agents.storm.config import STORMConfig
+from reverie.agents.storm.layers import zeroed_linear
 from reverie.core.errors import InputError
 from reverie.core.observations import VECTOR, ImagePart, ObservationLayout, VectorPart
 from reverie.core.spaces import path_name
@@ -21,7 +22,8 @@ _STAYS = -5.0  # the logit that a cell changes, at first
 # Few cells are set, and Adam's steps have one size, so without these gains a grid's rules take ten times as long.
 _CELL_GAIN = 10.0
 _LOGIT_GAIN = 3.0
-_LEAST_CHANCE = 0.1
+_LEAST_CHANCE_TO_LEAVE = 0.1
+_LEAST_CHANCE_TO_ARRIVE = 0.3  # higher, so that a thing with a likely place and an unlikely one does not take both
 
 
 def _needs_latents(part: VectorPart | ImagePart) -> bool:
@@ -142,35 +144,57 @@ class NextVector(nn.Module):
 
 
 class NextGrid(nn.Module):
-    """The chance that each cell changes, from its neighbours and the summary. A rule learned once holds all over."""
+    """The chance that each set cell clears, and then, knowing which did, that each other one is set.
+
+    So a thing that may move arrives somewhere just when it leaves. A rule learned once holds all over the grid.
+    """
 
     draws = 1
 
     def __init__(self, config: STORMConfig, grid: ImagePart) -> None:
         super().__init__()
+        channels = grid.shape[0]
         self.patterns = Patterns(grid, GRID_CHANNELS, 5)
         self.context = nn.Linear(config.width, GRID_CHANNELS)
-        self.exit = nn.Conv2d(GRID_CHANNELS, grid.shape[0], 1)
+        self.gaps = nn.Conv2d(channels, GRID_CHANNELS, 3, padding=1, bias=False)
+        self.leaving, self.arriving = (nn.Conv2d(GRID_CHANNELS, channels, 1) for _ in range(2))
+        self.from_afar = zeroed_linear(GRID_CHANNELS, math.prod(grid.shape))  # as when a player is sent back to start
 
-    def _logits(self, cells: Tensor, summary: Tensor) -> Tensor:
-        hidden = (self.patterns(cells) + self.context(summary)[..., None, None]).relu()
-        towards_set = _LOGIT_GAIN * self.exit(hidden).float()
-        return _STAYS + towards_set * (1 - 2 * cells)
+    def _seen(self, cells: Tensor, summary: Tensor) -> Tensor:
+        return self.patterns(cells) + self.context(summary)[..., None, None]
+
+    def _leaves(self, seen: Tensor) -> Tensor:
+        return _STAYS + _LOGIT_GAIN * self.leaving(seen.relu()).float()
+
+    def _arrives(self, seen: Tensor, cleared: Tensor) -> Tensor:
+        hidden = (seen + self.gaps(_CELL_GAIN * cleared)).relu()
+        return (
+            _STAYS + _LOGIT_GAIN * (self.arriving(hidden) + self.from_afar(_anywhere(hidden)).view_as(cleared)).float()
+        )
 
     def loss(self, cells: Tensor, summary: Tensor, following: Tensor) -> Tensor:
         """For each row, the cross-entropy of all its cells."""
-        return nn.functional.binary_cross_entropy_with_logits(
-            self._logits(cells, summary), (following - cells).abs(), reduction="none"
-        ).sum((1, 2, 3))
+        seen, changed = self._seen(cells, summary), (following - cells).abs()
+        logits = torch.where(cells > 0, self._leaves(seen), self._arrives(seen, cells * changed))
+        return nn.functional.binary_cross_entropy_with_logits(logits, changed, reduction="none").sum((1, 2, 3))
 
     def forward(self, cells: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
-        """All cells share one draw, so a thing that may move leaves one cell just when it enters the next.
+        """All cells share one draw, so things that move together stay together.
 
         Its tails are cut off. In them, every rare change would happen at once, or a sure one would fail.
         """
-        draw = 0.5 if uniform is None else uniform[..., None, None].clamp(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
-        changes = self._logits(cells, summary).sigmoid() > draw
-        return (cells - changes.float()).abs()
+        seen = self._seen(cells, summary)
+        draw = torch.full_like(summary[:, :1], 0.5) if uniform is None else uniform
+        cleared = cells * _happens(self._leaves(seen), draw, _LEAST_CHANCE_TO_LEAVE)
+        return cells - cleared + (1 - cells) * _happens(self._arrives(seen, cleared), draw, _LEAST_CHANCE_TO_ARRIVE)
+
+
+def _anywhere(maps: Tensor) -> Tensor:
+    return maps.permute(0, 2, 3, 1).flatten(1, 2).amax(1)
+
+
+def _happens(logits: Tensor, draw: Tensor, least_chance: float) -> Tensor:
+    return logits.sigmoid() > draw[..., None, None].clamp(least_chance, 1 - least_chance)
 
 
 class GridEvents(nn.Module):
@@ -183,5 +207,4 @@ class GridEvents(nn.Module):
 
     def forward(self, cells: Tensor, following: Tensor) -> Tensor:
         """[batch, width]."""
-        maps = self.patterns(torch.cat([cells, following], 1)).permute(0, 2, 3, 1)
-        return self.exit(maps.flatten(1, 2).amax(1).relu())
+        return self.exit(_anywhere(self.patterns(torch.cat([cells, following], 1))).relu())
