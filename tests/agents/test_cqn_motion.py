@@ -9,16 +9,18 @@ from toy_envs import Sampled
 
 from reverie.agents.cqn.algorithm import CQN
 from reverie.agents.cqn.config import CQNConfig
+from reverie.agents.cqn.networks import CQNPolicy, Critic
 from reverie.agents.cqn.prediction import Predictor
 from reverie.nn.cnns import MotionConvolution
+from reverie.nn.custom import make_encoder
 
 ARM = spaces.Box(-1, 1, (2,))
 
 
-def agent_for(side, compiled=False, **settings):
+def agent_for(side, compiled=False, kind=CQN, **settings):
     seen = spaces.Dict(front=spaces.Box(0, 255, (side, side + 1, 3), np.uint8), joints=ARM)
     settings = SMALL["cqn"] | {"learning_starts": 12, "image_encoder": "motion", "frame_stack": 3} | settings
-    return make_agent(CQN, CQNConfig(**settings), lambda: Sampled(seen, ARM), compiled=compiled)
+    return make_agent(kind, CQNConfig(**settings), lambda: Sampled(seen, ARM), compiled=compiled)
 
 
 @pytest.mark.parametrize("stack", [1, 3])
@@ -58,3 +60,18 @@ def test_the_tape_learns_from_motion_as_pytorch_does():
     collect(tape, pool, 16, learn=True)
     assert tape.setup.backend.name == "tape"
     assert_same_next_update(tape, eager)
+
+
+def test_a_policy_with_an_encoder_of_its_own_predicts_nothing():
+    class Policy(CQNPolicy):
+        def __init__(self, config, observations, actions):
+            super().__init__(config, observations, actions)
+            self.encoder = make_encoder(config, observations, "small")
+            self.critic = Critic(config, self.encoder.part_sizes, actions.size)
+
+    class Own(CQN):
+        policy_class = Policy
+
+    agent, pool = agent_for(16, kind=Own)
+    collect(agent, pool, 8, learn=True)
+    assert "prediction" not in agent.loss(agent.batch_of(agent.replay.sample()))

@@ -26,7 +26,7 @@ from toy_envs import Bandit, Constant, Corridor, Handover, Match, Sampled, Toy
 
 import reverie
 from reverie.agents.sac.algorithm import SAC, SACActorBatch, SACBatch
-from reverie.agents.sac.cloning import bend, hold
+from reverie.agents.sac.cloning import bend, hold, telling_rewards
 from reverie.agents.sac.config import SACConfig
 from reverie.agents.sac.networks import squashed_sample
 from reverie.core.demonstration import Demonstration
@@ -363,17 +363,19 @@ def test_straightness_carries_a_few_demonstrations_to_new_states():
     [(np.arange(100), 0, 20), (np.arange(100), 2000, 1), (np.eye(100)[0], 20_000, 5), (np.eye(100)[0] - 1, 20_000, 5)],
 )
 def test_the_hold_on_a_clone_loosens_with_the_rewards_that_tell_something(returns, steps, factor):
-    assert hold(returns, steps) == pytest.approx(factor)
+    assert hold(telling_rewards(returns, steps)) == pytest.approx(factor)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("keeps_critic", "factor"), [(True, 1), (False, 20)])
-def test_the_hold_counts_the_steps_that_inherited_critics_have_learned_from(keeps_critic, factor, tmp_path):
+@pytest.mark.parametrize(("keeps_critic", "is_paid", "factor"), [(True, 1, 1), (False, 1, 20), (True, 0, 20)])
+def test_the_hold_counts_the_steps_that_inherited_critics_have_learned_from(keeps_critic, is_paid, factor, tmp_path):
     holds = []
 
     class Watched(SAC):
         def learn(self):
-            rows = Batch({"returns": np.arange(101)}, "cpu")
+            rows = Batch(
+                {"returns": np.r_[is_paid * np.arange(50), 0:50], "demonstrated": np.repeat([0, 1], 50)}, "cpu"
+            )
             self.cloning_weights.add_to(rows)
             holds.append(float(rows.hold))
 

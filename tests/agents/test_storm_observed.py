@@ -26,13 +26,12 @@ from reverie.agents.storm.algorithm import STORM
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.dreaming import predict
 from reverie.agents.storm.imagination import Draws, imagine
+from reverie.agents.storm.observed import arrivals
 from reverie.agents.storm.transformer import CachedPass, Transformer, context_positions
 from reverie.core.generators import seeded_globals
-from reverie.envs.spaces import describe_env
 from reverie.extend import Batch
 from reverie.maths import two_hot
 from reverie.nn.encoders import to_tensors
-from reverie.storage.plan import plan_learner
 
 OBSERVED = {"predicts": "observations", **dict.fromkeys(("codec_sizes", "latent_variables", "latent_classes"), ...)}
 BOTH_KINDS = spaces.Dict(grid=spaces.MultiBinary((2, 6, 5)), joints=spaces.Box(-1, 1, (3,)))
@@ -94,18 +93,25 @@ def grid_with_chances(leaving, arriving):
     return grid
 
 
-def test_cells_that_are_as_likely_to_change_do_so_together():
-    cells = torch.rand(2, 6, 5).round().expand(400, -1, -1, -1)
-    changed = (grid_with_chances(0.5, 0.5)(cells, torch.zeros(400, 8), torch.rand(400, 1)) != cells).float()
-    assert set(changed.mean((1, 2, 3)).tolist()) == {0, 1}
-    assert changed.mean().item() == pytest.approx(0.5, abs=0.1)
+def test_cells_that_are_as_likely_to_clear_do_so_together():
+    cells = torch.ones(400, 2, 6, 5)
+    left = grid_with_chances(0.5, 0.5)(cells, torch.zeros(400, 8), torch.rand(400, 3)).mean((1, 2, 3))
+    assert set(left.tolist()) == {0, 1}
+    assert left.mean().item() == pytest.approx(0.5, abs=0.1)
 
 
-@pytest.mark.parametrize(("leaving", "arriving", "changes"), [(0.05, 0.25, False), (0.95, 0.75, True)])
+@pytest.mark.parametrize(("leaving", "arriving", "changes"), [(0.05, 0.015, False), (0.95, 0.9, True)])
 def test_no_draw_makes_a_rare_change_happen_or_a_sure_one_fail(leaving, arriving, changes):
     cells = torch.rand(2, 2, 6, 5).round()
-    following = grid_with_chances(leaving, arriving)(cells, torch.zeros(2, 8), torch.tensor([[0.0], [1]]))
+    following = grid_with_chances(leaving, arriving)(cells, torch.zeros(2, 8), torch.tensor([[0.0] * 3, [1] * 3]))
     assert ((following != cells) == changes).all()
+
+
+def test_a_thing_with_several_places_to_go_takes_one_at_its_chance():
+    chances = torch.tensor([[0.5, 0.99, 0.001, 0.2, 0.25], [0, 0.1, 0.9, 0, 0]]).expand(4000, 2, 5)
+    arrived = arrivals(chances, torch.rand(4000, 2))
+    assert (arrived.sum(2) == torch.tensor([2, 1])).all()
+    assert arrived.mean(0).flatten().tolist() == pytest.approx([0.53, 1, 0, 0.21, 0.26, 0, 0, 1, 0, 0], abs=0.03)
 
 
 def test_a_thing_that_slips_or_is_sent_back_is_neither_lost_nor_doubled():
@@ -116,11 +122,11 @@ def test_a_thing_that_slips_or_is_sent_back_is_neither_lost_nor_doubled():
     optimiser, blank = torch.optim.Adam(grid.parameters(), 0.003), torch.zeros(64, 8)
     for _ in range(300):
         places, luck = torch.randint(1, 6, (64,)) * 5 + 2, torch.rand(64)
-        moved = torch.where(places == 27, 7, places + torch.where(luck < 0.07, 1, 5))
+        moved = torch.where(places == 27, 7, places + torch.where(luck < 0.25, 1, 5))
         optimiser.zero_grad()
         grid.loss(in_columns(places), blank, in_columns(torch.where(luck < 0.5, moved, places))).mean().backward()
         optimiser.step()
-    following = grid(in_columns(places), blank, torch.linspace(0, 1, 64)[:, None])
+    following = grid(in_columns(places), blank, torch.linspace(0, 1, 64)[:, None].expand(64, 3))
     assert (following.sum((1, 2, 3)) == 1).all()
     assert 20 < (following != in_columns(places)).flatten(1).any(1).sum() < 44
 
@@ -232,22 +238,23 @@ class Joints(Toy):
 
 
 def test_the_pathwise_gradient_is_that_of_a_step_of_the_model_and_the_slow_critic():
-    agent, pool = make_agent(STORM, config(actor_gradient="pathwise", horizon=1), Joints, compiled=False)
+    agent, pool = make_agent(STORM, config(actor_gradient="pathwise", least_return_scale=5.0), Joints, compiled=False)
     collect(agent, pool, 8, learn=False)
     shake(agent.policy, 0.1)
     shake(agent.slow_critic, 0.1)
     policy, world, rows = agent.policy, agent.policy.world, Batch({}, "cpu")
     draws = Draws.for_rollouts(policy, 4)
     rollouts = imagine(policy, to_tensors(agent.replay.contexts(2, 4, 0), "cpu"), draws)
-    loss = agent.loss(agent.imagined_batch(rows, rollouts))["policy"]
+    loss = agent.loss(batch := agent.imagined_batch(rows, rollouts))["policy"]
 
-    seen, before = rollouts.latents[0], rollouts.summaries[0]
-    action = policy.actor.clip(policy.actor(seen, before).sample(draws.actions[0]))
-    summary = world.transformer(world.tokens(seen, action)[:, None], torch.zeros(4, 1).long())[:, 0]
+    seen, before = rollouts.latents[:-1].flatten(0, 1), rollouts.summaries[:-1].flatten(0, 1)
+    action = policy.actor.clip(policy.actor(seen, before).sample(draws.actions.flatten(0, 1)))
+    summary = world.transformer(world.tokens(seen, action)[:, None], torch.zeros(12, 1).long())[:, 0]
     mean = world.follow(seen, summary, None)
     reward, going_on = world.outcomes(summary)
-    value = two_hot.decode(agent.slow_critic(mean + (rollouts.latents[1] - mean).detach(), summary))
-    expected = -(reward + agent.config.gamma * going_on * value).mean() / rows.metrics["normalising_ratio"]
+    value = two_hot.decode(agent.slow_critic(mean + (rollouts.latents[1:].flatten(0, 1) - mean).detach(), summary))
+    expected = -(batch.weights.flatten() * (reward + agent.config.gamma * going_on * value)).mean() / 5
+
     ours, by_hand = (torch.autograd.grad(each, policy.actor.head.linear.weight)[0] for each in (loss, expected))
     assert by_hand.any()
     torch.testing.assert_close(ours, by_hand)
@@ -273,8 +280,17 @@ def test_a_pathwise_actor_learns_what_each_joint_is_for_on_the_tape():
     ],
 )
 def test_the_gradient_is_pathwise_only_for_many_joints_and_real_numbers(seen, action, gradient):
-    plan = plan_learner("storm", describe_env(Sampled(seen, action)), {"preset": "control"})
-    assert plan.agent.actor_gradient == gradient
+    agent, _ = make_agent(STORM, config(), lambda: Sampled(seen, action), compiled=False)
+    assert agent.is_pathwise == (gradient == "pathwise")
+
+
+def test_a_subclass_that_may_change_the_advantages_keeps_the_gradient_that_reads_them():
+    class Own(STORM):
+        def loss(self, batch):
+            return super().loss(batch)
+
+    assert not make_agent(Own, config(), Joints, compiled=False)[0].is_pathwise
+    assert make_agent(Own, config(actor_gradient="pathwise"), Joints, compiled=False)[0].is_pathwise
 
 
 def test_a_pathwise_gradient_through_a_grid_is_refused():
@@ -283,7 +299,7 @@ def test_a_pathwise_gradient_through_a_grid_is_refused():
 
 
 class Jackpot(Toy):
-    """Only its 40th step pays. The observation counts the steps."""
+    """Only its fourth step pays. The observation counts the steps."""
 
     observation_space = spaces.Box(0, 100, (1,))
 
@@ -291,17 +307,18 @@ class Jackpot(Toy):
         return np.float32([self.t])
 
     def outcome(self, action):
-        return float(self.t == 40), False, self.t == 90
+        return float(self.t == 4), False, self.t == 90
 
 
-def test_the_rewarded_share_starts_just_before_a_reward_and_the_rest_anywhere():
-    agent, pool = make_agent(STORM, config(buffer_size=1000), Jackpot, compiled=False)
-    collect(agent, pool, 20, learn=False)
-    assert not agent.replay.windows(5, 8, 0, rewarded_share=0.5)["rewards"].any()
-    collect(agent, pool, 60, learn=False)
-    rewards = agent.replay.windows(5, 200, 0, rewarded_share=0.5)["rewards"]
-    assert rewards[:100, :-1].sum(1).tolist() == [1] * 100
-    assert set(rewards[:100].argmax(1)) == {0, 1, 2, 3}
-    assert rewards[100:].sum() < 20
-    steps = agent.replay.contexts(2, 200, 0, rewarded_share=0.5)["vector"][:, -1, 0]
-    assert set(steps[:100]) == set(range(30, 40))
+def test_the_rewarded_share_of_rollouts_starts_before_a_reward_of_its_own_episode():
+    starts = []
+
+    class Watched(STORM):
+        def gradient_step(self, rows):
+            starts.append(rows.contexts["vector"][:, -1, 0])
+
+    settings = config(buffer_size=1000, rewarded_share=0.5, imagination_batch_size=200, learning_starts=0, train_freq=4)
+    agent, pool = make_agent(Watched, settings, Jackpot, compiled=False)
+    collect(agent, pool, 120, learn=True)
+    assert set(starts[-1][:100].tolist()) == {0, 1, 2, 3}
+    assert (starts[-1][100:] > 3).sum() > 70

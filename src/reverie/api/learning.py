@@ -130,7 +130,8 @@ def online(
 
     `agent` is a name or a subclass, as for `train`. `settings` are its fields, `seed`, and `steps`, the length of its
     schedules. `demos`, `demo_keys`, `demo_rewards`, `init_from`, `init_critic`, `init_optimiser`, `action_mask`,
-    `device`, `threads`, `precision`, `compiled`, `torch_compile`, `real_time`, `relative_to` and `max_change` work
-    as for `train`. With `hardware` or `real_time`, a policy that comes from demonstrations keeps to command limits.
+    `device`, `threads`, `precision`, `compiled`, `torch_compile`, `real_time`, `relative_to`, `max_change`,
+    `clip_demo_actions` and `observation_keys` work as for `train`. With `hardware` or `real_time`, a policy that comes
+    from demonstrations keeps to command limits.
     """
     return Learner._start(agent, observation_space, action_space, settings | ({"preset": preset} if preset else {}))

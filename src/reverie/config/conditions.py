@@ -26,7 +26,6 @@ FACTS = {
     "has_images": "an observation with images",
     "has_pictures": "an observation with images that are larger than a grid",
     "has_grids": "an observation with a small grid",
-    "has_choices": "discrete actions",
     "is_continuous": "continuous actions",
     "continuous_actions": "continuous actions",
     "preset_envs": "fewer environments than the preset has",

@@ -1,5 +1,6 @@
 """Runs of consecutive steps, from a replay memory of single frames and single steps."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from reverie.memory import sum_tree
 from reverie.memory.replay import ReplayMemory
 from reverie.memory.replay_kernels import GOES_ON, TERMINATED
 
-LEAD = 10
+_LEAD = 10  # steps; a rollout that starts so near to a reward can reach it
 
 
 class Windows(NamedTuple):
@@ -24,27 +25,34 @@ class Windows(NamedTuple):
     positions: np.ndarray  # how many rows before this one belong to its stretch
 
 
-def _draw_steps(replay: ReplayMemory, uniform: np.ndarray, rewarded_share: float, lead: int) -> np.ndarray:
-    """Uniformly, but that share of them from the `lead` steps that end on a reward, if any step has paid one."""
+def _draw_steps(replay: ReplayMemory, uniform: np.ndarray) -> np.ndarray:
     rows = np.zeros(len(uniform), np.int64)
     sum_tree.find(replay.tree, uniform * replay.tree[1], rows)
-    if count := round(rewarded_share * len(rows)):
-        rewards = replay.arrays["rewards"]
-        is_step = sum_tree.leaves_of(replay.tree)[: len(rewards)] > 0
-        if len(paid := np.flatnonzero(is_step & (rewards != 0))):
-            which, before = np.divmod((uniform[:count] * len(paid) * lead).astype(np.int64), lead)
-            starts = (paid[which] - before * replay.envs) % len(rewards)
-            rows[:count] = np.where(is_step[starts], starts, paid[which])
     return rows
 
 
-def draw_windows(replay: ReplayMemory, uniform: np.ndarray, length: int, rewarded_share: float = 0.0) -> Windows:
-    """Each starts at a uniformly drawn step. Past the newest row it goes on at the oldest, in a new stretch.
+def _steps_behind(replay: ReplayMemory, rows: np.ndarray, most: int) -> np.ndarray:
+    """How many earlier steps of its episode each row has, up to `most`."""
+    earlier = (rows[:, None] - replay.envs * np.arange(1, most + 1)) % len(replay.arrays["ages"])
+    return np.logical_and.accumulate(sum_tree.leaves_of(replay.tree)[earlier] > 0, axis=1).sum(1)
 
-    `rewarded_share` of them are placed so that they hold a reward, and the observation after it.
-    """
+
+def _steps_before_rewards(replay: ReplayMemory, uniform: np.ndarray) -> np.ndarray:
+    """Each is among the `_LEAD` steps of an episode that end on a reward, or anywhere if none has been paid."""
+    rewards = replay.arrays["rewards"]
+    is_step = sum_tree.leaves_of(replay.tree)[: len(rewards)] > 0
+    paid = np.flatnonzero(is_step & (rewards != 0))
+    if not len(paid):
+        return _draw_steps(replay, uniform)
+    which, before = np.divmod((uniform * len(paid) * _LEAD).astype(np.int64), _LEAD)
+    back = np.minimum(before, _steps_behind(replay, paid[which], _LEAD))
+    return (paid[which] - replay.envs * back) % len(rewards)
+
+
+def draw_windows(replay: ReplayMemory, uniform: np.ndarray, length: int) -> Windows:
+    """Each starts at a uniformly drawn step. Past the newest row it goes on at the oldest, in a new stretch."""
     arrays, envs, leaves = replay.arrays, replay.envs, sum_tree.leaves_of(replay.tree)
-    capacity, starts = len(arrays["ages"]), _draw_steps(replay, uniform, rewarded_share, max(length - 1, 1))
+    capacity, starts = len(arrays["ages"]), _draw_steps(replay, uniform)
     env = starts % envs
     last = capacity - envs + env
     has_wrapped = (leaves[last] > 0) | (arrays["ages"][last] > 0) | (starts > replay.heads[env])
@@ -70,11 +78,12 @@ def draw_contexts(
 
     Observations are [batch, length + 1, ...] and `actions` [batch, length, size], oldest first. Only the last
     `length[n]` steps of row n are real; the rest repeat the oldest real one. `rewarded_share` of the observations
-    came within `LEAD` steps before a reward.
+    came shortly before a reward.
     """
-    capacity, newest = len(replay.arrays["ages"]), _draw_steps(replay, uniform, rewarded_share, LEAD)
-    earlier = (newest[:, None] - replay.envs * np.arange(1, length + 1)) % capacity
-    lengths = np.logical_and.accumulate(sum_tree.leaves_of(replay.tree)[earlier] > 0, axis=1).sum(1)
+    capacity, newest = len(replay.arrays["ages"]), _draw_steps(replay, uniform)
+    if count := math.ceil(rewarded_share * len(newest)):
+        newest[:count] = _steps_before_rewards(replay, uniform[:count])
+    lengths = _steps_behind(replay, newest, length)
     rows = (newest[:, None] - replay.envs * np.minimum(np.arange(length, -1, -1), lengths[:, None])) % capacity
     observations = replay.frames_at(rows)
     return observations | {"actions": replay.arrays["actions"][rows[:, :-1]], "length": lengths}

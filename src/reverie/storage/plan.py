@@ -177,7 +177,6 @@ def _resolved(
         has_grids=lambda: any(image.is_grid for image in layouts()[0].images),
         has_pictures=lambda: any(not image.is_grid for image in layouts()[0].images),
         continuous_actions=lambda: layouts()[1].continuous_size,
-        has_choices=lambda: bool(layouts()[1].choices),
         is_continuous=lambda: bool(layouts()[1].continuous_size),
     ).adapted()
     settings.require_consistent()

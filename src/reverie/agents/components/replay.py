@@ -298,14 +298,11 @@ class SequenceReplay(_Memories):
         info = {key: rows[..., size + index] for index, key in enumerate(self.agent.info_keys)}
         return drawn | info | {"actions": rows[..., :size]} if info else drawn
 
-    def windows(self, length: int, size: int, demo_size: int, *, rewarded_share: float = 0.0) -> dict[str, Any]:
-        """The fields of `memory.sequences.Windows`, with the observations' keys and the `info_keys` among them.
-
-        `rewarded_share` of the windows are placed so that they hold a reward.
-        """
+    def windows(self, length: int, size: int, demo_size: int) -> dict[str, Any]:
+        """The fields of `memory.sequences.Windows`, with the observations' keys and the `info_keys` among them."""
         parts = []
         for memory, rows in self._shares(size, demo_size):
-            fields = draw_windows(memory, self.agent.generator.random(rows), length, rewarded_share)._asdict()
+            fields = draw_windows(memory, self.agent.generator.random(rows), length)._asdict()
             parts.append(self._with_info_apart(fields.pop("observations") | fields))
         windows = join_batches(parts, self.agent.setup.device)
         self.agent.fit_pixels(windows)

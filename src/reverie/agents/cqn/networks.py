@@ -15,7 +15,7 @@ from reverie.core.observations import ObservationLayout
 from reverie.maths.zoom import centres_along, snap, zoom_in
 from reverie.nn.chosen import chosen_linear
 from reverie.nn.custom import make_encoder
-from reverie.nn.encoders import Tensors
+from reverie.nn.encoders import Encoder, Tensors
 from reverie.nn.layers import initialise_orthogonally
 
 Features = list[Tensor]  # the state's, the cameras', or both
@@ -152,14 +152,14 @@ class CQNPolicy(NormalisingPolicy):
     def __init__(self, config: CQNConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
         actions.require_continuous("cqn")
-        predicts = config.image_encoder == "motion" and observations.images and not config.encoder
-        features = config.feature_size if predicts else 0  # few and bounded, so that they can be a target
+        features = config.feature_size * (
+            config.image_encoder == "motion"
+        )  # few and bounded, so that they can be a target
         self.encoder = make_encoder(
             config, observations, f"cqn_{config.image_encoder}", centred=True, features=features
         )
         initialise_orthogonally(self.encoder, math.sqrt(2))
         self.critic = Critic(config, self.encoder.part_sizes, config.chunk * actions.size)
-        self.predictor = Predictor(config, self.encoder.part_sizes, config.chunk * actions.size) if predicts else None
         self.register_buffer("support", torch.linspace(-1, 1, config.n_atoms))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -171,7 +171,11 @@ class CQNPolicy(NormalisingPolicy):
         return cls if config.chunk == 1 else with_sequences(cls)
 
     def finish_building(self) -> None:
-        """The target is a copy of the critic, as a subclass has left it."""
+        """The target is a copy of the critic, as a subclass has left it. One with features of its own predicts none."""
+        encoder, dimensions = self.encoder, self.config.chunk * self.action_layout.size
+        names = {each.name for each in encoder.encoders.values()} if isinstance(encoder, Encoder) else set()
+        predicts = names == {"cqn_motion"} and type(self).features is CQNPolicy.features
+        self.step_predictor = Predictor(self.config, encoder.part_sizes, dimensions) if predicts else None
         self.target = copy.deepcopy(self.critic).requires_grad_(False).eval()
 
     def features(self, observations: Tensors) -> Features:

@@ -40,8 +40,10 @@ class CloningWeights(Component):
         if demos and config.straightness and config.normalize_observations:
             rows.straightness = np.float32(config.straightness * _ENOUGH / max(demos.tree[1], _ENOUGH))
         if demos and config.steady_clone:
-            steps = self.earlier_steps + agent.steps * agent.setup.ranks.size
-            rows.hold = np.float32(hold(to_host(rows.returns), steps))
+            returns = to_host(rows.returns)
+            # Its parent has had no more rewards than it gets now, whatever the demonstrations get.
+            inherited = telling_rewards(returns[to_host(rows.demonstrated) == 0], self.earlier_steps)
+            rows.hold = np.float32(hold(inherited + telling_rewards(returns, agent.steps * agent.setup.ranks.size)))
 
     def _plan_add_to(self, rows: PlannedBatch) -> None:
         """No stretch has demonstrations."""
@@ -79,10 +81,11 @@ def bend(policy: SACPolicy, features: Tensor, rows: Batch) -> Tensor | None:
     return weight * (slope * (ahead + behind - 2 * here)).square().sum(1).mean()
 
 
-def hold(returns: np.ndarray, steps: int) -> float:
-    """The factor of `bc_weight` after so many steps, judged from one batch's returns.
+def telling_rewards(returns: np.ndarray, steps: int) -> float:
+    """How many of so many steps have paid something other than the usual, judged from one batch's returns."""
+    return steps * float(np.mean(returns != np.median(returns))) if len(returns) else 0.0
 
-    Only a reward that differs from the usual one tells the critics anything. With few, their slopes are mostly noise.
-    """
-    telling = steps * float(np.mean(returns != np.median(returns)))
+
+def hold(telling: float) -> float:
+    """The factor of `bc_weight` after so many `telling_rewards`. With few, the critics' slopes are mostly noise."""
     return max(_ENOUGH / max(telling, _ENOUGH / _FIRMEST_HOLD), 1.0)

@@ -14,10 +14,9 @@ from reverie.agents.storm.actor_critic import ImaginedBatch, actor_critic_loss, 
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.imagination import Draws, Rollouts, imagine
 from reverie.agents.storm.networks import STORMPolicy
-from reverie.agents.storm.pathwise import action_values
+from reverie.agents.storm.pathwise import action_values, is_pathwise
 from reverie.agents.storm.world_losses import WorldBatch, latent_terms, masked_mean, observed_terms
 from reverie.agents.storm.world_model import LatentWorld
-from reverie.core.errors import InputError
 from reverie.core.limits import require_memory
 from reverie.core.observations import VECTOR
 from reverie.core.state import keys
@@ -35,7 +34,7 @@ class STORM(Algorithm):
     """Model-based: `world_loss` trains the world model, and `loss` the actor and the critic."""
 
     stored_keys = keys("replay", "slow_critic", "percentiles", "scout")
-    transient = ("world_optimiser", "uses_bfloat16", "compiled_world", "compiled_agent")
+    transient = ("world_optimiser", "is_pathwise", "uses_bfloat16", "compiled_world", "compiled_agent")
     optimiser_names = ("optimiser", "world_optimiser")
     logged_terms = (*_WORLD_TERMS, "policy", "entropy", "value", "slow_value")
     takes_masks = True
@@ -56,10 +55,6 @@ class STORM(Algorithm):
         require_memory(
             "An update of this size", nbytes, "Lower batch_size or imagination_batch_size, or the model's size."
         )
-        if config.actor_gradient == "pathwise" and (setup.actions.choices or setup.observations.images):
-            raise InputError(
-                "actor_gradient pathwise needs actions and observations that are all real numbers. Set it to score."
-            )
         super().__init__(config, setup)
         policy = self.policy
         self.replay = SequenceReplay(self)
@@ -69,6 +64,7 @@ class STORM(Algorithm):
         self.world_optimiser = AdamW(policy.parameters_outside("actor", "critic"), config.learning_rate)
         self.optimiser = AdamW(policy.parameters_outside("world"), config.actor_learning_rate, eps=1e-5)
         self.percentiles = torch.zeros(2, device=setup.device)
+        self.is_pathwise = is_pathwise(self, STORM)
         self.uses_bfloat16 = setup.uses_bfloat16(pays=config.width >= NARROWEST_FOR_BFLOAT16)
         self.compiled_world = setup.compiled(self._world_terms)
         self.compiled_agent = setup.compiled(lambda batch: self.loss(batch))
@@ -82,9 +78,7 @@ class STORM(Algorithm):
         """One step of the world model on real windows, and one of the agent on what it imagines after real contexts."""
         config, replay = self.config, self.replay
         rows = Batch({}, self.setup.device)
-        rows.windows = windows = replay.windows(
-            config.sequence_length, config.batch_size, config.demo_batch_size, rewarded_share=config.rewarded_share
-        )
+        rows.windows = windows = replay.windows(config.sequence_length, config.batch_size, config.demo_batch_size)
         rows.columns |= {key: windows[key] for key in self.info_keys}
         sizes = (config.imagination_batch_size, config.demo_imagination_batch_size)
         rows.contexts = replay.contexts(config.imagination_context, *sizes, rewarded_share=config.rewarded_share)
@@ -169,7 +163,7 @@ class STORM(Algorithm):
             percentiles=self.percentiles,
             average=self.setup.average,
         )
-        if self.config.actor_gradient == "pathwise":
+        if self.is_pathwise:
             values = action_values(self.policy, self.slow_critic, batch, rollouts.latents[1:])
             batch.action_value = values / rows.metrics["normalising_ratio"]
         return batch

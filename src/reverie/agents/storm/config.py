@@ -11,8 +11,6 @@ from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 
 _LATENTS = "predicts=latents"
-_ALL_REAL_NUMBERS = ("predicts=observations", "continuous_actions", "not has_choices", "not has_images")
-_MOST_JOINTS_FOR_THE_SCORE = 2
 
 
 def _room_before_a_rollout(settings: Settings) -> int:
@@ -22,11 +20,6 @@ def _room_before_a_rollout(settings: Settings) -> int:
 def _seen_halfway_through_a_rollout(settings: Settings) -> int:
     """The actor then acts on as much as it is trained on."""
     return int(min(settings["imagination_context"] + settings["horizon"] // 2, settings["sequence_length"]))
-
-
-def _gradient_for_its_joints(settings: Settings) -> str:
-    """The score's noise grows with them. With few it does better, as it relies less on the critic."""
-    return "pathwise" if settings["continuous_actions"] > _MOST_JOINTS_FOR_THE_SCORE else "score"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +39,6 @@ class STORMConfig(ScoutConfig, ReplayConfig):
     batch_size: int = setting(16, "Windows in an update of the world model.", low=1, high=65_536)
     sequence_length: int = setting(
         16, "Steps in a window, and the most that the transformer can see.", low=2, high=1024
-    )
-    rewarded_share: float = setting(
-        0.0,
-        "Share of the windows and rollouts that start just before a reward, so that rare ones are learned.",
-        low=0,
-        high=1,
     )
     learning_rate: float = setting(1e-3, "Adam's step size for the world model.", above=0, can_change=True)
     lr_schedule: Schedule = setting("constant", "Of both step sizes. linear falls to 0; step halves after each fifth.")
@@ -113,16 +100,18 @@ class STORMConfig(ScoutConfig, ReplayConfig):
         high=1023,
         default_when={"sequence_length": _room_before_a_rollout},
     )
+    rewarded_share: float = setting(
+        0.0, "Share of the rollouts that start shortly before a real reward; it is rounded up.", low=0, high=1
+    )
     horizon: int = setting(12, "Steps in an imagined rollout.", low=1, high=1023)
     soft_termination: bool = setting(True, "Discount by the chance of an end; otherwise it is rounded to 0 or 1.")
     gamma: float = setting(0.985, "Weight of a reward one step later.", low=0, high=1)
     gae_lambda: float = setting(0.95, "0 trusts the critic, 1 trusts imagined returns.", low=0, high=1)
     ent_coef: float = setting(3e-4, "Weight of the entropy bonus.", low=0, can_change=True)
-    actor_gradient: Literal["score", "pathwise"] = setting(
-        "score",
-        "score is the paper's. pathwise goes through the model, and is the default for over 2 continuous actions.",
+    actor_gradient: Literal["auto", "score", "pathwise"] = setting(
+        "auto",
+        "score is the paper's, and pathwise goes through the model. auto picks that for over 2 continuous actions.",
         needs="predicts=observations",
-        default_when={_ALL_REAL_NUMBERS: _gradient_for_its_joints},
     )
     least_return_scale: float = setting(
         1.0,

@@ -23,7 +23,8 @@ _STAYS = -5.0  # the logit that a cell changes, at first
 _CELL_GAIN = 10.0
 _LOGIT_GAIN = 3.0
 _LEAST_CHANCE_TO_LEAVE = 0.1
-_LEAST_CHANCE_TO_ARRIVE = 0.3  # higher, so that a thing with a likely place and an unlikely one does not take both
+_DOUBTFUL = (0.02, 0.85)  # chances to arrive in a cell; below them nothing does, and above them something is sure to
+_LEAST_SHARE_OF_A_THING = 0.3
 
 
 def _needs_latents(part: VectorPart | ImagePart) -> bool:
@@ -149,7 +150,7 @@ class NextGrid(nn.Module):
     So a thing that may move arrives somewhere just when it leaves. A rule learned once holds all over the grid.
     """
 
-    draws = 1
+    draws = 3
 
     def __init__(self, config: STORMConfig, grid: ImagePart) -> None:
         super().__init__()
@@ -179,22 +180,37 @@ class NextGrid(nn.Module):
         return nn.functional.binary_cross_entropy_with_logits(logits, changed, reduction="none").sum((1, 2, 3))
 
     def forward(self, cells: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
-        """All cells share one draw, so things that move together stay together.
+        """All cells share one draw to clear, so things that move together stay together.
 
         Its tails are cut off. In them, every rare change would happen at once, or a sure one would fail.
         """
         seen = self._seen(cells, summary)
-        draw = torch.full_like(summary[:, :1], 0.5) if uniform is None else uniform
-        cleared = cells * _happens(self._leaves(seen), draw, _LEAST_CHANCE_TO_LEAVE)
-        return cells - cleared + (1 - cells) * _happens(self._arrives(seen, cleared), draw, _LEAST_CHANCE_TO_ARRIVE)
+        draws = summary.new_full((len(cells), self.draws), 0.5) if uniform is None else uniform
+        threshold = draws[:, :1, None, None].clamp(_LEAST_CHANCE_TO_LEAVE, 1 - _LEAST_CHANCE_TO_LEAVE)
+        cleared = cells * (self._leaves(seen).sigmoid() > threshold)
+        chances = (1 - cells) * self._arrives(seen, cleared).sigmoid()
+        return cells - cleared + arrivals(chances.flatten(2), draws[:, 1:]).view_as(cells)
+
+
+def arrivals(chances: Tensor, uniform: Tensor) -> Tensor:
+    """[batch, channels, cells]: the sure ones, and of the doubtful ones as many as their chances add up to.
+
+    `uniform`, [batch, 2], rounds that sum and then picks the cells, by systematic sampling. So a thing with several
+    places to go takes just one.
+    """
+    least, most = _DOUBTFUL
+    rounding, offset = uniform[:, None].split(1, -1)
+    doubtful = chances * ((chances > least) & (chances <= most))
+    running = doubtful.cumsum(-1)
+    total = running[..., -1:]
+    count = (total + rounding.clamp(_LEAST_SHARE_OF_A_THING, 1 - _LEAST_SHARE_OF_A_THING)).floor()
+    passed = (running / total.clamp(min=least) * count + offset).floor().minimum(count)
+    is_picked = passed > nn.functional.pad(passed[..., :-1], (1, 0))
+    return (is_picked | (chances > most)).float()
 
 
 def _anywhere(maps: Tensor) -> Tensor:
     return maps.permute(0, 2, 3, 1).flatten(1, 2).amax(1)
-
-
-def _happens(logits: Tensor, draw: Tensor, least_chance: float) -> Tensor:
-    return logits.sigmoid() > draw[..., None, None].clamp(least_chance, 1 - least_chance)
 
 
 class GridEvents(nn.Module):

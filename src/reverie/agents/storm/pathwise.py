@@ -1,29 +1,53 @@
 """The actor's gradient through one step of the world model, as in SVG(1) (Heess et al., arXiv:1510.09142)."""
 
-import torch
+from typing import TYPE_CHECKING
+
 from torch import Tensor, nn
 
 from reverie.agents.storm.actor_critic import ImaginedBatch
 from reverie.agents.storm.networks import STORMPolicy
+from reverie.core.errors import InputError
 from reverie.maths import two_hot
 from reverie.nn.modes import evaluating
+
+if TYPE_CHECKING:
+    from reverie.agents.storm.algorithm import STORM
+
+_MOST_JOINTS_FOR_THE_SCORE = 2
+_SEE_THE_ADVANTAGE = ("loss", "imagined_batch", "update_agent")
+
+
+def is_pathwise(agent: "STORM", stock: "type[STORM]") -> bool:
+    """As `actor_gradient` says. The score's noise grows with the joints, but it relies less on the critic.
+
+    With auto, a subclass that may change the rewards or the advantages keeps the score, which alone reads them.
+    """
+    config, actions = agent.config, agent.setup.actions
+    is_possible = config.predicts == "observations" and not (actions.choices or agent.setup.observations.images)
+    if config.actor_gradient == "auto":
+        is_stock = all(getattr(type(agent), name) is getattr(stock, name) for name in _SEE_THE_ADVANTAGE)
+        return is_possible and is_stock and actions.size > _MOST_JOINTS_FOR_THE_SCORE
+    if config.actor_gradient == "pathwise" and not is_possible:
+        raise InputError(
+            "actor_gradient pathwise needs actions and observations that are all real numbers. Set it to score."
+        )
+    return config.actor_gradient == "pathwise"
 
 
 def action_values(policy: STORMPolicy, critic: nn.Module, batch: ImaginedBatch, following: Tensor) -> Tensor:
     """[horizon, rollouts]: r + γ c V(s') for each imagined action, with its gradient for the actor.
 
-    `following` are the latents that those actions led to. The model reads the rollouts again, all steps at once.
+    `following` are the latents that those actions led to. The model reads each step again, alone, so that no gradient
+    comes back from the later ones.
     """
-    world, distribution, (horizon, count) = policy.world, batch.distribution, batch.weights.shape
-    mean, std = distribution.mean, distribution.log_std.exp()
+    world, latent = policy.world, batch.latent.flatten(0, 1)
+    mean, std = batch.distribution.mean, batch.distribution.log_std.exp()
     noise = ((batch.action.flatten(0, 1) - mean) / std).detach()
-    actions = policy.actor.clip(mean + std * noise).view_as(batch.action)
-    positions = torch.arange(horizon, device=actions.device).expand(count, horizon)
     with evaluating(world):
-        tokens = world.tokens(batch.latent, actions).transpose(0, 1)
-        summary = world.transformer(tokens, positions).transpose(0, 1).flatten(0, 1)
-        expected = world.follow(batch.latent.flatten(0, 1), summary, None)
+        tokens = world.tokens(latent, policy.actor.clip(mean + std * noise))
+        summary = world.transformer(tokens[:, None], tokens.new_zeros(len(tokens), 1).long())[:, 0]
+        expected = world.follow(latent, summary, None)
         reward, going_on = world.outcomes(summary)
     reached = following.flatten(0, 1) + (expected - expected.detach())
     value = two_hot.decode(critic(reached, summary))
-    return (reward + policy.config.gamma * going_on * value).view(horizon, count)
+    return (reward + policy.config.gamma * going_on * value).view_as(batch.weights)
