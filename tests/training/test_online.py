@@ -46,7 +46,7 @@ def drive(learner, env, steps, observation=None):
 def test_it_ends_with_the_weights_of_train_even_if_saved_and_loaded_in_mid_episode(agent):
     env = gym.make(suited(agent)[0])
     compiled = agent in ("ppo", "rainbow")
-    settings = settings_for(agent) | ({"scout": "off"} if agent in ("ppo", "rainbow", "sac") else {})  # as online
+    settings = settings_for(agent) | ({"scout": "off"} if agent not in ("cqn", "flow") else {})  # as online
     run = train(suited(agent)[0], "trained", agent, steps=240, num_envs=1, compiled=compiled, **settings)
     learner = new_learner(agent, env, compiled=compiled)
     observation, diagnostics = drive(learner, env, 131)

@@ -12,7 +12,7 @@ from reverie.agents.base import Algorithm
 from reverie.agents.components.batch import Batch, LossBatch
 from reverie.agents.components.component import Step
 from reverie.agents.components.noise import Noise
-from reverie.agents.components.replay import DEMONSTRATED, Replay
+from reverie.agents.components.replay import Replay
 from reverie.agents.components.value_support import ValueSupport
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.imitation import Imitation
@@ -178,7 +178,7 @@ class CQN(Algorithm):
         """One step, on the agent's own rows and `demo_batch_size` more."""
         rows = self.replay.sample(self.config.batch_size, self.config.demo_batch_size)
         if self.imitation.is_over:
-            rows.columns.pop(DEMONSTRATED, None)
+            rows.columns.pop("demonstrated", None)
         self.value_support.follow(self.traced(self.gradient_step, rows))
 
     def store(self, step: Step) -> None:

@@ -103,7 +103,7 @@ class CQNConfig(ChunkLengths, SupportConfig):
         needs=("has_images", "not encoder"),
     )
     prediction_weight: float = setting(
-        1.0,
+        2.0,
         "Weight of predicting the next rewards and the cameras' next features, which trains the encoder.",
         low=0,
         needs=("has_images", "not encoder", "image_encoder=motion"),
