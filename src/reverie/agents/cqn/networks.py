@@ -152,12 +152,9 @@ class CQNPolicy(NormalisingPolicy):
     def __init__(self, config: CQNConfig, observations: ObservationLayout, actions: ActionLayout) -> None:
         super().__init__(config, observations, actions)
         actions.require_continuous("cqn")
-        features = config.feature_size * (
-            config.image_encoder == "motion"
-        )  # few and bounded, so that they can be a target
-        self.encoder = make_encoder(
-            config, observations, f"cqn_{config.image_encoder}", centred=True, features=features
-        )
+        name = f"cqn_{config.image_encoder}"
+        features = config.feature_size if name == "cqn_motion" else 0  # few and bounded, so that they can be a target
+        self.encoder = make_encoder(config, observations, name, centred=True, features=features)
         initialise_orthogonally(self.encoder, math.sqrt(2))
         self.critic = Critic(config, self.encoder.part_sizes, config.chunk * actions.size)
         self.register_buffer("support", torch.linspace(-1, 1, config.n_atoms))

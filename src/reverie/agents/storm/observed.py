@@ -169,9 +169,8 @@ class NextGrid(nn.Module):
 
     def _arrives(self, seen: Tensor, cleared: Tensor) -> Tensor:
         hidden = (seen + self.gaps(_CELL_GAIN * cleared)).relu()
-        return (
-            _STAYS + _LOGIT_GAIN * (self.arriving(hidden) + self.from_afar(_anywhere(hidden)).view_as(cleared)).float()
-        )
+        logits = self.arriving(hidden) + self.from_afar(_anywhere(hidden)).view_as(cleared)
+        return _STAYS + _LOGIT_GAIN * logits.float()
 
     def loss(self, cells: Tensor, summary: Tensor, following: Tensor) -> Tensor:
         """For each row, the cross-entropy of all its cells."""
