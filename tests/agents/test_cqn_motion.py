@@ -7,6 +7,7 @@ from gymnasium import spaces
 from helpers import SMALL, assert_same_next_update, collect, make_agent
 from toy_envs import Sampled
 
+from reverie import InputError
 from reverie.agents.cqn.algorithm import CQN
 from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.networks import CQNPolicy, Critic
@@ -75,3 +76,5 @@ def test_a_policy_with_an_encoder_of_its_own_predicts_nothing():
     agent, pool = agent_for(16, kind=Own)
     collect(agent, pool, 8, learn=True)
     assert "prediction" not in agent.loss(agent.batch_of(agent.replay.sample()))
+    with pytest.raises(InputError, match="prediction_weight would have no effect"):
+        agent_for(16, kind=Own, prediction_weight=5)

@@ -411,3 +411,22 @@ def test_the_tape_keeps_a_clone_straight_and_steady_as_pytorch_does():
     collect(tape, pool, 5, learn=True)
     assert tape.setup.backend.name == "tape"
     assert_same_next_update(tape, eager)
+
+
+@pytest.mark.parametrize(
+    ("joints", "given", "sizes"),
+    [(6, {}, (128, 128)), (7, {}, (256, 256)), (7, {"hidden_sizes": [32]}, (32,)), (7, {"preset": "xqc"}, (512,) * 4)],
+)
+def test_with_many_joints_its_critics_are_wider_by_default(joints, given, sizes):
+    box = spaces.Box(-1, 1, (joints,))
+    assert plan_new_run("sac", lambda: Sampled(box, box), None, given)[0].agent.hidden_sizes == sizes
+
+
+@pytest.mark.parametrize(("settings", "peak"), [({}, 1), ({"keep_sparse_small": False}, 99**0.5)])
+def test_a_feature_that_is_nearly_always_zero_stays_small(settings, peak):
+    box = spaces.Box(-5, 5, (1,))
+    normalizer = make_agent(SAC, SACConfig(**settings), lambda: Sampled(box, box))[0].policy.normalizer
+    forces = torch.zeros(100, 1)
+    forces[0] = 3
+    normalizer.update(forces)
+    assert normalizer(forces).max().item() == pytest.approx(peak, rel=0.02)

@@ -28,6 +28,11 @@ _FILE_PREFIX = "_reverie_env_"
 _folders: list[str] = []  # those that were put on `sys.path` for a file's neighbours, the latest first
 
 
+def overrides(thing: Any, base: type, *names: str) -> bool:
+    """Whether its class has any of these attributes other than as `base` has it."""
+    return any(getattr(type(thing), name) is not getattr(base, name) for name in names)
+
+
 def importable_name(thing: Any) -> str | None:
     """The name by which another process can import a function or a class, or None if there is none.
 

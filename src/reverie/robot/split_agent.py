@@ -22,6 +22,7 @@ from reverie.core.errors import InputError
 from reverie.core.observations import Observations
 from reverie.core.state import State
 from reverie.core.transition import Transition
+from reverie.core.user_code import overrides
 from reverie.robot.mirror import PolicyMirror, Twin
 
 _IDLE_SECONDS = 0.02
@@ -34,7 +35,7 @@ def require_splittable(agent: Agent) -> Algorithm:
     if not isinstance(agent, Algorithm):
         raise InputError(f"real_time needs an agent that is built on Algorithm, and {name} is not. Leave it out.")
     for method in ("act", "observe"):
-        if getattr(type(agent), method) is not getattr(Algorithm, method):
+        if overrides(agent, Algorithm, method):
             raise InputError(
                 f"With real_time, a copy of the agent acts on another thread, so {name}.{method} would not be called. "
                 "Move that code into choose() or store(), or leave out real_time."

@@ -16,6 +16,7 @@ from reverie.agents.components.update_clock import UpdateClock
 from reverie.compiler.program import Program
 from reverie.compiler.script import draws_of
 from reverie.compiler.tracing.places import MISSING
+from reverie.core.user_code import overrides
 
 # The methods that a stretch stands in for: at each step, and at each update that it holds.
 _OF_STEPS: dict[type, tuple[str, ...]] = {
@@ -63,9 +64,8 @@ def can_take_stretches(agent: Algorithm, *, is_native: bool) -> bool:
         return False
     # A user's schedule might go by what the updates find.
     goes_by_counts = getattr(agent.scheduled_share, "__globals__", {}).get("__name__", "").startswith("reverie.")
-    is_plain = _are_stock([agent, *agent.components], _OF_UPDATES) and all(
-        getattr(type(agent), name) is getattr(Algorithm, name) for name in ("progress", "owed_updates")
-    )
+    is_plain = _are_stock([agent, *agent.components], _OF_UPDATES)
+    is_plain = is_plain and not overrides(agent, Algorithm, "progress", "owed_updates")
     return is_native and goes_by_counts and is_plain and can_plan(agent)
 
 

@@ -11,6 +11,7 @@ from reverie.agents.cqn.config import CQNConfig
 from reverie.agents.cqn.prediction import Predictor
 from reverie.agents.policy import NormalisingPolicy
 from reverie.core.actions import ActionLayout
+from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
 from reverie.maths.zoom import centres_along, snap, zoom_in
 from reverie.nn.chosen import chosen_linear
@@ -173,7 +174,17 @@ class CQNPolicy(NormalisingPolicy):
         names = {each.name for each in encoder.encoders.values()} if isinstance(encoder, Encoder) else set()
         predicts = names == {"cqn_motion"} and type(self).features is CQNPolicy.features
         self.step_predictor = Predictor(self.config, encoder.part_sizes, dimensions) if predicts else None
+        self._require_a_use_for_prediction_weight()
         self.target = copy.deepcopy(self.critic).requires_grad_(False).eval()
+
+    def _require_a_use_for_prediction_weight(self) -> None:
+        config = self.config
+        is_changed = config.prediction_weight not in (0, CQNConfig.prediction_weight)
+        if is_changed and config.image_encoder == "motion" and self.step_predictor is None:
+            raise InputError(
+                "prediction_weight would have no effect: it trains only CQN's own encoder for motion, and this policy "
+                "has other features. Leave it out."
+            )
 
     def features(self, observations: Tensors) -> Features:
         """The encoder's, from raw observations."""

@@ -8,11 +8,16 @@ from reverie.agents.components.replay_config import TransitionConfig
 from reverie.agents.components.scouting.config import HAS_A_START, ScoutConfig
 from reverie.config.conditions import ACTS, IMITATES
 from reverie.config.fields import setting
+from reverie.config.layers import Settings
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 
 _of_iql = functools.partial(setting, needs="pretrain_updates or is_offline")
 _of_cameras = functools.partial(setting, needs=("has_images", "not encoder"))
+
+
+def _many_joints(settings: Settings) -> bool:
+    return settings["continuous_actions"] > 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +101,13 @@ class SACConfig(ScoutConfig, TransitionConfig):
     n_critics: int = setting(
         2, "With more than 2, targets take the lower of a random pair, and the actor the mean.", low=1, high=64
     )
-    hidden_sizes: tuple[int, ...] = setting((128, 128), "Hidden layers of each critic.", low=2, high=8192)
+    hidden_sizes: tuple[int, ...] = setting(
+        (128, 128),
+        "Hidden layers of each critic. With over 6 action dimensions, twice as wide by default.",
+        low=2,
+        high=8192,
+        default_when={_many_joints: (256, 256)},
+    )
     actor_sizes: tuple[int, ...] = setting((128, 128), "Hidden layers of the actor.", low=2, high=8192)
     image_encoder: Literal["auto", "nature", "robot", "small", "grid", "flatten"] = _of_cameras(
         "auto", "The CNN for each image; auto picks by its size."

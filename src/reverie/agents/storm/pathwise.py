@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from reverie.agents.storm.actor_critic import ImaginedBatch
 from reverie.agents.storm.networks import STORMPolicy
 from reverie.core.errors import InputError
+from reverie.core.user_code import overrides
 from reverie.maths import two_hot
 from reverie.nn.modes import evaluating
 
@@ -25,7 +26,7 @@ def is_pathwise(agent: "STORM", stock: "type[STORM]") -> bool:
     config, actions = agent.config, agent.setup.actions
     is_possible = config.predicts == "observations" and not (actions.choices or agent.setup.observations.images)
     if config.actor_gradient == "auto":
-        is_stock = all(getattr(type(agent), name) is getattr(stock, name) for name in _SEE_THE_ADVANTAGE)
+        is_stock = not overrides(agent, stock, *_SEE_THE_ADVANTAGE)
         return is_possible and is_stock and actions.size > _MOST_JOINTS_FOR_THE_SCORE
     if config.actor_gradient == "pathwise" and not is_possible:
         raise InputError(

@@ -17,6 +17,7 @@ from reverie.core.errors import InputError
 from reverie.core.observations import Observations
 from reverie.core.state import State, keys
 from reverie.core.transition import Transition
+from reverie.core.user_code import overrides
 
 if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
@@ -28,11 +29,7 @@ LEAST_DROUGHT = 2000  # steps without that prize, after which the policy has los
 MOST_STEPS = 200_000
 # It is returning while its last episodes end, and resting if it may yet go out again.
 SURVEYING, OUT, RETURNING, RESTING, DONE = range(5)
-
-
-def _acts_as(agent: "Algorithm", kind: "type[Algorithm]") -> bool:
-    names = ("policy_class", "act", "choose", "choose_at_random", "notes_for", "reward_models")
-    return all(getattr(type(agent), name) is getattr(kind, name) for name in names)
+_WAYS_TO_ACT = ("policy_class", "act", "choose", "choose_at_random", "notes_for", "reward_models")
 
 
 class Scout(Component):
@@ -65,7 +62,8 @@ class Scout(Component):
         """
         setting, setup = agent.config.scout, agent.setup
         if setting != "on":
-            return cls(agent) if setting == "auto" and _acts_as(agent, kind) and not setup.keeps_tensors else None
+            is_stock = not overrides(agent, kind, *_WAYS_TO_ACT)
+            return cls(agent) if setting == "auto" and is_stock and not setup.keeps_tensors else None
         if setup.is_new and setup.drives_a_machine:
             raise InputError("A scout pushes towards the unknown, so it may not drive a machine. Pass --scout off.")
         if setup.keeps_tensors:
