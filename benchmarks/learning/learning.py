@@ -109,7 +109,10 @@ TASKS |= {
     if (task, kind) != ("cue", "stack")
 }
 # Some of seeds 1 to 3 have been used to tune these.
-_TUNED = ("masked-taxi-ppo", "memory-cartpole", "rainbow-cartpole", "cqn-pendulum-", "pixels-", "sac-ant")
+_TUNED = (
+    *("masked-taxi-ppo", "memory-cartpole", "rainbow-cartpole", "cqn-pendulum-", "pixels-", "sac-ant"),
+    *("minatar-storm-Freeway", "minatar-rainbow-Freeway", "control-"),
+)
 TASKS |= {name: replace(task, seeds=(4, 5, 6)) for name, task in TASKS.items() if name.startswith(_TUNED)}
 # The speed rows' settings must learn too. Those of rows 5 and 6 are the presets above.
 TASKS |= {

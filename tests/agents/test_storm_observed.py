@@ -107,6 +107,22 @@ def test_no_draw_makes_a_rare_change_happen_or_a_sure_one_fail(leaving, arriving
     assert ((following != cells) == changes).all()
 
 
+@pytest.mark.parametrize(("leaving", "arriving", "unchecked"), [(0.95, 0.001, 0), (0.05, 0.03, 2)])
+def test_a_channel_whose_count_has_never_changed_keeps_it(leaving, arriving, unchecked):
+    grid, real = grid_with_chances(leaving, arriving), torch.zeros(2, 2, 6, 5)
+    real[:, :, 0, 0] = real[1, 1, 0, 1] = 1
+    grid.count(real)
+    following = grid(real[:1].expand(50, -1, -1, -1), torch.zeros(50, 8), torch.rand(50, 3))
+    assert following.sum((2, 3)).unique(dim=0).tolist() == [[1, unchecked]]
+
+
+def test_the_counts_are_those_of_the_real_grids():
+    agent, pool = make_agent(STORM, config(), Drifting, compiled=False)
+    collect(agent, pool, 22, learn=True)
+    grid = agent.policy.world.grids["image0"]
+    assert (grid.fewest.tolist(), grid.most.tolist()) == ([1], [1])
+
+
 def test_a_thing_with_several_places_to_go_takes_one_at_its_chance():
     chances = torch.tensor([[0.5, 0.99, 0.001, 0.2, 0.25], [0, 0.1, 0.9, 0, 0]]).expand(4000, 2, 5)
     arrived = arrivals(chances, torch.rand(4000, 2))

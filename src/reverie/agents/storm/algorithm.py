@@ -18,7 +18,6 @@ from reverie.agents.storm.pathwise import action_values, is_pathwise
 from reverie.agents.storm.world_losses import WorldBatch, latent_terms, masked_mean, observed_terms
 from reverie.agents.storm.world_model import LatentWorld
 from reverie.core.limits import require_memory
-from reverie.core.observations import VECTOR
 from reverie.core.state import keys
 from reverie.maths import two_hot
 from reverie.nn.encoders import Tensors
@@ -135,8 +134,7 @@ class STORM(Algorithm):
         """One step of the world model."""
         config, policy, setup = self.config, self.policy, self.setup
         world, windows = policy.world, rows.windows
-        if VECTOR in windows:
-            world.fit_normalisers(windows[VECTOR], windows["has_step"], setup.fit_normaliser)
+        world.fit_statistics(windows, setup.fit_normaliser)
         uniform = torch.rand(*windows["positions"].shape, world.draws, device=setup.device)
         with autocast(setup.device, self.uses_bfloat16):
             terms = self.compiled_world(rows, uniform)

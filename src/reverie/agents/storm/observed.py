@@ -151,6 +151,8 @@ class NextGrid(nn.Module):
     """
 
     draws = 3
+    fewest: Tensor
+    most: Tensor
 
     def __init__(self, config: STORMConfig, grid: ImagePart) -> None:
         super().__init__()
@@ -160,6 +162,14 @@ class NextGrid(nn.Module):
         self.gaps = nn.Conv2d(channels, GRID_CHANNELS, 3, padding=1, bias=False)
         self.leaving, self.arriving = (nn.Conv2d(GRID_CHANNELS, channels, 1) for _ in range(2))
         self.from_afar = zeroed_linear(GRID_CHANNELS, math.prod(grid.shape))  # as when a player is sent back to start
+        self.register_buffer("fewest", torch.full((channels,), float(math.prod(grid.shape[1:]))))
+        self.register_buffer("most", torch.zeros(channels))
+
+    def count(self, cells: Tensor) -> None:
+        """Takes real grids into the range of each channel's number of set cells."""
+        counts = cells.float().sum((2, 3))
+        self.fewest.copy_(self.fewest.minimum(counts.amin(0)))
+        self.most.copy_(self.most.maximum(counts.amax(0)))
 
     def _seen(self, cells: Tensor, summary: Tensor) -> Tensor:
         return self.patterns(cells) + self.context(summary)[..., None, None]
@@ -188,7 +198,9 @@ class NextGrid(nn.Module):
         threshold = draws[:, :1, None, None].clamp(_LEAST_CHANCE_TO_LEAVE, 1 - _LEAST_CHANCE_TO_LEAVE)
         cleared = cells * (self._leaves(seen).sigmoid() > threshold)
         chances = (1 - cells) * self._arrives(seen, cleared).sigmoid()
-        return cells - cleared + arrivals(chances.flatten(2), draws[:, 1:]).view_as(cells)
+        arrived = arrivals(chances.flatten(2), draws[:, 1:])
+        surplus = ((cells - cleared).sum((2, 3)) + arrived.sum(2) - self.most) * (self.fewest == self.most)
+        return cells - cleared + conserved(arrived, chances.flatten(2), surplus).view_as(cells)
 
 
 def arrivals(chances: Tensor, uniform: Tensor) -> Tensor:
@@ -206,6 +218,18 @@ def arrivals(chances: Tensor, uniform: Tensor) -> Tensor:
     passed = (running / total.clamp(min=least) * count + offset).floor().minimum(count)
     is_picked = passed > nn.functional.pad(passed[..., :-1], (1, 0))
     return (is_picked | (chances > most)).float()
+
+
+def conserved(arrived: Tensor, chances: Tensor, surplus: Tensor) -> Tensor:
+    """Drops the least likely arrival from a channel with a `surplus`, and adds the likeliest other to one that lacks.
+
+    A grid without its player is like none that the model knows, so it could pay anything, and the actor would seek it.
+    """
+    doubts, hopes = arrived * (2 - chances), (1 - arrived) * chances
+    candidates = torch.where(surplus[..., None] > 0, doubts, hopes)
+    is_best = (candidates == candidates.amax(-1, keepdim=True)) & (candidates > 0)
+    is_first = is_best & (is_best.float().cumsum(-1) == 1)
+    return arrived - surplus[..., None].sign() * is_first
 
 
 def _anywhere(maps: Tensor) -> Tensor:

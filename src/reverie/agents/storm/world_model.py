@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -66,9 +67,10 @@ class WorldModel(nn.Module, ABC):
         """For training: any distribution that each latent of a window was expected to have."""
         return None
 
-    def fit_normalisers(self, vectors: Tensor, has_step: Tensor, fit: Fit) -> None:
-        """To the vectors of windows."""
-        fit(self.codec.normalizer, vectors.flatten(0, 1))
+    def fit_statistics(self, windows: Tensors, fit: Fit) -> None:
+        """To real steps: the vector's mean and spread."""
+        if VECTOR in windows:
+            fit(self.codec.normalizer, windows[VECTOR].flatten(0, 1))
 
     def batch_statistics(self) -> list[Tensor]:
         """The buffers that training moves, on which ranks must agree."""
@@ -181,13 +183,19 @@ class ObservedWorld(WorldModel):
             summary = summary + events(before, after).view_as(summary)
         return summary
 
-    def fit_normalisers(self, vectors: Tensor, has_step: Tensor, fit: Fit) -> None:
-        """And to how much they change in a step."""
-        super().fit_normalisers(vectors, has_step, fit)
-        assert self.vector
-        standardised = self.codec.normalizer(vectors)
-        changes = (standardised[:, 1:] - standardised[:, :-1]) * has_step[:, :-1, None]
-        fit(self.vector.changes, changes.flatten(0, 1))
+    def fit_statistics(self, windows: Tensors, fit: Fit) -> None:
+        """Also how much it changes in a step, and how many cells each grid has set."""
+        super().fit_statistics(windows, fit)
+        if self.vector:
+            standardised = self.codec.normalizer(windows[VECTOR])
+            changes = (standardised[:, 1:] - standardised[:, :-1]) * windows["has_step"][:, :-1, None]
+            fit(self.vector.changes, changes.flatten(0, 1))
+        for key, grid in self.grids.items():
+            cast(NextGrid, grid).count(windows[key].flatten(0, 1))
+
+    def batch_statistics(self) -> list[Tensor]:
+        """The grids' counts."""
+        return list(self.grids.buffers())
 
     def prediction_loss(self, latent: Tensor, summary: Tensor) -> Tensor:
         """[windows, length - 1]: of each row's observation, as predicted from the row before."""
