@@ -32,6 +32,7 @@ from reverie.core.generators import seeded_globals
 from reverie.extend import Batch
 from reverie.maths import two_hot
 from reverie.nn.encoders import to_tensors
+from reverie.storage.plan import plan_new_run
 
 OBSERVED = {"predicts": "observations", **dict.fromkeys(("codec_sizes", "latent_variables", "latent_classes"), ...)}
 BOTH_KINDS = spaces.Dict(grid=spaces.MultiBinary((2, 6, 5)), joints=spaces.Box(-1, 1, (3,)))
@@ -338,3 +339,13 @@ def test_the_rewarded_share_of_rollouts_starts_before_a_reward_of_its_own_episod
     collect(agent, pool, 120, learn=True)
     assert set(starts[-1][:100].tolist()) == {0, 1, 2, 3}
     assert (starts[-1][100:] > 3).sum() > 70
+
+
+@pytest.mark.parametrize(
+    ("joints", "settings", "weight"),
+    [(1, {}, 0.006), (6, {}, 0.001), (6, {"predicts": "latents"}, 3e-4), (6, {"ent_coef": 0.5}, 0.5)],
+)
+def test_the_entropys_weight_is_shared_among_the_joints(joints, settings, weight):
+    box = spaces.Box(-1, 1, (joints,))
+    plan = plan_new_run("storm", lambda: Sampled(box, box), None, {"preset": "control"} | settings)[0]
+    assert plan.agent.ent_coef == weight

@@ -22,6 +22,11 @@ def _seen_halfway_through_a_rollout(settings: Settings) -> int:
     return int(min(settings["imagination_context"] + settings["horizon"] // 2, settings["sequence_length"]))
 
 
+def _shared_among_the_joints(settings: Settings) -> float:
+    """Their entropies add up, while each one's part in the return shrinks with their number."""
+    return float(0.006 / settings["continuous_actions"])
+
+
 @dataclass(frozen=True, kw_only=True)
 class STORMConfig(ScoutConfig, ReplayConfig):
     """STORM: learns a transformer model of the world, and trains an actor and a critic in its imagination."""
@@ -107,7 +112,13 @@ class STORMConfig(ScoutConfig, ReplayConfig):
     soft_termination: bool = setting(True, "Discount by the chance of an end; otherwise it is rounded to 0 or 1.")
     gamma: float = setting(0.985, "Weight of a reward one step later.", low=0, high=1)
     gae_lambda: float = setting(0.95, "0 trusts the critic, 1 trusts imagined returns.", low=0, high=1)
-    ent_coef: float = setting(3e-4, "Weight of the entropy bonus.", low=0, can_change=True)
+    ent_coef: float = setting(
+        3e-4,
+        "Weight of the entropy bonus. Where it predicts observations, by default 0.006 over the continuous actions.",
+        low=0,
+        can_change=True,
+        default_when={("predicts=observations", "continuous_actions"): _shared_among_the_joints},
+    )
     actor_gradient: Literal["auto", "score", "pathwise"] = setting(
         "auto",
         "score is the paper's, and pathwise goes through the model. auto picks that for over 2 continuous actions.",
