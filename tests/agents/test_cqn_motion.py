@@ -32,6 +32,13 @@ def test_the_first_layer_reads_the_changes_and_then_the_newest_frame(stack):
     torch.testing.assert_close(layer(frames.flatten(1, 2)), expected, atol=1e-5, rtol=0)
 
 
+def test_it_keeps_float32_under_autocast():
+    layer, frames = MotionConvolution(3, 3, 4, 4, 2), torch.rand(5, 3, 8, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = layer(frames)
+    assert torch.equal(mixed, layer(frames))
+
+
 @pytest.mark.parametrize("scale", [0.01, 100])
 def test_the_predictions_loss_by_hand_at_any_scale_of_rewards(scale):
     predictor = Predictor(CQNConfig(gamma=0.5, n_steps=2), [2], 1)

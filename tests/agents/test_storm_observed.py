@@ -243,7 +243,7 @@ def test_what_needs_latents_is_refused(env, settings, message):
 
 
 class Joints(Toy):
-    """Each of three actions moves a number of its own, and a step pays for their sum."""
+    """A step pays for the first action, less the second."""
 
     observation_space = action_space = spaces.Box(-1, 1, (3,))
 
@@ -255,18 +255,28 @@ class Joints(Toy):
 
 
 def test_the_pathwise_gradient_is_that_of_a_step_of_the_model_and_the_slow_critic():
-    agent, pool = make_agent(STORM, config(actor_gradient="pathwise", least_return_scale=5.0), Joints, compiled=False)
+    agent, pool = make_agent(
+        STORM, config(actor_gradient="pathwise", least_return_scale=5.0, layers=2), Joints, compiled=False
+    )
     collect(agent, pool, 8, learn=False)
     shake(agent.policy, 0.1)
     shake(agent.slow_critic, 0.1)
     policy, world, rows = agent.policy, agent.policy.world, Batch({}, "cpu")
-    draws = Draws.for_rollouts(policy, 4)
-    rollouts = imagine(policy, to_tensors(agent.replay.contexts(2, 4, 0), "cpu"), draws)
+    draws, rows.contexts = Draws.for_rollouts(policy, 4), to_tensors(agent.replay.contexts(2, 4, 0), "cpu")
+    rollouts = imagine(policy, rows.contexts, draws)
     loss = agent.loss(batch := agent.imagined_batch(rows, rollouts))["policy"]
 
     seen, before = rollouts.latents[:-1].flatten(0, 1), rollouts.summaries[:-1].flatten(0, 1)
     action = policy.actor.clip(policy.actor(seen, before).sample(draws.actions.flatten(0, 1)))
-    summary = world.transformer(world.tokens(seen, action)[:, None], torch.zeros(12, 1).long())[:, 0]
+    tokens = world.tokens(seen, action).view(3, 4, -1).transpose(0, 1)
+    past = torch.cat([world.tokens(policy.seen_in(rows.contexts, None)[:, :2], rows.contexts["actions"]), tokens], 1)
+    summaries = []
+    for step in range(3):
+        known = torch.cat([past[:, : 2 + step].detach(), tokens[:, step, None]], 1)
+        positions = context_positions(rows.contexts["length"] + step + 1, 3 + step)
+        summaries.append(world.transformer(known, positions)[:, -1])
+    summary = torch.cat(summaries)
+    torch.testing.assert_close(summary, rollouts.summaries[1:].flatten(0, 1))
     mean = world.follow(seen, summary, None)
     reward, going_on = world.outcomes(summary)
     value = two_hot.decode(agent.slow_critic(mean + (rollouts.latents[1:].flatten(0, 1) - mean).detach(), summary))
@@ -349,3 +359,12 @@ def test_the_entropys_weight_is_shared_among_the_joints(joints, settings, weight
     box = spaces.Box(-1, 1, (joints,))
     plan = plan_new_run("storm", lambda: Sampled(box, box), None, {"preset": "control"} | settings)[0]
     assert plan.agent.ent_coef == weight
+
+
+@pytest.mark.parametrize(
+    ("settings", "horizon"), [({}, 14), ({"sequence_length": 12}, 10), ({"imagination_context": 4}, 12)]
+)
+def test_a_presets_horizon_yields_to_the_window_but_the_users_does_not(settings, horizon):
+    assert plan_new_run("storm", both_kinds, None, {"preset": "minatar"} | settings)[0].agent.horizon == horizon
+    with pytest.raises(reverie.InputError, match="learns only"):
+        plan_new_run("storm", both_kinds, None, {"preset": "minatar", "horizon": 15} | settings)

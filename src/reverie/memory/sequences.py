@@ -10,7 +10,7 @@ from reverie.memory import sum_tree
 from reverie.memory.replay import ReplayMemory
 from reverie.memory.replay_kernels import GOES_ON, TERMINATED
 
-_LEAD = 10  # steps; a rollout that starts so near to a reward can reach it
+_LEAD = 10  # steps; a rollout of the usual horizon that starts so near to a reward can reach it
 
 
 class Windows(NamedTuple):

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm
 
+from reverie.nn.precision import autocast
+
 _MOTION_GAIN = 8.0
 _SIDE_FOR_LONG_STRIDES = 48
 
@@ -114,9 +116,10 @@ class MotionConvolution(nn.Conv2d):
         self.register_buffer("mixture", torch.kron(mixture, torch.eye(channels // stack)), persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        """As a plain convolution of those would."""
-        weight = (self.weight.permute(0, 2, 3, 1) @ self.mixture).permute(0, 3, 1, 2)
-        return nn.functional.conv2d(input, weight, self.bias, self.stride, self.padding)
+        """As a plain convolution of those would. In bfloat16, a still background would not cancel."""
+        with autocast(input.device, False):
+            weight = (self.weight.permute(0, 2, 3, 1) @ self.mixture).permute(0, 3, 1, 2)
+            return nn.functional.conv2d(input.to(weight.dtype), weight, self.bias, self.stride, self.padding)
 
 
 def _for_motion(channels: int, stack: int, side: int) -> nn.Module:

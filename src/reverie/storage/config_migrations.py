@@ -35,7 +35,7 @@ _BEFORE_BY_AGENT: dict[str, dict[str, Any]] = {
     },
     "cqn": {
         **_BEFORE_IN_REPLAY,
-        **{"relative_margin": False, "chunk": 1, "play": 1, "imitation_fraction": 1.0, "prediction_weight": 1.0},
+        **{"relative_margin": False, "chunk": 1, "play": 1, "imitation_fraction": 1.0, "prediction_weight": 2.0},
     },
     "sac": {
         **_BEFORE_IN_REPLAY,

@@ -135,7 +135,7 @@ class CQN(Algorithm):
             "dominance": config.dominance_weight * dominance,
             "margin": config.margin_weight * margin,
         }
-        if predictor := self.policy.step_predictor:
+        if config.prediction_weight and (predictor := self.policy.step_predictor):
             error = predictor.loss(batch.features, batch.action, batch.returns, batch.next_features[-1], support)
             terms["prediction"] = config.prediction_weight * error
         return terms

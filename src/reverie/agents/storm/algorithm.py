@@ -146,7 +146,10 @@ class STORM(Algorithm):
     # The agent
 
     def loss(self, batch: ImaginedBatch) -> dict[str, Tensor]:
-        """-ln π(a) A - η H(π) for the actor, and for the critic its cross-entropy to both λ-returns."""
+        """-ln π(a) A - η H(π) for the actor, and for the critic its cross-entropy to both λ-returns.
+
+        With a pathwise gradient, the batch's `action_value` takes the place of ln π(a) A.
+        """
         return actor_critic_loss(batch, self.config.ent_coef)
 
     def imagined_batch(self, rows: Batch, rollouts: Rollouts) -> ImaginedBatch:

@@ -17,6 +17,14 @@ def _room_before_a_rollout(settings: Settings) -> int:
     return int(max(settings["sequence_length"] - settings["horizon"], 1))
 
 
+def _too_short_a_window(settings: Settings) -> bool:
+    return bool(settings["imagination_context"] + settings["horizon"] > settings["sequence_length"])
+
+
+def _room_after_the_context(settings: Settings) -> int:
+    return int(max(settings["sequence_length"] - settings["imagination_context"], 1))
+
+
 def _seen_halfway_through_a_rollout(settings: Settings) -> int:
     """The actor then acts on as much as it is trained on."""
     return int(min(settings["imagination_context"] + settings["horizon"] // 2, settings["sequence_length"]))
@@ -108,13 +116,19 @@ class STORMConfig(ScoutConfig, ReplayConfig):
     rewarded_share: float = setting(
         0.0, "Share of the rollouts that start shortly before a real reward; it is rounded up.", low=0, high=1
     )
-    horizon: int = setting(12, "Steps in an imagined rollout.", low=1, high=1023)
+    horizon: int = setting(
+        12,
+        "Steps in an imagined rollout; by default, no more than the window has room for.",
+        low=1,
+        high=1023,
+        when={_too_short_a_window: _room_after_the_context},
+    )
     soft_termination: bool = setting(True, "Discount by the chance of an end; otherwise it is rounded to 0 or 1.")
     gamma: float = setting(0.985, "Weight of a reward one step later.", low=0, high=1)
     gae_lambda: float = setting(0.95, "0 trusts the critic, 1 trusts imagined returns.", low=0, high=1)
     ent_coef: float = setting(
         3e-4,
-        "Weight of the entropy bonus. Where it predicts observations, by default 0.006 over the continuous actions.",
+        "Weight of the entropy bonus. If it predicts observations and the preset has none, 0.006 over the joints.",
         low=0,
         can_change=True,
         default_when={("predicts=observations", "continuous_actions"): _shared_among_the_joints},
@@ -122,7 +136,6 @@ class STORMConfig(ScoutConfig, ReplayConfig):
     actor_gradient: Literal["auto", "score", "pathwise"] = setting(
         "auto",
         "score is the paper's, and pathwise goes through the model. auto picks that for over 2 continuous actions.",
-        needs="predicts=observations",
     )
     least_return_scale: float = setting(
         1.0,

@@ -83,6 +83,17 @@ class Transformer(nn.Module):
             tokens = layer(tokens, *layer.project(tokens).unbind(), mask)
         return tokens
 
+    def with_fixed_past(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """The same outputs, over observations. Each one's gradient reaches its own token alone."""
+        tokens, mask = self.place(tokens, positions), self.mask(positions)
+        is_own = _distances(positions) == 0
+        mask = torch.cat([torch.where(is_own, _UNSEEN, mask), torch.where(is_own, mask, _UNSEEN)], -1)
+        for layer in self.stack:
+            queries, *live = layer.project(tokens).unbind()
+            keys, values = (torch.cat([each.detach(), each], -2) for each in live)
+            tokens = layer(tokens, queries, keys, values, mask)
+        return tokens
+
 
 class CachedPass:
     """`Transformer.forward` for a context and then one token at a time, keeping each token's keys and values."""
