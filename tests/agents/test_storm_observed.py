@@ -26,7 +26,7 @@ from reverie.agents.storm.algorithm import STORM
 from reverie.agents.storm.config import STORMConfig
 from reverie.agents.storm.dreaming import predict
 from reverie.agents.storm.imagination import Draws, imagine
-from reverie.agents.storm.observed import arrivals
+from reverie.agents.storm.observed import NextVector, arrivals
 from reverie.agents.storm.transformer import CachedPass, Transformer, context_positions
 from reverie.core.generators import seeded_globals
 from reverie.extend import Batch
@@ -131,6 +131,21 @@ def test_a_thing_with_several_places_to_go_takes_one_at_its_chance():
     assert arrived.mean(0).flatten().tolist() == pytest.approx([0.53, 1, 0, 0.21, 0.26, 0, 0, 1, 0, 0], abs=0.03)
 
 
+def test_a_thing_that_is_sure_to_land_anywhere_does():
+    arrived = arrivals(torch.full((2000, 1, 400), 1 / 400), torch.rand(2000, 2))
+    assert (arrived.sum(2) == 1).all()
+    assert arrived.any(0).sum() > 380
+
+
+def test_a_rare_jump_is_predicted_whole():
+    model, vector, summary = NextVector(config(), 1), torch.zeros(1, 1), torch.zeros(1, 8)
+    model.changes.update(torch.eye(900, 1))
+    torch.nn.init.constant_(model.head.bias, 10 + np.log1p(899**0.5 - 10))  # a jump of √899 standard deviations
+    model.loss(vector, summary, vector + 1).sum().backward()
+    assert model.head.bias.grad[0].item() == pytest.approx(0, abs=1e-5)
+    assert model(vector, summary, None).item() == pytest.approx(1, abs=1e-4)
+
+
 def test_a_thing_that_slips_or_is_sent_back_is_neither_lost_nor_doubled():
     def in_columns(columns):
         return torch.nn.functional.one_hot(columns, 60).float().view(-1, 2, 6, 5)
@@ -233,6 +248,7 @@ def test_an_export_acts_like_its_policy():
     [
         (Corridor, {}, "observation is Discrete.*--predicts latents"),
         (Match, {"env_args": {"image": [24, 24, 1]}}, "small binary grids.*--predicts latents"),
+        (lambda: Sampled(spaces.MultiBinary((10, 10)), Aim.action_space), {}, "needs an axis of channels"),
         (Toy, {"act_on": "prior"}, "act_on prior needs predicts"),
         (Toy, {"free_bits": 0.5}, "free_bits needs predicts to be latents"),
     ],
@@ -326,7 +342,7 @@ def test_a_pathwise_gradient_through_a_grid_is_refused():
 
 
 class Jackpot(Toy):
-    """Only its fourth step pays. The observation counts the steps."""
+    """Only its fourth step pays, and each has a small, varying cost. The observation counts the steps."""
 
     observation_space = spaces.Box(0, 100, (1,))
 
@@ -334,7 +350,7 @@ class Jackpot(Toy):
         return np.float32([self.t])
 
     def outcome(self, action):
-        return float(self.t == 4), False, self.t == 90
+        return (self.t == 4) - 0.1 - 0.001 * self.np_random.random(), False, self.t == 90
 
 
 def test_the_rewarded_share_of_rollouts_starts_before_a_reward_of_its_own_episode():

@@ -38,13 +38,21 @@ def _steps_behind(replay: ReplayMemory, rows: np.ndarray, most: int) -> np.ndarr
 
 
 def _steps_before_rewards(replay: ReplayMemory, uniform: np.ndarray) -> np.ndarray:
-    """Each is among the `_LEAD` steps of an episode that end on a reward, or anywhere if none has been paid."""
+    """Each is among the `_LEAD` steps of an episode that end on an unusual reward, or anywhere if all are alike.
+
+    A reward counts by its squared distance from the median, so that small costs do not hide a prize.
+    """
     rewards = replay.arrays["rewards"]
-    is_step = sum_tree.leaves_of(replay.tree)[: len(rewards)] > 0
-    paid = np.flatnonzero(is_step & (rewards != 0))
+    steps = np.flatnonzero(sum_tree.leaves_of(replay.tree)[: len(rewards)] > 0)
+    surprises = rewards[steps].astype(np.float64) - np.median(rewards[steps])
+    paid, weights = steps[surprises != 0], surprises[surprises != 0] ** 2
     if not len(paid):
         return _draw_steps(replay, uniform)
-    which, before = np.divmod((uniform * len(paid) * _LEAD).astype(np.int64), _LEAD)
+    ends = weights.cumsum()
+    places = uniform * ends[-1]
+    which = np.searchsorted(ends[:-1], places, side="right")
+    shares = 1 - (ends[which] - places) / weights[which]  # uniform again
+    before = (shares * _LEAD).astype(np.int64).clip(0, _LEAD - 1)
     back = np.minimum(before, _steps_behind(replay, paid[which], _LEAD))
     return (paid[which] - replay.envs * back) % len(rewards)
 

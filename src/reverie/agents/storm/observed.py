@@ -1,6 +1,7 @@
 """For a world model whose latent is the observation itself, as one flat row: the vector, and then each grid's cells."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from reverie.agents.storm.layers import zeroed_linear
 from reverie.core.errors import InputError
 from reverie.core.observations import VECTOR, ImagePart, ObservationLayout, VectorPart
 from reverie.core.spaces import path_name
+from reverie.maths.two_hot import symexp, symlog
 from reverie.nn.encoders import Tensors
 from reverie.nn.normalizers import ObservationNormalizer
 
@@ -23,13 +25,15 @@ _STAYS = -5.0  # the logit that a cell changes, at first
 _CELL_GAIN = 10.0
 _LOGIT_GAIN = 3.0
 _LEAST_CHANCE_TO_LEAVE = 0.1
-_DOUBTFUL = (0.02, 0.85)  # chances to arrive in a cell; below them nothing does, and above them something is sure to
+_LEAST_SHARE_OF_THE_LIKELIEST = 0.02  # nothing arrives in a cell with less of that one's chance
+_SURE_TO_ARRIVE = 0.85
+_USUAL_CHANGES = 10.0  # standard deviations; beyond them, a change is predicted by its logarithm
 _LEAST_SHARE_OF_A_THING = 0.3
 
 
 def _needs_latents(part: VectorPart | ImagePart) -> bool:
     if isinstance(part, VectorPart):
-        return part.one_hot_starts is not None
+        return part.one_hot_starts is not None or part.leaf.kind == "MultiBinary" or part.leaf.dtype == bool
     return not (part.is_grid and is_binary(part))
 
 
@@ -47,7 +51,8 @@ class PlainCodec(nn.Module):
         for part in filter(_needs_latents, layout.parts):
             raise InputError(
                 "STORM predicts observations only if they are real numbers or small binary grids, but "
-                f"{path_name('observation', part.path)} is {part.leaf}. Use --predicts latents."
+                f"{path_name('observation', part.path)} is {part.leaf}. Use --predicts latents. A grid of 0s and 1s "
+                "needs an axis of channels, sides of at least 5, and to be MultiBinary, bool or uint8."
             )
         self.layout = layout
         self.normalizer = ObservationNormalizer(layout.vector_size, enabled=config.normalize_observations)
@@ -112,6 +117,12 @@ class ObservedEntry(nn.Module):
         return self.seen(torch.cat(features, 1)).unflatten(0, latent.shape[:-1]) + self.other(other)
 
 
+def _beyond_the_usual(change: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """A rare jump, as when a key is picked up, would swamp the loss as it is, and would fall short if clipped."""
+    usual = change.clamp(-_USUAL_CHANGES, _USUAL_CHANGES)
+    return usual + function(change - usual)
+
+
 class NextVector(nn.Module):
     """A mean and a spread for each number's change, in units of its usual change, so that a slow drift counts too."""
 
@@ -132,7 +143,8 @@ class NextVector(nn.Module):
         Without that factor, the steps that are hard to predict would hardly be trained.
         """
         mean, spread = self._change(summary)
-        errors = (self.changes(following - vector) - mean) / spread
+        change = (following - vector - self.changes.shift) * self.changes.scale
+        errors = (_beyond_the_usual(change, symlog) - mean) / spread
         return (spread.detach() * (errors.square() / 2 + (spread / SMALLEST_SPREAD).log())).sum(-1)
 
     def forward(self, vector: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
@@ -141,6 +153,7 @@ class NextVector(nn.Module):
         if uniform is not None:
             inside = uniform.clamp(1e-3, 1 - 1e-3)
             change = change + spread * (inside / (1 - inside)).log() / _LOGISTIC_STD
+        change = _beyond_the_usual(change, lambda excess: symexp(excess.clamp(-_USUAL_CHANGES, _USUAL_CHANGES)))
         return (vector + self.changes.shift + change / self.changes.scale).clamp(-self.bound, self.bound)
 
 
@@ -209,13 +222,13 @@ def arrivals(chances: Tensor, uniform: Tensor) -> Tensor:
     `uniform`, [batch, 2], rounds that sum and then picks the cells, by systematic sampling. So a thing with several
     places to go takes just one.
     """
-    least, most = _DOUBTFUL
+    least, most = _LEAST_SHARE_OF_THE_LIKELIEST * chances.amax(-1, keepdim=True), _SURE_TO_ARRIVE
     rounding, offset = uniform[:, None].split(1, -1)
     doubtful = chances * ((chances > least) & (chances <= most))
     running = doubtful.cumsum(-1)
     total = running[..., -1:]
     count = (total + rounding.clamp(_LEAST_SHARE_OF_A_THING, 1 - _LEAST_SHARE_OF_A_THING)).floor()
-    passed = (running / total.clamp(min=least) * count + offset).floor().minimum(count)
+    passed = (running / total.clamp(min=1e-6) * count + offset).floor().minimum(count)
     is_picked = passed > nn.functional.pad(passed[..., :-1], (1, 0))
     return (is_picked | (chances > most)).float()
 
