@@ -36,6 +36,15 @@ def pytest_collection_finish():
     """A full collection would walk all that PyTorch and the simulators have defined, a fifth of a second each time."""
     gc.freeze()
     gc.set_threshold(20_000)
+    gc.get_freeze_count = lambda: 1  # real-time loops ask whether there are any, and counting walks them all
+
+
+@pytest.fixture(autouse=True, scope="module")
+def with_the_latest_imports_frozen():
+    """Likewise for the exporter and the other libraries that are imported when they are used."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

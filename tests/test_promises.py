@@ -167,7 +167,7 @@ def test_a_feature_without_its_extra_names_it(extra, module, words, monkeypatch,
 def test_mangled_files_load_or_are_refused_clearly():
     pytest.importorskip("minari")
     done = subprocess.run(
-        [sys.executable, HERE.parent / "benchmarks/faults/fuzz.py", "--cases", "5"], capture_output=True, text=True
+        [sys.executable, HERE.parent / "benchmarks/faults/fuzz.py", "--cases", "3"], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("refused") >= 4

@@ -127,6 +127,12 @@ def collect_garbage() -> None:
         gc.collect()
 
 
+@functools.lru_cache(maxsize=1)
+def _blas_libraries(imported_modules: int) -> list[threadpoolctl.LibController]:
+    """Finding them takes many milliseconds, so it is done again only after an import, which may have loaded one."""
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
 class fixed_arithmetic:
     """Pins what decides the order of a sum: the threads of PyTorch and of each loaded BLAS, and cuDNN's algorithms.
 
@@ -134,7 +140,7 @@ class fixed_arithmetic:
     """
 
     def __init__(self, threads: int) -> None:
-        libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+        libraries = _blas_libraries(len(sys.modules))
         self._settings: list[tuple[Callable[[], object], Callable[..., object], object]] = [
             (torch.get_num_threads, torch.set_num_threads, threads),
             *((library.get_num_threads, library.set_num_threads, threads) for library in libraries),
