@@ -51,6 +51,7 @@ TASKS = {
     "imitation-clone": Task("ppo", "Hopper-v5", 0, demos=10, expert="ppo-hopper"),
     "imitation-scratch": Task("ppo", "Hopper-v5", 100_000),
     "rainbow-cartpole": Task("rainbow", "CartPole-v1", 50_000),
+    "rainbow-breakout": Task("rainbow", "ALE/Breakout-v5", 100_000, episodes=5),
     "dqn-minatar": Task("rainbow", "MinAtar/Breakout-v1", 1_000_000, {"preset": "minatar", **DQN}, (1,), 100),
     "novelty-rnd": Task("rainbow", "MountainCar-v0", 100_000, {"rnd": True}),
     "novelty-none": Task("rainbow", "MountainCar-v0", 100_000, {"scout": "off"}),
