@@ -17,6 +17,7 @@ _of_cameras = functools.partial(setting, needs=("has_images", "not encoder"))
 
 
 def _many_joints(settings: Settings) -> bool:
+    """Narrow critics do well up to HalfCheetah's six, in half the time, and fall far short on Ant's eight."""
     return settings["continuous_actions"] > 6
 
 
