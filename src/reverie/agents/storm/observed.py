@@ -28,6 +28,7 @@ _LEAST_CHANCE_TO_LEAVE = 0.1
 _LEAST_SHARE_OF_THE_LIKELIEST = 0.02  # nothing arrives in a cell with less of that one's chance
 _SURE_TO_ARRIVE = 0.85
 _USUAL_CHANGES = 10.0  # standard deviations; beyond them, a change is predicted by its logarithm
+_LARGEST_LOGARITHM = 10.0  # of such an excess, so that an early, wrong model cannot overflow
 _LEAST_SHARE_OF_A_THING = 0.3
 
 
@@ -153,7 +154,7 @@ class NextVector(nn.Module):
         if uniform is not None:
             inside = uniform.clamp(1e-3, 1 - 1e-3)
             change = change + spread * (inside / (1 - inside)).log() / _LOGISTIC_STD
-        change = _beyond_the_usual(change, lambda excess: symexp(excess.clamp(-_USUAL_CHANGES, _USUAL_CHANGES)))
+        change = _beyond_the_usual(change, lambda excess: symexp(excess.clamp(-_LARGEST_LOGARITHM, _LARGEST_LOGARITHM)))
         return (vector + self.changes.shift + change / self.changes.scale).clamp(-self.bound, self.bound)
 
 
@@ -222,15 +223,15 @@ def arrivals(chances: Tensor, uniform: Tensor) -> Tensor:
     `uniform`, [batch, 2], rounds that sum and then picks the cells, by systematic sampling. So a thing with several
     places to go takes just one.
     """
-    least, most = _LEAST_SHARE_OF_THE_LIKELIEST * chances.amax(-1, keepdim=True), _SURE_TO_ARRIVE
+    least, is_sure = _LEAST_SHARE_OF_THE_LIKELIEST * chances.amax(-1, keepdim=True), chances > _SURE_TO_ARRIVE
     rounding, offset = uniform[:, None].split(1, -1)
-    doubtful = chances * ((chances > least) & (chances <= most))
+    doubtful = chances * ((chances > least) & ~is_sure)
     running = doubtful.cumsum(-1)
     total = running[..., -1:]
     count = (total + rounding.clamp(_LEAST_SHARE_OF_A_THING, 1 - _LEAST_SHARE_OF_A_THING)).floor()
     passed = (running / total.clamp(min=1e-6) * count + offset).floor().minimum(count)
     is_picked = passed > nn.functional.pad(passed[..., :-1], (1, 0))
-    return (is_picked | (chances > most)).float()
+    return (is_picked | is_sure).float()
 
 
 def conserved(arrived: Tensor, chances: Tensor, surplus: Tensor) -> Tensor:
