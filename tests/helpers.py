@@ -89,6 +89,7 @@ SMALL = {
         "critic_warmup": 2,
     },
 }
+OBSERVED = {"predicts": "observations", **dict.fromkeys(("codec_sizes", "latent_variables", "latent_classes"), ...)}
 SMALL_DREAMS = {"cnn_channels": 2, "image_size": 16, "codec_sizes": ...}  # for a STORM that sees only pictures
 
 

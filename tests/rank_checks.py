@@ -1,12 +1,14 @@
 """Run by each rank of `test_ranks.py`. It leaves what it found in files."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from helpers import SMALL, SMALL_DREAMS, toy, train
+from gymnasium import spaces
+from helpers import OBSERVED, SMALL, SMALL_DREAMS, toy, train
 from real_habits import Levels, vector
-from toy_envs import Toy
+from toy_envs import Sampled, Toy
 
 from reverie.core.state import capture_module
 from reverie.extend import Noise
@@ -56,6 +58,9 @@ def main():
             train(
                 toy(env), name, agent, steps=400, eval_every=200, compiled=name in ("ppo", "rainbow", "sac"), **settings
             )
+    # Each rank counts other numbers of set cells.
+    grids = partial(Sampled, spaces.MultiBinary((2, 5, 5)), spaces.Discrete(2))
+    train(grids, "grids", "storm", steps=96, compiled=False, **OBSERVED)
     # Its resets fall at other steps on each rank, and only the first rank's callback runs.
     adaptive = {"lr_schedule": "adaptive", "recurrent": "gru", "on_metrics": teach, "compiled": False}
     train(lambda: vector("NEXT_STEP", Staggered, count=2), "batch", steps=400, **adaptive)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from helpers import (
+    OBSERVED,
     SMALL,
     assert_same_next_update,
     assert_same_run,
@@ -34,7 +35,6 @@ from reverie.maths import two_hot
 from reverie.nn.encoders import to_tensors
 from reverie.storage.plan import plan_new_run
 
-OBSERVED = {"predicts": "observations", **dict.fromkeys(("codec_sizes", "latent_variables", "latent_classes"), ...)}
 BOTH_KINDS = spaces.Dict(grid=spaces.MultiBinary((2, 6, 5)), joints=spaces.Box(-1, 1, (3,)))
 
 
@@ -67,6 +67,11 @@ class Drifting(Toy):
     def outcome(self, action):
         self.place += 0.02 if action else -0.02
         return 0.0, False, self.t == 7
+
+
+class Paying(Drifting):
+    def outcome(self, action):
+        return float(self.t == 5), *super().outcome(action)[1:]
 
 
 @pytest.mark.slow
@@ -214,8 +219,10 @@ def test_the_cached_pass_equals_the_full_one_and_ignores_padding():
 
 
 @pytest.mark.slow
-def test_the_tape_and_eager_agree_on_an_update():
-    (tape, pool), (eager, _) = (make_agent(STORM, config(), both_kinds, compiled=flag) for flag in (True, False))
+@pytest.mark.parametrize("gradient", ["score", "pathwise"])
+def test_the_tape_and_eager_agree_on_an_update(gradient):
+    env, settings = both_kinds if gradient == "score" else Joints, config(actor_gradient=gradient)
+    (tape, pool), (eager, _) = (make_agent(STORM, settings, env, compiled=flag) for flag in (True, False))
     collect(tape, pool, 22, learn=True)
     shake(tape.policy, 0.02)
     assert_same_next_update(tape, eager)
@@ -224,7 +231,7 @@ def test_the_tape_and_eager_agree_on_an_update():
 
 @pytest.mark.slow
 def test_resume_is_exact():
-    run = train(Drifting, "whole", "storm", steps=260, checkpoint_every=90, **OBSERVED)
+    run = train(Paying, "whole", "storm", steps=260, checkpoint_every=90, rewarded_share=0.5, **OBSERVED)
     shutil.copytree(run, "broken")
     drop_checkpoints_after("broken", 180)
     assert_same_run(run, reverie.resume("broken", quiet=True))

@@ -1,6 +1,7 @@
 """A stored config means what it meant, and flags on top of it take effect."""
 
 import dataclasses
+import re
 import tomllib
 from pathlib import Path
 
@@ -34,11 +35,12 @@ def test_no_default_reaches_a_released_run(path):
 
 
 @every_release
-def test_a_released_config_trains_again_as_it_resumes(path, monkeypatch):
+def test_a_released_config_trains_again_as_it_resumes(path, monkeypatch, capsys):
     monkeypatch.chdir(FIXTURES / "format-1")  # where their demonstrations are
     resumed, again = read_plan(path), plan(None, None, path)
     assert (again.agent, again.preset) == (resumed.agent, resumed.preset)
     assert dataclasses.replace(again.run, demos=resumed.run.demos) == resumed.run
+    assert all(f"{name} =" in path.read_text() for name in re.findall(r"Warning: (\w+) in ", capsys.readouterr().err))
 
 
 def test_an_old_run_keeps_its_meaning_where_the_default_has_changed():

@@ -279,7 +279,8 @@ def test_the_offline_page_takes_a_folder_to_an_exported_policy_and_onto_the_robo
     Path("my_arm.py").write_text(MY_ARM)
     page = (Path(__file__).parents[2] / "docs/offline.md").read_text()
     commands = [re.sub(r"\d+k", "5", line).split() for line in re.findall(r"(?m)^reverie ([^#\n]*)", page)]
-    next(words for words in commands if words[0] == "offline").extend(["--flow-steps", "2"])  # a shorter export
+    offline = next(words for words in commands if words[0] == "offline")
+    offline += ["--flow-steps", "2", "--depth", "1", "--chunk", "4"]  # a shorter export
     assert [main(words) for words in commands] == [0] * 4
     inputs = {TOP: picture(1)[None], "observation.wrist": picture(1)[None], "observation.state": np.float32([[1, 0]])}
     model = runtime.InferenceSession("pick.onnx")

@@ -79,15 +79,23 @@ def test_every_form_of_a_mask_gives_the_same_flags():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("agent", "form"), [("ppo", "info"), ("rainbow", "observation"), ("storm", "nested")])
-def test_no_action_is_illegal_in_training_or_from_a_loaded_or_exported_policy(agent, form):
+def test_no_action_is_illegal_in_training_or_from_a_loaded_policy(agent, form):
     run = masked_run(Dispatch, agent, env_args={"form": form}, num_envs=1)
     assert reverie.evaluate(run, episodes=2).returns == [4, 4]
     env, policy = Dispatch(form), reverie.load(run.path / "policy.safetensors")
-    model = pytest.importorskip("onnxruntime").InferenceSession(reverie.export(run, out="model.onnx", quiet=True))
-    types = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(int8)": np.int8, "tensor(bool)": bool}
     for seed in range(5):
         seen, info = env.reset(seed=seed)
         assert policy(seen, **info) == env.legal
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["info", "observation", "nested"])
+def test_nor_from_an_exported_one(form):
+    run, env = masked_run(Dispatch, env_args={"form": form}, num_envs=1), Dispatch(form)
+    model = pytest.importorskip("onnxruntime").InferenceSession(reverie.export(run, out="model.onnx", quiet=True))
+    types = {"tensor(float)": np.float32, "tensor(int64)": np.int64, "tensor(int8)": np.int8, "tensor(bool)": bool}
+    for seed in range(5):
+        env.reset(seed=seed)
         given = {"action_mask": env.mask, "observation.action_mask": env.mask}
         given |= {f"observation.action_mask.{key}": np.eye(CHOICES[key])[env.legal[key]] for key in CHOICES}
         inputs = {

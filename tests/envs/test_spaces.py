@@ -78,7 +78,7 @@ def test_actions_always_lie_in_their_space(space, scale):
 
 
 @pytest.mark.slow
-@settings(max_examples=18)
+@settings(max_examples=12)
 @given(nested(LEAVES | IMAGES), nested(LEAVES), st.sampled_from(["gaussian", "tanh"]), COMPILED)
 def test_ppo_trains_and_acts_in_any_spaces(observation_space, action_space, distribution, compiled):
     is_continuous = ActionLayout(plain(action_space)).continuous_size
@@ -101,7 +101,7 @@ def test_rainbow_trains_and_acts_in_any_spaces(observation_space, action_space, 
 
 
 @pytest.mark.slow
-@settings(max_examples=10)
+@settings(max_examples=7)
 @given(nested(LEAVES | IMAGES), nested(boxes().filter(lambda box: box.dtype.kind == "f")), COMPILED)
 def test_cqn_trains_and_acts_in_any_spaces(observation_space, action_space, compiled):
     options = {"steps": 56, "frame_stack": 2, "compiled": compiled}

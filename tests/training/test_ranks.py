@@ -58,8 +58,9 @@ def test_ranks_hold_the_same_weights_and_update_like_one_process_on_the_joined_b
         assert len({seed for rank in "01" for seed in json.loads(Path(f"{name}-{rank}.json").read_text())}) == 4
         assert json.loads(Path(name, "run.json").read_text())["world_size"] == 2
         assert table(name)[-1]["step"] == "400"
-    first, second = (np.load(f"batch-{rank}.npz") for rank in "01")
-    assert all(np.array_equal(first[key], second[key]) for key in first)
+    for name in ("grids", "batch"):
+        first, second = (np.load(f"{name}-{rank}.npz") for rank in "01")
+        assert all(np.array_equal(first[key], second[key]) for key in first), name
     first, second = (json.loads(Path(f"batch-{rank}.json").read_text()) for rank in "01")
     assert first == second != []
     monkeypatch.setattr(rank_checks.Noise, "for_actions", rank_checks.without_action_noise)

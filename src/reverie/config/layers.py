@@ -36,6 +36,7 @@ class Layer:
     origin: str  # with a leading space, it follows a value in a sentence, as in " in mine.toml"
     values: Mapping[str, Any]
     fixed: Mapping[str, str] = dataclasses.field(default_factory=dict)  # why the user may not change each, and the fix
+    filled_in: frozenset[str] = frozenset()  # the values that its file lacks, as it is older than those settings
 
 
 class Unused(NamedTuple):
@@ -137,7 +138,7 @@ class Settings:
             if not layer or layer.level not in USERS_LEVELS:
                 continue
             is_off = not is_on(self[name]) and (field.rule.zero_is_off or self[name] == field.default)
-            is_harmless = is_off or self[name] == beneath[layer.level][name]
+            is_harmless = is_off or name in layer.filled_in or self[name] == beneath[layer.level][name]
             if condition := first_unmet(field, self.fields, self):
                 # A flag may turn off a switch of the file's, and a stored run lists what it never used.
                 switches = [each for each in names_in(condition) if each in layer.values]

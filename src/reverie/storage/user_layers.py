@@ -33,6 +33,7 @@ def asked_for(
     if "demos" in given:
         given["demos"], episodes = split_sources(given["demos"])
     level = Level.STORED if is_stored(from_file) else Level.FILE
+    filled_in = {Level.STORED: frozenset(fields.keys() - from_file.keys())}
     if level is Level.STORED:
         # No preset fills its gaps: it leaves out what was None, and whatever a user's agent has gained since.
         defaults = {name: field.default for name, field in fields.items()}
@@ -50,7 +51,7 @@ def asked_for(
         if "demos" in in_force:
             values["demos"] = tuple(locate(name, episodes) for name in values["demos"])
         values |= {name: _storable(name, values[name]) for name in values.keys() & {"env_args", "eval_env_args"}}
-        layers.append(Layer(level, origin, values))
+        layers.append(Layer(level, origin, values, filled_in=filled_in.get(level, frozenset())))
     return Settings(fields, facts_of(command, kind.config_class), layers), episodes
 
 

@@ -1,9 +1,11 @@
 """The two quick ways to play Atari, against Gymnasium's own wrappers."""
 
+import shutil
+
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import assert_same_run, drop_checkpoints_after, train
+from helpers import assert_same_run, drop_checkpoints_after, table, train
 
 import reverie
 from reverie.envs.pool import EnvPool
@@ -69,17 +71,19 @@ def test_native_environments_step_side_by_side_as_they_do_in_turn():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("native", [False, True])
-def test_only_a_native_environment_gives_up_exact_resume(native, capsys):
-    settings = {"steps": 700, "num_envs": 1, "n_epochs": 1, "n_steps": 128, "checkpoint_every": 600}
+@pytest.mark.parametrize(("native", "steps"), [(False, 400), (True, 150)])  # the first goes into a second game
+def test_only_a_native_environment_gives_up_exact_resume(native, steps, capsys):
+    settings = {"steps": steps, "num_envs": 1, "n_epochs": 1, "n_steps": 128, "checkpoint_every": steps - 50}
     settings["env_args"] = {"native": native, "screen_size": 36}
-    whole, broken = (train("ALE/Breakout-v5", name, **settings) for name in ("whole", "broken"))
+    whole = train("ALE/Breakout-v5", "whole", **settings)
+    broken = train("ALE/Breakout-v5", "broken", **settings) if native else shutil.copytree(whole, "broken")
     assert_same_run(whole, broken)
-    drop_checkpoints_after(broken, 600)
+    drop_checkpoints_after(broken, steps - 50)
     assert reverie.resume(broken).finished
     assert ("could not be restored" in capsys.readouterr().err) == native
     if not native:
         assert_same_run(whole, broken)
+        assert int(table(whole)[-1]["episodes"]) >= 1
 
 
 @pytest.mark.parametrize("args", [{"mode": 0}, {"obs_type": "ram"}])
