@@ -151,6 +151,13 @@ def test_a_rare_jump_is_predicted_whole():
     assert model(vector, summary, None).item() == pytest.approx(1, abs=1e-4)
 
 
+def test_a_doubtful_jump_is_never_imagined_much_larger_than_it_is():
+    model, vector, summary = NextVector(config(), 1), torch.zeros(200, 1), torch.zeros(200, 8)
+    model.changes.update(torch.eye(900, 1))
+    model.head.bias.data = torch.tensor([11.7, 3.9])  # the fit of a jump of 1 that comes nine times in ten
+    assert 0.5 < model(vector, summary, torch.linspace(0, 1, 200)[:, None]).max() < 1.1
+
+
 def test_a_thing_that_slips_or_is_sent_back_is_neither_lost_nor_doubled():
     def in_columns(columns):
         return torch.nn.functional.one_hot(columns, 60).float().view(-1, 2, 6, 5)
@@ -256,6 +263,7 @@ def test_an_export_acts_like_its_policy():
         (Corridor, {}, "observation is Discrete.*--predicts latents"),
         (Match, {"env_args": {"image": [24, 24, 1]}}, "small binary grids.*--predicts latents"),
         (lambda: Sampled(spaces.MultiBinary((10, 10)), Aim.action_space), {}, "needs an axis of channels"),
+        (lambda: Sampled(spaces.Box(0, 1, (4, 4, 3), np.uint8), Aim.action_space), {}, "sides of at least 5"),
         (Toy, {"act_on": "prior"}, "act_on prior needs predicts"),
         (Toy, {"free_bits": 0.5}, "free_bits needs predicts to be latents"),
     ],
@@ -360,7 +368,18 @@ class Jackpot(Toy):
         return (self.t == 4) - 0.1 - 0.001 * self.np_random.random(), False, self.t == 90
 
 
-def test_the_rewarded_share_of_rollouts_starts_before_a_reward_of_its_own_episode():
+class Prize(Jackpot):
+    def outcome(self, action):
+        return float(self.t == 4), False, self.t == 90
+
+
+class Trapped(Jackpot):
+    def outcome(self, action):
+        return (self.t == 4) - 100 * (self.t == 50), False, self.t == 90
+
+
+@pytest.mark.parametrize(("env", "share"), [(Jackpot, 0.5), (Trapped, 0.5), (Prize, 1)])
+def test_the_rewarded_share_of_rollouts_starts_before_a_prize_of_its_own_episode(env, share):
     starts = []
 
     class Watched(STORM):
@@ -368,9 +387,10 @@ def test_the_rewarded_share_of_rollouts_starts_before_a_reward_of_its_own_episod
             starts.append(rows.contexts["vector"][:, -1, 0])
 
     settings = config(buffer_size=1000, rewarded_share=0.5, imagination_batch_size=200, learning_starts=0, train_freq=4)
-    agent, pool = make_agent(Watched, settings, Jackpot, compiled=False)
+    agent, pool = make_agent(Watched, settings, env, compiled=False)
     collect(agent, pool, 120, learn=True)
-    assert set(starts[-1][:100].tolist()) == {0, 1, 2, 3}
+    assert set(starts[-1][:100].tolist()) >= {0, 1, 2, 3}
+    assert (starts[-1][:100] <= 3).float().mean().item() == pytest.approx(share, abs=0.13)
     assert (starts[-1][100:] > 3).sum() > 70
 
 
@@ -391,3 +411,12 @@ def test_a_presets_horizon_yields_to_the_window_but_the_users_does_not(settings,
     assert plan_new_run("storm", both_kinds, None, {"preset": "minatar"} | settings)[0].agent.horizon == horizon
     with pytest.raises(reverie.InputError, match="learns only"):
         plan_new_run("storm", both_kinds, None, {"preset": "minatar", "horizon": 15} | settings)
+
+
+def test_nor_does_that_of_their_agent_and_none_shrinks_below_the_context():
+    class Far(STORM):
+        defaults = {"horizon": 30}
+
+    for agent, settings, needed in ((Far, {}, 32), ("storm", {"imagination_context": 15}, 29)):
+        with pytest.raises(reverie.InputError, match=f"horizon is {needed}, but"):
+            plan_new_run(agent, both_kinds, None, {"preset": "minatar"} | settings)

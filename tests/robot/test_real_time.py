@@ -165,6 +165,14 @@ def test_full_collections_of_garbage_are_put_off_but_never_brought_forward():
         gc.set_threshold(*before)
 
 
+@pytest.mark.parametrize("frozen_before", [0, 5])
+def test_objects_are_thawed_afterwards_unless_the_program_had_frozen_some(frozen_before):
+    with mock.patch("gc.get_freeze_count", lambda: frozen_before), mock.patch("gc.unfreeze") as unfreeze:
+        with quick_turns():
+            unfreeze.assert_not_called()
+        assert unfreeze.called == (not frozen_before)
+
+
 @pytest.mark.parametrize("loop", ["train", "online"])
 def test_a_full_collection_of_garbage_waits_until_the_machine_is_at_rest(loop):
     waiting = []

@@ -10,6 +10,7 @@ from reverie.memory import sum_tree
 from reverie.memory.replay import ReplayMemory
 from reverie.memory.replay_kernels import GOES_ON, TERMINATED
 
+_ROWS_FOR_THE_MEDIAN = 4096
 _LEAD = 10  # steps; a rollout of the usual horizon that starts so near to a reward can reach it
 
 
@@ -40,14 +41,18 @@ def _steps_behind(replay: ReplayMemory, rows: np.ndarray, most: int) -> np.ndarr
 def _steps_before_rewards(replay: ReplayMemory, uniform: np.ndarray) -> np.ndarray:
     """Each is among the `_LEAD` steps of an episode that end on an unusual reward, or anywhere if all are alike.
 
-    A reward counts by its squared distance from the median, so that small costs do not hide a prize.
+    A reward counts by its squared distance from the median, so that small costs do not hide a prize. Those below the
+    median together count as much as those above, so that a large penalty does not either.
     """
     rewards = replay.arrays["rewards"]
     steps = np.flatnonzero(sum_tree.leaves_of(replay.tree)[: len(rewards)] > 0)
-    surprises = rewards[steps].astype(np.float64) - np.median(rewards[steps])
+    surprises = rewards[steps].astype(np.float64) - np.median(rewards[steps[-_ROWS_FOR_THE_MEDIAN:]])
     paid, weights = steps[surprises != 0], surprises[surprises != 0] ** 2
     if not len(paid):
         return _draw_steps(replay, uniform)
+    is_below = surprises[surprises != 0] < 0
+    if is_below.any() and not is_below.all():
+        weights[is_below] *= weights[~is_below].sum() / weights[is_below].sum()
     ends = weights.cumsum()
     places = uniform * ends[-1]
     which = np.searchsorted(ends[:-1], places, side="right")
@@ -86,7 +91,7 @@ def draw_contexts(
 
     Observations are [batch, length + 1, ...] and `actions` [batch, length, size], oldest first. Only the last
     `length[n]` steps of row n are real; the rest repeat the oldest real one. `rewarded_share` of the observations
-    came shortly before a reward.
+    came shortly before an unusual reward.
     """
     capacity, newest = len(replay.arrays["ages"]), _draw_steps(replay, uniform)
     if count := math.ceil(rewarded_share * len(newest)):

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from reverie.agents.components.replay_config import ReplayConfig
 from reverie.agents.components.scouting.config import ScoutConfig
 from reverie.config.fields import setting
-from reverie.config.layers import Settings
+from reverie.config.layers import Level, Settings
 from reverie.core.errors import InputError
 from reverie.maths.schedules import Schedule
 
@@ -18,7 +18,9 @@ def _room_before_a_rollout(settings: Settings) -> int:
 
 
 def _too_short_a_window(settings: Settings) -> bool:
-    return bool(settings["imagination_context"] + settings["horizon"] > settings["sequence_length"])
+    """For a horizon that nobody chose, if a rollout can still be as long as its context."""
+    is_chosen = "horizon" in settings.only(level for level in Level if level > Level.PRESET).values
+    return not is_chosen and settings["imagination_context"] <= _room_after_the_context(settings) < settings["horizon"]
 
 
 def _room_after_the_context(settings: Settings) -> int:
@@ -114,7 +116,7 @@ class STORMConfig(ScoutConfig, ReplayConfig):
         default_when={"sequence_length": _room_before_a_rollout},
     )
     rewarded_share: float = setting(
-        0.0, "Share of the rollouts that start shortly before a real reward; it is rounded up.", low=0, high=1
+        0.0, "Share of the rollouts that start shortly before an unusual reward; it is rounded up.", low=0, high=1
     )
     horizon: int = setting(
         12,

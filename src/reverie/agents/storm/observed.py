@@ -34,7 +34,8 @@ _LEAST_SHARE_OF_A_THING = 0.3
 
 def _needs_latents(part: VectorPart | ImagePart) -> bool:
     if isinstance(part, VectorPart):
-        return part.one_hot_starts is not None or part.leaf.kind == "MultiBinary" or part.leaf.dtype == bool
+        is_of_flags = part.leaf.dtype.kind != "f" and max(part.leaf.counts, default=0) <= 2
+        return part.one_hot_starts is not None or is_of_flags
     return not (part.is_grid and is_binary(part))
 
 
@@ -150,11 +151,12 @@ class NextVector(nn.Module):
 
     def forward(self, vector: Tensor, summary: Tensor, uniform: Tensor | None) -> Tensor:
         """The next vector that `uniform` draws; without it, the mean."""
-        change, spread = self._change(summary)
+        mean, spread = self._change(summary)
+        change = _beyond_the_usual(mean, lambda excess: symexp(excess.clamp(-_LARGEST_LOGARITHM, _LARGEST_LOGARITHM)))
         if uniform is not None:
+            # Added to the logarithm, the wide spread of a doubtful jump would make it hundreds of times too large.
             inside = uniform.clamp(1e-3, 1 - 1e-3)
             change = change + spread * (inside / (1 - inside)).log() / _LOGISTIC_STD
-        change = _beyond_the_usual(change, lambda excess: symexp(excess.clamp(-_LARGEST_LOGARITHM, _LARGEST_LOGARITHM)))
         return (vector + self.changes.shift + change / self.changes.scale).clamp(-self.bound, self.bound)
 
 
