@@ -343,6 +343,9 @@ def test_demonstrations_neither_straighten_nor_hurry_an_inherited_actor():
     reverie.record(train("Pendulum-v1", "bent", "sac", steps=16), episodes=1, out="demos", quiet=True)
     train("Pendulum-v1", "straight", "sac", steps=16, demos="demos", straightness=0.2)
     assert planned() == (0.1, 3e-3)
+    assert planned(learning_starts=500) == (0.1, 1e-3)
+    with pytest.raises(reverie.InputError, match="straightness needs"):
+        planned(learning_starts=500, bc_weight=0, straightness=0.2)
     assert planned(init_from="bent") == (0, 1e-3)
     assert planned(init_from="straight") == (0.2, 1e-3)
     assert planned(init_from="bent", straightness=0.3) == (0.3, 1e-3)

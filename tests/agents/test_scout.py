@@ -260,9 +260,16 @@ class Shielded(extend.PPO):
         return torch.zeros_like(action), notes
 
 
-def test_an_agents_own_way_of_acting_is_passed_over_only_if_asked(tmp_path):
-    train(Shielded, Lock, tmp_path / "auto", 2600)
-    train(Shielded, Lock, tmp_path / "on", 2600, scout="on")
+class Shy(extend.PPO):
+    def estimate(self, steps):
+        super().estimate(steps)
+        steps.advantage = steps.advantage - 1
+
+
+@pytest.mark.parametrize("agent", [Shielded, Shy])
+def test_an_agents_own_actions_or_advantages_are_passed_over_only_if_asked(agent, tmp_path):
+    train(agent, Lock, tmp_path / "auto", 2600)
+    train(agent, Lock, tmp_path / "on", 2600, scout="on")
     assert not scouted(tmp_path / "auto")
     assert scouted(tmp_path / "on")
 

@@ -378,7 +378,7 @@ class Trapped(Jackpot):
         return (self.t == 4) - 100 * (self.t == 50), False, self.t == 90
 
 
-@pytest.mark.parametrize(("env", "share"), [(Jackpot, 0.5), (Trapped, 0.5), (Prize, 1)])
+@pytest.mark.parametrize(("env", "share"), [(Jackpot, 1), (Trapped, 0.5), (Prize, 1)])
 def test_the_rewarded_share_of_rollouts_starts_before_a_prize_of_its_own_episode(env, share):
     starts = []
 

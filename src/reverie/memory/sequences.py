@@ -42,7 +42,7 @@ def _steps_before_rewards(replay: ReplayMemory, uniform: np.ndarray) -> np.ndarr
     """Each is among the `_LEAD` steps of an episode that end on an unusual reward, or anywhere if all are alike.
 
     A reward counts by its squared distance from the median, so that small costs do not hide a prize. Those below the
-    median together count as much as those above, so that a large penalty does not either.
+    median together count no more than those above, so that a large penalty does not either.
     """
     rewards = replay.arrays["rewards"]
     steps = np.flatnonzero(sum_tree.leaves_of(replay.tree)[: len(rewards)] > 0)
@@ -52,7 +52,7 @@ def _steps_before_rewards(replay: ReplayMemory, uniform: np.ndarray) -> np.ndarr
         return _draw_steps(replay, uniform)
     is_below = surprises[surprises != 0] < 0
     if is_below.any() and not is_below.all():
-        weights[is_below] *= weights[~is_below].sum() / weights[is_below].sum()
+        weights[is_below] *= min(1, weights[~is_below].sum() / weights[is_below].sum())
     ends = weights.cumsum()
     places = uniform * ends[-1]
     which = np.searchsorted(ends[:-1], places, side="right")

@@ -77,7 +77,7 @@ class CQNConfig(ChunkLengths, SupportConfig):
         "Share of the run after which it stops imitating, if the demos' rewards are dense and have no final prize.",
         low=0,
         high=1,
-        needs=(ACTS, "demos"),
+        needs=(ACTS, "demos", "dominance_weight or margin_weight"),
     )
     scale_actions_to_demos: bool = setting(
         True, "Subdivide the range that the demos use, widened by a fifth.", needs=("demos", "not init_from")

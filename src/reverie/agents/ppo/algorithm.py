@@ -75,7 +75,8 @@ class PPO(Algorithm):
         self.step_sizes = StepSizes(self)
         self.imitation = Imitation(self)
         self.old_policy = self.frozen_copy(self.policy) if self.policy.rescores_crops else None
-        self.scout = Scout.of(self, PPO)
+        # A scout's steps are cloned, whatever advantage a subclass gives them.
+        self.scout = Scout.of(self, PPO, "estimate", "learn", "batch_of")
 
     def finish_building(self) -> None:
         """Sizes a new policy's exploration to a `max_change`. With demonstrations, their components do that."""

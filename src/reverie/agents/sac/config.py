@@ -41,10 +41,10 @@ class SACConfig(ScoutConfig, TransitionConfig):
     buffer_size: int = 1_000_000
     learning_rate: float = setting(
         1e-3,
-        "Adam's step size. For a new actor with straightness, which starts flat, 0.003 by default.",
+        "Adam's step size. With straightness and no warm-up, a new actor starts flat and has 0.003 by default.",
         above=0,
         can_change=True,
-        default_when={("straightness", "not init_from"): 3e-3},  # it would throw a trained policy off
+        default_when={("straightness", "not learning_starts", "not init_from"): 3e-3},
     )
     lr_schedule: Schedule = "linear"
     final_rate_share: float = setting(
@@ -81,7 +81,7 @@ class SACConfig(ScoutConfig, TransitionConfig):
         0.0,
         "Keeps the actor near to linear around the demonstrations. It counts for less beyond 1,000 steps of them.",
         low=0,
-        needs=("demos", "normalize_observations"),
+        needs=("demos", "normalize_observations", "bc_weight or pretrain_updates or is_offline"),
     )
     expectile: float = _of_iql(0.7, "Before the first step: IQL's value is this expectile of Q.", low=0.5, high=0.999)
     advantage_weight: float = _of_iql(10.0, "IQL's β: how much better actions are favoured; 0 is cloning.", low=0)

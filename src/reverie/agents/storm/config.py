@@ -120,7 +120,7 @@ class STORMConfig(ScoutConfig, ReplayConfig):
     )
     horizon: int = setting(
         12,
-        "Steps in an imagined rollout; by default, no more than the window has room for.",
+        "Steps in an imagined rollout; by default cut to fit the window, but never below imagination_context.",
         low=1,
         high=1023,
         when={_too_short_a_window: _room_after_the_context},

@@ -55,14 +55,15 @@ class Scout(Component):
         self.has_seen_prize = False  # in this watch
 
     @classmethod
-    def of(cls, agent: "Algorithm", kind: "type[Algorithm]") -> "Scout | None":
+    def of(cls, agent: "Algorithm", kind: "type[Algorithm]", *methods: str) -> "Scout | None":
         """One for an agent with a `ScoutConfig`, if its setting says so. `kind` is the class that asks.
 
         With auto, a subclass that acts in its own way gets none, as it may be there to rule some actions out.
+        Nor does one that overrides any of the other `methods`, whose work a scout would undo.
         """
         setting, setup = agent.config.scout, agent.setup
         if setting != "on":
-            is_stock = not overrides(agent, kind, *_WAYS_TO_ACT)
+            is_stock = not overrides(agent, kind, *_WAYS_TO_ACT, *methods)
             return cls(agent) if setting == "auto" and is_stock and not setup.keeps_tensors else None
         if setup.is_new and setup.drives_a_machine:
             raise InputError("A scout pushes towards the unknown, so it may not drive a machine. Pass --scout off.")
