@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import assert_same_run, table
+from helpers import assert_same_run, collect, make_agent, table
 
 import reverie
 from reverie import extend
@@ -15,7 +15,9 @@ from reverie.agents.components.acting import Acting
 from reverie.agents.components.scouting.cells import SURVEYED_CELLS, Cells
 from reverie.agents.components.scouting.chart import NOVELTY, PRIZE, UNCHARTED, Chart
 from reverie.agents.components.scouting.prizes import Prizes
+from reverie.agents.components.scouting.scout import OUT
 from reverie.agents.components.scouting.survey import SURVEYED_STEPS, Survey
+from reverie.agents.ppo.config import PPOConfig
 from reverie.core.actions import ActionLayout
 from reverie.core.errors import InputError
 from reverie.core.observations import ObservationLayout
@@ -199,7 +201,7 @@ def test_it_goes_out_again_when_the_policy_loses_the_prize(tmp_path):
                 for parameter in self.policy.actor_head.parameters():
                     parameter.data.zero_()
 
-    train(Forgetful, Lock, tmp_path, 24_000)
+    train(Forgetful, Lock, tmp_path, 24_000, scout="on")
     by_step = {int(row["step"]): float(row.get("scouted_steps") or 0) for row in table(tmp_path)}
     assert 0 < by_step[9216] == by_step[10_240] < by_step[20_480] - 1000
 
@@ -252,6 +254,99 @@ def test_cells_leave_out_noise_and_jitter():
     cells.fit(survey)
     names = {cells.name_of({"vector": survey.vectors[:-1, 0]}, row) for row in range(SURVEYED_STEPS - 1)}
     assert len(names) == 2 * SURVEYED_CELLS
+
+
+def surveyed(env):
+    """The scout of a PPO that has just watched its first steps."""
+    agent, pool = make_agent(extend.PPO, PPOConfig(n_steps=2000), env, num_envs=1, compiled=False)
+    collect(agent, pool, SURVEYED_STEPS)
+    return agent.scout
+
+
+class Room(gym.Env):
+    """Next to its corner is an exit, which pays a little and can be entered from four sides."""
+
+    observation_space = spaces.Box(0, 11, (2,))
+    action_space = spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.t = np.zeros(2, np.float32), 0
+        return self.observe(), {}
+
+    def observe(self):
+        return self.place.copy()
+
+    def step(self, action):
+        self.place[action % 2] = np.clip(self.place[action % 2] + (1 if action < 2 else -1), 0, 11)
+        self.t += 1
+        has_left = self.place.tolist() == [1, 1]
+        return self.observe(), 0.01 * has_left, has_left, self.t == 200, {}
+
+
+class TimedRoom(Room):
+    observation_space = spaces.Box(0, 11, (3,))
+
+    def observe(self):
+        return np.float32([*self.place, self.t / 200])
+
+    def step(self, action):
+        return super().step(action)[0], 0.0, False, self.t == 200, {}
+
+
+def test_a_lure_is_one_place_from_whichever_side_it_is_entered():
+    assert surveyed(Room).phase == OUT
+
+
+def test_cells_leave_out_a_clock_until_they_shrink():
+    turns = surveyed(TimedRoom).turns
+    cells, early_late_and_elsewhere = (
+        turns.walker.cells,
+        {"vector": np.float32([[2, 3, 0.1], [2, 3, 0.9], [3, 3, 0.1]])},
+    )
+    early, late, elsewhere = (cells.name_of(early_late_and_elsewhere, row) for row in range(3))
+    assert turns.world_is_small
+    assert early == late != elsewhere
+    cells.shrink()
+    assert len({cells.name_of(early_late_and_elsewhere, row) for row in range(3)}) == 3
+
+
+def test_a_count_of_steps_stays_in_the_cells_of_a_world_that_is_small_with_it():
+    class Corridor(Room):
+        def step(self, action):
+            self.place += 1
+            return self.observe(), 0.0, False, self.place[0] == 11, {}
+
+    assert not surveyed(Corridor).turns.walker.cells.can_shrink
+
+
+@pytest.mark.parametrize(("idle", "is_rare"), [(0, True), (-1, True), (1, False)])
+def test_fuel_is_a_usual_cost_of_a_choice(idle, is_rare):
+    class Boat(Room):
+        def step(self, action):
+            return self.np_random.random(2, np.float32), idle - 0.001 * action, False, False, {}
+
+    scout = surveyed(Boat)
+    assert (scout.phase == OUT) == is_rare
+    if is_rare:
+        found = scout.turns.prizes.surprises(np.float32([[3], [3]]), idle - 0.003 + np.arange(2), np.zeros(2, bool))
+        assert found == pytest.approx([0, 1])
+
+
+def test_it_has_its_share_of_many_environments_and_the_progress_says_so(tmp_path, capsys):
+    train("ppo", Lock, tmp_path, 24_000, num_envs=64, batch_size=2048, n_epochs=1, quiet=False)
+    assert scouted(tmp_path) > 3000
+    assert f"{scouted(tmp_path):,.0f} steps scouted" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("penalty", "goes_on"), [(0, True), (1, False)])
+def test_it_gives_up_on_an_explored_world_only_if_there_is_something_else_to_learn(penalty, goes_on, tmp_path):
+    class Bare(Lock):
+        def step(self, action):
+            return int(action), -float(penalty * (self.np_random.random() < 0.5)), False, True, {}
+
+    train("ppo", Bare, tmp_path, 4096)
+    assert (scouted(tmp_path) > 500) == goes_on
 
 
 class Shielded(extend.PPO):

@@ -56,6 +56,7 @@ class Tally(Stateful):
         self.reports_success = False
         self.failed_step = 0  # when an episode last failed; a checkpoint follows, so none has to hold this
         self.latest_losses = ""  # of pretraining, for the display
+        self.scouted_steps = 0.0  # of the latest row, for the display
         self.faults = 0  # that this rank has survived
         self.unlogged: dict[str, float] = dict.fromkeys(SUMS, 0)
 

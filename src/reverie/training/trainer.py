@@ -201,12 +201,11 @@ class Trainer:
             clock = now
 
     def _note(self) -> str:
-        recent = self.tally.episode_return
-        return (
-            self.tally.latest_losses
-            if self.session.is_offline
-            else f"return {'-' if recent is None else f'{recent:.5g}'}"
-        )
+        if self.session.is_offline:
+            return self.tally.latest_losses
+        recent, scouted = self.tally.episode_return, self.tally.scouted_steps
+        note = f"return {'-' if recent is None else f'{recent:.5g}'}"
+        return f"{note} | {scouted:,.0f} steps scouted" if scouted else note
 
     def _log_and_evaluate(self) -> bool:
         """Does whichever is due. Returns whether an evaluation was made."""
@@ -242,6 +241,7 @@ class Trainer:
     def _log_metrics(self) -> None:
         row = self.tally.take_row(self.ranks) | mean_over_ranks(self.agent.take_metrics(), self.ranks)
         row |= self._collector.take_metrics()
+        self.tally.scouted_steps = row.get("scouted_steps") or 0.0
         if self._logs and self._advisor:
             self._logs.add_metrics(row)
             self._advisor.after_a_row(row, is_last=self.schedule.is_finished())

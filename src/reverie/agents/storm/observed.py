@@ -54,7 +54,7 @@ class PlainCodec(nn.Module):
             raise InputError(
                 "STORM predicts observations only if they are real numbers or small binary grids, but "
                 f"{path_name('observation', part.path)} is {part.leaf}. Use --predicts latents. A grid of 0s and 1s "
-                "needs an axis of channels, sides of at least 5, and to be MultiBinary, bool or uint8."
+                "needs an axis of channels, sides of at least 5, and to be MultiBinary, bool, or uint8 from 0 to 1."
             )
         self.layout = layout
         self.normalizer = ObservationNormalizer(layout.vector_size, enabled=config.normalize_observations)

@@ -17,13 +17,15 @@ class Cells(Stateful):
 
     def __init__(self, features: int) -> None:
         self.lows = np.zeros(features)
-        self.widths = np.zeros(features)  # 0 for a feature that is told exactly
+        self.widths = np.zeros(features)  # 0 for a feature that is told exactly, and infinite for one that is left out
 
     def fit(self, survey: Survey) -> None:
         """Sizes the grid by how each feature has moved."""
         if survey.world_is_small:
+            self.widths[survey.clocks] = np.inf
             return
-        vectors = survey.vectors[survey.is_step].astype(np.float64)
+        goes_on = survey.is_step & ~survey.terminated  # a final observation may be anything
+        vectors = survey.vectors[goes_on if goes_on.any() else survey.is_step].astype(np.float64)
         gaps, spans = np.diff(np.sort(vectors, axis=0), axis=0), np.ptp(vectors, axis=0)
         is_exact = _REPEATS * (1 + np.count_nonzero(gaps, axis=0)) <= len(vectors)
         is_switch = ~is_exact & (2 * gaps.max(0) > spans)  # two values, with jitter
@@ -36,14 +38,24 @@ class Cells(Stateful):
 
     @property
     def are_exact(self) -> bool:
-        """Whether each holds one observation."""
-        return not self.widths.any()
+        """Whether each holds one observation, but for its clocks."""
+        return bool(((self.widths == 0) | np.isinf(self.widths)).all())
+
+    @property
+    def can_shrink(self) -> bool:
+        """Whether any holds more than one observation."""
+        return bool(self.widths.any())
+
+    def shrink(self) -> None:
+        """Halves their width, and tells the clocks after all."""
+        self.widths[:] = np.where(np.isinf(self.widths), 0, self.widths / 2)
 
     def name_of(self, observations: Observations, env: int) -> int:
         """That of the cell which this row lies in."""
-        if self.are_exact:
+        if not self.can_shrink:
             return fingerprint(observations, env)
         place = observations[VECTOR][env].astype(np.float64)
         np.floor_divide(place - self.lows, self.widths, out=place, where=self.widths > 0)
+        place[np.isinf(self.widths)] = 0
         others = {key: array for key, array in observations.items() if key != VECTOR}
         return fingerprint(others, env, place.tobytes())

@@ -22,7 +22,8 @@ from reverie.core.user_code import overrides
 if TYPE_CHECKING:
     from reverie.agents.base import Algorithm
 
-MOST_ENVS = 8  # that it watches and plays in
+MOST_ENVS = 128  # that it plays in
+MOST_SURVEYED_ENVS = 8  # with more, it would see only the starts of episodes
 LATEST_SHARE = 0.5  # of the run
 LATEST_SHARE_AS_A_GUIDE = 0.9  # while it gets the best prize more often than the policy
 LEAST_DROUGHT = 2000  # steps without that prize, after which the policy has lost it
@@ -47,7 +48,7 @@ class Scout(Component):
         self.envs = envs = min(setup.num_envs, MOST_ENVS)
         self.phase = SURVEYING
         self.steps = 0
-        self.survey = Survey(setup.observations, setup.actions, envs)
+        self.survey = Survey(setup.observations, setup.actions, min(envs, MOST_SURVEYED_ENVS))
         walker = Walker(setup.actions, Cells(self.survey.vectors.shape[2]), envs, setup.generator("scouting"))
         rollout = next((each for each in agent.components if isinstance(each, Rollout)), None)
         self.turns = Turns(Prizes(setup.actions), walker, Trail(rollout, envs) if rollout else None, envs)
@@ -145,7 +146,8 @@ class Scout(Component):
             self.turns.drop(env)
 
     def _begin_watch(self) -> None:
-        self.watch_left = math.ceil(max(ENOUGH_FINDS * self.turns.usual_wait, LEAST_DROUGHT) / self.envs)
+        drought = max(ENOUGH_FINDS * self.turns.usual_wait, LEAST_DROUGHT)
+        self.watch_left = math.ceil(drought / min(self.envs, MOST_SURVEYED_ENVS))
         self.has_seen_prize = False
 
     def _watch(self, transition: Transition, rows: tuple[slice | None, slice]) -> None:
@@ -170,8 +172,10 @@ class Scout(Component):
         return bool(share >= (LATEST_SHARE_AS_A_GUIDE if is_ahead else LATEST_SHARE))
 
     def _is_spent(self) -> bool:
+        """With nothing at all to learn from, it goes on in an explored world, as a prize may depend on the time."""
         turns = self.turns
-        return self.steps >= MOST_STEPS or turns.prizes.do_guide or (turns.is_explored and not turns.best_prize)
+        has_only_penalties = turns.is_explored and not turns.best_prize and turns.prizes.has_penalties
+        return self.steps >= MOST_STEPS or turns.prizes.do_guide or has_only_penalties
 
     def _is_needed(self) -> bool:
         return not (self._is_late() or self._is_spent() or self.turns.policy_has_caught_up)

@@ -84,7 +84,7 @@ class Turns(Stateful):
         if (cell := self.walker.cell_at(observations, env)) != UNCHARTED:
             novelty = self.walker.chart.worth(NOVELTY, cell).max()
             self.is_explored = bool(novelty < (_STALE if self.best_prize else _STALE_IN_A_DROUGHT))
-        if self.is_explored and not (self.best_prize or self.walker.cells.are_exact):
+        if self.is_explored and not self.best_prize and self.walker.cells.can_shrink:
             self.is_explored = False
             self.walker.look_closer()
         shows_the_way = self.best_prize and not (self._may_hide_more and self.latest_aim == PRIZE)

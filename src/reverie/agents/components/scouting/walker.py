@@ -108,8 +108,8 @@ class Walker(Stateful):
             self.moves[env] = _NO_MOVE
 
     def look_closer(self) -> None:
-        """Starts again, with cells of half the width."""
-        self.cells.widths /= 2
+        """Starts again, with smaller cells."""
+        self.cells.shrink()
         self.chart = Chart(len(self.options))
         self.moves[:] = _NO_MOVE
 
