@@ -61,7 +61,7 @@ TASKS = {
     "cqn-swingup": Task("cqn", "dm_control/cartpole-swingup-v0", 25_000, episodes=10),
     "cqn-button-demos": Task("cqn", "metaworld/button-press-v3", 5000, episodes=50, demos=20),
     "cqn-button-alone": Task("cqn", "metaworld/button-press-v3", 5000, episodes=50),
-    "cqn-button-cameras": Task("cqn", "metaworld/button-press-v3", 5000, {"env_args": CAMERAS}, (1,), demos=20),
+    "cqn-button-cameras": Task("cqn", "metaworld/button-press-v3", 5000, {"env_args": CAMERAS}, demos=20),
     "sac-pendulum": Task("sac", "Pendulum-v1", 10_000),
     "sac-halfcheetah": Task("sac", "HalfCheetah-v5", 100_000),
     "sac-hopper": Task("sac", "Hopper-v5", 100_000),
