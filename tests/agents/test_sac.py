@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -349,6 +350,16 @@ def test_demonstrations_neither_straighten_nor_hurry_an_inherited_actor():
     assert planned(init_from="bent") == (0, 1e-3)
     assert planned(init_from="straight") == (0.2, 1e-3)
     assert planned(init_from="bent", straightness=0.3) == (0.3, 1e-3)
+
+
+@pytest.mark.parametrize(("given", "is_flat"), [({"pretrain_updates": 0}, True), ({"learning_starts": 500}, False)])
+def test_the_quicker_rate_comes_only_with_a_flat_start(given, is_flat):
+    reverie.record(train("Pendulum-v1", "teacher", "sac", steps=16), episodes=1, out="demos", quiet=True)
+    run = reverie.train("sac", "Pendulum-v1", demos="demos", steps=1, eval_every=0, out="run", quiet=True, **given)
+    policy = reverie.load(run)
+    actions = [policy(np.float32([np.cos(angle), np.sin(angle), 0]))[0] for angle in range(6)]
+    assert (np.ptp(actions) < 0.05) == is_flat
+    assert ("learning_rate = 0.003" in Path("run/config.toml").read_text()) == is_flat
 
 
 def test_straightness_carries_a_few_demonstrations_to_new_states():

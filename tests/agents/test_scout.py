@@ -330,7 +330,73 @@ def test_fuel_is_a_usual_cost_of_a_choice(idle, is_rare):
     assert (scout.phase == OUT) == is_rare
     if is_rare:
         found = scout.turns.prizes.surprises(np.float32([[3], [3]]), idle - 0.003 + np.arange(2), np.zeros(2, bool))
-        assert found == pytest.approx([0, 1])
+        assert found == pytest.approx([0, 0.997])
+
+
+def test_being_spared_a_cost_is_no_prize():
+    class Locked(Room):
+        def step(self, action):
+            return self.observe(), -10.0 * (action == 3), False, False, {}
+
+    prizes = surveyed(Locked).turns.prizes
+    found = prizes.surprises(np.float32([[3], [3], [3], [0]]), np.float64([-10, 0, -11, 1]), np.zeros(4, bool))
+    assert found.tolist() == [0, 0, -1, 1]
+
+
+def test_fuel_does_not_make_a_lure_look_like_frequent_prizes():
+    class Fountain(Room):
+        def step(self, action):
+            observation, reward, *_, info = super().step(action)
+            return observation, reward - 0.001 * (action < 2), False, self.t == 20, info
+
+    scout = surveyed(Fountain)
+    assert scout.phase == OUT
+    assert scout.turns.prizes.costs == pytest.approx([0.001, 0.001, 0, 0])
+
+
+def test_a_blank_final_observation_does_not_make_the_world_small():
+    class Bandit(Room):
+        def observe(self):
+            return self.np_random.random(2, np.float32)
+
+        def step(self, action):
+            return np.zeros(2, np.float32), float(action == 0), True, False, {}
+
+    assert surveyed(Bandit).phase != OUT
+
+
+def test_a_blank_final_observation_does_not_widen_the_cells():
+    class Far(Room):
+        observation_space = spaces.Box(0, 200, (2,))
+
+        def observe(self):
+            return 100 + self.place
+
+        def step(self, action):
+            self.place[action % 2] += (1 if action < 2 else -1) * self.np_random.random()
+            self.t += 1
+            return self.observe() * (self.t < 100), 0.0, self.t == 100, False, {}
+
+    assert surveyed(Far).turns.walker.cells.widths.max() < 10
+
+
+class Hurried(Room):
+    def step(self, action):
+        self.place[action % 2] = np.clip(self.place[action % 2] + (1 if action < 2 else -1), 0, 3)
+        return self.observe(), -1.0, bool(self.place.min() == 3), False, {}
+
+
+class TimedMarsh(TimedRoom):
+    def step(self, action):
+        _, _, *rest = super().step(action)
+        np.minimum(self.place, 3, out=self.place)
+        return self.observe(), -float(self.place[0] < 2), *rest
+
+
+@pytest.mark.parametrize("env", [Hurried, TimedMarsh])
+def test_it_goes_in_from_a_small_world_whose_costs_show_the_way(env, tmp_path):
+    train("ppo", env, tmp_path, 10_000)
+    assert scouted(tmp_path) < 1500
 
 
 def test_it_has_its_share_of_many_environments_and_the_progress_says_so(tmp_path, capsys):
@@ -431,7 +497,7 @@ def test_a_survey_tells_rare_rewards_from_frequent_ones(name, scale):
     info = describe_env(Far())
     survey = Survey(ObservationLayout(info.observation_space), actions := ActionLayout(info.action_space), 1)
     survey.rewards[:, 0], survey.terminated[:, 0], survey.actions[:, 0, 0] = scale * rewards, terminated, EFFORT
-    survey.fingerprints[:, 0] = np.arange(SURVEYED_STEPS) % places
+    survey.fingerprints[:, 0] = survey.next_fingerprints[:, 0] = np.arange(SURVEYED_STEPS) % places
     assert Prizes(actions).fit(survey) == is_enough
 
 

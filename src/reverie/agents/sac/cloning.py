@@ -31,7 +31,7 @@ class CloningWeights(Component):
     def __init__(self, agent: "SAC") -> None:
         super().__init__(agent)
         self.earlier_steps = agent.setup.parent_steps * agent.setup.keeps_critic  # that the critics have learned from
-        if agent.config.straightness and agent.config.pretrain_updates and not agent.setup.parent:
+        if agent.config.straightness and not (agent.config.learning_starts or agent.setup.parent):
             _start_flat(agent.policy)
 
     def add_to(self, rows: Batch) -> None:

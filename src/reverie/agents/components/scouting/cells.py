@@ -24,8 +24,7 @@ class Cells(Stateful):
         if survey.world_is_small:
             self.widths[survey.clocks] = np.inf
             return
-        goes_on = survey.is_step & ~survey.terminated  # a final observation may be anything
-        vectors = survey.vectors[goes_on if goes_on.any() else survey.is_step].astype(np.float64)
+        vectors = survey.vectors[survey.is_step].astype(np.float64)
         gaps, spans = np.diff(np.sort(vectors, axis=0), axis=0), np.ptp(vectors, axis=0)
         is_exact = _REPEATS * (1 + np.count_nonzero(gaps, axis=0)) <= len(vectors)
         is_switch = ~is_exact & (2 * gaps.max(0) > spans)  # two values, with jitter

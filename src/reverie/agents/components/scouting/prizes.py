@@ -15,6 +15,11 @@ _MOST_COSTED_CHOICES = 64  # combinations of them; the survey meets each of more
 _ROUNDING = 1e-5  # of the usual reward's size
 
 
+def _are_common(places: np.ndarray) -> bool:
+    """Whether steps that arrived at these came often, and in more places than a lure has."""
+    return len(places) >= FREQUENT and len(np.unique(places)) >= MANY_PLACES
+
+
 class Prizes(Stateful):
     """A prize is what a step pays beyond the usual reward. So is a rare termination, where every step costs."""
 
@@ -36,10 +41,11 @@ class Prizes(Stateful):
 
     def fit(self, survey: Survey) -> bool:
         """Finds the usual reward. Returns whether those of the survey already give a learner something to go by."""
-        actions, rewards, terminated = (
-            each[survey.is_step] for each in (survey.actions, survey.rewards, survey.terminated)
-        )
-        self._fit_costs(self._combinations(actions)[~terminated], rewards[~terminated])
+        actions, rewards = survey.actions[survey.is_step], survey.rewards[survey.is_step]
+        terminated = survey.terminated[survey.is_step]
+        # In a larger world, each step counts as arriving somewhere new.
+        places = survey.arrivals if survey.world_is_small else np.arange(len(rewards))
+        self._fit_costs(self._combinations(actions)[~terminated], rewards[~terminated], places[~terminated])
         self._fit_usual(actions, self._before_costs(actions, rewards), has_endings=bool(terminated.any()))
         step_cost = -float(self.weights[0]) if self.weights[0] < -self.tolerance else 0.0
         endings = np.count_nonzero(terminated) if step_cost else 0
@@ -47,22 +53,21 @@ class Prizes(Stateful):
         surprises = self.surprises(actions, rewards, terminated)
         if not survey.world_is_small:
             return bool(max(np.count_nonzero(surprises), endings) >= FREQUENT)
-        paid = survey.places[surprises > 0]
         for penalty in np.unique(surprises[surprises < 0]).tolist():
             self.note(penalty, is_terminal=False)
-        return self.do_guide or (len(paid) >= FREQUENT and len(np.unique(paid)) >= MANY_PLACES)
+        return self.do_guide or _are_common(places[surprises > 0])
 
     def discount(self, survey: Survey) -> None:
         """From now on, only what lies far beyond the survey's rewards counts."""
         self.tolerance = max(self.tolerance, 2 * float(np.ptp(survey.rewards[survey.is_step])))
         self.grades[:] = 0
 
-    def _fit_costs(self, combinations: np.ndarray, rewards: np.ndarray) -> None:
-        """Choices have costs, such as fuel, if all but a few rewards follow from them, and none is a gain."""
+    def _fit_costs(self, combinations: np.ndarray, rewards: np.ndarray, places: np.ndarray) -> None:
+        """Choices have costs, such as fuel, if all but rare rewards follow from them, and none is a gain."""
         taken, which = np.unique(combinations, return_inverse=True)
         usual = np.array([np.quantile(rewards[combinations == each], 0.5, method="lower") for each in taken])
-        others = np.count_nonzero(~np.isclose(rewards, usual[which], rtol=_ROUNDING, atol=0))
-        if len(taken) and usual.max() <= 0 and others < FREQUENT:
+        is_unusual = ~np.isclose(rewards, usual[which], rtol=_ROUNDING, atol=0)
+        if len(taken) and usual.max() <= 0 and not _are_common(places[is_unusual]):
             self.costs[taken] = usual.max() - usual
 
     def _combinations(self, actions: np.ndarray) -> np.ndarray:
@@ -91,7 +96,8 @@ class Prizes(Stateful):
     def surprises(self, actions: np.ndarray, rewards: np.ndarray, terminated: np.ndarray) -> np.ndarray:
         """For each row a prize, a penalty as a negative number, or 0."""
         usual = self._features(actions) @ self.weights if self.weights[1:].any() else self.weights[0]
-        net = self._before_costs(actions, rewards) - usual
+        # A choice's cost explains a shortfall, but being spared it is no prize.
+        net = np.maximum(rewards - usual, np.minimum(self._before_costs(actions, rewards) - usual, 0))
         net[np.abs(net) <= self.tolerance] = 0
         return np.where(terminated & (net >= 0), np.maximum(net, self.ending_prize), net)
 
@@ -104,8 +110,9 @@ class Prizes(Stateful):
 
     @property
     def has_penalties(self) -> bool:
-        """Whether any step has paid less than another could have."""
-        return bool(self.grades[0] or self.costs.any() or self.weights[1:].any())
+        """Whether any step has paid less than another could have, as where steps cost and episodes often end."""
+        hurry_pays = self.weights[0] < -self.tolerance and not self.ending_prize
+        return bool(hurry_pays or self.grades[0] or self.costs.any() or self.weights[1:].any())
 
     @property
     def do_guide(self) -> bool:

@@ -13,7 +13,10 @@ from reverie.core.transition import Transition
 SURVEYED_STEPS = 1000
 WIDEST_VECTOR = 256  # a wider one is only ever compared whole, as a picture is
 _STEADY_SHARE = 0.8  # of the steps, in which a clock ticks alike; it starts again in the others
-_COLUMNS = ("vectors", "fingerprints", "actions", "rewards", "terminated", "is_step")
+_COLUMNS = (
+    *("vectors", "fingerprints", "next_vectors", "next_fingerprints"),
+    *("actions", "rewards", "terminated", "is_step"),
+)
 
 
 def fingerprint(observations: Observations, row: int | tuple[int, ...], more: bytes = b"") -> int:
@@ -22,14 +25,10 @@ def fingerprint(observations: Observations, row: int | tuple[int, ...], more: by
     return int.from_bytes(hashlib.blake2b(parts, digest_size=8).digest(), signed=True)
 
 
-def _mostly_repeat(places: np.ndarray) -> bool:
-    return 2 * len(np.unique(places)) <= len(places)
-
-
 class Survey(Stateful):
     """Keeps the steps of the first `envs` environments, a row for each, while it has `steps_left`.
 
-    Of the observation that a step led to, it keeps the vector, and a fingerprint of all else.
+    Of the observations before and after a step, it keeps the vector, and a fingerprint of all else.
     """
 
     def __init__(self, observations: ObservationLayout, actions: ActionLayout, envs: int) -> None:
@@ -38,6 +37,8 @@ class Survey(Stateful):
         self.steps = 0
         self.vectors = np.zeros((*shape, width), np.float32)
         self.fingerprints = np.zeros(shape, np.int64)
+        self.next_vectors = np.zeros_like(self.vectors)
+        self.next_fingerprints = np.zeros_like(self.fingerprints)
         self.actions = np.zeros((*shape, actions.size), np.float32)
         self.rewards = np.zeros(shape)
         self.terminated = np.zeros(shape, bool)
@@ -53,10 +54,14 @@ class Survey(Stateful):
         count, envs = len(transition.reward) if is_stretch else 1, self.rewards.shape[1]
         rows = slice(self.steps, self.steps + count)
         given = np.s_[:, :envs] if is_stretch else np.s_[None, :envs]
-        observations = {key: array[given] for key, array in transition.next_observation.items()}
-        if self.vectors.size:
-            self.vectors[rows] = observations.pop(VECTOR)
-        self.fingerprints[rows] = [[fingerprint(observations, (t, env)) for env in range(envs)] for t in range(count)]
+        for whole, vectors, fingerprints in (
+            (transition.observation, self.vectors, self.fingerprints),
+            (transition.next_observation, self.next_vectors, self.next_fingerprints),
+        ):
+            observations = {key: array[given] for key, array in whole.items()}
+            if vectors.size:
+                vectors[rows] = observations.pop(VECTOR)
+            fingerprints[rows] = [[fingerprint(observations, (t, env)) for env in range(envs)] for t in range(count)]
         self.actions[rows] = transition.action[given]
         self.rewards[rows] = transition.reward[given]
         self.terminated[rows] = transition.terminated[given]
@@ -69,22 +74,25 @@ class Survey(Stateful):
         ticks = np.diff(self.vectors, axis=0)[self.is_step[1:]]
         tick = np.median(ticks, axis=0)
         is_clock = np.mean(np.abs(ticks - tick) < 0.05 * np.abs(tick), axis=0) >= _STEADY_SHARE
-        do_matter = _mostly_repeat(self._places_by(~is_clock)) and not _mostly_repeat(self._places_by(slice(None)))
-        return np.asarray(is_clock & do_matter)
-
-    @property
-    def places(self) -> np.ndarray:
-        """For each step, a number that it shares with those that led to the same observation, but for `clocks`."""
-        return self._places_by(~self.clocks)
-
-    def _places_by(self, features: np.ndarray | slice) -> np.ndarray:
-        rows = np.column_stack([self.fingerprints[self.is_step], self.vectors[self.is_step][:, features]])
-        return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
+        return np.asarray(is_clock & self._is_small_by(~is_clock) & (not self._is_small_by(slice(None))))
 
     @property
     def world_is_small(self) -> bool:
-        """Whether most steps led to a place that had come before."""
-        return _mostly_repeat(self.places)
+        """Whether most steps began at a place that had come before. A final observation may be anything."""
+        return self._is_small_by(~self.clocks)
+
+    @property
+    def arrivals(self) -> np.ndarray:
+        """For each step, a number that it shares with those that led to the same observation, but for `clocks`."""
+        return self._places(self.next_fingerprints, self.next_vectors[..., ~self.clocks])
+
+    def _is_small_by(self, features: np.ndarray | slice) -> bool:
+        places = self._places(self.fingerprints, self.vectors[..., features])
+        return 2 * len(np.unique(places)) <= len(places)
+
+    def _places(self, fingerprints: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        rows = np.column_stack([fingerprints[self.is_step], vectors[self.is_step]])
+        return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
 
     def get_state(self) -> State:
         """Only the rows that are filled."""

@@ -69,6 +69,12 @@ class Turns(Stateful):
         """A small world can be explored whole, and its first prize may be a lure."""
         return self.world_is_small and not (self.is_explored or self.walker.chart.is_full)
 
+    @property
+    def _should_look_closer(self) -> bool:
+        """A clock multiplies the world, so it is told only where there is nothing else to learn."""
+        cells = self.walker.cells
+        return cells.can_shrink and not (cells.are_exact and self.prizes.has_penalties)
+
     def choose(self, observations: Observations) -> dict[int, np.ndarray]:
         """The scout's action, for each environment in which it has the turn."""
         for env in np.flatnonzero(self.lengths == 0).tolist():
@@ -84,7 +90,7 @@ class Turns(Stateful):
         if (cell := self.walker.cell_at(observations, env)) != UNCHARTED:
             novelty = self.walker.chart.worth(NOVELTY, cell).max()
             self.is_explored = bool(novelty < (_STALE if self.best_prize else _STALE_IN_A_DROUGHT))
-        if self.is_explored and not self.best_prize and self.walker.cells.can_shrink:
+        if self.is_explored and not self.best_prize and self._should_look_closer:
             self.is_explored = False
             self.walker.look_closer()
         shows_the_way = self.best_prize and not (self._may_hide_more and self.latest_aim == PRIZE)
