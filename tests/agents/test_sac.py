@@ -355,10 +355,11 @@ def test_demonstrations_neither_straighten_nor_hurry_an_inherited_actor():
 @pytest.mark.parametrize(("given", "is_flat"), [({"pretrain_updates": 0}, True), ({"learning_starts": 500}, False)])
 def test_the_quicker_rate_comes_only_with_a_flat_start(given, is_flat):
     reverie.record(train("Pendulum-v1", "teacher", "sac", steps=16), episodes=1, out="demos", quiet=True)
-    run = reverie.train("sac", "Pendulum-v1", demos="demos", steps=1, eval_every=0, out="run", quiet=True, **given)
+    before_any_update = {"steps": 1, "train_freq": 8, "eval_every": 0}
+    run = reverie.train("sac", "Pendulum-v1", demos="demos", out="run", quiet=True, **before_any_update, **given)
     policy = reverie.load(run)
     actions = [policy(np.float32([np.cos(angle), np.sin(angle), 0]))[0] for angle in range(6)]
-    assert (np.ptp(actions) < 0.05) == is_flat
+    assert (np.ptp(actions) < 0.3) == is_flat
     assert ("learning_rate = 0.003" in Path("run/config.toml").read_text()) == is_flat
 
 
