@@ -84,14 +84,16 @@ def test_the_robot_example_runs_as_the_docs_give_it():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "benchmarks.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_flag_and_link_in_the_docs_exists(page, capsys):
     for words in [*(["train", agent] for agent in BUILT_IN), *([name] for name in COMMANDS)]:
         with pytest.raises(SystemExit):
             main([*words, "--help"])
     flag, text = r"(?<![\w-])--[a-z][a-z0-9-]+", page.read_text()
+    scripts = ROOT.glob("benchmarks/*/*.py") if page.name in ("benchmarks.md", "CONTRIBUTING.md") else ()
     assert set(re.findall(flag, text)) <= {
         *re.findall(flag, capsys.readouterr().out),
+        *(name for script in scripts for name in re.findall(rf'"({flag})"', script.read_text())),
         "--epsilon",  # of the agent that a page defines
         "--logdir",
         "--no-",

@@ -126,7 +126,8 @@ def test_workers_end_when_their_parent_is_killed():
 def test_a_full_disk_stops_the_run_cleanly_and_it_resumes_exactly():
     whole = train(toy("Toy"), "whole", steps=3000, checkpoint_every=200)
     shutil.copy("whole/config.toml", "run.toml")
-    limit_file_size = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (20_000, 20_000))
+    room = 28_000  # for the checkpoint of step 0, but not for a later one, which holds the noise and Adam's moments
+    limit_file_size = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room, room))
     result = forked("train", "--config", "run.toml", "--out", "full", prepare=limit_file_size)
     assert result.returncode == 1
     assert "Could not write" in result.stderr
