@@ -150,6 +150,29 @@ def test_the_log_holds_only_the_policys_own_episodes(tmp_path):
     assert {float(row["episode_return"]) for row in table(tmp_path)} == {0}
 
 
+class FiveLives(gym.Env):
+    """Each lasts ten steps, and nothing pays."""
+
+    observation_space = spaces.Box(0, 1, (2,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.np_random.random(2, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.np_random.random(2, np.float32), 0.0, self.t == 50, False, {"life_lost": self.t % 10 == 0}
+
+
+def test_a_turn_outlasts_a_lost_life_so_that_the_policy_has_whole_games(tmp_path):
+    lives = {"life_loss_ends_episode": True, "life_loss_keeps_memory": True}
+    train("rainbow", FiveLives, tmp_path, 4000, num_envs=1, train_freq=100, **lives)
+    assert scouted(tmp_path) >= 500
+    assert 50 * int(table(tmp_path)[-1]["episodes"]) >= 4000 - scouted(tmp_path) - 50
+
+
 def test_a_far_goal_is_found_despite_the_cost_of_effort(tmp_path):
     TAKEN.clear()
     train("sac", Far, tmp_path, 6000, max_change=[0.5])

@@ -101,7 +101,8 @@ class Turns(Stateful):
         """Takes in a step. Returns how many of its rows the scout played."""
         envs, void, played = self.envs, transition.void, 0
         self.has_idle_rows |= transition.idle is not None
-        terminated, ended = transition.terminated[:envs], (transition.terminated | transition.truncated)[:envs]
+        terminated = transition.terminated[:envs]
+        ended = transition.restarts[:envs]  # not at a lost life, or no game would be the policy's alone
         surprises = self.prizes.surprises(transition.action[:envs], transition.reward[:envs], terminated)
         for env, surprise in enumerate(surprises.tolist()):
             if void[env]:
